@@ -1,0 +1,21 @@
+//! A DNS forwarding gateway for Consul.
+//!
+//! This library exists for the binary, the tests and the benchmarks. It is not a public interface.
+#![doc(hidden)]
+
+pub mod admin;
+pub mod cli;
+pub mod config;
+pub mod consul;
+pub mod control;
+pub mod demo;
+pub mod doctor;
+pub mod encrypted;
+pub mod engine;
+pub mod firewall;
+pub mod host;
+pub mod policy;
+#[allow(unsafe_code)]
+pub mod sys;
+pub mod wire;
+pub mod worker;

@@ -1,0 +1,1 @@
+//! The control socket: reload, and anything that shows names or clients.

@@ -1,0 +1,1 @@
+//! The status document, served at `/status` and on the control socket.

@@ -1,0 +1,57 @@
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::health::ZoneReport;
+use crate::{config::Config, firewall::TableStatus, host::VipStatus, worker};
+
+/// A view of the running gateway, for the admin routes and the control socket.
+#[derive(Clone)]
+pub struct Gateway {
+    pub workers: worker::Handle,
+    /// The configuration in force.
+    pub config: watch::Receiver<Arc<Config>>,
+    pub zones: watch::Receiver<Arc<Vec<ZoneReport>>>,
+    pub table: watch::Receiver<TableStatus>,
+    pub lifecycle: watch::Receiver<Lifecycle>,
+    pub reloads: mpsc::Sender<ReloadRequest>,
+}
+
+pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
+
+impl Gateway {
+    /// Reads the configuration again. An error says why, and means that nothing changed.
+    pub async fn reload(&self) -> Result<(), String> {
+        let (request, result) = oneshot::channel();
+        // A refused request is dropped, which ends the wait below.
+        let _ = self.reloads.send(request).await;
+        result.await.unwrap_or_else(|_| Err("the gateway is stopping".into()))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Lifecycle {
+    pub started: SystemTime,
+    pub readiness: Readiness,
+    pub vips: Vec<VipStatus>,
+    pub last_reload: Option<Reload>,
+    pub reloads_succeeded: u64,
+    pub reloads_failed: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Readiness {
+    pub ready: bool,
+    pub draining: bool,
+    /// One line for an operator, such as "2 of 3 backends usable".
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reload {
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+    /// Why it failed, if it did.
+    pub error: Option<String>,
+}

@@ -1,0 +1,5 @@
+//! Which backends each zone has, and what state they are in.
+
+mod report;
+
+pub use report::{BackendReport, Origin, ZoneReport};

@@ -1,0 +1,1 @@
+//! Diagnosis of the host and of Consul.

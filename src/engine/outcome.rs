@@ -1,0 +1,97 @@
+use std::{net::SocketAddr, time::Duration};
+
+use crate::policy::DomainName;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Transport {
+    Udp,
+    Tcp,
+    Tls,
+    Https,
+}
+
+impl Transport {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Udp => "udp",
+            Self::Tcp => "tcp",
+            Self::Tls => "tls",
+            Self::Https => "https",
+        }
+    }
+}
+
+/// How a query ended. Each query has exactly one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Outcome {
+    /// A backend answered the flight that this query started.
+    Forwarded,
+    /// A backend answered a flight that this query joined.
+    Coalesced,
+    /// A stored answer was within its TTL.
+    Cached,
+    /// The backends failed, and the last good answer stood in.
+    Stale,
+    /// SERVFAIL: every backend asked gave an error.
+    BackendError,
+    /// SERVFAIL: no answer by the deadline.
+    Timeout,
+    /// SERVFAIL: the zone is known to have no working backend.
+    Outage,
+    /// SERVFAIL: a cap was reached.
+    Shed,
+    /// SERVFAIL: the query had already passed through this gateway.
+    Loop,
+    /// REFUSED: the client is outside the allow list.
+    Denied,
+    /// REFUSED: the client is over its rate limit.
+    RateLimited,
+    /// REFUSED: the name is in no zone.
+    NoZone,
+    /// REFUSED, NOTIMP or BADVERS: a transfer, or another class, opcode or EDNS version.
+    Unsupported,
+    /// FORMERR.
+    Malformed,
+    /// No reply: too short to be a query, or itself a reply.
+    Ignored,
+}
+
+impl Outcome {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Forwarded => "forwarded",
+            Self::Coalesced => "coalesced",
+            Self::Cached => "cached",
+            Self::Stale => "stale",
+            Self::BackendError => "backend_error",
+            Self::Timeout => "timeout",
+            Self::Outage => "outage",
+            Self::Shed => "shed",
+            Self::Loop => "loop",
+            Self::Denied => "denied",
+            Self::RateLimited => "rate_limited",
+            Self::NoZone => "no_zone",
+            Self::Unsupported => "unsupported",
+            Self::Malformed => "malformed",
+            Self::Ignored => "ignored",
+        }
+    }
+}
+
+/// One finished query. Made only while somebody watches.
+#[derive(Debug, Clone)]
+pub struct QueryEvent {
+    pub client: SocketAddr,
+    pub transport: Transport,
+    /// In wire form, as the client sent it: any bytes at all. Empty if the query had no readable question.
+    pub name: Vec<u8>,
+    pub qtype: u16,
+    pub zone: Option<DomainName>,
+    pub outcome: Outcome,
+    /// With the extended bits, so BADVERS is 16.
+    pub rcode: u16,
+    pub answers: u16,
+    pub truncated: bool,
+    pub backend: Option<SocketAddr>,
+    pub latency: Duration,
+}

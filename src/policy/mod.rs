@@ -1,0 +1,54 @@
+//! Immutable, validated values that say how queries are to be treated.
+
+mod access;
+mod name;
+mod zone;
+
+use std::time::Duration;
+
+pub use access::AccessList;
+pub use name::DomainName;
+pub use zone::{Backend, Oversize, Standing, Strategy, Zone, ZoneKind};
+
+/// One snapshot of everything a worker needs. The control plane replaces it whole.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub allow: AccessList,
+    /// The cloud forwarders' source ranges, watched so that their silence can be reported.
+    pub cloud: AccessList,
+    pub zones: Vec<Zone>,
+    pub limits: Limits,
+    /// `None` stores no answers at all.
+    pub cache: Option<CachePolicy>,
+    pub rate_limit: Option<RateLimit>,
+}
+
+/// Caps for each worker.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_udp_size: u16,
+    /// Distinct questions in flight, for each zone.
+    pub flights: usize,
+    /// Clients waiting for a flight, for each zone.
+    pub waiters: usize,
+    /// Unanswered attempts, for each backend.
+    pub backend_attempts: usize,
+    pub tcp_idle_timeout: Duration,
+    pub tcp_frame_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct CachePolicy {
+    pub bytes: u64,
+    /// How long after it expires an answer may still cover an outage.
+    pub max_stale: Duration,
+    /// The TTL, in seconds, that such an answer carries.
+    pub stale_ttl: u32,
+}
+
+#[derive(Debug, Clone)]
+pub struct RateLimit {
+    pub queries_per_second: u32,
+    pub burst: u32,
+    pub exempt: AccessList,
+}

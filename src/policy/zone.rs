@@ -1,0 +1,88 @@
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::DomainName;
+
+#[derive(Debug, Clone)]
+pub struct Zone {
+    pub name: DomainName,
+    pub kind: ZoneKind,
+    pub backends: Vec<Backend>,
+    pub deadline: Duration,
+    pub min_ttl: Duration,
+    pub strategy: Strategy,
+    /// How many backends [`Strategy::Race`] asks at once.
+    pub fanout: usize,
+    pub confirm_nxdomain: bool,
+    pub oversize: Oversize,
+    pub client_subnet: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ZoneKind {
+    #[default]
+    Consul,
+    /// An ordinary resolver.
+    Dns,
+}
+
+impl ZoneKind {
+    pub fn default_port(self) -> u16 {
+        match self {
+            Self::Consul => 8600,
+            Self::Dns => 53,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    /// Ask one backend, chosen by speed and load, and another if it is late.
+    #[default]
+    Hedge,
+    /// Ask several at once.
+    Race,
+    /// Ask the first listed backend that is healthy, and the next if it is late.
+    Ordered,
+}
+
+/// What a UDP client gets when the answer does not fit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Oversize {
+    /// As many records as fit, and TC.
+    #[default]
+    Truncate,
+    /// A random subset and no TC, as Consul itself does.
+    Subset,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub standing: Standing,
+}
+
+/// The probes' verdict on a backend, as far as it affects forwarding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Good,
+    /// Its first probe has not finished.
+    Unprobed,
+    /// It answers, but has lost its leader or lags.
+    Stale,
+    /// It replies, but not rightly: asked as a last resort, and believed only when it gives records.
+    Wrong,
+    /// It does not reply in time, or its port is closed.
+    Silent,
+}
+
+impl Standing {
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::Good | Self::Stale)
+    }
+}

@@ -1,0 +1,3 @@
+//! The only `unsafe` code: system calls that no crate wraps as we need them.
+
+pub mod udp;

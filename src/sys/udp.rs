@@ -1,0 +1,303 @@
+//! Batched UDP, with each datagram's local address.
+
+use std::{
+    io,
+    mem::{self, size_of},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr,
+};
+
+/// Datagrams in one system call.
+pub const BATCH: usize = 64;
+
+/// Makes a socket report the address that each datagram was sent to.
+pub fn report_local_address(socket: BorrowedFd<'_>, ipv6: bool) -> io::Result<()> {
+    if ipv6 {
+        set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)
+    } else {
+        set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)
+    }
+}
+
+/// Sets the receive buffer past `net.core.rmem_max`, which takes CAP_NET_ADMIN.
+pub fn force_receive_buffer(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes.try_into().unwrap_or(libc::c_int::MAX))
+}
+
+/// How many datagrams the kernel has dropped at this socket. The count wraps.
+pub fn drop_count(socket: BorrowedFd<'_>) -> io::Result<u32> {
+    let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let mut length = mem::size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `info`.
+    check(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length)
+    })?;
+    Ok(info[libc::SK_MEMINFO_DROPS as usize])
+}
+
+fn set_option(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> io::Result<()> {
+    let length = size_of::<libc::c_int>() as libc::socklen_t;
+    // SAFETY: the kernel reads `length` bytes, which is the size of `value`.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, ptr::from_ref(&value).cast(), length) }).map(drop)
+}
+
+fn check(result: libc::c_int) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+union Address {
+    v4: libc::sockaddr_in,
+    v6: libc::sockaddr_in6,
+}
+
+/// One control message. The data follows the header with no padding, as `CMSG_DATA` expects.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Control {
+    header: libc::cmsghdr,
+    data: ControlData,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+union ControlData {
+    v4: libc::in_pktinfo,
+    v6: libc::in6_pktinfo,
+    segment_size: u16,
+}
+
+/// The arrays that `recvmmsg` and `sendmmsg` work on.
+struct Slots {
+    headers: [libc::mmsghdr; BATCH],
+    vectors: [libc::iovec; BATCH],
+    addresses: [Address; BATCH],
+    controls: [Control; BATCH],
+}
+
+impl Slots {
+    fn new() -> Box<Self> {
+        // SAFETY: these C structures hold only integers and raw pointers, for which zero is valid.
+        Box::new(unsafe { mem::zeroed() })
+    }
+}
+
+pub struct Datagram<'a> {
+    pub bytes: &'a mut [u8],
+    pub peer: SocketAddr,
+    /// Unspecified unless [`report_local_address`] was called on the socket.
+    pub local: IpAddr,
+    /// The datagram was longer than its buffer.
+    pub cut_short: bool,
+}
+
+/// Buffers for receiving, reused from call to call.
+pub struct Receiver {
+    slots: Box<Slots>,
+    buffer: Vec<u8>,
+    datagram_size: usize,
+    received: usize,
+}
+
+impl Receiver {
+    pub fn new(datagram_size: usize) -> Self {
+        Self { slots: Slots::new(), buffer: vec![0; BATCH * datagram_size], datagram_size, received: 0 }
+    }
+
+    /// Takes up to [`BATCH`] datagrams. A blocking socket waits for the first one only.
+    pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        self.received = 0;
+        let Slots { headers, vectors, addresses, controls } = &mut *self.slots;
+        let buffers = self.buffer.chunks_exact_mut(self.datagram_size);
+        for ((((header, vector), address), control), buffer) in
+            headers.iter_mut().zip(vectors).zip(addresses).zip(controls).zip(buffers)
+        {
+            *vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+            let header = &mut header.msg_hdr;
+            header.msg_iov = vector;
+            header.msg_iovlen = 1;
+            header.msg_name = ptr::from_mut(address).cast();
+            header.msg_namelen = size_of::<Address>() as _;
+            header.msg_control = ptr::from_mut(control).cast();
+            header.msg_controllen = size_of::<Control>() as _;
+        }
+        // SAFETY: each header was just pointed at memory that `self` owns, with its true length.
+        self.received = check(unsafe {
+            libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), BATCH as _, libc::MSG_WAITFORONE, ptr::null_mut())
+        })?;
+        Ok(self.received)
+    }
+
+    /// What the last call to [`Receiver::receive`] took.
+    pub fn datagrams(&mut self) -> impl Iterator<Item = Datagram<'_>> {
+        let slots = &*self.slots;
+        let buffers = self.buffer.chunks_exact_mut(self.datagram_size).take(self.received);
+        buffers.enumerate().map(move |(index, buffer)| {
+            let header = &slots.headers[index];
+            let length = buffer.len().min(header.msg_len as usize);
+            Datagram {
+                bytes: &mut buffer[..length],
+                peer: read_address(&slots.addresses[index]),
+                local: read_local_address(&header.msg_hdr, &slots.controls[index]),
+                cut_short: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
+            }
+        })
+    }
+}
+
+fn read_address(address: &Address) -> SocketAddr {
+    // SAFETY: the whole union is initialised, and any bits are valid for either member.
+    let (v4, v6) = unsafe { (address.v4, address.v6) };
+    if libc::c_int::from(v4.sin_family) == libc::AF_INET {
+        (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into()
+    } else {
+        SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into()
+    }
+}
+
+fn read_local_address(header: &libc::msghdr, control: &Control) -> IpAddr {
+    // SAFETY: the whole union is initialised, and any bits are valid for either member.
+    let (v4, v6) = unsafe { (control.data.v4, control.data.v6) };
+    match (header.msg_controllen > 0, control.header.cmsg_level, control.header.cmsg_type) {
+        (true, libc::IPPROTO_IP, libc::IP_PKTINFO) => Ipv4Addr::from(v4.ipi_spec_dst.s_addr.to_ne_bytes()).into(),
+        (true, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Ipv6Addr::from(v6.ipi6_addr.s6_addr).into(),
+        _ => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+/// Where a message goes.
+#[derive(Debug, Clone, Copy)]
+pub enum Route {
+    /// To a connected socket's peer.
+    Connected,
+    /// The same, cut by the kernel into datagrams of this size, of which the last may be shorter.
+    Segmented(u16),
+    /// To `peer` from `local`. If that is unspecified, the kernel chooses.
+    Reply { peer: SocketAddr, local: IpAddr },
+}
+
+/// Buffers for sending, reused from call to call.
+pub struct Sender {
+    slots: Box<Slots>,
+}
+
+impl Default for Sender {
+    fn default() -> Self {
+        Self { slots: Slots::new() }
+    }
+}
+
+impl Sender {
+    /// Sends every message. One that fails is passed to `failed` by its position, and the rest still go.
+    pub fn send<'a>(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        messages: impl IntoIterator<Item = (&'a [u8], Route)>,
+        mut failed: impl FnMut(usize, io::Error),
+    ) {
+        let mut messages = messages.into_iter().fuse();
+        let mut done = 0;
+        loop {
+            let count = self.fill(&mut messages);
+            let mut next = 0;
+            while next < count {
+                let headers = &mut self.slots.headers[next..count];
+                // SAFETY: `fill` pointed each header at memory of `self` and at bytes that live for 'a.
+                match check(unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0) })
+                {
+                    Ok(sent) => next += sent,
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    Err(error) => {
+                        failed(done + next, error);
+                        next += 1;
+                    }
+                }
+            }
+            if count < BATCH {
+                return;
+            }
+            done += count;
+        }
+    }
+
+    fn fill<'a>(&mut self, messages: &mut impl Iterator<Item = (&'a [u8], Route)>) -> usize {
+        let Slots { headers, vectors, addresses, controls } = &mut *self.slots;
+        let slots = headers.iter_mut().zip(vectors).zip(addresses).zip(controls);
+        let mut count = 0;
+        for ((((header, vector), address), control), (bytes, route)) in slots.zip(messages) {
+            *vector = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+            let (address_length, control_length) = match route {
+                Route::Connected => (0, 0),
+                Route::Segmented(size) => {
+                    control.data.segment_size = size;
+                    (0, describe::<u16>(control, libc::SOL_UDP, libc::UDP_SEGMENT))
+                }
+                Route::Reply { peer, local } => (write_address(address, peer), write_local_address(control, local)),
+            };
+            let header = &mut header.msg_hdr;
+            header.msg_iov = vector;
+            header.msg_iovlen = 1;
+            header.msg_name = if address_length == 0 { ptr::null_mut() } else { ptr::from_mut(address).cast() };
+            header.msg_namelen = address_length as _;
+            header.msg_control = ptr::from_mut(control).cast();
+            header.msg_controllen = control_length as _;
+            count += 1;
+        }
+        count
+    }
+}
+
+fn in_addr(ip: Ipv4Addr) -> libc::in_addr {
+    libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) }
+}
+
+fn write_address(address: &mut Address, peer: SocketAddr) -> usize {
+    match peer {
+        SocketAddr::V4(peer) => {
+            address.v4 = libc::sockaddr_in {
+                sin_family: libc::AF_INET as _,
+                sin_port: peer.port().to_be(),
+                sin_addr: in_addr(*peer.ip()),
+                sin_zero: [0; 8],
+            };
+            size_of::<libc::sockaddr_in>()
+        }
+        SocketAddr::V6(peer) => {
+            address.v6 = libc::sockaddr_in6 {
+                sin6_family: libc::AF_INET6 as _,
+                sin6_port: peer.port().to_be(),
+                sin6_flowinfo: 0,
+                sin6_addr: libc::in6_addr { s6_addr: peer.ip().octets() },
+                sin6_scope_id: peer.scope_id(),
+            };
+            size_of::<libc::sockaddr_in6>()
+        }
+    }
+}
+
+// The interface stays 0, so that the routing table chooses the way out.
+fn write_local_address(control: &mut Control, local: IpAddr) -> usize {
+    match local {
+        _ if local.is_unspecified() => 0,
+        IpAddr::V4(ip) => {
+            let ipi_addr = in_addr(Ipv4Addr::UNSPECIFIED);
+            control.data.v4 = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: in_addr(ip), ipi_addr };
+            describe::<libc::in_pktinfo>(control, libc::IPPROTO_IP, libc::IP_PKTINFO)
+        }
+        IpAddr::V6(ip) => {
+            control.data.v6 = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
+            describe::<libc::in6_pktinfo>(control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO)
+        }
+    }
+}
+
+/// Fills in the header for data of type `T`, and returns the control message's length.
+fn describe<T>(control: &mut Control, level: libc::c_int, kind: libc::c_int) -> usize {
+    let length = size_of::<libc::cmsghdr>() + size_of::<T>();
+    control.header.cmsg_len = length as _;
+    control.header.cmsg_level = level;
+    control.header.cmsg_type = kind;
+    length
+}

@@ -1,0 +1,5 @@
+//! Reads and edits DNS messages in place.
+
+mod name;
+
+pub use name::{labels, suffixes};
