@@ -1,0 +1,31 @@
+//! Fixtures for the black-box tests. `docs/testing.md` shows how they fit together.
+
+// Each test executable compiles this module and uses only part of it.
+#![allow(dead_code, unused_imports)]
+
+mod address;
+mod backend;
+mod client;
+mod consul;
+mod gateway;
+mod http;
+mod load;
+mod process;
+mod require;
+mod script;
+mod wait;
+
+pub use hickory_proto::op::{Message, ResponseCode};
+pub use hickory_proto::rr::{RData, Record, RecordType};
+
+pub use address::{Loopback, Port};
+pub use backend::Backend;
+pub use client::{Client, Connection, Reply, TRANSPORTS, Transport, dig, frame, name, query};
+pub use consul::Consul;
+pub use gateway::{Gateway, zone};
+pub use http::{HttpResponse, http, http_via};
+pub use load::{Load, Outcome, Outcomes};
+pub use process::{Finished, Process, command, run, run_ok};
+pub use require::{in_own_network, require, skip};
+pub use script::{Fault, Request, Response, a_record, address_of, record, soa_record};
+pub use wait::{PATIENCE, wait_for, wait_for_within, wait_until, wait_until_within};
