@@ -1,0 +1,81 @@
+use std::{io, path::Path, time::Duration};
+
+use anyhow::anyhow;
+use futures_util::StreamExt;
+use serde::Serialize;
+use tokio::{
+    net::{UnixListener, UnixStream},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::codec::{FramedRead, LinesCodec};
+
+use super::{
+    listener::{self, SocketFile},
+    protocol::{MAX_REQUEST_BYTES, Reply, Request, write_line},
+};
+use crate::control::Gateway;
+
+/// Further connections wait in the backlog.
+const MAX_CONNECTIONS: usize = 32;
+/// How long a client may take to send its request, or to take its reply.
+const PATIENCE: Duration = Duration::from_secs(5);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    listener: std::os::unix::net::UnixListener,
+    file: SocketFile,
+}
+
+impl Server {
+    /// Listens at `path` with mode 0660. A socket left by a dead process is replaced; anything else is an error.
+    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        let (listener, file) = listener::listen(path).map_err(|error| {
+            anyhow!("cannot open the control socket {}: {error:#}; set admin.socket to another path", path.display())
+        })?;
+        Ok(Self { listener, file })
+    }
+
+    /// Runs until dropped, which closes every connection and removes the file.
+    pub async fn serve(self, gateway: Gateway) {
+        let Self { listener, file: _file } = self;
+        let listener = match UnixListener::from_std(listener) {
+            Ok(listener) => listener,
+            Err(error) => return tracing::error!("cannot serve the control socket: {error}"),
+        };
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                Some(_) = connections.join_next() => {}
+                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                    Ok((stream, _)) => drop(connections.spawn(converse(stream, gateway.clone()))),
+                    // Out of descriptors, most likely: trying again at once would spin.
+                    Err(_) => sleep(ACCEPT_PAUSE).await,
+                },
+            }
+        }
+    }
+}
+
+async fn converse(mut stream: UnixStream, gateway: Gateway) -> io::Result<()> {
+    match read_request(&mut stream).await {
+        Err(why) => reply::<()>(&mut stream, Err(why)).await,
+        Ok(Request::Reload) => reply(&mut stream, gateway.reload().await).await,
+    }
+}
+
+async fn read_request(stream: &mut UnixStream) -> Result<Request, String> {
+    let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REQUEST_BYTES));
+    let line = timeout(PATIENCE, lines.next()).await.ok().flatten().ok_or("no request arrived")?;
+    let line = line.map_err(|error| format!("a request is one line of at most {MAX_REQUEST_BYTES} bytes: {error}"))?;
+    serde_json::from_str(&line).map_err(|error| {
+        format!(
+            "the gateway (version {}) does not understand the request: {error}; restart it if it was upgraded",
+            env!("CARGO_PKG_VERSION")
+        )
+    })
+}
+
+async fn reply<T: Serialize>(stream: &mut UnixStream, result: Result<T, String>) -> io::Result<()> {
+    timeout(PATIENCE, write_line(stream, &result.map_or_else(Reply::Error, Reply::Ok))).await?
+}
