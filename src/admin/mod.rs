@@ -1,4 +1,19 @@
 //! The read-only HTTP routes and the control socket.
 
+pub mod http;
 pub mod socket;
 pub mod status;
+
+/// One of a fixed set of words, fit for a metric label.
+pub fn rcode_name(rcode: u16) -> &'static str {
+    match rcode {
+        0 => "NOERROR",
+        1 => "FORMERR",
+        2 => "SERVFAIL",
+        3 => "NXDOMAIN",
+        4 => "NOTIMP",
+        5 => "REFUSED",
+        16 => "BADVERS",
+        _ => "other",
+    }
+}

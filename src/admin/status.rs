@@ -1,1 +1,279 @@
-//! The status document, served at `/status` and on the control socket.
+//! The status document, served at `/status` and on the control socket. It holds no query names and no clients.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::rcode_name;
+use crate::{
+    control::{
+        Gateway, Reload,
+        health::{BackendReport, Origin, ZoneReport},
+    },
+    engine::{BackendStats, Histogram, LATENCY_BOUNDS_MICROS, Outcome, QueryLabels, ZoneStats},
+    firewall::TableStatus,
+    host::VipStatus,
+    policy::DomainName,
+};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    #[serde(with = "humantime_serde")]
+    pub started: SystemTime,
+    /// Also the clock for rates between two readings.
+    pub uptime_seconds: f64,
+    pub ready: bool,
+    pub draining: bool,
+    /// Why it is ready, or is not.
+    pub reason: String,
+    /// False when a worker is stuck. Every count then reads zero.
+    pub live: bool,
+    pub workers: usize,
+    /// Every query, whether or not it reached a zone.
+    pub traffic: Traffic,
+    pub zones: Vec<ZoneStatus>,
+    pub cache: CacheStatus,
+    pub nftables: TableStatus,
+    pub vips: Vec<VipStatus>,
+    pub last_reload: Option<Reload>,
+    #[serde(with = "humantime_serde")]
+    pub last_cloud_query: Option<SystemTime>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ZoneStatus {
+    pub name: DomainName,
+    /// Trouble that is no one backend's.
+    pub notes: Vec<String>,
+    pub traffic: Traffic,
+    pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub address: SocketAddr,
+    pub origin: Origin,
+    /// `good`, `stale` or `down`.
+    pub state: String,
+    /// A fixed word for programs; `reason` says the same to people.
+    pub cause: String,
+    pub reason: String,
+    pub remedy: Option<String>,
+    /// When the state last changed.
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    pub seconds_in_state: u64,
+    /// Why a worker is avoiding it now, whatever the probes say.
+    pub blamed: Option<String>,
+    /// The recent round trip of real queries, or else the last probe's.
+    pub latency_seconds: Option<f64>,
+    /// How long ago it heard from its leader, if Consul's API says.
+    pub staleness_seconds: Option<f64>,
+    /// Its part, from 0 to 1, of the answers that the zone's backends supplied. Absent before the first.
+    pub share: Option<f64>,
+    pub attempts: u64,
+    /// Questions that ended with this backend's answer.
+    pub answers_used: u64,
+    pub errors: u64,
+    pub timeouts: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct CacheStatus {
+    pub enabled: bool,
+    pub names: u64,
+    pub bytes: u64,
+    pub capacity_bytes: u64,
+}
+
+/// Counts since the start. [`Traffic::since`] gives those between two readings.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub queries: u64,
+    /// Keyed like `cached` and `stale`. An outcome that never happened is absent.
+    pub outcomes: BTreeMap<String, u64>,
+    /// Keyed like `NOERROR` and `SERVFAIL`.
+    pub rcodes: BTreeMap<String, u64>,
+    pub latency: Latency,
+}
+
+/// From a query's arrival to its reply.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Latency {
+    /// Inclusive upper bounds.
+    pub bounds_seconds: Vec<f64>,
+    /// The queries in each bucket alone. The extra one at the end holds those above every bound.
+    pub counts: Vec<u64>,
+}
+
+impl Status {
+    pub async fn collect(gateway: &Gateway) -> Self {
+        let stats = gateway.workers.stats().await;
+        let live = stats.is_some();
+        let stats = stats.unwrap_or_default();
+        let now = SystemTime::now();
+        let lifecycle = gateway.lifecycle.borrow().clone();
+
+        let mut latency = Histogram::default();
+        stats.zones.values().for_each(|zone| latency.merge(&zone.latency));
+        let queries = stats.zones.values().flat_map(|zone| &zone.queries).chain(&stats.zoneless);
+        let unused = ZoneStats::default();
+        let zone = |report: &ZoneReport| ZoneStatus::new(report, stats.zones.get(&report.name).unwrap_or(&unused), now);
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            started: lifecycle.started,
+            uptime_seconds: now.duration_since(lifecycle.started).unwrap_or_default().as_secs_f64(),
+            ready: lifecycle.readiness.ready,
+            draining: lifecycle.readiness.draining,
+            reason: lifecycle.readiness.reason,
+            live,
+            workers: gateway.workers.count(),
+            traffic: Traffic::new(queries, &latency),
+            zones: gateway.zones.borrow().iter().map(zone).collect(),
+            cache: CacheStatus {
+                enabled: gateway.config.borrow().cache.enabled,
+                names: stats.cache.names,
+                bytes: stats.cache.bytes,
+                capacity_bytes: stats.cache.capacity_bytes,
+            },
+            nftables: gateway.table.borrow().clone(),
+            vips: lifecycle.vips,
+            last_reload: lifecycle.last_reload,
+            last_cloud_query: stats.last_cloud_query.map(|at| now - at.elapsed()),
+        }
+    }
+}
+
+impl ZoneStatus {
+    fn new(report: &ZoneReport, stats: &ZoneStats, now: SystemTime) -> Self {
+        let unused = BackendStats::default();
+        let backends =
+            report.backends.iter().map(|report| (report, stats.backends.get(&report.address).unwrap_or(&unused)));
+        let zone_wins = backends.clone().map(|(_, stats)| stats.counters.wins).sum();
+        Self {
+            name: report.name.clone(),
+            notes: report.notes.clone(),
+            traffic: Traffic::new(stats.queries.iter(), &stats.latency),
+            backends: backends.map(|(report, stats)| BackendStatus::new(report, stats, zone_wins, now)).collect(),
+        }
+    }
+}
+
+impl BackendStatus {
+    fn new(report: &BackendReport, stats: &BackendStats, zone_wins: u64, now: SystemTime) -> Self {
+        Self {
+            address: report.address,
+            origin: report.origin,
+            state: report.state().into(),
+            cause: report.cause.into(),
+            reason: report.reason.clone(),
+            remedy: report.remedy.clone(),
+            since: report.since,
+            seconds_in_state: now.duration_since(report.since).unwrap_or_default().as_secs(),
+            blamed: stats.blamed.map(String::from),
+            latency_seconds: stats.recent_latency.or(report.probe_latency).as_ref().map(Duration::as_secs_f64),
+            staleness_seconds: report.staleness.as_ref().map(Duration::as_secs_f64),
+            share: (zone_wins > 0).then(|| stats.counters.wins as f64 / zone_wins as f64),
+            attempts: stats.counters.attempts,
+            answers_used: stats.counters.wins,
+            errors: stats.counters.errors,
+            timeouts: stats.counters.timeouts,
+        }
+    }
+}
+
+impl Traffic {
+    fn new<'a>(queries: impl Iterator<Item = (&'a QueryLabels, &'a u64)>, latency: &Histogram) -> Self {
+        let mut traffic = Self::default();
+        for (labels, count) in queries {
+            traffic.queries += count;
+            *traffic.outcomes.entry(labels.outcome.as_str().into()).or_default() += count;
+            if labels.outcome != Outcome::Ignored {
+                *traffic.rcodes.entry(rcode_name(labels.rcode).into()).or_default() += count;
+            }
+        }
+        traffic.latency.bounds_seconds = LATENCY_BOUNDS_MICROS.iter().map(|&micros| micros as f64 / 1e6).collect();
+        traffic.latency.counts = latency.buckets.to_vec();
+        traffic
+    }
+
+    pub fn outcome(&self, outcome: Outcome) -> u64 {
+        self.outcomes.get(outcome.as_str()).copied().unwrap_or(0)
+    }
+
+    pub fn rcode(&self, name: &str) -> u64 {
+        self.rcodes.get(name).copied().unwrap_or(0)
+    }
+
+    /// What happened after an earlier reading. A count that went back, as at a restart, reads zero.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let subtract = |later: &BTreeMap<String, u64>, earlier: &BTreeMap<String, u64>| {
+            let rise = |key, count: &u64| count.saturating_sub(earlier.get(key).copied().unwrap_or(0));
+            later.iter().map(|(key, count)| (key.clone(), rise(key, count))).collect()
+        };
+        let mut latency = self.latency.clone();
+        for (count, before) in latency.counts.iter_mut().zip(&earlier.latency.counts) {
+            *count = count.saturating_sub(*before);
+        }
+        Self {
+            queries: self.queries.saturating_sub(earlier.queries),
+            outcomes: subtract(&self.outcomes, &earlier.outcomes),
+            rcodes: subtract(&self.rcodes, &earlier.rcodes),
+            latency,
+        }
+    }
+}
+
+impl Latency {
+    /// In seconds, interpolated within its bucket as Prometheus does. `None` without any query.
+    pub fn quantile(&self, quantile: f64) -> Option<f64> {
+        let total: u64 = self.counts.iter().sum();
+        if total == 0 {
+            return None;
+        }
+        let mut rank = quantile * total as f64;
+        let mut lower = 0.0;
+        for (&upper, &count) in self.bounds_seconds.iter().zip(&self.counts) {
+            if count > 0 && rank <= count as f64 {
+                return Some(lower + (upper - lower) * rank / count as f64);
+            }
+            rank -= count as f64;
+            lower = upper;
+        }
+        Some(lower)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn latency(counts: [u64; 3]) -> Latency {
+        Latency { bounds_seconds: vec![1.0, 3.0], counts: counts.to_vec() }
+    }
+
+    #[test]
+    fn quantiles_interpolate_and_stop_at_the_last_bound() {
+        assert_eq!(latency([0, 0, 0]).quantile(0.5), None);
+        assert_eq!(latency([0, 4, 0]).quantile(0.5), Some(2.0));
+        assert_eq!(latency([2, 2, 0]).quantile(0.25), Some(0.5));
+        assert_eq!(latency([1, 0, 9]).quantile(0.99), Some(3.0));
+    }
+
+    #[test]
+    fn a_difference_of_readings_survives_a_restart() {
+        let reading = |queries| Traffic {
+            queries,
+            outcomes: [("cached".into(), queries)].into(),
+            rcodes: [("NOERROR".into(), queries)].into(),
+            latency: latency([queries, 0, 0]),
+        };
+        assert_eq!(reading(10).since(&reading(3)), reading(7));
+        assert_eq!(reading(3).since(&reading(10)), reading(0));
+    }
+}
