@@ -10,7 +10,10 @@ use tokio::{net::UnixStream, time::timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::protocol::{MAX_REPLY_BYTES, Reply, Request, write_line};
+use crate::admin::status::Status;
 
+/// Longer than the gateway waits for a stuck worker.
+const PATIENCE: Duration = Duration::from_secs(5);
 /// For requests that wait on others: a reload runs `nft`.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -45,6 +48,10 @@ pub struct Client {
 impl Client {
     pub fn new(path: &Path) -> Self {
         Self { path: path.to_owned() }
+    }
+
+    pub async fn status(&self) -> Result<Status, ClientError> {
+        self.send(&Request::Status, PATIENCE).await?.next().await
     }
 
     /// [`ClientError::Refused`] means that the reload failed and changed nothing.

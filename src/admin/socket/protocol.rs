@@ -8,6 +8,7 @@ pub const MAX_REPLY_BYTES: usize = 64 * 1024 * 1024;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
+    Status,
     Reload,
 }
 

@@ -14,7 +14,7 @@ use super::{
     listener::{self, SocketFile},
     protocol::{MAX_REQUEST_BYTES, Reply, Request, write_line},
 };
-use crate::control::Gateway;
+use crate::{admin::status::Status, control::Gateway};
 
 /// Further connections wait in the backlog.
 const MAX_CONNECTIONS: usize = 32;
@@ -60,6 +60,7 @@ impl Server {
 async fn converse(mut stream: UnixStream, gateway: Gateway) -> io::Result<()> {
     match read_request(&mut stream).await {
         Err(why) => reply::<()>(&mut stream, Err(why)).await,
+        Ok(Request::Status) => reply(&mut stream, Ok(Status::collect(&gateway).await)).await,
         Ok(Request::Reload) => reply(&mut stream, gateway.reload().await).await,
     }
 }
