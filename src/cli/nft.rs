@@ -1,10 +1,129 @@
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use crate::config::Source;
+use anyhow::{Context, bail};
+
+use crate::{
+    config::{BackendSpec, Config, Source},
+    firewall::{self, HANDOVER, Mode, Nft, Plan},
+    host::{
+        LocalAddresses,
+        sockets::{self, Listener},
+    },
+    policy::ZoneKind,
+};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no nft command")
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Print the rules that the configuration asks for. Needs no root and changes nothing
+    Show {
+        /// Print the rules of `bypass` instead
+        #[arg(long)]
+        bypass: bool,
+        /// Print the transaction that is given to nft
+        #[arg(long)]
+        json: bool,
+    },
+    /// Install the table, replacing the one there or a bypass
+    Apply,
+    /// Remove the table, or a bypass
+    Remove,
+    /// Redirect port 53 to the local Consul, for clients in server.allow, until the next `run` or `nft apply`
+    Bypass,
+}
+
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let config = source.load()?;
+    let nft = Nft::new(&config.nftables);
+    let report = match args.action {
+        Action::Show { bypass, json } => show(&config, bypass, json)?,
+        Action::Apply => apply(&config, &nft).await?,
+        Action::Remove => remove(&config, &nft).await?,
+        Action::Bypass => bypass(&config, &nft).await?,
+    };
+    writeln!(io::stdout(), "{}", report.trim_end())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show(config: &Config, bypass: bool, json: bool) -> anyhow::Result<String> {
+    let table = if bypass { firewall::bypass(config, consul_port(config)?) } else { Plan::new(config).serving };
+    if !config.nftables.enabled && !bypass {
+        eprintln!("note: nftables.enabled is false, so `dnsgate run` does not install this table");
+    }
+    Ok(if json { format!("{:#}", table.replacement()) } else { table.to_string() })
+}
+
+async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
+    let plan = Plan::new(config);
+    if nft.needs_handover(nft.ours().await?.as_ref()).await {
+        nft.install(&plan.handover).await?;
+        tokio::time::sleep(HANDOVER).await;
+        if !gateway_port_is_open(config, &sockets::listeners()?) {
+            eprintln!("warning: no redirect serves DNS now, and nothing listens on server.listen; start the gateway");
+        }
+    }
+    nft.install(&plan.serving).await?;
+    Ok("installed table inet dnsgate".into())
+}
+
+async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
+    let Some(found) = nft.ours().await? else { return Ok("there is no table inet dnsgate".into()) };
+    nft.remove().await?;
+    if config.nftables.enabled && gateway_port_is_open(config, &sockets::listeners()?) {
+        eprintln!("note: a running gateway puts its table back; set nftables.enabled = false and reload to end that");
+    }
+    Ok(format!("removed table inet dnsgate{}", if found.mode() == Mode::Bypass { ", a bypass" } else { "" }))
+}
+
+async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
+    let port = consul_port(config)?;
+    let listeners = sockets::listeners().context("cannot list this host's sockets")?;
+    let on_port: Vec<_> = listeners.iter().map(|one| one.address).filter(|address| address.port() == port).collect();
+    if on_port.iter().all(|address| address.ip().is_loopback()) {
+        let problem = match on_port.first() {
+            Some(address) => format!(
+                "Consul listens only on {address}, which a redirect from another host cannot reach; \
+                 set addresses.dns to \"0.0.0.0\" in Consul's configuration"
+            ),
+            None => format!("nothing on this host listens on port {port}; start Consul"),
+        };
+        if gateway_port_is_open(config, &listeners) {
+            bail!("a bypass would cut off the DNS that is being served, so nothing was changed: {problem}");
+        }
+        eprintln!("warning: {problem}");
+    }
+    nft.install(&firewall::bypass(config, port)).await?;
+    let end = if config.nftables.enabled {
+        "the next `dnsgate run` or `dnsgate nft apply`"
+    } else {
+        "`dnsgate nft remove` (nftables.enabled is false, so `dnsgate run` leaves it alone)"
+    };
+    Ok(format!("DNS from server.allow goes straight to Consul on port {port}, until {end}"))
+}
+
+fn gateway_port_is_open(config: &Config, listeners: &[Listener]) -> bool {
+    let stubs = crate::host::RESOLVED_STUBS.map(std::net::IpAddr::from);
+    let mut open = listeners.iter().map(|one| one.address).filter(|address| !stubs.contains(&address.ip()));
+    open.any(|address| config.server.listen.iter().any(|wanted| wanted.port() == address.port()))
+}
+
+/// The DNS port of the Consul backend on this host, else of the first one, since agents usually share a port.
+fn consul_port(config: &Config) -> anyhow::Result<u16> {
+    let local = LocalAddresses::read().unwrap_or_default();
+    let backends = config.zones.iter().filter(|zone| zone.kind == ZoneKind::Consul).flat_map(|zone| &zone.backends);
+    let ports = backends.map(|backend| match *backend {
+        BackendSpec::Address { ip, port } => (local.contains(ip), port),
+        BackendSpec::Host { port, .. } => (false, port),
+    });
+    let (_, port) =
+        ports.min_by_key(|&(is_local, _)| !is_local).context("no zone has a Consul backend to bypass to")?;
+    Ok(port.unwrap_or(ZoneKind::Consul.default_port()))
 }

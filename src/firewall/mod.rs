@@ -1,5 +1,17 @@
 //! The nftables table `inet dnsgate`.
 
+mod keeper;
+mod listing;
+mod nft;
+mod plan;
 mod status;
+mod table;
+mod terms;
+mod text;
 
+pub use keeper::Keeper;
+pub use listing::{Listing, Mode};
+pub use nft::{Nft, NftError};
+pub use plan::{DNS_PORT, HANDOVER, Plan, bypass};
 pub use status::{TableCounter, TableState, TableStatus};
+pub use table::{NAME, Table};

@@ -1,8 +1,17 @@
-//! What the kernel says about this host's addresses.
+//! What the kernel says about this host's addresses and sockets.
 
-use std::net::IpAddr;
+mod addresses;
+mod doorbell;
+pub mod sockets;
 
+use std::net::{IpAddr, Ipv4Addr};
+
+pub use addresses::{LocalAddresses, watch_addresses};
+pub use doorbell::Doorbell;
 use serde::{Deserialize, Serialize};
+
+/// Where systemd-resolved listens on port 53. Traffic to these addresses is not the gateway's.
+pub const RESOLVED_STUBS: [Ipv4Addr; 2] = [Ipv4Addr::new(127, 0, 0, 53), Ipv4Addr::new(127, 0, 0, 54)];
 
 /// Whether a load balancer's address has its local route.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,146 @@
+//! A table as typed values, and the batches that install and remove it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::IpNet;
+use nftables::{
+    batch::Batch,
+    schema::{self, NfListObject, SetFlag, SetType, SetTypeValue},
+    stmt::{Counter, Statement},
+    types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
+};
+use serde_json::{Value as Json, json};
+
+use super::terms::{self, Family, Term, Value};
+
+pub const NAME: &str = "dnsgate";
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Table {
+    pub(super) sets: BTreeMap<String, Set>,
+    pub(super) chains: Vec<(Chain, Vec<Rule>)>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Set {
+    pub kind: SetType,
+    pub elements: Vec<Value>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Chain {
+    pub name: &'static str,
+    pub kind: NfChainType,
+    pub hook: NfHook,
+    pub priority: i32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Rule {
+    pub terms: Vec<Term>,
+    pub comment: &'static str,
+}
+
+impl Table {
+    pub(super) fn add(&mut self, chain: Chain, terms: Vec<Term>, comment: &'static str) {
+        let rule = Rule { terms, comment };
+        match self.chains.iter_mut().find(|(known, _)| *known == chain) {
+            Some((_, rules)) if rules.contains(&rule) => {}
+            Some((_, rules)) => rules.push(rule),
+            None => self.chains.push((chain, vec![rule])),
+        }
+    }
+
+    /// Declares a set of the `networks` that are in `family`, and returns a reference to it.
+    pub(super) fn set(&mut self, stem: &str, family: Family, networks: &[IpNet]) -> Value {
+        let name = format!("{stem}_{}", family.name);
+        // nft refuses intervals that overlap.
+        let disjoint = IpNet::aggregate(&networks.to_vec()).into_iter();
+        let elements = disjoint.filter(|net| Family::of(net.addr()) == family).map(terms::network).collect();
+        let kind = if family == Family::IPV4 { SetType::Ipv4Addr } else { SetType::Ipv6Addr };
+        self.sets.insert(name.clone(), Set { kind, elements });
+        terms::word(format_args!("@{name}"))
+    }
+
+    /// The names of the counters that the rules use.
+    pub(super) fn counters(&self) -> BTreeSet<&str> {
+        let terms = self.chains.iter().flat_map(|(_, rules)| rules).flat_map(|rule| &rule.terms);
+        let names = terms.filter_map(|term| match term {
+            Statement::Counter(Counter::Named(name)) => Some(name.as_ref()),
+            _ => None,
+        });
+        names.collect()
+    }
+
+    /// One transaction that replaces whatever table has our name, as input for `nft --json`.
+    pub fn replacement(&self) -> Json {
+        let (family, table) = (NfFamily::INet, || NAME.into());
+        let mut batch = removal_batch();
+        batch.add(table_object());
+        for name in self.counters() {
+            let (packets, bytes) = (Some(0), Some(0));
+            let counter = schema::Counter { family, table: table(), name: name.into(), handle: None, packets, bytes };
+            batch.add(NfListObject::Counter(counter));
+        }
+        for (name, set) in &self.sets {
+            batch.add(NfListObject::Set(Box::new(schema::Set {
+                family,
+                table: table(),
+                name: name.into(),
+                set_type: SetTypeValue::Single(set.kind),
+                flags: Some([SetFlag::Interval].into()),
+                elem: (!set.elements.is_empty()).then(|| set.elements.clone().into()),
+                ..Default::default()
+            })));
+        }
+        for (chain, rules) in &self.chains {
+            batch.add(NfListObject::Chain(schema::Chain {
+                family,
+                table: table(),
+                name: chain.name.into(),
+                _type: Some(chain.kind),
+                hook: Some(chain.hook),
+                prio: Some(chain.priority),
+                policy: Some(NfChainPolicy::Accept),
+                ..Default::default()
+            }));
+            for rule in rules {
+                batch.add(NfListObject::Rule(schema::Rule {
+                    family,
+                    table: table(),
+                    chain: chain.name.into(),
+                    expr: rule.terms.clone().into(),
+                    comment: Some(rule.comment.into()),
+                    ..Default::default()
+                }));
+            }
+        }
+        encode(batch)
+    }
+
+    /// One transaction that removes the table, and succeeds if there is none.
+    pub fn removal() -> Json {
+        encode(removal_batch())
+    }
+}
+
+fn table_object<'a>() -> NfListObject<'a> {
+    NfListObject::Table(schema::Table { family: NfFamily::INet, name: NAME.into(), handle: None })
+}
+
+/// `destroy` would do this in one step, but nft 1.0.6 lacks it.
+fn removal_batch<'a>() -> Batch<'a> {
+    let mut batch = Batch::new();
+    batch.add(table_object());
+    batch.delete(table_object());
+    batch
+}
+
+fn encode(batch: Batch) -> Json {
+    let mut document = json!(batch.to_nftables());
+    let commands = document["nftables"].as_array_mut().into_iter().flatten();
+    let statements = commands.filter_map(|command| command.pointer_mut("/add/rule/expr")?.as_array_mut()).flatten();
+    // The crate writes this statement as a bare string, which nft refuses.
+    statements.filter(|statement| **statement == "notrack").for_each(|statement| *statement = json!({"notrack": null}));
+    document
+}

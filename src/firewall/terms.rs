@@ -1,0 +1,121 @@
+//! Short constructors for the nftables crate's statements.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nftables::{
+    expr::{
+        BinaryOperation, Expression, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression, Payload, PayloadField,
+        Prefix, SetItem,
+    },
+    stmt::{Counter, Mangle, Match, NAT, Operator, Statement},
+};
+
+pub type Term = Statement<'static>;
+pub type Value = Expression<'static>;
+
+/// An address family, under the names that nftables has for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Family {
+    header: &'static str,
+    pub name: &'static str,
+}
+
+impl Family {
+    pub const IPV4: Self = Self { header: "ip", name: "ipv4" };
+    pub const IPV6: Self = Self { header: "ip6", name: "ipv6" };
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::IPV4 } else { Self::IPV6 }
+    }
+
+    /// `saddr` or `daddr`.
+    pub fn address(self, name: &'static str) -> Value {
+        field(self.header, name)
+    }
+
+    pub fn matches(self) -> Term {
+        is(meta(MetaKey::Nfproto), word(self.name))
+    }
+}
+
+pub fn word(text: impl ToString) -> Value {
+    Expression::String(text.to_string().into())
+}
+
+pub fn any_of<T: ToString>(words: impl IntoIterator<Item = T>) -> Value {
+    Expression::Named(NamedExpression::Set(words.into_iter().map(|text| SetItem::Element(word(text))).collect()))
+}
+
+pub fn network(network: IpNet) -> Value {
+    let prefix = Prefix { addr: Box::new(word(network.network())), len: network.prefix_len().into() };
+    Expression::Named(NamedExpression::Prefix(prefix))
+}
+
+fn field(protocol: &'static str, name: &'static str) -> Value {
+    let field = PayloadField { protocol: protocol.into(), field: name.into() };
+    Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
+}
+
+fn meta(key: MetaKey) -> Value {
+    Expression::Named(NamedExpression::Meta(Meta { key }))
+}
+
+pub fn is(left: Value, right: Value) -> Term {
+    Statement::Match(Match { left, right, op: Operator::EQ })
+}
+
+pub fn is_not(left: Value, right: Value) -> Term {
+    Statement::Match(Match { left, right, op: Operator::NEQ })
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transports {
+    Udp,
+    /// The first packet of a TCP connection.
+    TcpOpening,
+    Both,
+}
+
+impl Transports {
+    /// `name` is `sport` or `dport`.
+    pub fn port(self, name: &'static str, port: u16) -> Vec<Term> {
+        let on = |header| is(field(header, name), Expression::Number(port.into()));
+        match self {
+            Self::Udp => vec![on("udp")],
+            Self::TcpOpening => {
+                let flags = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
+                vec![on("tcp"), is(Expression::BinaryOperation(Box::new(flags)), word("syn"))]
+            }
+            Self::Both => vec![is(meta(MetaKey::L4proto), any_of(["tcp", "udp"])), on("th")],
+        }
+    }
+}
+
+/// Spares traffic that the host only routes, such as a container's.
+pub fn bound_for_this_host() -> Term {
+    let lookup = Fib { result: FibResult::Type, flags: [FibFlag::Daddr].into() };
+    is(Expression::Named(NamedExpression::Fib(lookup)), word("local"))
+}
+
+pub fn count(name: &'static str) -> Term {
+    Statement::Counter(Counter::Named(name.into()))
+}
+
+pub fn assign(key: Value, value: Value) -> Term {
+    Statement::Mangle(Mangle { key, value })
+}
+
+/// Sends the packet to `port` on the incoming interface's first address, which is where a plain socket replies from.
+pub fn redirect(port: u16) -> Term {
+    Statement::Redirect(Some(to_port(port)))
+}
+
+/// Changes the port and keeps the address.
+pub fn change_port(port: u16) -> Term {
+    Statement::DNAT(Some(to_port(port)))
+}
+
+fn to_port(port: u16) -> NAT<'static> {
+    NAT { addr: None, family: None, port: Some(Expression::Number(port.into())), flags: None }
+}

@@ -1,0 +1,90 @@
+//! Prints a table in nft's own syntax, for people. What is installed never passes through this text.
+
+use std::fmt::{self, Display, Formatter};
+
+use nftables::{
+    expr::{BinaryOperation, Expression, NamedExpression, Payload, SetItem},
+    stmt::{Counter, NAT, Operator, Statement},
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{NAME, Table};
+
+impl Display for Table {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "table inet {NAME} {{")?;
+        for name in self.counters() {
+            writeln!(f, "\tcounter {name} {{ }}")?;
+        }
+        for (name, set) in &self.sets {
+            writeln!(f, "\n\tset {name} {{\n\t\ttype {}\n\t\tflags interval", keyword(set.kind))?;
+            if !set.elements.is_empty() {
+                writeln!(f, "\t\telements = {{ {} }}", joined(set.elements.iter().map(expression), ", "))?;
+            }
+            writeln!(f, "\t}}")?;
+        }
+        for (chain, rules) in &self.chains {
+            let (kind, hook) = (keyword(chain.kind), keyword(chain.hook));
+            writeln!(f, "\n\tchain {} {{", chain.name)?;
+            writeln!(f, "\t\ttype {kind} hook {hook} priority {}; policy accept;", chain.priority)?;
+            for rule in rules {
+                writeln!(f, "\t\t{} comment \"{}\"", joined(rule.terms.iter().map(statement), " "), rule.comment)?;
+            }
+            writeln!(f, "\t}}")?;
+        }
+        writeln!(f, "}}")
+    }
+}
+
+fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {
+    parts.collect::<Vec<_>>().join(separator)
+}
+
+/// The crate's plain variants serialise as nft's keywords. Anything else is shown as JSON rather than hidden.
+fn keyword(value: impl Serialize) -> String {
+    let value = json!(value);
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn statement(statement: &Statement) -> String {
+    match statement {
+        Statement::Match(test) if test.op == Operator::EQ && !matches!(test.left, Expression::BinaryOperation(_)) => {
+            format!("{} {}", expression(&test.left), expression(&test.right))
+        }
+        Statement::Match(test) => {
+            format!("{} {} {}", expression(&test.left), keyword(test.op), expression(&test.right))
+        }
+        Statement::Counter(Counter::Named(name)) => format!("counter name \"{name}\""),
+        Statement::Mangle(change) => format!("{} set {}", expression(&change.key), expression(&change.value)),
+        Statement::Redirect(Some(NAT { port: Some(port), .. })) => format!("redirect to :{}", expression(port)),
+        Statement::DNAT(Some(NAT { addr: None, port: Some(port), .. })) => format!("dnat to :{}", expression(port)),
+        Statement::Drop(_) => "drop".into(),
+        other => keyword(other),
+    }
+}
+
+fn expression(value: &Expression) -> String {
+    match value {
+        Expression::BinaryOperation(operation) => match &**operation {
+            BinaryOperation::AND(left, right) => format!("{} & {}", expression(left), expression(right)),
+            other => keyword(other),
+        },
+        Expression::Named(NamedExpression::Payload(Payload::PayloadField(it))) => {
+            format!("{} {}", it.protocol, it.field)
+        }
+        Expression::Named(NamedExpression::Meta(meta)) => format!("meta {}", keyword(meta.key)),
+        Expression::Named(NamedExpression::Prefix(prefix)) => format!("{}/{}", expression(&prefix.addr), prefix.len),
+        Expression::Named(NamedExpression::Fib(fib)) => {
+            format!("fib {} {}", joined(fib.flags.iter().map(keyword), " . "), keyword(fib.result))
+        }
+        Expression::Named(NamedExpression::Set(items)) => {
+            let items = items.iter().map(|item| match item {
+                SetItem::Element(element) => expression(element),
+                other => keyword(other),
+            });
+            format!("{{ {} }}", joined(items, ", "))
+        }
+        other => keyword(other),
+    }
+}
