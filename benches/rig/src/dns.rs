@@ -1,0 +1,142 @@
+//! Just enough DNS to ask, answer and check. It shares no code with the product that it judges.
+
+pub const HEADER: usize = 12;
+/// The root label, type A and class IN, which end every question that the rig asks.
+pub const QUESTION_END: [u8; 5] = [0, 0, 1, 0, 1];
+const A_IN: [u8; 4] = [0, 1, 0, 1];
+const OPT: [u8; 11] = [0, 0, 41, 0x10, 0, 0, 0, 0, 0, 0, 0];
+
+/// The labels of `name` in wire form, without the root label.
+pub fn labels(name: &str) -> Vec<u8> {
+    let encode = |label: &str| [&[label.len() as u8], label.as_bytes()].concat();
+    name.split('.').flat_map(encode).collect()
+}
+
+/// The header of a recursive query with one question and no EDNS.
+pub fn query_header(id: u16) -> [u8; HEADER] {
+    let [high, low] = id.to_be_bytes();
+    [high, low, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0]
+}
+
+pub fn query(id: u16, name: &str) -> Vec<u8> {
+    [&query_header(id)[..], &labels(name), &QUESTION_END].concat()
+}
+
+pub fn id(message: &[u8]) -> Option<u16> {
+    message.first_chunk().copied().map(u16::from_be_bytes)
+}
+
+/// The number of answer records, if this is a whole NOERROR reply.
+pub fn answer_count(reply: &[u8]) -> Option<u16> {
+    let header: &[u8; HEADER] = reply.first_chunk()?;
+    let whole_reply = header[2] & 0x82 == 0x80;
+    (whole_reply && header[3] & 0x0f == 0).then(|| u16::from_be_bytes([header[6], header[7]]))
+}
+
+/// Each name has an address of its own, so that one name's answer cannot pass for another's.
+fn address_of(question: &[u8]) -> [u8; 4] {
+    let hash = question
+        .iter()
+        .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193));
+    let [a, b, c, d] = hash.to_be_bytes();
+    [10, a ^ b, c, d]
+}
+
+fn end_of_name(message: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        match *message.get(at)? {
+            0 => return Some(at + 1),
+            0xc0.. => return Some(at + 2),
+            length => at += 1 + usize::from(length),
+        }
+    }
+}
+
+/// Appends the instant backend's reply to `query`: an address for type A, no records otherwise.
+pub fn write_reply(query: &[u8], ttl: u32, out: &mut Vec<u8>) -> Option<()> {
+    let question = query.get(HEADER..end_of_name(query, HEADER)? + 4)?;
+    let wants_address = question.ends_with(&A_IN);
+    let has_opt = query[10..HEADER] != [0, 0];
+    // Recursion is "available" because dnsmasq caches nothing from a server without it.
+    out.extend([query[0], query[1], 0x84 | (query[2] & 1), 0x80]);
+    out.extend([0, 1, 0, wants_address.into(), 0, 0, 0, has_opt.into()]);
+    out.extend(question);
+    if wants_address {
+        out.extend([0xc0, HEADER as u8]);
+        out.extend(A_IN);
+        out.extend(ttl.to_be_bytes());
+        out.extend([0, 4]);
+        out.extend(address_of(question));
+    }
+    if has_opt {
+        out.extend(OPT);
+    }
+    Some(())
+}
+
+/// Whether `reply` repeats `question` and gives exactly the instant backend's address for it.
+pub fn is_right(reply: &[u8], question: &[u8]) -> bool {
+    let question_end = HEADER + question.len();
+    let record = end_of_name(reply, question_end).and_then(|at| reply.get(at..at + 14));
+    answer_count(reply) == Some(1)
+        && reply.get(HEADER..question_end) == Some(question)
+        && record.is_some_and(|record| {
+            record[..4] == A_IN && record[8..10] == [0, 4] && record[10..] == address_of(question)
+        })
+}
+
+/// Appends what `write` produces, behind TCP's length prefix.
+pub fn write_frame(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend([0, 0]);
+    write(out);
+    let length = (out.len() - start - 2) as u16;
+    out[start..start + 2].copy_from_slice(&length.to_be_bytes());
+}
+
+/// Removes each complete TCP message from `stream` and hands it to `each`.
+pub fn take_frames(stream: &mut Vec<u8>, mut each: impl FnMut(&[u8])) {
+    let mut rest = stream.as_slice();
+    while let Some((length, body)) = rest.split_first_chunk()
+        && let Some((message, after)) = body.split_at_checked(u16::from_be_bytes(*length).into())
+    {
+        each(message);
+        rest = after;
+    }
+    let used = stream.len() - rest.len();
+    stream.drain(..used);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_answer_to_the_same_question_is_right() {
+        let asked = query(7, "web.service.consul");
+        let mut reply = Vec::new();
+        write_reply(&asked, 0, &mut reply).unwrap();
+        let question = &asked[HEADER..];
+        assert!(is_right(&reply, question));
+
+        let (truncated, servfail, other_name) = ((2, 0x02), (3, 0x02), (HEADER + 1, 0x01));
+        let other_address = (reply.len() - 1, 0x01);
+        for (at, bits) in [truncated, servfail, other_name, other_address] {
+            let mut wrong = reply.clone();
+            wrong[at] ^= bits;
+            assert!(!is_right(&wrong, question), "byte {at}");
+        }
+        assert!((0..reply.len()).all(|length| !is_right(&reply[..length], question)));
+    }
+
+    #[test]
+    fn a_split_frame_waits_for_its_rest() {
+        let mut stream = vec![0, 1, b'a', 0, 2, b'b'];
+        let mut messages = Vec::new();
+        take_frames(&mut stream, |message| messages.push(message.to_vec()));
+        stream.push(b'c');
+        take_frames(&mut stream, |message| messages.push(message.to_vec()));
+        assert_eq!(messages, [&b"a"[..], b"bc"]);
+        assert!(stream.is_empty());
+    }
+}

@@ -1,0 +1,150 @@
+//! What every scenario shares: the cores, ports and files, and the interleaving of rounds.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::prctl;
+use nix::unistd::Pid;
+
+use crate::options::Options;
+use crate::process::Process;
+use crate::report::Row;
+use crate::subject::Subject;
+
+pub const PROBE: &str = "consul.service.consul";
+/// Below the kernel's ephemeral range, so that no client socket can hold one.
+const PORTS: std::ops::Range<u16> = 10_000..30_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Core {
+    Subject,
+    /// The core that the load and the instant backend share.
+    Load,
+    Any,
+}
+
+pub struct Lab {
+    pub options: Options,
+    cores: Vec<usize>,
+    folder: PathBuf,
+    next_port: Cell<u16>,
+}
+
+impl Lab {
+    /// Checks the surroundings and moves this process, which makes the load, to its core.
+    pub fn open(options: Options) -> Result<Self> {
+        let routes = fs::read_to_string("/proc/net/route")?;
+        ensure!(
+            routes.lines().count() <= 1,
+            "this network namespace has a route out; run benches/compare, which makes its own"
+        );
+
+        let this_thread = Pid::from_raw(0);
+        let allowed = sched_getaffinity(this_thread)?;
+        let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+        let cores: Vec<usize> = cores.collect();
+        let [load_core, _, ..] = cores[..] else {
+            bail!("the benchmark needs two cores: one for the subject and one for the load");
+        };
+        let mut pinned = CpuSet::new();
+        pinned.set(load_core)?;
+        sched_setaffinity(this_thread, &pinned)?;
+
+        let folder = std::path::absolute(options.out.join("logs"))?;
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        Ok(Self { options, cores, folder, next_port: Cell::new(PORTS.start) })
+    }
+
+    /// A loopback address that no recent measurement has used.
+    pub fn fresh_address(&self) -> SocketAddr {
+        let port = self.next_port.get();
+        let next = Some(port + 1).filter(|next| PORTS.contains(next));
+        self.next_port.set(next.unwrap_or(PORTS.start));
+        (Ipv4Addr::LOCALHOST, port).into()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> Result<PathBuf> {
+        let path = self.path(name);
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(path)
+    }
+
+    pub fn command(&self, core: Core, program: impl AsRef<OsStr>) -> Command {
+        let cores = match core {
+            Core::Load => &self.cores[..1],
+            Core::Subject => &self.cores[1..2],
+            Core::Any => &self.cores[..],
+        };
+        let cores: Vec<String> = cores.iter().map(usize::to_string).collect();
+        let mut command = Command::new("taskset");
+        command.args(["--cpu-list", &cores.join(",")]).arg(program);
+        command
+    }
+
+    /// Starts `command` and waits until it answers at `address`.
+    pub fn serve(&self, name: &str, command: Command, address: SocketAddr) -> Result<Process> {
+        let mut process = Process::spawn(command, address, self.path(&format!("{name}.log")))?;
+        process.await_answer(PROBE, 1)?;
+        Ok(process)
+    }
+
+    /// Starts one instant backend that listens on all of `addresses`.
+    pub fn backend(&self, core: Core, ttl: u32, addresses: &[SocketAddr]) -> Result<Process> {
+        let mut command = self.command(core, std::env::current_exe()?);
+        command.args(["backend", &ttl.to_string()]);
+        command.args(addresses.iter().map(SocketAddr::to_string));
+        self.serve("backend", command, addresses[0])
+    }
+
+    /// One row for each of `subjects` that the user selected.
+    pub fn compare(
+        &self,
+        subjects: &[Subject],
+        mut measure: impl FnMut(Subject) -> Result<Vec<f64>>,
+    ) -> Result<Vec<Row>> {
+        let selected = subjects.iter().filter(|subject| self.selects(**subject));
+        let trials: Vec<_> = selected.map(|subject| (subject.label().to_owned(), *subject)).collect();
+        self.interleave(&trials, |subject| measure(*subject))
+    }
+
+    pub fn selects(&self, subject: Subject) -> bool {
+        self.options.subjects.contains(&subject)
+    }
+
+    /// Measures each trial once a round, in an order that rotates, so that drift hits all alike.
+    pub fn interleave<T>(
+        &self,
+        trials: &[(String, T)],
+        mut measure: impl FnMut(&T) -> Result<Vec<f64>>,
+    ) -> Result<Vec<Row>> {
+        let mut rows: Vec<Row> = trials.iter().map(|(label, _)| Row::new(label)).collect();
+        for round in 0..self.options.rounds {
+            for turn in 0..trials.len() {
+                let index = (round + turn) % trials.len();
+                let (label, trial) = &trials[index];
+                let values = measure(trial).with_context(|| label.clone())?;
+                rows[index].rounds.push(values);
+            }
+        }
+        Ok(rows)
+    }
+}
+
+/// Runs `work` with exact timers: the default slack would bunch up a steady load's queries.
+/// Servers are started outside it, because a child inherits the setting.
+pub fn with_exact_timers<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    prctl::set_timerslack(1)?;
+    let result = work();
+    prctl::set_timerslack(0)?;
+    result
+}

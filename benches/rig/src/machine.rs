@@ -1,0 +1,48 @@
+//! The hardware, versions and options of a run, to print above its figures.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::options::Options;
+
+pub fn describe(options: &Options) -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find(|line| line.starts_with("model name"));
+    let model = model.and_then(|line| line.split_once(": "));
+    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
+    let cores = cpuinfo.lines().filter(|line| line.starts_with("processor"));
+    let cores = cores.count();
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+
+    let mut programs = vec![format!("dnsgate {}", version(&options.dnsgate, "--version")?)];
+    for (name, flag) in [
+        ("dnsdist", "--version"),
+        ("Unbound", "-V"),
+        ("dnsmasq", "--version"),
+        ("CoreDNS", "-version"),
+        ("Consul", "version"),
+    ] {
+        programs.push(format!("{name} {}", version(name.to_lowercase(), flag)?));
+    }
+    Ok(format!(
+        "{model}, {cores} cores, Linux {}.\n{}.\n\
+         Each cell is the median of {} rounds of {:?}, with the lowest and highest in brackets.\n",
+        kernel.trim(),
+        programs.join(", "),
+        options.rounds,
+        options.duration,
+    ))
+}
+
+/// The first dotted number that `program flag` prints.
+fn version(program: impl AsRef<OsStr>, flag: &str) -> Result<String> {
+    let output = Command::new(&program).arg(flag).output();
+    let output = output.with_context(|| format!("cannot run {}", program.as_ref().display()))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
+    let version = numbers.find(|number| number.len() > 2 && number.contains('.'));
+    Ok(version.unwrap_or("of unknown version").to_owned())
+}

@@ -1,0 +1,66 @@
+//! The rig behind `benches/compare`. It also runs itself as the instant backend and the bare relay.
+
+mod consul;
+mod datagrams;
+mod dns;
+mod dnsperf;
+mod lab;
+mod load;
+mod machine;
+mod options;
+mod process;
+mod report;
+mod scenarios;
+mod servers;
+mod subject;
+#[allow(unsafe_code, dead_code, reason = "the product's module, used in part")]
+#[path = "../../../src/sys/udp.rs"]
+mod udp;
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::lab::Lab;
+use crate::options::Options;
+use crate::report::Report;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match arguments.as_slice() {
+        ["compare", "--help"] => {
+            print!("{}", options::help());
+            Ok(())
+        }
+        ["compare", options @ ..] => compare(Options::parse(options)?),
+        ["check", options @ ..] => Options::parse(options).map(drop),
+        ["backend", ttl, addresses @ ..] => {
+            let addresses = addresses.iter().map(|address| address.parse());
+            let addresses: Vec<SocketAddr> = addresses.collect::<Result<_, _>>()?;
+            servers::backend::serve(&addresses, ttl.parse()?)
+        }
+        ["relay", listen, backend] => servers::relay::serve(listen.parse()?, backend.parse()?),
+        _ => bail!("run this through benches/compare"),
+    }
+}
+
+fn compare(options: Options) -> Result<()> {
+    let lab = Lab::open(options)?;
+    let mut report = Report::begin(&lab.options.out, machine::describe(&lab.options)?)?;
+    let mut failed = Vec::new();
+    for scenario in &lab.options.scenarios {
+        eprintln!("{}: {}", scenario.name, scenario.summary);
+        // One broken subject should not cost the other scenarios' figures.
+        match (scenario.run)(&lab) {
+            Ok(table) => report.add(scenario.name, table)?,
+            Err(error) => {
+                eprintln!("{} failed: {error:#}\n", scenario.name);
+                failed.push(scenario.name);
+            }
+        }
+    }
+    report.finish();
+    ensure!(failed.is_empty(), "could not run {}", failed.join(", "));
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Whether a query costs dnsgate more when its configuration or its cache is ten times larger.
+
+use anyhow::Result;
+
+use super::trial::{self, NO_TTL, THROUGHPUT, Trial, new_names};
+use crate::lab::Lab;
+use crate::load::{Names, Transport};
+use crate::report::{Table, number};
+use crate::subject::Subject::Dnsgate;
+
+type Measure = fn(&Lab, usize) -> Result<Vec<f64>>;
+
+/// What grows, the size that it grows from, and how to measure one size.
+const DIMENSIONS: [(&str, usize, Measure); 4] = [
+    ("zones", 10, zones),
+    ("backends", 3, backends),
+    ("allowed networks", 100, networks),
+    ("cached names", 1000, cached_names),
+];
+
+pub fn scale(lab: &Lab) -> Result<Table> {
+    let label = |what, size: usize| format!("{} {what}", number(size as f64, 0));
+    let mut trials = Vec::new();
+    if lab.selects(Dnsgate) {
+        for (what, size, measure) in DIMENSIONS {
+            trials.extend([size, 10 * size].map(|size| (label(what, size), (measure, size))));
+        }
+    }
+    let rows = lab.interleave(&trials, |(measure, size)| measure(lab, *size))?;
+    let mut table = Table::new("dnsgate at ten times the size", &THROUGHPUT, rows);
+    for (what, size, _) in DIMENSIONS {
+        let cost = table.ratio(&label(what, size), &label(what, 10 * size));
+        let extra = cost.map(|cost| 100.0 * (cost - 1.0));
+        table.judge(
+            format!("ten times the {what} costs under 15% a query"),
+            extra.map(|extra| (format!("{extra:+.1}%"), extra < 15.0)),
+        );
+    }
+    Ok(table)
+}
+
+/// The queries are spread evenly over the zones, which share one backend.
+fn zones(lab: &Lab, count: usize) -> Result<Vec<f64>> {
+    let zones: Vec<String> = (0..count).map(|zone| format!("dc{zone:03}.consul")).collect();
+    let names = Names::new_each_time(&zones);
+    Trial::start(lab, Dnsgate, NO_TTL, 1, names, |setup| setup.more_zones = zones)?.throughput(lab, Transport::Udp)
+}
+
+fn backends(lab: &Lab, count: usize) -> Result<Vec<f64>> {
+    Trial::start(lab, Dnsgate, NO_TTL, count, new_names(), |_| {})?.throughput(lab, Transport::Udp)
+}
+
+/// No two networks touch, so none can be merged, and the client's comes last.
+fn networks(lab: &Lab, count: usize) -> Result<Vec<f64>> {
+    let others = (1..count).map(|index| format!("10.{}.{}.0/24", index / 128, index % 128 * 2));
+    let allow = Some(others.chain(["127.0.0.0/8".into()]).collect());
+    Trial::start(lab, Dnsgate, NO_TTL, 1, new_names(), |setup| setup.allow = allow)?.throughput(lab, Transport::Udp)
+}
+
+fn cached_names(lab: &Lab, count: usize) -> Result<Vec<f64>> {
+    trial::cache_hits(lab, Dnsgate, count as u64)
+}
