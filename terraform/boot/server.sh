@@ -1,0 +1,18 @@
+# shellcheck shell=bash
+# Shared by the steps that only a Consul server runs.
+# shellcheck source=SCRIPTDIR/../modules/node/boot/common.sh
+source /opt/dnsgate-boot/common.sh
+
+readonly CONFIG_DIR=/etc/consul.d
+
+# server_setting FILTER: a value from server.json, or nothing.
+server_setting() { jq -r "$1 // empty" "$BOOT_DIR/server.json"; }
+
+# token KIND: this server's master (management), agent or default (DNS) token.
+token() { jq -er ".acl.tokens.$1" "$CONFIG_DIR/30-node.json"; }
+
+# consul_api TOKEN_KIND PATH [CURL_OPTION...]: one request to the local agent.
+consul_api() {
+  curl --fail --silent --show-error --max-time 30 --noproxy '*' \
+    --header @<(echo "X-Consul-Token: $(token "$1")") "${@:3}" "http://127.0.0.1:8500/v1/$2"
+}

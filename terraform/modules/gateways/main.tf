@@ -1,0 +1,77 @@
+# Stateless gateways in front of a Consul that exists already.
+
+module "node" {
+  source = "../node"
+
+  name     = var.name
+  packages = { dnsgate = var.package }
+  tags     = var.tags
+  zone     = { domain = var.domain, datacenter = var.datacenter, backends = var.backends, api = var.consul_api }
+  frontend = var.frontend
+
+  client_ranges    = var.client_ranges
+  cloud_nat        = var.cloud_nat
+  dnsgate_settings = var.dnsgate_settings
+  labels           = var.labels
+  machine          = var.machine
+  network          = var.network
+  project_id       = var.project_id
+  region           = var.region
+  secrets          = var.secrets
+  subnetwork       = var.subnetwork
+}
+
+resource "google_compute_region_instance_group_manager" "this" {
+  project                   = var.project_id
+  region                    = var.region
+  name                      = var.name
+  base_instance_name        = var.name
+  distribution_policy_zones = var.zones
+
+  version {
+    instance_template = module.node.instance_template
+  }
+
+  # A new gateway is live before an old one goes. In a regional group a fixed surge must be 0
+  # or at least the number of zones.
+  update_policy {
+    type                         = "PROACTIVE"
+    minimal_action               = "REPLACE"
+    replacement_method           = "SUBSTITUTE"
+    instance_redistribution_type = "PROACTIVE"
+    max_surge_fixed              = length(var.zones)
+    max_unavailable_fixed        = 0
+  }
+
+  auto_healing_policies {
+    health_check      = module.node.autohealing.health_check
+    initial_delay_sec = module.node.autohealing.initial_delay_sec
+  }
+}
+
+resource "google_compute_region_autoscaler" "this" {
+  project = var.project_id
+  region  = var.region
+  name    = var.name
+  target  = google_compute_region_instance_group_manager.this.id
+
+  autoscaling_policy {
+    min_replicas = var.autoscaling.min_replicas
+    max_replicas = var.autoscaling.max_replicas
+    # Installing packages is not load.
+    cooldown_period = 180
+
+    cpu_utilization {
+      target = var.autoscaling.cpu_target
+    }
+
+    # A gateway takes its last good answers with it, so they leave one at a time.
+    scale_in_control {
+      time_window_sec = 600
+
+      max_scaled_in_replicas {
+        fixed = 1
+      }
+    }
+  }
+}

@@ -1,0 +1,156 @@
+variable "project_id" {
+  description = "Project that owns the gateways."
+  type        = string
+}
+
+variable "region" {
+  description = "Region of the gateways."
+  type        = string
+}
+
+variable "zones" {
+  description = "Two or more zones of the region to spread the gateways over."
+  type        = set(string)
+
+  validation {
+    condition     = length(var.zones) >= 2 && alltrue([for zone in var.zones : startswith(zone, "${var.region}-")])
+    error_message = "zones must be two or more different zones of ${var.region}."
+  }
+}
+
+variable "network" {
+  description = "ID or self link of the gateways' VPC, which may be a Shared VPC."
+  type        = string
+}
+
+variable "subnetwork" {
+  description = "ID or self link of the gateways' subnetwork."
+  type        = string
+}
+
+variable "frontend" {
+  description = "The load-balancer module's output of the same name: its address, and the drain that its checks allow for."
+  type        = object({ address = string, drain_seconds = number })
+}
+
+variable "package" {
+  description = "The dnsgate deb: a gs:// or https:// address, and its SHA-256."
+  type        = object({ url = string, sha256 = string })
+}
+
+variable "backends" {
+  description = "The existing Consul agents, each an address or host name with an optional port (8600 by default)."
+  type        = list(string)
+
+  validation {
+    condition     = length(var.backends) > 0
+    error_message = "backends must name at least one Consul agent."
+  }
+
+  validation {
+    condition = !anytrue([
+      for backend in var.backends :
+      endswith(".${replace(lower(backend), "/\\.?(:\\d+)?$/", "")}", ".${trimsuffix(lower(var.domain), ".")}")
+    ])
+    error_message = "A backend's name must not lie inside the domain: looking it up would come back to these gateways."
+  }
+}
+
+variable "consul_api" {
+  description = "Consul's HTTP API, which lets the gateways tell a stale agent and discover the servers. Without it DNS alone judges health."
+  type = object({
+    url             = string
+    discover        = optional(bool, true)
+    tls_server_name = optional(string)
+  })
+  default = null
+
+  validation {
+    condition     = var.consul_api == null || can(regex("^https?://[^/@?\\s]+/?$", var.consul_api.url))
+    error_message = "consul_api.url must be http://HOST:PORT or https://HOST:PORT, with no credentials in it."
+  }
+}
+
+variable "secrets" {
+  description = "Secret Manager secrets for consul_api: dns_token (reads nodes and services) and tls_ca, each as projects/PROJECT/secrets/NAME."
+  type        = map(string)
+  default     = {}
+
+  validation {
+    condition     = length(setsubtract(keys(var.secrets), var.consul_api == null ? [] : ["dns_token", "tls_ca"])) == 0
+    error_message = "secrets may hold only dns_token and tls_ca, and only when consul_api is set."
+  }
+}
+
+variable "autoscaling" {
+  description = "The fewest and most gateways, and the CPU use that the autoscaler aims for."
+  type = object({
+    min_replicas = optional(number, 3)
+    max_replicas = optional(number, 9)
+    cpu_target   = optional(number, 0.5)
+  })
+  default = {}
+
+  validation {
+    condition     = var.autoscaling.min_replicas >= 2 && var.autoscaling.max_replicas >= var.autoscaling.min_replicas
+    error_message = "autoscaling needs min_replicas of 2 or more, and max_replicas no lower than that."
+  }
+
+  validation {
+    condition     = var.autoscaling.cpu_target > 0 && var.autoscaling.cpu_target < 1
+    error_message = "autoscaling.cpu_target is a fraction between 0 and 1."
+  }
+}
+
+variable "name" {
+  description = "Prefix of every resource name, 3 to 24 characters."
+  type        = string
+  default     = "dnsgate"
+}
+
+variable "domain" {
+  description = "The domain that the existing Consul serves."
+  type        = string
+  default     = "consul"
+}
+
+variable "datacenter" {
+  description = "Datacenter of the backends. Health probes ask for it by name."
+  type        = string
+}
+
+variable "client_ranges" {
+  description = "IPv4 ranges that may query the gateways directly (dns) and scrape them (prometheus)."
+  type        = object({ dns = optional(list(string), []), prometheus = optional(list(string), []) })
+  default     = {}
+}
+
+variable "cloud_nat" {
+  description = "Whether to create Cloud NAT for the subnetwork. Turn it off if the subnetwork has a way out already."
+  type        = bool
+  default     = true
+}
+
+variable "machine" {
+  description = "Machine type (e2-standard-2), Debian or Ubuntu image (debian-cloud/debian-13) and boot disk size (20)."
+  type        = object({ type = optional(string), image = optional(string), boot_disk_gb = optional(number) })
+  default     = {}
+}
+
+variable "dnsgate_settings" {
+  description = "Further dnsgate settings, such as { zone = { min_ttl = \"5s\" } }."
+  type        = any
+  default     = {}
+}
+
+variable "tags" {
+  description = "Network tags of the gateways, for firewall rules or routes of your own."
+  type        = list(string)
+  default     = []
+}
+
+variable "labels" {
+  description = "Labels of the gateways and their disks."
+  type        = map(string)
+  default     = {}
+}

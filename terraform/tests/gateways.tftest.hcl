@@ -1,0 +1,108 @@
+# Gateways alone, before an existing Consul.
+
+mock_provider "google" {
+  mock_resource "google_service_account" {
+    defaults = {
+      email  = "vm@example-project.iam.gserviceaccount.com"
+      member = "serviceAccount:vm@example-project.iam.gserviceaccount.com"
+    }
+  }
+}
+
+variables {
+  zones      = ["europe-west1-b", "europe-west1-c"]
+  backends   = ["10.0.0.1", "consul.corp.example:8600"]
+  datacenter = "dc1"
+  frontend   = { address = "10.10.0.100", drain_seconds = 15 }
+  package    = { url = "gs://packages/dnsgate.deb", sha256 = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa" }
+
+  project_id = "example-project"
+  region     = "europe-west1"
+  network    = "projects/host-project/global/networks/main"
+  subnetwork = "projects/host-project/regions/europe-west1/subnetworks/consul"
+}
+
+run "gateways" {
+  module {
+    source = "./modules/gateways"
+  }
+
+  variables {
+    consul_api = { url = "https://10.0.0.1:8501", tls_server_name = "server.dc1.consul" }
+    secrets    = { dns_token = "projects/vault/secrets/token", tls_ca = "projects/vault/secrets/ca" }
+  }
+
+  assert {
+    condition = (
+      length(google_compute_region_instance_group_manager.this.stateful_disk) == 0 &&
+      length(google_compute_region_instance_group_manager.this.stateful_internal_ip) == 0 &&
+      google_compute_region_autoscaler.this.target == google_compute_region_instance_group_manager.this.id &&
+      one(google_compute_region_autoscaler.this.autoscaling_policy).min_replicas >= 2
+    )
+    error_message = "The group must be autoscaled, which the API allows only without state."
+  }
+
+  assert {
+    condition = alltrue([
+      for policy in [one(google_compute_region_instance_group_manager.this.update_policy)] :
+      policy.max_unavailable_fixed == 0 && policy.max_surge_fixed >= length(var.zones) && policy.replacement_method == "SUBSTITUTE"
+    ])
+    error_message = "An update must add gateways before it removes any, and the API wants a surge of at least the zone count."
+  }
+
+  assert {
+    condition     = one(google_compute_region_instance_group_manager.this.auto_healing_policies).health_check == module.node.autohealing.health_check
+    error_message = "Autohealing must follow the liveness check."
+  }
+
+  assert {
+    condition     = keys(module.node.firewall_rules) == ["cloud-dns", "probes"] && length(module.node.data_devices) == 0
+    error_message = "A lone gateway has no Consul port open and no data disk."
+  }
+
+  assert {
+    condition = alltrue([
+      for line in ["backends = ${jsonencode(var.backends)}", "http = \"https://10.0.0.1:8501\"", "token_file = ", "ca_file = "] :
+      strcontains(output.dnsgate_config, line)
+    ])
+    error_message = "dnsgate must be pointed at the existing agents and their API."
+  }
+}
+
+run "refuses_bad_input" {
+  command = plan
+
+  module {
+    source = "./modules/gateways"
+  }
+
+  variables {
+    zones       = ["europe-west1-b"]
+    backends    = ["Consul.Service.Consul.:8600"]
+    secrets     = { dns_token = "projects/vault/secrets/token" }
+    autoscaling = { min_replicas = 5, max_replicas = 3 }
+  }
+
+  expect_failures = [var.zones, var.backends, var.secrets, var.autoscaling]
+}
+
+run "gateways_only_example" {
+  module {
+    source = "./examples/gateways-only"
+  }
+
+  override_resource {
+    target = module.load_balancer.google_compute_address.this
+    values = { address = "10.10.0.77" }
+  }
+
+  variables {
+    consul      = { addresses = ["10.0.0.1"], datacenter = "dc1", service_account = "consul@example-project.iam.gserviceaccount.com" }
+    dnsgate_deb = { url = "https://packages.example/dnsgate.deb", sha256 = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa" }
+  }
+
+  assert {
+    condition     = output.address == "10.10.0.77" && strcontains(output.dnsgate_config, "rewrite_source = \"10.10.0.77\"")
+    error_message = "An address that Google picks must reach the gateways that stand behind it."
+  }
+}

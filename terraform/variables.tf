@@ -1,0 +1,196 @@
+# Variables that only pass through are validated by the module that uses them.
+
+variable "project_id" {
+  description = "Project that owns the servers."
+  type        = string
+
+  validation {
+    condition     = can(regex("^([-.a-z0-9]+:)?[a-z][-a-z0-9]{4,28}[a-z0-9]$", var.project_id))
+    error_message = "project_id must be the project's ID, not its name or number."
+  }
+}
+
+variable "region" {
+  description = "Region of the servers and the load balancer."
+  type        = string
+
+  validation {
+    condition     = can(regex("^[a-z]+-[a-z]+[0-9]+$", var.region))
+    error_message = "region must be a region, such as europe-west1, not a zone."
+  }
+}
+
+variable "zones" {
+  description = "Three zones of the region. They cannot be changed later without replacing the whole group."
+  type        = set(string)
+
+  validation {
+    condition     = length(var.zones) == 3 && alltrue([for zone in var.zones : startswith(zone, "${var.region}-")])
+    error_message = "zones must be three different zones of ${var.region}, so that losing one leaves a quorum."
+  }
+}
+
+variable "network" {
+  description = "ID or self link of the VPC. In a Shared VPC, firewall rules, NAT and the DNS zone go in the host project."
+  type        = string
+}
+
+variable "subnetwork" {
+  description = "ID or self link of the subnetwork of the servers and the load balancer."
+  type        = string
+}
+
+variable "packages" {
+  description = "Consul's release zip and the dnsgate deb: for each, a gs:// or https:// address and its SHA-256."
+  type = object({
+    consul  = object({ url = string, sha256 = string })
+    dnsgate = object({ url = string, sha256 = string })
+  })
+}
+
+variable "secrets" {
+  description = "Secret Manager secrets, each as projects/PROJECT/secrets/NAME[/versions/N]. scripts/create-secrets makes them."
+  type = object({
+    gossip_key       = string
+    management_token = string
+    agent_token      = string
+    dns_token        = string
+    tls_ca           = string
+    tls_certificate  = string
+    tls_key          = string
+  })
+
+  validation {
+    condition     = length(distinct(values(var.secrets))) == length(values(var.secrets))
+    error_message = "Each of the secrets must be a different one: requests with no token get the rights of dns_token."
+  }
+}
+
+variable "name" {
+  description = "Prefix of every resource name, 3 to 24 characters. Unique in the project."
+  type        = string
+  default     = "consul"
+}
+
+variable "server_count" {
+  description = "Number of Consul servers: 3 or 5. Read docs/deployment.md before lowering it."
+  type        = number
+  default     = 3
+
+  validation {
+    condition     = contains([3, 5], var.server_count)
+    error_message = "server_count must be 3 or 5: an even count raises the quorum and tolerates no more failures."
+  }
+}
+
+variable "datacenter" {
+  description = "Consul's datacenter. The server certificate must name it."
+  type        = string
+  default     = "dc1"
+}
+
+variable "domain" {
+  description = "Consul's DNS domain. The server certificate must name it."
+  type        = string
+  default     = "consul"
+}
+
+variable "forward_datacenter_only" {
+  description = "Forward only DATACENTER.DOMAIN. Names without the datacenter, such as web.service.consul, then do not resolve."
+  type        = bool
+  default     = false
+}
+
+variable "peer_networks" {
+  description = "Other VPCs that should resolve the domain, as short name = ID or self link."
+  type        = map(string)
+  default     = {}
+}
+
+variable "address" {
+  description = "The load balancer's internal IPv4 address. By default Google picks one."
+  type        = string
+  default     = null
+}
+
+variable "drain_seconds" {
+  description = "How long a stopping gateway is unready but still answers, 5 to 60. The health check's timing follows from it."
+  type        = number
+  default     = 15
+}
+
+variable "client_ranges" {
+  description = <<-TEXT
+    IPv4 ranges to admit, besides Cloud DNS and Google's probes. dns: direct queries. prometheus: scrapes.
+    api: Consul's HTTPS API, which is then published on the load balancer. agents: Consul client agents.
+  TEXT
+  type = object({
+    dns        = optional(list(string), [])
+    prometheus = optional(list(string), [])
+    api        = optional(list(string), [])
+    agents     = optional(list(string), [])
+  })
+  default = {}
+}
+
+variable "cloud_nat" {
+  description = "Whether to create Cloud NAT, by which packages reach the servers. Turn it off if the subnetwork has a way out already."
+  type        = bool
+  default     = true
+}
+
+variable "machine" {
+  description = "Machine type (e2-standard-2), Debian or Ubuntu image (debian-cloud/debian-13) and boot disk size (20)."
+  type        = object({ type = optional(string), image = optional(string), boot_disk_gb = optional(number) })
+  default     = {}
+}
+
+variable "data_disk" {
+  description = "Type and size of each new server's data disk. Existing disks keep theirs."
+  type        = object({ type = optional(string, "pd-ssd"), size_gb = optional(number, 50) })
+  default     = {}
+
+  validation {
+    condition     = var.data_disk.size_gb >= 10 && can(regex("^(pd|hyperdisk)-", var.data_disk.type))
+    error_message = "data_disk must be a pd-* or hyperdisk-* type of at least 10 GB: a local SSD does not survive recreation."
+  }
+}
+
+variable "snapshots" {
+  description = "An existing bucket for Consul snapshots, and when to take them, as a systemd calendar event. By default none is taken."
+  type        = object({ bucket = string, schedule = optional(string, "hourly") })
+  default     = null
+
+  validation {
+    condition     = var.snapshots == null || can(regex("^[a-z0-9][-_.a-z0-9]+[a-z0-9]$", var.snapshots.bucket))
+    error_message = "snapshots.bucket must be a bucket's name, without gs://."
+  }
+
+  validation {
+    condition     = var.snapshots == null || try(can(regex("^[-\\w ,.:*/~+]+$", var.snapshots.schedule)) && length(split(" ", var.snapshots.schedule)) < 5, false)
+    error_message = "snapshots.schedule must be a systemd calendar event, such as hourly or *-*-* 03:00:00, not a cron line."
+  }
+}
+
+variable "consul_settings" {
+  description = "Further keys for Consul's JSON configuration. They are readable in instance metadata, so no secret belongs here."
+  type        = any
+  default     = {}
+
+  validation {
+    condition     = try(length(setintersection(keys(var.consul_settings), local.managed_consul_keys)) == 0, false)
+    error_message = "consul_settings must be an object without the keys that the module manages: ${join(", ", local.managed_consul_keys)}."
+  }
+}
+
+variable "dnsgate_settings" {
+  description = "Further dnsgate settings, such as { cache = { size = \"256MiB\" }, zone = { min_ttl = \"5s\" } }."
+  type        = any
+  default     = {}
+}
+
+variable "labels" {
+  description = "Labels of every resource that takes them."
+  type        = map(string)
+  default     = {}
+}
