@@ -8,6 +8,10 @@ mock_provider "google" {
     }
   }
 
+  mock_resource "google_compute_address" {
+    defaults = { address = "10.10.0.100" }
+  }
+
   mock_resource "google_compute_network" {
     defaults = { id = "projects/example-project/global/networks/main" }
   }
@@ -23,7 +27,6 @@ variables {
   network    = "projects/host-project/global/networks/main"
   subnetwork = "projects/host-project/regions/europe-west1/subnetworks/consul"
   zones      = ["europe-west1-b", "europe-west1-c", "europe-west1-d"]
-  address    = "10.10.0.100"
 
   packages = {
     consul  = { url = "https://packages.example/consul.zip", sha256 = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa" }
