@@ -29,7 +29,7 @@ pub fn describe(options: &Options) -> Result<String> {
     }
     Ok(format!(
         "{model}, {cores} cores, Linux {}.\n{}.\n\
-         Each cell is the median of {} rounds of {:?}, with the lowest and highest in brackets.\n",
+         Rounds: {} of {:?}. Cells give the median, with the lowest and highest round in brackets.\n",
         kernel.trim(),
         programs.join(", "),
         options.rounds,

@@ -18,6 +18,7 @@ mod subject;
 mod udp;
 
 use std::net::SocketAddr;
+use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 
@@ -25,7 +26,17 @@ use crate::lab::Lab;
 use crate::options::Options;
 use crate::report::Report;
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match arguments.as_slice() {

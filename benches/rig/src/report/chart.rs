@@ -14,7 +14,7 @@ pub fn draw(tables: &[&Table]) -> String {
     for table in tables {
         y += LINE * 1.5;
         let (title, unit) = (table.title, table.unit());
-        shapes += &format!("<text x='12' y='{y}'><tspan font-weight='bold'>{title}</tspan> ({unit})</text>\n");
+        shapes += &format!("<text x='12' y='{y}' font-weight='bold'>{title}. {unit}</text>\n");
         let highest = table.rows.iter().map(|row| row.spread(0).1);
         let highest = highest.fold(1.0, f64::max);
         let x = |value: f64| (BARS_LEFT + value / highest * LONGEST_BAR).round();
@@ -28,10 +28,10 @@ pub fn draw(tables: &[&Table]) -> String {
             };
             let (end, low, high, figure) = (x(median), x(low), x(high), number(median, 0));
             shapes += &format!(
-                "<text x='{BARS_LEFT}' dx='-8' y='{y}' text-anchor='end'>{label}</text>\
+                "<text x='{BARS_LEFT}' dx='-8' dy='4' y='{y}' text-anchor='end'>{label}</text>\
                  <path d='M{BARS_LEFT} {y}H{end}' stroke='{colour}' stroke-width='16'/>\
                  <path d='M{low} {y}H{high}' stroke='#1f2328'/>\
-                 <text x='{high}' dx='8' y='{y}'>{figure}</text>\n"
+                 <text x='{high}' dx='8' dy='4' y='{y}'>{figure}</text>\n"
             );
         }
     }
@@ -39,7 +39,7 @@ pub fn draw(tables: &[&Table]) -> String {
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{WIDTH}' height='{height}' \
          viewBox='0 0 {WIDTH} {height}' font-family='sans-serif' font-size='13' \
-         fill='#1f2328' dominant-baseline='middle' role='img'>\n\
+         fill='#1f2328' role='img'>\n\
          <title>Throughput of dnsgate and its peers</title>\n\
          <rect width='100%' height='100%' fill='white'/>\n{shapes}</svg>\n"
     )
