@@ -1,0 +1,74 @@
+use std::{error::Error, io, iter};
+
+use reqwest::StatusCode;
+
+/// Why a call to Consul's API failed. Each message continues the words "the HTTP API ...".
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum ApiError {
+    #[error("is closed")]
+    Closed,
+    #[error("did not reply in time")]
+    Timeout,
+    #[error("cannot be reached ({0})")]
+    Unreachable(String),
+    #[error("failed the TLS handshake ({0})")]
+    Tls(String),
+    #[error("refused the request ({0})")]
+    Denied(String),
+    #[error("answered {code} ({text})")]
+    Status { code: u16, text: String },
+    #[error("sent a reply that is not Consul's ({0})")]
+    Malformed(String),
+}
+
+impl ApiError {
+    /// The next step for an operator.
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Closed | Self::Timeout | Self::Unreachable(_) => {
+                "check the port in zones.consul.http, the agent's client_addr, and firewalls on that port"
+            }
+            Self::Tls(_) => "check the scheme in zones.consul.http, ca_file, tls_server_name, cert_file and key_file",
+            Self::Denied(_) => "put a valid token with node:read and service:read in zones.consul.token_file",
+            Self::Status { code: 500.., .. } => "read the agent's log",
+            Self::Status { .. } | Self::Malformed(_) => "check the scheme and port in zones.consul.http",
+        }
+    }
+
+    pub(super) fn from_status(status: StatusCode, body: &str) -> Self {
+        let text = printable(body.trim());
+        match status {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Self::Denied(text),
+            _ => Self::Status { code: status.as_u16(), text },
+        }
+    }
+}
+
+impl From<reqwest::Error> for ApiError {
+    fn from(error: reqwest::Error) -> Self {
+        if error.is_timeout() {
+            return Self::Timeout;
+        }
+        let outermost: &(dyn Error + 'static) = &error;
+        let root = iter::successors(Some(outermost), |&error| cause(error)).last().unwrap_or(outermost);
+        let text = printable(&root.to_string());
+        match root.downcast_ref::<io::Error>().map(io::Error::kind) {
+            Some(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => Self::Closed,
+            _ if root.is::<rustls::Error>() => Self::Tls(text),
+            _ => Self::Unreachable(text),
+        }
+    }
+}
+
+/// Like `source`, which skips the error that an `io::Error` wraps.
+fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    }
+}
+
+/// A peer's text, made fit for one line of a log or a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().take(200).map(|c| if c.is_ascii_graphic() { c } else { ' ' }).collect()
+}

@@ -1,0 +1,223 @@
+//! How to reach Consul: the `[zones.consul]` keys, then the `CONSUL_*` variables.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::{Certificate, Identity, header::HeaderValue};
+use url::{Host, Url};
+
+use crate::config::ConsulConfig;
+
+/// Looks a variable up in the environment.
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub struct Settings {
+    /// For a Unix socket, `http://localhost:8500`: the scheme and port of the other agents.
+    pub url: Url,
+    pub socket: Option<PathBuf>,
+    pub token: Option<HeaderValue>,
+    pub basic_auth: Option<(String, Option<String>)>,
+    /// Present for `https`.
+    pub tls: Option<Tls>,
+}
+
+pub struct Tls {
+    /// Empty means the system's.
+    pub authorities: Vec<Certificate>,
+    pub identity: Option<Identity>,
+    pub server_name: Option<String>,
+    pub verify: bool,
+}
+
+/// A file and the key or variable that named it.
+struct NamedFile {
+    setting: String,
+    path: PathBuf,
+}
+
+impl NamedFile {
+    fn find(key: &str, value: &Option<PathBuf>, variable: &str, variables: Variables) -> Option<Self> {
+        match value {
+            Some(path) => Some(Self { setting: format!("zones.consul.{key}"), path: path.clone() }),
+            None => variables(variable).map(|path| Self { setting: variable.into(), path: path.into() }),
+        }
+    }
+
+    fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        let parsed = read_text(&self.path).and_then(|text| parse(&text));
+        parsed.with_context(|| format!("cannot use {} ({})", self.path.display(), self.setting))
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned())
+}
+
+impl Settings {
+    pub fn read(config: &ConsulConfig, variables: Variables) -> Result<Self> {
+        let (mut url, setting) = match &config.http {
+            Some(url) => (url.clone(), "zones.consul.http"),
+            None => (url_from(variables)?, "CONSUL_HTTP_ADDR"),
+        };
+        let socket = (url.scheme() == "unix").then(|| PathBuf::from(url.path()));
+        if socket.is_some() {
+            url = "http://localhost:8500".parse()?;
+        }
+        ensure!(matches!(url.scheme(), "http" | "https"), "{setting} must start with http://, https:// or unix://");
+        ensure!(
+            url.username().is_empty() && url.password().is_none(),
+            "{setting} holds a user name or password; put them in CONSUL_HTTP_AUTH"
+        );
+        let basic_auth = variables("CONSUL_HTTP_AUTH").map(|text| match text.split_once(':') {
+            Some((user, password)) => (user.to_owned(), Some(password.to_owned())),
+            None => (text, None),
+        });
+        let tls = (url.scheme() == "https").then(|| Tls::read(config, variables)).transpose()?;
+        Ok(Self { url, socket, token: token(config, variables)?, basic_auth, tls })
+    }
+}
+
+fn url_from(variables: Variables) -> Result<Url> {
+    let mut address = variables("CONSUL_HTTP_ADDR").unwrap_or_else(|| "127.0.0.1:8500".into());
+    if !address.contains("://") {
+        address.insert_str(0, "http://");
+    }
+    if flag("CONSUL_HTTP_SSL", variables)? == Some(true) {
+        address = address.replacen("http://", "https://", 1);
+    }
+    address.parse().context("CONSUL_HTTP_ADDR is not host:port or a URL")
+}
+
+fn flag(name: &str, variables: Variables) -> Result<Option<bool>> {
+    let parse = |text: String| match text.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "0" | "f" | "false" => Ok(false),
+        _ => bail!("{name} is {text:?}; use true or false"),
+    };
+    variables(name).map(parse).transpose()
+}
+
+fn token(config: &ConsulConfig, variables: Variables) -> Result<Option<HeaderValue>> {
+    let parse = |text: &str| {
+        let text = text.trim();
+        ensure!(!text.is_empty(), "it is empty");
+        ensure!(text.chars().all(|c| c.is_ascii_graphic()), "it must hold the token's SecretID and nothing else");
+        let mut value = HeaderValue::from_str(text)?;
+        value.set_sensitive(true);
+        Ok(value)
+    };
+    match NamedFile::find("token_file", &config.token_file, "CONSUL_HTTP_TOKEN_FILE", variables) {
+        Some(file) => file.parse(parse).map(Some),
+        None => {
+            variables("CONSUL_HTTP_TOKEN").map(|text| parse(&text)).transpose().context("cannot use CONSUL_HTTP_TOKEN")
+        }
+    }
+}
+
+impl Tls {
+    fn read(config: &ConsulConfig, variables: Variables) -> Result<Self> {
+        let server_name = config.tls_server_name.clone().or_else(|| variables("CONSUL_TLS_SERVER_NAME"));
+        if let Some(name) = &server_name {
+            ensure!(
+                matches!(Host::parse(name), Ok(Host::Domain(_))),
+                "zones.consul.tls_server_name (or CONSUL_TLS_SERVER_NAME) is {name:?}; use a name like \"server.dc1.consul\""
+            );
+        }
+        Ok(Self {
+            authorities: authorities(config, variables)?,
+            identity: identity(config, variables)?,
+            server_name,
+            verify: flag("CONSUL_HTTP_SSL_VERIFY", variables)?.unwrap_or(true),
+        })
+    }
+}
+
+fn certificates(pem: &str) -> Result<Vec<Certificate>> {
+    let found = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|found| !found.is_empty());
+    found.context("it holds no PEM certificate")
+}
+
+fn authorities(config: &ConsulConfig, variables: Variables) -> Result<Vec<Certificate>> {
+    if let Some(file) = NamedFile::find("ca_file", &config.ca_file, "CONSUL_CACERT", variables) {
+        return file.parse(certificates);
+    }
+    let Some(folder) = variables("CONSUL_CAPATH") else { return Ok(Vec::new()) };
+    let mut found = Vec::new();
+    for entry in fs::read_dir(&folder).with_context(|| format!("cannot list {folder} (CONSUL_CAPATH)"))? {
+        let file = NamedFile { setting: "CONSUL_CAPATH".into(), path: entry?.path() };
+        if file.path.is_file() {
+            found.extend(file.parse(certificates)?);
+        }
+    }
+    ensure!(!found.is_empty(), "{folder} (CONSUL_CAPATH) holds no certificate");
+    Ok(found)
+}
+
+fn identity(config: &ConsulConfig, variables: Variables) -> Result<Option<Identity>> {
+    let certificate = NamedFile::find("cert_file", &config.cert_file, "CONSUL_CLIENT_CERT", variables);
+    let key = NamedFile::find("key_file", &config.key_file, "CONSUL_CLIENT_KEY", variables);
+    match (certificate, key) {
+        (None, None) => Ok(None),
+        (Some(certificate), Some(key)) => {
+            let chain = certificate.parse(|pem| certificates(pem).map(|_| pem.to_owned()))?;
+            let pair = |pem: &str| Identity::from_pem(format!("{chain}\n{pem}").as_bytes());
+            key.parse(|pem| pair(pem).map_err(|_| anyhow!("it holds no unencrypted PEM private key"))).map(Some)
+        }
+        (Some(only), None) => bail!("{} needs zones.consul.key_file or CONSUL_CLIENT_KEY", only.setting),
+        (None, Some(only)) => bail!("{} needs zones.consul.cert_file or CONSUL_CLIENT_CERT", only.setting),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(config: &ConsulConfig, variables: &[(&str, &str)]) -> Result<Settings, String> {
+        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+        Settings::read(config, &lookup).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn the_address_takes_each_of_consuls_forms() {
+        let url = |variables: &[(&str, &str)]| read(&ConsulConfig::default(), variables).unwrap().url.to_string();
+        assert_eq!(url(&[]), "http://127.0.0.1:8500/");
+        assert_eq!(url(&[("CONSUL_HTTP_ADDR", "agent:8501"), ("CONSUL_HTTP_SSL", "TRUE")]), "https://agent:8501/");
+        assert_eq!(url(&[("CONSUL_HTTP_ADDR", "https://[::1]:1"), ("CONSUL_HTTP_SSL", "0")]), "https://[::1]:1/");
+        let unix = read(&ConsulConfig::default(), &[("CONSUL_HTTP_ADDR", "unix:///run/consul.sock")]).unwrap();
+        assert_eq!(unix.socket.unwrap(), Path::new("/run/consul.sock"));
+    }
+
+    #[test]
+    fn keys_beat_variables_and_a_token_file_may_have_a_bom_and_crlf() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff}from-file\r\n").unwrap();
+        let config = ConsulConfig {
+            http: "http://127.0.0.2:1".parse().ok(),
+            token_file: Some(file.path().into()),
+            ..ConsulConfig::default()
+        };
+        let settings = read(&config, &[("CONSUL_HTTP_ADDR", "other:2"), ("CONSUL_HTTP_TOKEN", "other")]).unwrap();
+        assert_eq!(settings.url.as_str(), "http://127.0.0.2:1/");
+        assert_eq!(settings.token.unwrap(), "from-file");
+    }
+
+    #[test]
+    fn errors_name_the_setting_and_never_the_secret() {
+        for (variable, value, expected) in [
+            ("CONSUL_HTTP_TOKEN", "SecretID: hunter2", "CONSUL_HTTP_TOKEN: it must hold the token's SecretID"),
+            ("CONSUL_HTTP_TOKEN_FILE", "/dev/null", "/dev/null (CONSUL_HTTP_TOKEN_FILE): it is empty"),
+            ("CONSUL_HTTP_ADDR", "https://me:hunter2@agent", "put them in CONSUL_HTTP_AUTH"),
+            ("CONSUL_HTTP_ADDR", "ftp://agent", "CONSUL_HTTP_ADDR must start with"),
+            ("CONSUL_HTTP_SSL_VERIFY", "maybe", "CONSUL_HTTP_SSL_VERIFY is \"maybe\""),
+            ("CONSUL_CACERT", "/dev/null", "(CONSUL_CACERT): it holds no PEM certificate"),
+            ("CONSUL_CLIENT_KEY", "/dev/null", "CONSUL_CLIENT_KEY needs zones.consul.cert_file"),
+            ("CONSUL_TLS_SERVER_NAME", "a b", "use a name like"),
+        ] {
+            let error = read(&ConsulConfig::default(), &[(variable, value), ("CONSUL_HTTP_SSL", "1")]).err().unwrap();
+            assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What one examination of a backend found, in an operator's words.
+
+use hickory_proto::op::ResponseCode;
+
+use super::probe::{Failure, Fault};
+use crate::policy::Standing;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Finding {
+    pub standing: Standing,
+    /// A metric label, so never renamed. `docs/consul.md` lists them all.
+    pub cause: &'static str,
+    pub reason: String,
+    pub remedy: Option<String>,
+    /// Consul itself says so, and it needs no second look.
+    pub certain: bool,
+}
+
+impl Finding {
+    pub fn new(standing: Standing, cause: &'static str, reason: impl Into<String>) -> Self {
+        Self { standing, cause, reason: reason.into(), remedy: None, certain: false }
+    }
+
+    pub fn remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+
+    pub fn unprobed() -> Self {
+        Self::new(Standing::Unprobed, "unprobed", "its first probe has not finished")
+    }
+
+    pub fn healthy() -> Self {
+        Self::new(Standing::Good, "healthy", "it answers the probe")
+    }
+
+    /// What a failed probe shows by itself.
+    pub fn failed(Failure { name, fault }: &Failure) -> Self {
+        let silent = |cause, reason: String| Self::new(Standing::Silent, cause, reason);
+        let wrong = |cause, what: &str| Self::new(Standing::Wrong, cause, format!("it answers {name} with {what}"));
+        match fault {
+            Fault::Silence => silent("no_reply", format!("it did not answer {name} in time"))
+                .remedy("check that it runs, and that no firewall drops UDP to its DNS port"),
+            Fault::PortClosed => silent("port_closed", "nothing listens on its DNS port".into())
+                .remedy("start it, or check the address and port that it listens on"),
+            Fault::Unreachable(error) => silent("unreachable", format!("it cannot be reached: {error}"))
+                .remedy("check its address, the route to it, and firewalls"),
+            Fault::NotSent(error) => {
+                Self::new(Standing::Unprobed, "unprobed", format!("no probe can be sent: {error}"))
+                    .remedy("raise the gateway's limit on open files, or free memory")
+            }
+            Fault::Garbage => wrong("bad_reply", "something that is not a reply to it")
+                .remedy("check that the address and port are a DNS server's"),
+            Fault::NoAddress => {
+                wrong("no_address", "no address").remedy("set zones.probe to a name that has an address")
+            }
+            Fault::Rcode(ResponseCode::NXDomain) => {
+                wrong("nxdomain", "NXDOMAIN").remedy("set zones.probe to a name that always exists")
+            }
+            Fault::Rcode(ResponseCode::ServFail) => wrong("servfail", "SERVFAIL").remedy("read its log"),
+            Fault::Rcode(ResponseCode::Refused) => {
+                wrong("refused", "REFUSED").remedy("check that it serves this zone, and allows the gateway's address")
+            }
+            Fault::Rcode(other) => wrong("bad_reply", &format!("the error \"{other}\"")).remedy("read its log"),
+        }
+    }
+}
