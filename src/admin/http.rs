@@ -9,7 +9,7 @@ use std::{
 use axum::{
     Json, Router,
     extract::State,
-    http::StatusCode,
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -21,7 +21,7 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::error;
 
-use super::status::Status;
+use super::{metrics, status::Status};
 use crate::{
     acceptor::{Acceptor, Activity, Terms},
     control::Gateway,
@@ -48,6 +48,7 @@ pub async fn serve(listener: std::net::TcpListener, gateway: Gateway) {
         .route("/ready", get(ready))
         .route("/live", get(live))
         .route("/status", get(status))
+        .route("/metrics", get(metrics))
         .fallback((StatusCode::NOT_FOUND, ROUTES))
         .with_state(gateway.clone());
     let terms = |client| Terms {
@@ -65,7 +66,7 @@ async fn converse(stream: TcpStream, client: SocketAddr, activity: Arc<Activity>
         // Asked for each request, so that a reload also binds connections that are already open.
         if !is_allowed(&gateway, client.ip()) {
             let refusal = format!("{} is not in admin.allow\n", client.ip());
-            return Ok((StatusCode::FORBIDDEN, [("connection", "close")], refusal).into_response());
+            return Ok((StatusCode::FORBIDDEN, [(header::CONNECTION, "close")], refusal).into_response());
         }
         activity.during(routes.call(request)).await
     });
@@ -92,7 +93,7 @@ async fn ready(State(gateway): State<Gateway>) -> Response {
 async fn live(State(gateway): State<Gateway>) -> Response {
     match gateway.workers.stats().await {
         Some(_) => "live\n".into_response(),
-        None => stuck(),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "not live: a worker is stuck; restart dnsgate\n").into_response(),
     }
 }
 
@@ -100,6 +101,6 @@ async fn status(State(gateway): State<Gateway>) -> Json<Status> {
     Json(Status::collect(&gateway).await)
 }
 
-fn stuck() -> Response {
-    (StatusCode::SERVICE_UNAVAILABLE, "not live: a worker is stuck; restart dnsgate\n").into_response()
+async fn metrics(State(gateway): State<Gateway>) -> Response {
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&gateway).await).into_response()
 }

@@ -1,6 +1,7 @@
 //! The read-only HTTP routes and the control socket.
 
 pub mod http;
+mod metrics;
 pub mod socket;
 pub mod status;
 
