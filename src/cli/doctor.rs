@@ -1,10 +1,63 @@
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use crate::config::Source;
+use anstyle::{AnsiColor, Style};
+use serde_json::json;
+
+use crate::{
+    config::Source,
+    doctor::{self, Finding, Level},
+};
+
+const LEVEL_WIDTH: usize = 9;
+const STEP_WIDTH: usize = 15;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no doctor command")
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let findings = doctor::examine(&source).await;
+    let count = |level| findings.iter().filter(|finding| finding.status == level).count();
+    let (failures, warnings) = (count(Level::Failure), count(Level::Warning));
+    let mut out = anstream::stdout().lock();
+    let printed = if args.json {
+        writeln!(out, "{:#}", json!({ "failures": failures, "warnings": warnings, "findings": findings }))
+    } else {
+        findings.iter().try_for_each(|finding| print(&mut out, finding)).and_then(|()| {
+            let plural = |count| if count == 1 { "" } else { "s" };
+            writeln!(out, "\n{failures} failure{}, {warnings} warning{}", plural(failures), plural(warnings))
+        })
+    };
+    // The verdict stands even if nobody read it all.
+    if failures > 0 {
+        return Ok(ExitCode::FAILURE);
+    }
+    printed?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(out: &mut impl Write, finding: &Finding) -> io::Result<()> {
+    let style: Style = match finding.status {
+        Level::Ok => AnsiColor::Green.on_default(),
+        Level::Warning => AnsiColor::Yellow.on_default(),
+        Level::Failure => AnsiColor::Red.on_default().bold(),
+    };
+    let (level, step) = (finding.status.name(), finding.step);
+    writeln!(out, "{style}{level:LEVEL_WIDTH$}{style:#}{step:STEP_WIDTH$}{}", indented(&finding.message))?;
+    match &finding.remedy {
+        Some(remedy) => writeln!(out, "{:1$}fix: {2}", "", LEVEL_WIDTH + STEP_WIDTH, indented(remedy)),
+        None => Ok(()),
+    }
+}
+
+/// Names of processes, tables and nodes are other people's text, which must not steer the terminal.
+fn indented(text: &str) -> String {
+    let lines: Vec<_> = text.lines().map(|line| line.replace(char::is_control, "\u{fffd}")).collect();
+    lines.join(&format!("\n{:1$}", "", LEVEL_WIDTH + STEP_WIDTH))
 }

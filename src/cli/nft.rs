@@ -110,9 +110,7 @@ async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
 }
 
 fn gateway_port_is_open(config: &Config, listeners: &[Listener]) -> bool {
-    let stubs = crate::host::RESOLVED_STUBS.map(std::net::IpAddr::from);
-    let mut open = listeners.iter().map(|one| one.address).filter(|address| !stubs.contains(&address.ip()));
-    open.any(|address| config.server.listen.iter().any(|wanted| wanted.port() == address.port()))
+    config.server.listen.iter().any(|&address| listeners.iter().any(|listener| listener.overlaps(address)))
 }
 
 /// The DNS port of the Consul backend on this host, else of the first one, since agents usually share a port.

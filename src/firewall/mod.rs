@@ -12,6 +12,6 @@ mod text;
 pub use keeper::Keeper;
 pub use listing::{Listing, Mode};
 pub use nft::{Nft, NftError};
-pub use plan::{DNS_PORT, HANDOVER, Plan, bypass};
+pub use plan::{DNS_PORT, HANDOVER, NAT_PRIORITY, Plan, bypass, is_redirected};
 pub use status::{TableCounter, TableState, TableStatus};
 pub use table::{NAME, Table};

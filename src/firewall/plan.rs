@@ -30,13 +30,16 @@ const REDIRECT: [Chain; 2] = nat("to_listener", "to_listener_local");
 const BYPASS: [Chain; 2] = nat(BYPASS_CHAIN, "bypass_local");
 const PIN: [Chain; 2] = nat(HANDOVER_CHAIN, "handover_local");
 
+/// Where our redirects stand among the NAT chains. The first rule to match wins, so they come before the usual -100.
+pub const NAT_PRIORITY: i32 = -110;
+
 const fn filter(name: &'static str, hook: NfHook, priority: i32) -> Chain {
     Chain { name, kind: NfChainType::Filter, hook, priority }
 }
 
-/// For remote and for local clients. The first NAT rule to match wins, so these come before the usual -100.
+/// For remote and for local clients.
 const fn nat(remote: &'static str, local: &'static str) -> [Chain; 2] {
-    let (kind, priority) = (NfChainType::NAT, -110);
+    let (kind, priority) = (NfChainType::NAT, NAT_PRIORITY);
     [
         Chain { name: remote, kind, hook: NfHook::Prerouting, priority },
         Chain { name: local, kind, hook: NfHook::Output, priority },
@@ -141,7 +144,7 @@ fn listeners(config: &Config) -> impl Iterator<Item = SocketAddr> {
 }
 
 /// NAT needs connection tracking, so such a listener gets no `notrack`.
-fn is_redirected(config: &Config, listener: SocketAddr) -> bool {
+pub fn is_redirected(config: &Config, listener: SocketAddr) -> bool {
     config.nftables.redirect && listener.port() != DNS_PORT
 }
 

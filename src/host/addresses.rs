@@ -6,17 +6,15 @@ use std::{
 };
 
 use ipnet::IpNet;
-use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ALIGNTO, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, Parseable,
-};
+use netlink_packet_core::{Emitable, Parseable};
 use netlink_packet_route::{
-    AddressFamily, RouteNetlinkMessage,
+    AddressFamily,
     route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType},
 };
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use tokio::sync::watch;
 
-use super::Doorbell;
+use super::{Doorbell, netlink};
 
 /// Covers a change that the kernel did not announce.
 const POLL: Duration = Duration::from_secs(5);
@@ -35,7 +33,9 @@ impl LocalAddresses {
         let mut networks = BTreeSet::new();
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             filter.header.address_family = family;
-            dump(&socket, filter.clone(), |route| networks.extend(local_network(route)))?;
+            let mut request = vec![0; filter.buffer_len()];
+            filter.emit(&mut request);
+            netlink::dump(&socket, libc::RTM_GETROUTE, &request, |route| networks.extend(local_network(route)))?;
         }
         Ok(Self(networks))
     }
@@ -90,32 +90,6 @@ fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
                 tracing::warn!(%error, "cannot read the local routes; allow AF_NETLINK sockets in the service's sandbox");
             }
             true
-        }
-    }
-}
-
-fn dump(socket: &Socket, filter: RouteMessage, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
-    let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetRoute(filter));
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = &datagram[..];
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(rest).map_err(|error| io::Error::other(error.to_string()))?;
-            match message.message_type() {
-                NLMSG_DONE => return Ok(()),
-                NLMSG_ERROR => {
-                    let code = message.payload().first_chunk().map_or(libc::EIO, |code| -i32::from_ne_bytes(*code));
-                    return Err(io::Error::from_raw_os_error(code));
-                }
-                _ => visit(message.payload()),
-            }
-            let length = (message.length() as usize).next_multiple_of(NLMSG_ALIGNTO.into());
-            rest = rest.get(length..).unwrap_or_default();
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod doorbell;
+mod netlink;
 pub mod sockets;
 
 use std::net::{IpAddr, Ipv4Addr};

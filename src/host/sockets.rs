@@ -1,10 +1,15 @@
-//! Who listens on a port, from `/proc`.
+//! Who listens on a port, and with what buffer.
 
 use std::{
     collections::HashMap,
     fs, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
+
+use netlink_packet_core::NlasIterator;
+use netlink_sys::{Socket, protocols::NETLINK_SOCK_DIAG};
+
+use super::{RESOLVED_STUBS, netlink};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
@@ -38,6 +43,20 @@ pub struct Listener {
     pub inode: u64,
     /// Datagrams lost to a full receive buffer.
     pub drops: u64,
+}
+
+impl Listener {
+    /// Whether it takes traffic that a listener at `address` wants. A wildcard leaves systemd-resolved's to it.
+    pub fn overlaps(&self, address: SocketAddr) -> bool {
+        let (own, other) = (self.address.ip(), address.ip().to_canonical());
+        let is_shared = own.is_ipv4() == other.is_ipv4()
+            && (own.is_unspecified() || other.is_unspecified() && !self.is_resolved_stub());
+        self.address.port() == address.port() && (own == other || is_shared)
+    }
+
+    pub fn is_resolved_stub(&self) -> bool {
+        self.address.port() == 53 && RESOLVED_STUBS.iter().any(|&stub| self.address.ip() == stub)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,6 +100,32 @@ pub fn owners() -> HashMap<u64, Owner> {
     owners
 }
 
+/// The receive buffer that each UDP socket was granted, by inode, in the terms of `SO_RCVBUF`.
+pub fn receive_buffers() -> io::Result<HashMap<u64, u64>> {
+    // From linux/sock_diag.h and linux/inet_diag.h.
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    const INET_DIAG_SKMEMINFO: u16 = 7;
+    const REQUEST_BYTES: usize = 56;
+    const INODE_OFFSET: usize = 68;
+    let buffer_of = |reply: &[u8]| {
+        let (inode, attributes) = reply.get(INODE_OFFSET..)?.split_first_chunk()?;
+        let memory = NlasIterator::new(attributes).flatten().find(|one| one.kind() == INET_DIAG_SKMEMINFO)?;
+        let buffer = *memory.value().get(4 * libc::SK_MEMINFO_RCVBUF as usize..)?.first_chunk()?;
+        // The kernel doubles what was asked, for its own bookkeeping.
+        Some((u32::from_ne_bytes(*inode).into(), u64::from(u32::from_ne_bytes(buffer) / 2)))
+    };
+    let socket = Socket::new(NETLINK_SOCK_DIAG)?;
+    let mut buffers = HashMap::new();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let mut request = [0; REQUEST_BYTES];
+        request[..3].copy_from_slice(&[family as u8, libc::IPPROTO_UDP as u8, 1 << (INET_DIAG_SKMEMINFO - 1)]);
+        // Sockets in any state.
+        request[4..8].fill(0xff);
+        netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request, |reply| buffers.extend(buffer_of(reply)))?;
+    }
+    Ok(buffers)
+}
+
 fn parse(protocol: Protocol, line: &str) -> Option<Listener> {
     let fields: Vec<_> = line.split_whitespace().collect();
     if *fields.get(3)? != protocol.listening_state() {
@@ -121,6 +166,8 @@ mod tests {
         let find = |protocol, address| all.iter().find(|one| (one.protocol, one.address) == (protocol, address));
         let inode = find(Protocol::Udp, udp.local_addr().unwrap()).unwrap().inode;
         assert!(owners().contains_key(&inode));
+        socket2::SockRef::from(&udp).set_recv_buffer_size(12_288).unwrap();
+        assert_eq!(receive_buffers().unwrap()[&inode], 12_288);
         assert!(find(Protocol::Tcp, tcp.local_addr().unwrap()).is_some());
         assert!(find(Protocol::Udp, client.local_addr().unwrap()).is_none());
     }

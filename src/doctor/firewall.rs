@@ -1,0 +1,84 @@
+//! Whether other tables let DNS and the health probes through. An accept in ours cannot override their drop.
+
+use std::fs;
+
+use super::{
+    Level, Scene, Step,
+    flows::{self, Client, Flow},
+    ruleset::{Fate, ForeignTable, Packet, Place},
+    tables::{self, Kernel},
+};
+use crate::{firewall::NftError, policy::AccessList};
+
+pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+    let mut step = Step::new("firewall");
+    admin_settings(&mut step, scene);
+    if fs::read_to_string("/proc/self/net/ip_tables_names").is_ok_and(|names| names.contains("filter")) {
+        step.warn("iptables-legacy has a filter table, which is not checked", "look at `sudo iptables-legacy -S`");
+    }
+    let kernel = match kernel {
+        Ok(kernel) => kernel,
+        Err(error) => return tables::unreadable(step, error),
+    };
+    let settings = &scene.config.nftables;
+    let has_notrack = settings.enabled && settings.notrack || kernel.counts("untracked_in");
+    let flows: Vec<_> = flows::dns(scene).into_iter().chain(flows::health_checks(scene)).collect();
+    for table in &kernel.others {
+        if !table.is_readable() {
+            step.warn(format!("nft cannot list {table} as JSON, so it is not checked"), table.listing_command());
+        }
+        for flow in &flows {
+            let is_dns = flow.client != Client::HealthCheck;
+            let is_untracked = has_notrack && is_dns && flow.packet.port_before_nat.is_none();
+            // A firewall that admits only the forwarders is a choice, not a fault.
+            let is_optional =
+                flow.client == Client::Neighbour && flows.iter().any(|other| other.client == Client::CloudForwarder);
+            judge(&mut step, table, flow, is_untracked, if is_optional { Level::Warning } else { Level::Failure });
+        }
+    }
+    step.or_ok("no nftables rule drops DNS or the health probes")
+}
+
+fn admin_settings(step: &mut Step, scene: &Scene) {
+    let admin = &scene.config.admin;
+    if admin.listen.ip().is_loopback() && !scene.vips().is_empty() {
+        step.warn(
+            format!("health probes cannot reach /ready, since admin.listen is {}", admin.listen),
+            format!("set admin.listen = \"0.0.0.0:{}\" and restart", admin.listen.port()),
+        );
+    }
+    let allow = AccessList::new(&admin.allow);
+    for flow in flows::health_checks(scene).iter().filter(|flow| !allow.contains(flow.packet.source.ip())) {
+        let message = format!("admin.allow refuses Google's health probes, such as {}", flow.packet.source.ip());
+        step.warn(message, "add the probes' range to admin.allow, unless this is another cloud");
+    }
+}
+
+fn judge(step: &mut Step, table: &ForeignTable, flow: &Flow, is_untracked: bool, level: Level) {
+    let tracked = table.obstacle(&flow.packet);
+    let actual = if is_untracked { table.obstacle(&flow.packet.untracked()) } else { tracked.clone() };
+    let client = flow.client;
+    match (actual, tracked) {
+        (Fate::Never, _) => {}
+        (Fate::Certain(place), Fate::Never | Fate::Possible(_)) => step.fail(
+            format!("{place} clashes with notrack: it drops DNS, because untracked packets are not `ct state new`"),
+            format!("set nftables.notrack = false and reload, or: {}", opening(&place, &flow.packet)),
+        ),
+        (Fate::Certain(place), Fate::Certain(_)) => {
+            step.report(level, format!("{place} blocks {client}"), opening(&place, &flow.packet));
+        }
+        (Fate::Possible(place), _) => {
+            let hint = if is_untracked { "; if it accepts DNS by state, set nftables.notrack = false" } else { "" };
+            step.warn(
+                format!("{place} may block {client}: the table has conditions that cannot be judged from here"),
+                format!("read `{}`{hint}", table.listing_command()),
+            );
+        }
+    }
+}
+
+/// A stateless rule that lets the flow through.
+fn opening(place: &Place, packet: &Packet) -> String {
+    let field = if place.is_outbound { "sport" } else { "dport" };
+    place.insertion(&format!("meta l4proto {{ tcp, udp }} th {field} {} accept", packet.destination.port()))
+}

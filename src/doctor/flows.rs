@@ -1,0 +1,118 @@
+//! The exchanges that must get through this host's rules.
+
+use std::{
+    cmp::Reverse,
+    fmt, fs,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+};
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::{Scene, ruleset::Packet};
+use crate::{
+    config::HEALTH_CHECK_RANGES,
+    firewall::{DNS_PORT, is_redirected},
+    host::sockets::Protocol,
+    policy::AccessList,
+};
+
+const CLIENT_PORT: u16 = 40_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Client {
+    CloudForwarder,
+    /// Another VM in this host's subnet.
+    Neighbour,
+    ThisHost,
+    HealthCheck,
+}
+
+pub struct Flow {
+    pub client: Client,
+    /// The client's first packet, as the listener gets it.
+    pub packet: Packet,
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::CloudForwarder => "DNS from a cloud forwarder",
+            Self::Neighbour => "DNS from the VPC",
+            Self::ThisHost => "DNS from this host",
+            Self::HealthCheck => "the load balancer's health probes",
+        })
+    }
+}
+
+pub fn dns(scene: &Scene) -> Vec<Flow> {
+    let server = &scene.config.server;
+    let allow = AccessList::new(&server.allow);
+    let mut flows = Vec::new();
+    for &listener in &server.listen {
+        let Some(target) = target(scene, listener) else { continue };
+        let mut sources = vec![(Client::ThisHost, target.ip())];
+        if !target.ip().is_loopback() {
+            sources = server.cloud_ranges.iter().map(|range| (Client::CloudForwarder, member(range))).collect();
+            sources.push((Client::Neighbour, neighbour(target.ip())));
+        }
+        let is_translated = scene.config.nftables.enabled && is_redirected(&scene.config, listener);
+        for (client, source) in sources {
+            if source.is_ipv4() == target.is_ipv4() && allow.contains(source) {
+                flows.extend(Protocol::ALL.map(|protocol| {
+                    let mut flow = flow(client, protocol, source, target);
+                    flow.packet.port_before_nat = is_translated.then_some(DNS_PORT);
+                    flow
+                }));
+            }
+        }
+    }
+    flows
+}
+
+pub fn health_checks(scene: &Scene) -> Vec<Flow> {
+    let Some(target) = target(scene, scene.config.admin.listen).filter(|it| !it.ip().is_loopback()) else {
+        return Vec::new();
+    };
+    let sources = HEALTH_CHECK_RANGES.iter().filter_map(|range| range.parse().ok()).map(|range| member(&range));
+    // The load balancer's probes come from the first range of each family; the other is an older one.
+    let sources = sources.filter(|source| source.is_ipv4() == target.is_ipv4()).take(1);
+    sources.map(|source| flow(Client::HealthCheck, Protocol::Tcp, source, target)).collect()
+}
+
+fn flow(client: Client, protocol: Protocol, source: IpAddr, destination: SocketAddr) -> Flow {
+    let interface = if client == Client::ThisHost { Some("lo".into()) } else { interface_towards(source) };
+    Flow { client, packet: Packet::opening(protocol, SocketAddr::new(source, CLIENT_PORT), destination, interface) }
+}
+
+/// The address that a listener is most likely asked at. IPv6 counts only where the configuration names an address.
+fn target(scene: &Scene, listener: SocketAddr) -> Option<SocketAddr> {
+    if !listener.ip().is_unspecified() {
+        return Some(listener);
+    }
+    let own = scene.local.hosts().filter(|ip| ip.is_ipv4() && !ip.is_loopback());
+    let mut candidates = scene.vips().into_iter().chain(own).chain([Ipv4Addr::LOCALHOST.into()]);
+    candidates.find(|ip| ip.is_ipv4() == listener.is_ipv4()).map(|ip| SocketAddr::new(ip, listener.port()))
+}
+
+pub fn member(range: &IpNet) -> IpAddr {
+    Some(neighbour(range.network())).filter(|ip| range.contains(ip)).unwrap_or(range.network())
+}
+
+fn neighbour(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(address) => IpAddr::V4((address.to_bits() ^ 1).into()),
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() ^ 1).into()),
+    }
+}
+
+/// By the main IPv4 table. IPv6 is taken to share the default route's interface.
+pub fn interface_towards(address: IpAddr) -> Option<String> {
+    let table = fs::read_to_string("/proc/self/net/route").ok()?;
+    let word = |hex: &str| u32::from_str_radix(hex, 16).ok().map(|word| Ipv4Addr::from(word.to_ne_bytes()));
+    let routes = table.lines().filter_map(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let network = IpNet::from(Ipv4Net::with_netmask(word(fields.get(1)?)?, word(fields.get(7)?)?).ok()?);
+        (network.prefix_len() == 0 || network.contains(&address)).then(|| (network.prefix_len(), fields[0]))
+    });
+    routes.min_by_key(|&(length, _)| Reverse(length)).map(|(_, interface)| interface.to_owned())
+}

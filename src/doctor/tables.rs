@@ -1,0 +1,150 @@
+//! Our nftables table, and other tables that take its traffic.
+
+use super::{
+    Level, Scene, Step,
+    finding::shell_word,
+    flows,
+    ruleset::{Fate, ForeignTable},
+};
+use crate::firewall::{Listing, Mode, NAME, Nft, NftError, Plan, TableState};
+
+/// The two tables of the start-up script that is usual for this job.
+const REDIRECT_TABLE: &str = "dnsnat";
+const REWRITE_TABLE: &str = "clouddns";
+
+pub struct Kernel {
+    pub ours: Option<Listing>,
+    pub others: Vec<ForeignTable>,
+}
+
+impl Kernel {
+    pub async fn read(scene: &Scene) -> Result<Self, NftError> {
+        let nft = Nft::new(&scene.config.nftables);
+        let mut kernel = Self { ours: nft.ours().await?, others: Vec::new() };
+        for (family, name) in nft.tables().await? {
+            let sees_ip = ["ip", "ip6", "inet"].contains(&family.as_str());
+            if sees_ip
+                && (family.as_str(), name.as_str()) != ("inet", NAME)
+                && let Some(objects) = nft.objects(&family, &name).await?
+            {
+                kernel.others.push(ForeignTable::new(family, name, objects));
+            }
+        }
+        Ok(kernel)
+    }
+
+    fn is_bypassed(&self) -> bool {
+        self.ours.as_ref().is_some_and(|ours| ours.mode() == Mode::Bypass)
+    }
+
+    /// Whether our table, as it is now, has a rule that uses this counter.
+    pub fn counts(&self, counter: &str) -> bool {
+        self.ours.as_ref().is_some_and(|ours| ours.counters.contains_key(counter))
+    }
+}
+
+/// The warning of a step that needs the ruleset and cannot have it.
+pub fn unreadable(mut step: Step, error: &NftError) -> Step {
+    let remedy = match error {
+        NftError::Denied => "sudo dnsgate doctor",
+        _ => "make `sudo nft list tables` work",
+    };
+    step.warn(format!("not checked: {error}"), remedy);
+    step
+}
+
+pub fn ours(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+    let mut step = Step::new("table");
+    let settings = &scene.config.nftables;
+    let reported = scene.status.as_ref().ok().map(|status| &status.nftables);
+    if let Some(error) = reported.and_then(|table| table.error.as_ref()) {
+        step.fail(format!("the gateway cannot keep its table: {error}"), "mend that; the gateway retries by itself");
+        return step;
+    }
+    if let Some(repairs) = reported.map(|table| table.repairs).filter(|&repairs| repairs > 0) {
+        step.warn(
+            format!("something removed or changed table inet dnsgate; repairs since the start: {repairs}"),
+            "find what runs `flush ruleset`, as /etc/nftables.conf often does, and make it flush only its own tables",
+        );
+    }
+    if !settings.enabled && (settings.rewrite_source.is_some() || settings.redirect || settings.drop_unlisted) {
+        step.warn("[nftables] asks for rules, but is not enabled", "set nftables.enabled = true");
+    }
+    let kernel = match kernel {
+        Ok(kernel) => kernel,
+        Err(error @ NftError::Denied) => return unreadable(step, error),
+        Err(error) if settings.enabled => {
+            step.fail(error, "mend that, or set nftables.enabled = false");
+            return step;
+        }
+        Err(_) => return step.or_ok("nftables.enabled is false"),
+    };
+    let is_kept = reported.is_some_and(|table| table.state != TableState::Disabled);
+    match &kernel.ours {
+        Some(_) if kernel.is_bypassed() => step.warn(
+            "a bypass sends DNS straight to Consul, past the gateway",
+            match (settings.enabled, scene.is_stopped()) {
+                (true, true) => "sudo systemctl start dnsgate",
+                (true, false) => "sudo dnsgate nft apply",
+                (false, _) => "sudo dnsgate nft remove",
+            },
+        ),
+        Some(_) if !settings.enabled => {
+            step.warn("table inet dnsgate exists, though nftables.enabled is false", "sudo dnsgate nft remove");
+        }
+        Some(ours) if ours.mode() == Mode::Serving && !ours.has_outline_of(&Plan::new(&scene.config).serving) => {
+            let remedy = if is_kept { "sudo dnsgate reload" } else { "sudo dnsgate nft apply" };
+            step.warn("table inet dnsgate does not have the rules that the configuration asks for", remedy);
+        }
+        Some(_) => step.ok("table inet dnsgate is installed"),
+        None if !settings.enabled => return step.or_ok("nftables.enabled is false"),
+        None if reported.is_some() => step.fail("table inet dnsgate is missing", "sudo dnsgate reload"),
+        None => step.ok("table inet dnsgate will be installed when the gateway starts"),
+    }
+    step
+}
+
+pub fn leftovers(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+    let mut step = Step::new("leftovers");
+    let kernel = match kernel {
+        Ok(kernel) => kernel,
+        Err(error) => return unreadable(step, error),
+    };
+    let settings = &scene.config.nftables;
+    let is_defeated = kernel.counts("untracked_in") || kernel.counts("redirected");
+    let will_be_defeated = settings.enabled && (settings.notrack || settings.redirect);
+    let flows = flows::dns(scene);
+    for table in &kernel.others {
+        let delete = format!(
+            "sudo nft delete table {} {}, and take it out of the start-up script and /etc/nftables.conf",
+            table.family,
+            shell_word(&table.name)
+        );
+        let remote = flows.iter().filter(|flow| flow.client != flows::Client::ThisHost);
+        let diversion = remote.map(|flow| table.diversion(&flow.packet)).find_map(|fate| match fate {
+            Fate::Certain(place) => Some(place),
+            Fate::Possible(_) | Fate::Never => None,
+        });
+        let (what, remedy) = match diversion {
+            _ if table.name == REWRITE_TABLE => {
+                let message = "rewrites the source of replies, which breaks cloud queries to this VM's own address";
+                step.warn(format!("the leftover {table} {message}; the gateway does not need it"), delete);
+                continue;
+            }
+            _ if table.name == REDIRECT_TABLE => (format!("the leftover {table}"), delete),
+            Some(place) => (place.to_string(), place.removal()),
+            None => continue,
+        };
+        let (level, effect) = if is_defeated && scene.is_stopped() {
+            (Level::Warning, "would serve DNS while the gateway is stopped, but table inet dnsgate overrides it")
+        } else if is_defeated || kernel.is_bypassed() {
+            (Level::Warning, "would redirect DNS past the gateway, but table inet dnsgate overrides it")
+        } else if will_be_defeated && scene.is_stopped() {
+            (Level::Warning, "redirects DNS until the gateway starts and overrides it")
+        } else {
+            (Level::Failure, "redirects remote DNS past the gateway, though a query from this host still reaches it")
+        };
+        step.report(level, format!("{what} {effect}"), remedy);
+    }
+    step.or_ok("no other table redirects DNS")
+}
