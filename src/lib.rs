@@ -18,5 +18,6 @@ pub mod host;
 pub mod policy;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod trace;
 pub mod wire;
 pub mod worker;

@@ -6,9 +6,11 @@ mod doctor;
 mod generate;
 mod nft;
 mod reload;
+mod remote;
 mod run;
 mod status;
 mod tail;
+mod terminal;
 mod top;
 mod trace;
 

@@ -1,20 +1,21 @@
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
 use anyhow::bail;
 
-use crate::{
-    admin::socket::{Client, ClientError},
-    config::Source,
-};
+use super::remote::Remote;
+use crate::{admin::socket::ClientError, config::Source};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    remote: Remote,
+}
 
-pub async fn execute(source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    match Client::new(&source.load()?.admin.socket).reload().await {
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    match args.remote.client(&source)?.reload().await {
         Err(ClientError::Refused(why)) => bail!("the reload failed, and the gateway keeps its configuration: {why}"),
         result => result?,
     }
-    println!("reloaded");
+    writeln!(std::io::stdout(), "reloaded")?;
     Ok(ExitCode::SUCCESS)
 }

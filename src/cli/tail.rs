@@ -1,10 +1,103 @@
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    net::IpAddr,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
-use crate::config::Source;
+use ipnet::IpNet;
 
+use super::{
+    remote::Remote,
+    terminal::{BAD, PLAIN, WARNING, latency},
+};
+use crate::{
+    admin::socket::{Filter, QueryRecord},
+    config::Source,
+    engine::Outcome,
+    trace::text::{parse_name, parse_rcode, parse_type},
+};
+
+const DROP_NOTICE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A filter may be repeated or given a list with commas. A query must match one value of each filter given.
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+#[group(skip)]
+pub struct Args {
+    /// Only names that contain these whole labels: web, dc2.consul, web.service.consul
+    #[arg(long, value_name = "LABELS", value_delimiter = ',', value_parser = parse_name)]
+    name: Vec<Labels>,
+    /// Only this address or network: 10.0.0.7, 35.199.192.0/19
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_network)]
+    client: Vec<IpNet>,
+    /// Only this rcode: NOERROR, NXDOMAIN, SERVFAIL, REFUSED
+    #[arg(long, value_delimiter = ',', value_parser = parse_rcode)]
+    rcode: Vec<u16>,
+    /// Only this record type: A, AAAA, SRV
+    #[arg(long = "type", value_name = "TYPE", value_delimiter = ',', value_parser = parse_type)]
+    qtype: Vec<u16>,
+    /// Stop after this many queries
+    #[arg(long, short = 'n', value_name = "N")]
+    count: Option<usize>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no tail command")
+type Labels = Vec<Vec<u8>>;
+
+fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+    let address = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
+    address.or_else(|_| text.parse()).map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/8")
+}
+
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let filter = Filter { names: args.name, clients: args.client, types: args.qtype, rcodes: args.rcode };
+    let mut batches = args.remote.client(&source)?.tail(filter).await?;
+    writeln!(io::stderr(), "watching queries; Ctrl-C stops")?;
+    let mut wanted = args.count.unwrap_or(usize::MAX);
+    let (mut unreported, mut reported_at) = (0, None::<Instant>);
+    while wanted > 0 {
+        let batch = batches.next().await?;
+        let mut lines = Vec::new();
+        for query in batch.queries.iter().take(wanted) {
+            if args.json {
+                writeln!(lines, "{}", serde_json::to_string(query)?)?;
+            } else {
+                write_text(&mut lines, query)?;
+            }
+            wanted -= 1;
+        }
+        anstream::stdout().lock().write_all(&lines)?;
+        unreported += batch.dropped;
+        if unreported > 0 && reported_at.is_none_or(|at| at.elapsed() >= DROP_NOTICE_INTERVAL) {
+            writeln!(io::stderr(), "skipped {unreported} queries: they came faster than they could be shown")?;
+            (unreported, reported_at) = (0, Some(Instant::now()));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The name comes last, since it alone has no usual width.
+fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
+    let [name, qtype, rcode] = [&query.name, &query.qtype, &query.rcode].map(|text| text.as_deref().unwrap_or("-"));
+    let style = match rcode {
+        "NOERROR" if query.outcome != Outcome::Stale.as_str() => PLAIN,
+        "NOERROR" | "NXDOMAIN" => WARNING,
+        _ => BAD,
+    };
+    let time = query.time.split_once('T').map_or("", |(_, time)| time);
+    let QueryRecord { transport, outcome, .. } = query;
+    let (client, took) = (query.client.ip(), latency(query.seconds));
+    let records = format!("{}{}", query.answers, if query.truncated { "+" } else { "" });
+    write!(
+        out,
+        "{style}{time} {client:15} {transport:3} {rcode:8} {records:>3} {took:>6} {outcome:9} {qtype:4} {name}"
+    )?;
+    if let Some(backend) = query.backend {
+        write!(out, " via {backend}")?;
+    }
+    writeln!(out, "{style:#}")
 }

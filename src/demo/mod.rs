@@ -1,1 +1,8 @@
-//! The gateway before built-in backends.
+//! Built-in backends and clients for `dnsgate demo`.
+
+mod backend;
+mod catalog;
+mod load;
+
+pub use backend::{Backend, Condition, is_free};
+pub use load::{Burst, steady_load};

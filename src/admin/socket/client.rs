@@ -1,5 +1,6 @@
 use std::{
     io::{self, ErrorKind},
+    marker::PhantomData,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -9,12 +10,18 @@ use serde::de::DeserializeOwned;
 use tokio::{net::UnixStream, time::timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
-use super::protocol::{MAX_REPLY_BYTES, Reply, Request, write_line};
-use crate::admin::status::Status;
+use super::{
+    Batch, Filter, Frame,
+    protocol::{MAX_REPLY_BYTES, Reply, Request, write_line},
+};
+use crate::{
+    admin::status::Status,
+    trace::{Question, Trace},
+};
 
 /// Longer than the gateway waits for a stuck worker.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// For requests that wait on others: a reload runs `nft`.
+/// For requests that wait on others: a reload runs `nft`, and a trace asks backends that may hang.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -51,51 +58,73 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<Status, ClientError> {
-        self.send(&Request::Status, PATIENCE).await?.next().await
+        Ok(self.ask(&Request::Status, PATIENCE).await?.0)
     }
 
     /// [`ClientError::Refused`] means that the reload failed and changed nothing.
     pub async fn reload(&self) -> Result<(), ClientError> {
-        self.send(&Request::Reload, LONG_PATIENCE).await?.next().await
+        self.ask(&Request::Reload, LONG_PATIENCE).await.map(|((), _)| ())
     }
 
-    async fn send(&self, request: &Request, patience: Duration) -> Result<Replies, ClientError> {
-        let path = self.path.clone();
-        let sent = async {
-            let mut stream = UnixStream::connect(&self.path).await?;
-            write_line(&mut stream, request).await.map(|()| stream)
-        };
-        match sent.await {
-            Ok(stream) => {
-                let lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
-                Ok(Replies { lines, path, patience })
+    pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {
+        Ok(self.ask(&Request::Trace(question), LONG_PATIENCE).await?.0)
+    }
+
+    pub async fn top(&self) -> Result<Stream<Frame>, ClientError> {
+        self.watch(&Request::Top).await
+    }
+
+    /// The stream covers every query that finishes after this returns.
+    pub async fn tail(&self, filter: Filter) -> Result<Stream<Batch>, ClientError> {
+        self.watch(&Request::Tail(filter)).await
+    }
+
+    async fn watch<T>(&self, request: &Request) -> Result<Stream<T>, ClientError> {
+        let ((), lines) = self.ask(request, PATIENCE).await?;
+        Ok(Stream { lines, item: PhantomData })
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, request: &Request, patience: Duration) -> Result<(T, Lines), ClientError> {
+        let exchange = async {
+            let mut stream = UnixStream::connect(&self.path).await.map_err(|error| self.explain(error))?;
+            // A gateway that stops reading says why, so the reply matters more than this result.
+            let _ = write_line(&mut stream, request).await;
+            let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
+            match read_line(&mut lines).await? {
+                Reply::Ok(value) => Ok((value, lines)),
+                Reply::Error(why) => Err(ClientError::Refused(why)),
             }
-            Err(error) => Err(match error.kind() {
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NotRunning(path),
-                ErrorKind::PermissionDenied => ClientError::Denied(path),
-                _ => ClientError::Io(path, error),
-            }),
+        };
+        timeout(patience, exchange).await.map_err(|_| ClientError::Silent(self.path.clone(), patience))?
+    }
+
+    fn explain(&self, error: io::Error) -> ClientError {
+        let path = self.path.clone();
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NotRunning(path),
+            ErrorKind::PermissionDenied => ClientError::Denied(path),
+            _ => ClientError::Io(path, error),
         }
     }
 }
 
-struct Replies {
-    lines: FramedRead<UnixStream, LinesCodec>,
-    path: PathBuf,
-    patience: Duration,
+type Lines = FramedRead<UnixStream, LinesCodec>;
+
+pub struct Stream<T> {
+    lines: Lines,
+    item: PhantomData<T>,
 }
 
-impl Replies {
-    async fn next<T: DeserializeOwned>(&mut self) -> Result<T, ClientError> {
-        let line = timeout(self.patience, self.lines.next())
-            .await
-            .map_err(|_| ClientError::Silent(self.path.clone(), self.patience))?
-            .and_then(Result::ok)
-            .ok_or(ClientError::Closed)?;
-        match serde_json::from_str(&line) {
-            Ok(Reply::Ok(value)) => Ok(value),
-            Ok(Reply::Error(why)) => Err(ClientError::Refused(why)),
-            Err(error) => Err(ClientError::Unreadable(error.to_string())),
-        }
+impl<T: DeserializeOwned> Stream<T> {
+    pub async fn next(&mut self) -> Result<T, ClientError> {
+        read_line(&mut self.lines).await
     }
+}
+
+async fn read_line<T: DeserializeOwned>(lines: &mut Lines) -> Result<T, ClientError> {
+    let line = lines.next().await.and_then(Result::ok).ok_or(ClientError::Closed)?;
+    serde_json::from_str(&line).map_err(|error| match error.is_eof() {
+        true => ClientError::Closed,
+        false => ClientError::Unreadable(error.to_string()),
+    })
 }

@@ -1,11 +1,18 @@
 //! The control socket: reload, and everything that shows names or clients.
 //!
-//! A client sends one line of JSON and reads one line back, or a stream of them. The protocol is private to the binary.
+//! A client sends one line of JSON and reads one line back, which for `top` and `tail` opens a stream of more. The
+//! protocol is private to the binary.
 
 mod client;
+mod events;
 mod listener;
 mod protocol;
 mod server;
+mod sketch;
+mod tail;
+mod top;
 
-pub use client::{Client, ClientError};
+pub use client::{Client, ClientError, Stream};
 pub use server::Server;
+pub use tail::{Batch, Filter, QueryRecord};
+pub use top::{Frame, Ranked, Rankings};

@@ -1,7 +1,10 @@
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-pub const MAX_REQUEST_BYTES: usize = 16 * 1024;
+use super::Filter;
+use crate::trace::Question;
+
+pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 /// Room for a trace of several dozen backends that each give a 64 KiB answer.
 pub const MAX_REPLY_BYTES: usize = 64 * 1024 * 1024;
 
@@ -10,6 +13,9 @@ pub const MAX_REPLY_BYTES: usize = 64 * 1024 * 1024;
 pub enum Request {
     Status,
     Reload,
+    Trace(Question),
+    Top,
+    Tail(Filter),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,23 +1,29 @@
-use std::{io, path::Path, time::Duration};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use futures_util::StreamExt;
 use serde::Serialize;
 use tokio::{
+    io::AsyncReadExt,
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{
+    events::Events,
     listener::{self, SocketFile},
     protocol::{MAX_REQUEST_BYTES, Reply, Request, write_line},
+    tail, top,
 };
-use crate::{admin::status::Status, control::Gateway};
+use crate::{admin::status::Status, control::Gateway, trace::Trace};
 
 /// Further connections wait in the backlog.
 const MAX_CONNECTIONS: usize = 32;
+/// Streams never end by themselves, so they get only part of the connections.
+const MAX_WATCHERS: usize = 8;
 /// How long a client may take to send its request, or to take its reply.
 const PATIENCE: Duration = Duration::from_secs(5);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -43,12 +49,13 @@ impl Server {
             Ok(listener) => listener,
             Err(error) => return tracing::error!("cannot serve the control socket: {error}"),
         };
+        let watchers = Arc::new(Semaphore::new(MAX_WATCHERS));
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                    Ok((stream, _)) => drop(connections.spawn(converse(stream, gateway.clone()))),
+                    Ok((stream, _)) => drop(connections.spawn(converse(stream, gateway.clone(), watchers.clone()))),
                     // Out of descriptors, most likely: trying again at once would spin.
                     Err(_) => sleep(ACCEPT_PAUSE).await,
                 },
@@ -57,11 +64,40 @@ impl Server {
     }
 }
 
-async fn converse(mut stream: UnixStream, gateway: Gateway) -> io::Result<()> {
+async fn converse(mut stream: UnixStream, gateway: Gateway, watchers: Arc<Semaphore>) -> io::Result<()> {
     match read_request(&mut stream).await {
         Err(why) => reply::<()>(&mut stream, Err(why)).await,
         Ok(Request::Status) => reply(&mut stream, Ok(Status::collect(&gateway).await)).await,
         Ok(Request::Reload) => reply(&mut stream, gateway.reload().await).await,
+        Ok(Request::Trace(question)) => reply(&mut stream, Trace::inside(&gateway, &question).await).await,
+        Ok(Request::Top) => watch(stream, &gateway, &watchers, None).await,
+        Ok(Request::Tail(filter)) => watch(stream, &gateway, &watchers, Some(filter)).await,
+    }
+}
+
+/// Streams queries that pass `filter`, or without one the frames of `top`, until the client hangs up.
+async fn watch(
+    mut stream: UnixStream,
+    gateway: &Gateway,
+    watchers: &Semaphore,
+    filter: Option<tail::Filter>,
+) -> io::Result<()> {
+    let Ok(_place) = watchers.try_acquire() else {
+        let why = format!("{MAX_WATCHERS} `top` or `tail` commands are already watching; end one of them");
+        return reply::<()>(&mut stream, Err(why)).await;
+    };
+    let events = Events::subscribe(&gateway.workers, if filter.is_some() { tail::QUEUE } else { top::QUEUE }).await;
+    reply(&mut stream, Ok(())).await?;
+    let (mut input, mut output) = stream.split();
+    let streaming = async {
+        match filter {
+            Some(filter) => tail::stream(events, filter, &mut output).await,
+            None => top::stream(events, gateway, &mut output).await,
+        }
+    };
+    tokio::select! {
+        result = streaming => result,
+        _ = input.read_u8() => Ok(()),
     }
 }
 

@@ -1,0 +1,182 @@
+//! The stream behind `dnsgate top`: one frame a second.
+
+use std::{
+    io,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::{io::AsyncWrite, time::sleep};
+
+use super::{events::Events, protocol::write_line, sketch::Sketch};
+use crate::{
+    admin::status::Status,
+    control::Gateway,
+    engine::{Outcome, QueryEvent},
+    trace::text::{name_text, rcode_text, type_text},
+    wire,
+};
+
+const TURN: Duration = Duration::from_millis(25);
+/// So up to 20,000 queries a second are seen. Beyond that they are a sample, and stand for the rest.
+pub const QUEUE: usize = 512;
+const FRAME: Duration = Duration::from_secs(1);
+const SKETCH_KEYS: usize = 2048;
+const ROWS: usize = 50;
+/// The rankings are moving averages with this time constant.
+const MEMORY_SECONDS: f64 = 10.0;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Frame {
+    /// Its counters give exact rates and latencies.
+    pub status: Status,
+    pub rankings: Rankings,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Rankings {
+    pub names: Vec<Ranked>,
+    /// Names with any rcode but NOERROR.
+    pub failing: Vec<Ranked>,
+    pub clients: Vec<Ranked>,
+    /// Whether some queries since the last frame went unseen.
+    pub sampled: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ranked {
+    /// Queries a second.
+    pub rate: f64,
+    /// The type of a busy name, or the rcode of a failing one.
+    pub kind: String,
+    pub text: String,
+}
+
+struct Tally {
+    names: Sketch<(Vec<u8>, u16)>,
+    failing: Sketch<(Vec<u8>, u16)>,
+    clients: Sketch<IpAddr>,
+    sampled: bool,
+    /// The time that the sketches cover, faded as they are.
+    remembered_seconds: f64,
+}
+
+impl Tally {
+    fn new() -> Self {
+        Self {
+            names: Sketch::new(SKETCH_KEYS),
+            failing: Sketch::new(SKETCH_KEYS),
+            clients: Sketch::new(SKETCH_KEYS),
+            sampled: false,
+            remembered_seconds: 0.0,
+        }
+    }
+
+    fn add(&mut self, events: Vec<QueryEvent>, dropped: u64) {
+        self.sampled |= dropped > 0;
+        let weight = 1.0 + dropped as f64 / events.len().max(1) as f64;
+        for QueryEvent { client, mut name, qtype, rcode, outcome, .. } in events {
+            self.clients.add(client.ip().to_canonical(), weight);
+            if name.is_empty() || outcome == Outcome::Ignored {
+                continue;
+            }
+            // A label's length is below 'A', so this leaves the lengths alone.
+            name.make_ascii_lowercase();
+            if rcode != 0 {
+                self.failing.add((name.clone(), rcode), weight);
+            }
+            self.names.add((name, qtype), weight);
+        }
+    }
+
+    fn finish(&mut self, seconds: f64) -> Rankings {
+        let fading = (-seconds / MEMORY_SECONDS).exp();
+        let remembered = self.remembered_seconds + seconds;
+        self.remembered_seconds = remembered * fading;
+        let named = |name: &[u8], kind| (kind, name_text(wire::labels(name)));
+        Rankings {
+            names: rank(&mut self.names, remembered, fading, |(name, qtype)| named(name, type_text(*qtype))),
+            failing: rank(&mut self.failing, remembered, fading, |(name, rcode)| named(name, rcode_text(*rcode))),
+            clients: rank(&mut self.clients, remembered, fading, |ip| (String::new(), ip.to_string())),
+            sampled: std::mem::take(&mut self.sampled),
+        }
+    }
+}
+
+/// The heaviest keys as rates over `seconds`. The sketch then fades.
+fn rank<K: std::hash::Hash + Ord>(
+    sketch: &mut Sketch<K>,
+    seconds: f64,
+    fading: f64,
+    describe: impl Fn(&K) -> (String, String),
+) -> Vec<Ranked> {
+    let row = |(key, weight): (&K, f64)| {
+        let (kind, text) = describe(key);
+        Ranked { rate: weight / seconds, kind, text }
+    };
+    let rows = sketch.heaviest(ROWS).into_iter().map(row).collect();
+    sketch.fade(fading);
+    rows
+}
+
+pub async fn stream(mut events: Events, gateway: &Gateway, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    let mut tally = Tally::new();
+    let mut rankings = Rankings::default();
+    let mut began = Instant::now();
+    loop {
+        write_line(out, &Frame { status: Status::collect(gateway).await, rankings }).await?;
+        let elapsed = loop {
+            sleep(TURN).await;
+            let (taken, dropped) = events.take();
+            tally.add(taken, dropped);
+            if began.elapsed() >= FRAME {
+                break began.elapsed();
+            }
+        };
+        began += elapsed;
+        rankings = tally.finish(elapsed.as_secs_f64());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Transport;
+
+    fn event(name: &[u8], rcode: u16) -> QueryEvent {
+        QueryEvent {
+            client: ([10, 0, 0, 1], 1000).into(),
+            transport: Transport::Udp,
+            name: name.to_vec(),
+            qtype: 1,
+            zone: None,
+            outcome: Outcome::Forwarded,
+            rcode,
+            answers: 0,
+            truncated: false,
+            backend: None,
+            latency: Duration::ZERO,
+        }
+    }
+
+    #[test]
+    fn a_sample_stands_for_the_dropped_events() {
+        let mut tally = Tally::new();
+        tally.add(vec![event(b"\x01a\0", 0), event(b"\x01A\0", 0), event(b"\x01a\0", 0), event(b"\x01b\0", 3)], 396);
+        let Rankings { names, failing, clients, sampled } = tally.finish(2.0);
+        assert!(sampled);
+        assert_eq!((names[0].text.as_str(), names[0].rate), ("a", 150.0));
+        assert_eq!((failing[0].text.as_str(), failing[0].kind.as_str(), failing[0].rate), ("b", "NXDOMAIN", 50.0));
+        assert_eq!((clients[0].text.as_str(), clients[0].rate), ("10.0.0.1", 200.0));
+    }
+
+    #[test]
+    fn a_steady_name_keeps_its_rate_as_the_past_fades() {
+        let mut tally = Tally::new();
+        for _ in 0..30 {
+            tally.add(vec![event(b"\x03web\0", 0); 7], 0);
+            assert!((tally.finish(1.0).names[0].rate - 7.0).abs() < 1e-6);
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! How a command finds the running gateway.
+
+use std::path::PathBuf;
+
+use crate::{admin::socket::Client, config::Source};
+
+#[derive(Debug, clap::Args)]
+pub struct Remote {
+    /// The gateway's control socket [default: admin.socket in the configuration]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+}
+
+impl Remote {
+    pub fn client(&self, source: &Source) -> anyhow::Result<Client> {
+        Ok(match &self.socket {
+            Some(path) => Client::new(path),
+            None => Client::new(&source.load()?.admin.socket),
+        })
+    }
+
+    /// Whether the configuration is that of the gateway meant. With `--socket` alone it may be another's.
+    pub fn is_configured_by(&self, source: &Source) -> bool {
+        self.socket.is_none() || source.file.is_some()
+    }
+}

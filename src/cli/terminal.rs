@@ -1,0 +1,98 @@
+//! Text for people: tables, colours and units. `anstream` drops the colours unless they go to a terminal.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{ColumnConstraint, ContentArrangement, presets};
+use serde::Serialize;
+
+use crate::trace::text::printable;
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+/// Aligned rows, each in one style. On a terminal the last column wraps; elsewhere a row is one line.
+#[derive(Default)]
+pub struct Table {
+    cells: comfy_table::Table,
+    styles: Vec<Style>,
+}
+
+impl Table {
+    /// Cells are made [`printable`] here, so that no caller can forget.
+    pub fn row<T: AsRef<str>>(&mut self, style: Style, cells: impl IntoIterator<Item = T>) {
+        // A mark in a first column tells a row from the wrapped rest of the one before.
+        let cells = cells.into_iter().map(|cell| printable(cell.as_ref()));
+        self.cells.add_row(std::iter::once("|".to_owned()).chain(cells));
+        self.styles.push(style);
+    }
+
+    pub fn write(mut self, out: &mut impl Write) -> io::Result<()> {
+        self.cells.load_style(presets::NOTHING);
+        let columns = self.cells.column_count();
+        for column in self.cells.column_iter_mut() {
+            column.set_padding((0, if (1..columns - 1).contains(&column.index) { 2 } else { 0 }));
+            if column.index + 1 < columns {
+                column.set_constraint(ColumnConstraint::ContentWidth);
+            }
+        }
+        let widths = self.cells.column_max_content_widths();
+        let fixed: usize = widths.iter().rev().skip(1).map(|&width| usize::from(width) + 2).sum();
+        if let Some(width) = terminal_width().filter(|&width| usize::from(width) >= fixed + NARROWEST_WRAP) {
+            self.cells.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+        }
+        let (mut styles, mut style) = (self.styles.into_iter(), PLAIN);
+        for line in self.cells.lines() {
+            let (mark, text) = line.split_at_checked(1).unwrap_or_default();
+            if mark == "|" {
+                style = styles.next().unwrap_or(PLAIN);
+            }
+            writeln!(out, "{style}{}{style:#}", text.trim_end())?;
+        }
+        Ok(())
+    }
+}
+
+/// With less room than this for the last column, the terminal's own wrapping reads better.
+const NARROWEST_WRAP: usize = 20;
+
+fn terminal_width() -> Option<u16> {
+    io::stdout().is_terminal().then(ratatui::crossterm::terminal::size)?.ok().map(|(columns, _)| columns)
+}
+
+pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    writeln!(out, "{}", serde_json::to_string_pretty(value)?)
+}
+
+pub fn latency(seconds: f64) -> String {
+    match seconds * 1e3 {
+        millis if millis < 0.9995 => format!("{:.0} us", millis * 1e3),
+        millis if millis < 9.95 => format!("{millis:.1} ms"),
+        millis if millis < 999.5 => format!("{millis:.0} ms"),
+        _ => format!("{seconds:.1} s"),
+    }
+}
+
+/// The two largest units, such as "3h 12m".
+pub fn age(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+pub fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}

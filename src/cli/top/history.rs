@@ -1,0 +1,80 @@
+//! Rates, worked out from one frame's counters and the next's.
+
+use std::{collections::VecDeque, rc::Rc};
+
+use crate::{
+    admin::{
+        socket::Frame,
+        status::{BackendStatus, Status, ZoneStatus},
+    },
+    engine::Outcome,
+};
+
+pub const POINTS: usize = 120;
+
+/// One second, or thereabouts. Rates are in queries a second, and latencies in seconds.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Point {
+    pub rate: f64,
+    pub nxdomain: f64,
+    /// Every rcode but NOERROR and NXDOMAIN.
+    pub errors: f64,
+    pub cached: f64,
+    pub stale: f64,
+    pub median: Option<f64>,
+    pub p99: Option<f64>,
+}
+
+#[derive(Clone, Default)]
+pub struct History {
+    pub latest: Option<Rc<Frame>>,
+    /// The frame before, if the counters of the two can be compared.
+    previous: Option<Rc<Frame>>,
+    /// Oldest first.
+    pub points: VecDeque<Point>,
+    /// Why the latest frame is out of date.
+    pub trouble: Option<String>,
+}
+
+impl History {
+    pub fn add(&mut self, frame: Frame) {
+        let now = &frame.status;
+        let comparable = |before: &Status| {
+            before.started == now.started && before.live && now.live && before.uptime_seconds < now.uptime_seconds
+        };
+        self.previous = self.latest.take().filter(|before| comparable(&before.status));
+        if let Some(before) = &self.previous {
+            if self.points.len() == POINTS {
+                self.points.pop_front();
+            }
+            self.points.push_back(Point::between(&before.status, now));
+        }
+        self.latest = Some(Rc::new(frame));
+        self.trouble = None;
+    }
+
+    /// How many answers a second a backend of the latest frame supplied.
+    pub fn backend_rate(&self, zone: &ZoneStatus, backend: &BackendStatus) -> Option<f64> {
+        let (before, now) = (&self.previous.as_ref()?.status, &self.latest.as_ref()?.status);
+        let backends = &before.zones.iter().find(|other| other.name == zone.name)?.backends;
+        let earlier = backends.iter().find(|other| other.address == backend.address)?.answers_used;
+        Some(backend.answers_used.saturating_sub(earlier) as f64 / (now.uptime_seconds - before.uptime_seconds))
+    }
+}
+
+impl Point {
+    fn between(before: &Status, now: &Status) -> Self {
+        let traffic = now.traffic.since(&before.traffic);
+        let rate = |count: u64| count as f64 / (now.uptime_seconds - before.uptime_seconds);
+        let errors = traffic.rcodes.iter().filter(|(rcode, _)| !["NOERROR", "NXDOMAIN"].contains(&rcode.as_str()));
+        Self {
+            rate: rate(traffic.queries),
+            nxdomain: rate(traffic.rcode("NXDOMAIN")),
+            errors: rate(errors.map(|(_, count)| count).sum()),
+            cached: rate(traffic.outcome(Outcome::Cached)),
+            stale: rate(traffic.outcome(Outcome::Stale)),
+            median: traffic.latency.quantile(0.5),
+            p99: traffic.latency.quantile(0.99),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+mod history;
+mod view;
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+
+use self::history::History;
+use super::remote::Remote;
+use crate::{
+    admin::socket::{Client, ClientError, Frame, Stream},
+    config::Source,
+};
+
+/// Frames come every second, so a longer silence must not pass for live figures.
+const SILENCE: Duration = Duration::from_secs(5);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    remote: Remote,
+}
+
+enum Input {
+    Frame(Box<Frame>),
+    /// Why frames have stopped coming.
+    Trouble(String),
+    Terminal(io::Result<Event>),
+}
+
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    ensure!(
+        io::stdout().is_terminal(),
+        "top needs a terminal; for a pipe or a file, use `dnsgate status` or `dnsgate tail`"
+    );
+    let client = args.remote.client(&source)?;
+    let frames = client.top().await?;
+    let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
+    let (sender, inputs) = mpsc::channel(16);
+    tokio::spawn(follow(client, frames, sender.clone()));
+    std::thread::spawn(move || while sender.blocking_send(Input::Terminal(event::read())).is_ok() {});
+    let result = show(&mut terminal, inputs).await;
+    ratatui::restore();
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+/// Passes frames on, and connects again after a restart.
+async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<Input>) {
+    let mut connection = Ok::<_, ClientError>(frames);
+    loop {
+        let next = match &mut connection {
+            Ok(frames) => timeout(SILENCE, frames.next()).await.map(|next| next.map_err(|error| error.to_string())),
+            Err(error) => Ok(Err(error.to_string())),
+        };
+        let (input, broken) = match next {
+            Ok(Ok(frame)) => (Input::Frame(Box::new(frame)), false),
+            Ok(Err(why)) => (Input::Trouble(why), true),
+            Err(_) => (Input::Trouble("the gateway has stopped sending figures; it may be frozen".into()), false),
+        };
+        if inputs.send(input).await.is_err() {
+            return;
+        }
+        if broken {
+            sleep(RECONNECT_PAUSE).await;
+            connection = client.top().await;
+        }
+    }
+}
+
+async fn show(terminal: &mut DefaultTerminal, mut inputs: mpsc::Receiver<Input>) -> anyhow::Result<()> {
+    // Dying of these would leave the terminal in raw mode.
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut history = History::default();
+    let mut paused = None::<History>;
+    loop {
+        terminal.draw(|screen| view::draw(screen, paused.as_ref().unwrap_or(&history), paused.is_some()))?;
+        let input = tokio::select! {
+            Some(input) = inputs.recv() => input,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        };
+        match input {
+            Input::Frame(frame) => history.add(*frame),
+            Input::Trouble(why) => history.trouble = Some(why),
+            Input::Terminal(event) => {
+                let Event::Key(KeyEvent { code, modifiers, .. }) = event? else { continue };
+                match code {
+                    KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(()),
+                    KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                    KeyCode::Char(' ' | 'p') => paused = paused.is_none().then(|| history.clone()),
+                    _ => {}
+                }
+            }
+        }
+    }
+}

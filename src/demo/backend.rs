@@ -1,0 +1,109 @@
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::Context;
+use hickory_server::{Server, zone_handler::Catalog};
+use tokio::net::{TcpListener, UdpSocket};
+
+use super::catalog::catalog;
+
+const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(8);
+const TCP_QUEUED_REPLIES: usize = 32;
+/// A port that is free for UDP may be taken for TCP.
+const PORT_TRIES: usize = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Condition {
+    Up,
+    /// Its port is closed, as when an agent has crashed.
+    Down,
+    /// Its port is open and nothing comes back, as when an agent hangs.
+    Frozen,
+}
+
+impl Condition {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::Frozen => "frozen",
+        }
+    }
+}
+
+type Sockets = (UdpSocket, TcpListener);
+
+enum State {
+    Up(Server<Catalog>),
+    Down,
+    Frozen { _held: Sockets },
+}
+
+/// A stand-in for a Consul agent, on loopback.
+pub struct Backend {
+    address: SocketAddr,
+    state: State,
+}
+
+impl Backend {
+    /// Starts at `usual_port`, or at any free port if that one is busy.
+    pub async fn start(usual_port: u16) -> anyhow::Result<Self> {
+        let mut sockets = bind(usual_port).await;
+        for _ in 0..PORT_TRIES {
+            if sockets.is_err() {
+                sockets = bind(0).await;
+            }
+        }
+        let sockets = sockets.context("cannot open a port on 127.0.0.1 for a built-in backend")?;
+        Ok(Self { address: sockets.0.local_addr()?, state: serve(sockets)? })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn condition(&self) -> Condition {
+        match self.state {
+            State::Up(_) => Condition::Up,
+            State::Down => Condition::Down,
+            State::Frozen { .. } => Condition::Frozen,
+        }
+    }
+
+    pub async fn set(&mut self, condition: Condition) -> anyhow::Result<()> {
+        if condition == self.condition() {
+            return Ok(());
+        }
+        if let State::Up(mut server) = std::mem::replace(&mut self.state, State::Down) {
+            server.shutdown_gracefully().await?;
+        }
+        let reopen = async || bind(self.address.port()).await.with_context(|| format!("cannot open {}", self.address));
+        self.state = match condition {
+            Condition::Up => serve(reopen().await?)?,
+            Condition::Down => State::Down,
+            Condition::Frozen => State::Frozen { _held: reopen().await? },
+        };
+        Ok(())
+    }
+}
+
+/// Whether nothing holds this loopback port, for UDP or for TCP.
+pub async fn is_free(port: u16) -> bool {
+    bind(port).await.is_ok()
+}
+
+async fn bind(port: u16) -> io::Result<Sockets> {
+    let udp = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).await?;
+    let tcp = TcpListener::bind(udp.local_addr()?).await?;
+    Ok((udp, tcp))
+}
+
+fn serve((udp, tcp): Sockets) -> anyhow::Result<State> {
+    let mut server = Server::new(catalog()?);
+    server.register_socket(udp);
+    server.register_listener(tcp, TCP_IDLE_TIMEOUT, TCP_QUEUED_REPLIES);
+    Ok(State::Up(server))
+}

@@ -1,0 +1,179 @@
+//! What the answers mean, in an operator's words.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, BackendTrace, Inquiry, Trace, text::counted};
+use crate::{
+    control::{
+        Lifecycle,
+        health::{BackendReport, ZoneReport},
+    },
+    firewall::{TableState, TableStatus},
+    policy::{AccessList, Standing},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Problem,
+    Warning,
+    Note,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub severity: Severity,
+    pub text: String,
+    pub details: Vec<String>,
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    fn new(severity: Severity, text: impl Into<String>) -> Self {
+        Self { severity, text: text.into(), details: Vec::new(), remedy: None }
+    }
+
+    pub(super) fn problem(text: impl Into<String>) -> Self {
+        Self::new(Severity::Problem, text)
+    }
+
+    pub(super) fn warning(text: impl Into<String>) -> Self {
+        Self::new(Severity::Warning, text)
+    }
+
+    pub(super) fn note(text: impl Into<String>) -> Self {
+        Self::new(Severity::Note, text)
+    }
+
+    pub(super) fn remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+
+    pub(super) fn details(self, mut details: Vec<String>, most: usize) -> Self {
+        let more = details.len().saturating_sub(most);
+        details.truncate(most);
+        details.extend((more > 0).then(|| format!("and {more} more")));
+        Self { details, ..self }
+    }
+}
+
+/// The verdict, then what bears on it.
+pub(super) fn of_answers(trace: &Trace, inquiry: &Inquiry, report: Option<&ZoneReport>) -> Vec<Finding> {
+    let mut findings = vec![verdict(trace)];
+    let allow = AccessList::new(&inquiry.config.server.allow);
+    if let Some(client) = inquiry.question.client.filter(|&client| !allow.contains(client)) {
+        let finding = Finding::problem(format!("The client {client} is outside server.allow."));
+        findings.push(finding.remedy("add its network to server.allow, and run dnsgate reload"));
+    }
+    let Some(report) = report else {
+        let zones: Vec<_> = inquiry.config.zones.iter().map(|zone| zone.name.as_str()).collect();
+        let finding = Finding::problem(format!("The name is in no zone. The zones are: {}.", zones.join(", ")));
+        findings.push(finding.remedy("give the name in full, or add a [[zones]] entry for it"));
+        return findings;
+    };
+    if report.backends.is_empty() {
+        findings.push(Finding::problem(format!("Zone {} has no backend.", report.name)));
+    }
+    findings.extend(report.notes.iter().map(Finding::warning));
+    findings.extend(unhealthy(&report.backends));
+    findings.extend(among_good_backends(trace));
+    findings.extend(against_gateway(trace));
+    findings
+}
+
+fn verdict(trace: &Trace) -> Finding {
+    let Trace { name, qtype, .. } = trace;
+    let Some(answer) = &trace.gateway.answer else {
+        let why = trace.gateway.error.as_deref().unwrap_or_default();
+        return Finding::problem(format!("The gateway does not answer ({why})."))
+            .remedy("start or restart it; systemctl status dnsgate says why it stopped");
+    };
+    let records = counted(answer.records.len(), "record");
+    if answer.rcode != "NOERROR" {
+        Finding::problem(format!("{name} does not resolve: the gateway answers {}.", answer.rcode))
+    } else if answer.records.is_empty() {
+        Finding::warning(format!("{name} exists, but has no {qtype} record.")).remedy("ask for another type")
+    } else if answer.is_stale() {
+        let text = format!("{name} resolves only from the last good answer ({records}), because the backends fail.");
+        Finding::warning(text)
+    } else if qtype != "CNAME" && qtype != "ANY" && answer.records.iter().all(|record| record.starts_with("CNAME ")) {
+        Finding::warning(format!("{name} is an alias whose target was not resolved, and Cloud DNS does not follow it."))
+            .remedy("add a zone that covers the target, give Consul recursors, or register an address instead")
+    } else {
+        Finding::note(format!("{name} resolves: the gateway answers with {records}."))
+    }
+}
+
+/// One finding for each distinct reason.
+fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
+    let any_usable = backends.iter().any(|backend| backend.standing.is_usable());
+    let mut groups: Vec<(&BackendReport, Vec<String>)> = Vec::new();
+    for backend in backends.iter().filter(|backend| backend.standing != Standing::Good) {
+        match groups.iter_mut().find(|(first, _)| (first.state(), &first.reason) == (backend.state(), &backend.reason))
+        {
+            Some((_, addresses)) => addresses.push(backend.address.to_string()),
+            None => groups.push((backend, vec![backend.address.to_string()])),
+        }
+    }
+    let finding = |(first, addresses): (&BackendReport, Vec<String>)| {
+        let verb = if addresses.len() == 1 { "is" } else { "are each" };
+        let text = format!("{} {verb} {}: {}.", addresses.join(", "), first.state(), first.reason);
+        let severity = if any_usable { Severity::Warning } else { Severity::Problem };
+        Finding { remedy: first.remedy.clone(), ..Finding::new(severity, text) }
+    };
+    groups.into_iter().map(finding).collect()
+}
+
+/// What the probes cannot see: trouble with this name alone.
+fn among_good_backends(trace: &Trace) -> Option<Finding> {
+    let good = || trace.backends.iter().filter(|backend| backend.state == "good");
+    let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
+        let finding =
+            Finding::problem("Backends that pass their probe fail for this name, so the fault is with the name.");
+        let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
+        return good().next().map(|_| finding.remedy(remedy));
+    };
+    let agrees = |backend: &BackendTrace| backend.exchange.answer.as_ref().is_some_and(|a| a.agrees_with(consensus));
+    let odd: Vec<_> = good().filter(|backend| !agrees(backend)).map(|backend| backend.address.to_string()).collect();
+    (!odd.is_empty()).then(|| {
+        Finding::warning(format!(
+            "The backends disagree, though their probes pass. The odd ones out: {}.",
+            odd.join(", ")
+        ))
+        .remedy("if it lasts, compare their ACL tokens, their dns_config, and the cluster that each has joined")
+    })
+}
+
+fn against_gateway(trace: &Trace) -> Option<Finding> {
+    let (answer, consensus) = (trace.gateway.answer.as_ref()?, trace.consensus()?);
+    let from_store = |stored: &Answer| stored.agrees_with(answer) && !answer.agrees_with(consensus);
+    let stored = trace.stored.as_ref().filter(|stored| stored.fresh && from_store(&stored.answer))?;
+    let text = format!(
+        "The gateway's answer was stored {:.0} s ago, and the backends' has changed since.",
+        stored.age_seconds
+    );
+    Some(Finding::warning(text).remedy("wait for its TTL, or the zone's min_ttl, to run out"))
+}
+
+/// What keeps clients from a gateway that itself resolves the name.
+pub(super) fn of_host(lifecycle: &Lifecycle, table: &TableStatus) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if !lifecycle.readiness.ready {
+        let text = format!("The gateway tells the load balancer that it is not ready: {}.", lifecycle.readiness.reason);
+        findings.push(Finding::warning(text));
+    }
+    for vip in lifecycle.vips.iter().filter(|vip| !vip.present) {
+        let text =
+            format!("The load balancer's address {} has no local route, so queries to it do not arrive.", vip.address);
+        findings.push(Finding::problem(text).remedy("run dnsgate doctor"));
+    }
+    if table.state == TableState::Bypassed {
+        let finding = Finding::warning("The bypass is on: clients' queries go straight to Consul, not to the gateway.");
+        findings.push(finding.remedy("dnsgate nft apply ends it"));
+    }
+    if lifecycle.last_reload.as_ref().is_some_and(|reload| reload.error.is_some()) {
+        let finding = Finding::warning("The last reload failed, so the configuration in force is not the file's.");
+        findings.push(finding.remedy("dnsgate status shows why"));
+    }
+    findings
+}

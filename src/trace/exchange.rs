@@ -1,0 +1,176 @@
+//! Asking one server one question, and reducing its reply to what can be compared.
+
+use std::{
+    fmt::Write,
+    io::{self, ErrorKind},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use hickory_proto::{
+    op::{Message, MessageType},
+    rr::{
+        RData, Record,
+        rdata::opt::{EdnsCode, EdnsOption},
+    },
+};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UdpSocket},
+    time::timeout,
+};
+
+use super::text::{name_text, printable, rcode_text, type_text};
+
+/// Consul trims without setting TC, so a UDP reply of this size is fetched again over TCP.
+const MAYBE_TRIMMED_BYTES: usize = 600;
+const EXTENDED_ERROR_OPTION: u16 = 15;
+const STALE_ANSWER: u16 = 3;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Exchange {
+    pub seconds: f64,
+    pub answer: Option<Answer>,
+    /// Why there is no answer, or why it may be incomplete.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Answer {
+    pub rcode: String,
+    /// The answer section as "TYPE data", sorted.
+    pub records: Vec<String>,
+    /// The lowest TTL among them.
+    pub ttl: Option<u32>,
+    pub extended_error: Option<ExtendedError>,
+}
+
+/// RFC 8914.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ExtendedError {
+    pub code: u16,
+    pub text: String,
+}
+
+impl Answer {
+    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
+        Message::from_vec(bytes).map(|message| Self::of(&message)).map_err(|error| format!("malformed reply: {error}"))
+    }
+
+    fn of(message: &Message) -> Self {
+        let mut records: Vec<_> = message.answers.iter().map(record_text).collect();
+        records.sort_unstable();
+        records.dedup();
+        let option = message.edns.as_ref().and_then(|edns| edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION)));
+        let extended_error = match option {
+            Some(EdnsOption::Unknown(_, data)) => data.split_first_chunk().map(|(code, text)| ExtendedError {
+                code: u16::from_be_bytes(*code),
+                text: printable(&String::from_utf8_lossy(text)),
+            }),
+            _ => None,
+        };
+        Self {
+            rcode: rcode_text(message.metadata.response_code.into()),
+            records,
+            ttl: message.answers.iter().map(|record| record.ttl).min(),
+            extended_error,
+        }
+    }
+
+    /// Order and TTLs make no difference.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.rcode == other.rcode && self.records == other.records
+    }
+
+    pub fn is_nxdomain(&self) -> bool {
+        self.rcode == "NXDOMAIN"
+    }
+
+    /// Whether the gateway marked it as a last good answer.
+    pub fn is_stale(&self) -> bool {
+        self.extended_error.as_ref().is_some_and(|error| error.code == STALE_ANSWER)
+    }
+
+    /// Whether it says something about the name, rather than about the server.
+    pub fn is_definite(&self) -> bool {
+        self.rcode == "NOERROR" || self.is_nxdomain()
+    }
+}
+
+fn record_text(record: &Record) -> String {
+    let name = |name: &hickory_proto::rr::Name| name_text(name.to_lowercase().iter());
+    let mut data = String::new();
+    // Only OPT has no text form, and its type then says enough.
+    let _ = match &record.data {
+        RData::CNAME(target) => write!(data, "{}", name(target)),
+        RData::NS(target) => write!(data, "{}", name(target)),
+        RData::PTR(target) => write!(data, "{}", name(target)),
+        RData::SRV(srv) => write!(data, "{} {} {} {}", srv.priority, srv.weight, srv.port, name(&srv.target)),
+        // Consul's serial is its clock, so it would make agents seem to disagree.
+        RData::SOA(soa) => write!(data, "{} {}", name(&soa.mname), name(&soa.rname)),
+        other => write!(data, "{other}"),
+    };
+    format!("{} {}", type_text(record.record_type().into()), printable(&data))
+}
+
+impl Exchange {
+    pub fn finished(started: Instant, result: Result<Answer, String>) -> Self {
+        Self { seconds: started.elapsed().as_secs_f64(), error: result.as_ref().err().cloned(), answer: result.ok() }
+    }
+
+    /// Asks over UDP, and again over TCP if the answer may not be whole. The time is that of the first reply.
+    pub async fn with(server: SocketAddr, query: &Message, patience: Duration) -> Self {
+        let started = Instant::now();
+        let (reply, bytes) = match within(patience, over_udp(server, query)).await {
+            Ok(reply) => reply,
+            Err(why) => return Self::finished(started, Err(why)),
+        };
+        let mut exchange = Self::finished(started, Ok(Answer::of(&reply)));
+        if reply.metadata.truncation || bytes >= MAYBE_TRIMMED_BYTES {
+            match within(patience, over_tcp(server, query)).await {
+                Ok(whole) => exchange.answer = Some(Answer::of(&whole)),
+                Err(why) => exchange.error = Some(format!("perhaps incomplete, since TCP failed: {why}")),
+            }
+        }
+        exchange
+    }
+}
+
+async fn within<T>(patience: Duration, exchange: impl Future<Output = io::Result<T>>) -> Result<T, String> {
+    match timeout(patience, exchange).await {
+        Err(_) => Err(format!("no reply in {}", humantime::format_duration(patience))),
+        Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Err("the port is closed".into()),
+        Ok(result) => result.map_err(|error| error.to_string()),
+    }
+}
+
+async fn over_udp(server: SocketAddr, query: &Message) -> io::Result<(Message, usize)> {
+    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(server).await?;
+    socket.send(&query.to_vec().map_err(io::Error::other)?).await?;
+    let mut buffer = vec![0; usize::from(u16::MAX)];
+    let length = socket.recv(&mut buffer).await?;
+    Ok((reply_to(query, &buffer[..length])?, length))
+}
+
+async fn over_tcp(server: SocketAddr, query: &Message) -> io::Result<Message> {
+    let bytes = query.to_vec().map_err(io::Error::other)?;
+    let mut stream = TcpStream::connect(server).await?;
+    stream.write_all(&[&(bytes.len() as u16).to_be_bytes(), bytes.as_slice()].concat()).await?;
+    let mut reply = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut reply).await?;
+    reply_to(query, &reply)
+}
+
+/// The forwarding path would wait for a better reply; a diagnosis reports the bad one.
+fn reply_to(query: &Message, bytes: &[u8]) -> io::Result<Message> {
+    let reply = Message::from_vec(bytes).map_err(|error| io::Error::other(format!("malformed reply: {error}")))?;
+    let bare_error = reply.queries.is_empty() && !Answer::of(&reply).is_definite();
+    let same_question = reply.queries == query.queries || bare_error;
+    if reply.id != query.id || reply.message_type != MessageType::Response || !same_question {
+        return Err(io::Error::other("it replied to another question"));
+    }
+    Ok(reply)
+}

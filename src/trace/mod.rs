@@ -1,0 +1,228 @@
+//! Follows one question to every backend, the store, Consul's catalog and the gateway, and says what is wrong.
+//!
+//! A running gateway does this itself, with its own token and its own view of the network. Without one, the command does.
+
+mod catalog;
+mod diagnosis;
+mod exchange;
+mod subject;
+pub mod text;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::{OptionFuture, join_all};
+use hickory_proto::{
+    op::{Edns, Message, Query},
+    rr::Name,
+};
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use self::{
+    catalog::Catalog,
+    text::{name_text, parse_name, type_text},
+};
+pub use self::{
+    diagnosis::{Finding, Severity},
+    exchange::{Answer, Exchange},
+};
+use crate::{
+    config::{Config, ZoneConfig},
+    control::{
+        Gateway,
+        health::{self, BackendReport, ZoneReport},
+    },
+    engine::Transport,
+    policy::{AccessList, DomainName},
+    wire,
+};
+
+const UDP_SIZE: u16 = 1232;
+/// A zone's deadline is the patience for each exchange, up to this.
+const MAX_PATIENCE: Duration = Duration::from_secs(8);
+/// The gateway may use its whole deadline, and its SERVFAIL is still worth having.
+const GATEWAY_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Question {
+    /// As `dig` would read it.
+    pub name: String,
+    pub qtype: u16,
+    /// Whom the gateway is to take the query as coming from.
+    pub client: Option<IpAddr>,
+}
+
+/// The output of `dnsgate trace --json`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Trace {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub qtype: String,
+    pub zone: Option<DomainName>,
+    pub backends: Vec<BackendTrace>,
+    /// What was stored before this trace asked the gateway.
+    pub stored: Option<Stored>,
+    pub gateway: Exchange,
+    pub diagnosis: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BackendTrace {
+    pub address: SocketAddr,
+    pub state: String,
+    #[serde(flatten)]
+    pub exchange: Exchange,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stored {
+    pub answer: Answer,
+    pub age_seconds: f64,
+    /// Whether it would be served now, rather than only in an outage.
+    pub fresh: bool,
+}
+
+impl Question {
+    pub fn query(&self) -> Result<Message, String> {
+        let name = Name::from_labels(parse_name(&self.name)?.iter().map(Vec::as_slice)).map_err(|e| e.to_string())?;
+        let mut query = Message::query();
+        query.metadata.recursion_desired = true;
+        query.add_query(Query::query(name, self.qtype.into()));
+        query.edns.insert(Edns::new()).set_max_payload(UDP_SIZE);
+        Ok(query)
+    }
+}
+
+impl Trace {
+    pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
+        let (config, reports) = (gateway.config.borrow().clone(), gateway.zones.borrow().clone());
+        let inquiry = Inquiry::new(&config, question)?;
+        let lookup = gateway.workers.stored(inquiry.name.clone(), question.qtype);
+        let stored = timeout(GATEWAY_GRACE, lookup).await.ok().flatten().and_then(|stored| {
+            let answer = Answer::decode(&stored.message).ok()?;
+            Some(Stored { answer, age_seconds: stored.age.as_secs_f64(), fresh: stored.fresh })
+        });
+        let query = inquiry.query.to_vec().map_err(|error| error.to_string())?;
+        let client = SocketAddr::new(question.client.unwrap_or_else(|| allowed_client(&config)), 0);
+        let resolve = async {
+            let started = Instant::now();
+            // As TCP, for the whole answer.
+            let reply = gateway.workers.resolve(query, client, Transport::Tcp);
+            let reply = timeout(inquiry.patience() + GATEWAY_GRACE, reply).await.ok().flatten();
+            Exchange::finished(started, reply.ok_or_else(|| "no reply".into()).and_then(|bytes| Answer::decode(&bytes)))
+        };
+        let mut trace = inquiry.run(&reports, stored, resolve).await;
+        trace.diagnosis.extend(diagnosis::of_host(&gateway.lifecycle.borrow(), &gateway.table.borrow()));
+        Ok(trace.sorted())
+    }
+
+    /// Probes the configured backends itself, and asks whatever listens at the gateway's address.
+    pub async fn outside(config: &Config, question: &Question) -> anyhow::Result<Self> {
+        let inquiry = Inquiry::new(config, question).map_err(anyhow::Error::msg)?;
+        let mut surveyed = Config { zones: inquiry.zone.cloned().into_iter().collect(), ..config.clone() };
+        // A token that this user cannot read is reported by the catalog lookup; DNS can still be asked.
+        let plan = health::prepare(&surveyed).or_else(|_| {
+            surveyed.zones.iter_mut().for_each(|zone| zone.consul = None);
+            health::prepare(&surveyed)
+        })?;
+        let reports = health::survey(plan).await;
+        let listener = config.server.listen.first().copied().map(reachable);
+        let listener = listener.ok_or_else(|| anyhow::anyhow!("server.listen is empty"))?;
+        let resolve = async {
+            let mut exchange = Exchange::with(listener, &inquiry.query, inquiry.patience() + GATEWAY_GRACE).await;
+            exchange.error = exchange.error.map(|why| format!("{listener}: {why}"));
+            exchange
+        };
+        Ok(inquiry.run(&reports, None, resolve).await.sorted())
+    }
+
+    /// The answer that the others are compared with: the commonest among the most trusted backends.
+    pub fn consensus(&self) -> Option<&Answer> {
+        let answers = || self.backends.iter().filter_map(|b| Some((b.state.as_str(), b.exchange.answer.as_ref()?)));
+        let rank = |&(state, answer): &(&str, &Answer)| {
+            let votes = answers().filter(|&(other_state, other)| other_state == state && other.agrees_with(answer));
+            (answer.is_definite(), state == "good", state == "stale", votes.count(), answer.records.len())
+        };
+        answers().rev().max_by_key(rank).map(|(_, answer)| answer)
+    }
+
+    /// The verdict stays first, and the gravest findings follow it.
+    fn sorted(mut self) -> Self {
+        if let Some((_, findings)) = self.diagnosis.split_first_mut() {
+            findings.sort_by_key(|finding| finding.severity);
+        }
+        self
+    }
+}
+
+/// A question, and the zone that it falls in.
+struct Inquiry<'a> {
+    config: &'a Config,
+    question: &'a Question,
+    query: Message,
+    /// In wire form and lower case.
+    name: Vec<u8>,
+    zone: Option<&'a ZoneConfig>,
+}
+
+impl<'a> Inquiry<'a> {
+    fn new(config: &'a Config, question: &'a Question) -> Result<Self, String> {
+        let labels = parse_name(&question.name)?;
+        let framed = labels.into_iter().flat_map(|label| [vec![label.len() as u8], label.to_ascii_lowercase()]);
+        let name: Vec<u8> = framed.flatten().chain([0]).collect();
+        let zone = wire::suffixes(&name).find_map(|suffix| config.zones.iter().find(|zone| zone.name.wire() == suffix));
+        Ok(Self { config, question, query: question.query()?, name, zone })
+    }
+
+    fn patience(&self) -> Duration {
+        self.zone.map_or(Duration::ZERO, |zone| zone.deadline.min(MAX_PATIENCE))
+    }
+
+    async fn run(
+        &self,
+        reports: &[ZoneReport],
+        stored: Option<Stored>,
+        gateway: impl Future<Output = Exchange>,
+    ) -> Trace {
+        let report = reports.iter().find(|report| self.zone.is_some_and(|zone| zone.name == report.name));
+        let members = report.map_or(&[][..], |report| &report.backends);
+        let ask = |backend: &BackendReport| {
+            let (address, state) = (backend.address, backend.state().to_owned());
+            async move {
+                BackendTrace { address, state, exchange: Exchange::with(address, &self.query, self.patience()).await }
+            }
+        };
+        let catalog = OptionFuture::from(self.zone.map(|zone| Catalog::look_up(zone, members, &self.name)));
+        let (backends, gateway, catalog) = tokio::join!(join_all(members.iter().map(ask)), gateway, catalog);
+        let mut trace = Trace {
+            name: name_text(wire::labels(&self.name)),
+            qtype: type_text(self.question.qtype),
+            zone: self.zone.map(|zone| zone.name.clone()),
+            backends,
+            stored,
+            gateway,
+            diagnosis: Vec::new(),
+        };
+        trace.diagnosis = diagnosis::of_answers(&trace, self, report);
+        trace.diagnosis.extend(catalog.flatten().and_then(|catalog| catalog.explain(trace.consensus())));
+        trace
+    }
+}
+
+/// Loopback, unless the allow list would refuse it.
+fn allowed_client(config: &Config) -> IpAddr {
+    let (loopback, allow) = (Ipv4Addr::LOCALHOST.into(), &config.server.allow);
+    allow.first().filter(|_| !AccessList::new(allow).contains(loopback)).map_or(loopback, |network| network.addr())
+}
+
+/// Where a listener can be reached from this host.
+pub fn reachable(listener: SocketAddr) -> SocketAddr {
+    match listener.ip() {
+        ip if !ip.is_unspecified() => listener,
+        IpAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
+        IpAddr::V6(_) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
+    }
+}

@@ -1,0 +1,160 @@
+//! Names, types and rcodes as people read and type them.
+
+use std::fmt::Write;
+
+use hickory_proto::rr::RecordType;
+
+const RCODES: [(u16, &str); 8] = [
+    (0, "NOERROR"),
+    (1, "FORMERR"),
+    (2, "SERVFAIL"),
+    (3, "NXDOMAIN"),
+    (4, "NOTIMP"),
+    (5, "REFUSED"),
+    (9, "NOTAUTH"),
+    (16, "BADVERS"),
+];
+
+/// A name with every unusual byte as `\DDD`, which is harmless anywhere and which `dig` reads back.
+///
+/// hickory's own form will not do: it escapes in octal, and turns punycode into look-alike letters.
+pub fn name_text<'a>(labels: impl Iterator<Item = &'a [u8]>) -> String {
+    let mut text = String::new();
+    for label in labels {
+        if !text.is_empty() {
+            text.push('.');
+        }
+        for &byte in label {
+            if byte.is_ascii_alphanumeric() || b"-_/".contains(&byte) {
+                text.push(byte.into());
+            } else {
+                let _ = write!(text, "\\{byte:03}");
+            }
+        }
+    }
+    if text.is_empty() { ".".into() } else { text }
+}
+
+/// The labels of a name as `dig` would read it. A trailing dot makes no difference.
+pub fn parse_name(text: &str) -> Result<Vec<Vec<u8>>, String> {
+    if text == "." {
+        return Ok(Vec::new());
+    }
+    let mut labels = Vec::new();
+    let mut label = Vec::new();
+    let mut rest = text.as_bytes();
+    loop {
+        rest = match rest {
+            [] => break,
+            [b'.', rest @ ..] => {
+                labels.push(std::mem::take(&mut label));
+                rest
+            }
+            [b'\\', a @ b'0'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', rest @ ..] => {
+                let value = [a, b, c].iter().fold(0, |value, &&digit| value * 10 + u16::from(digit - b'0'));
+                label.push(u8::try_from(value).map_err(|_| format!("\\{value} is not a byte"))?);
+                rest
+            }
+            [b'\\'] | [b'\\', b'0'..=b'9', ..] => {
+                return Err("a backslash needs three decimal digits, or one other character, after it".into());
+            }
+            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
+                label.push(*byte);
+                rest
+            }
+        };
+    }
+    if !label.is_empty() || labels.is_empty() {
+        labels.push(label);
+    }
+    if labels.iter().any(Vec::is_empty) {
+        return Err("it has an empty label; write it like web.service.consul".into());
+    }
+    if labels.iter().any(|label| label.len() > 63) {
+        return Err("a label is longer than 63 bytes".into());
+    }
+    if labels.iter().map(|label| label.len() + 1).sum::<usize>() > 254 {
+        return Err("it is longer than 253 bytes".into());
+    }
+    Ok(labels)
+}
+
+pub fn type_text(qtype: u16) -> String {
+    match RecordType::from(qtype) {
+        RecordType::Unknown(_) | RecordType::ZERO => format!("TYPE{qtype}"),
+        known => known.to_string(),
+    }
+}
+
+pub fn parse_type(text: &str) -> Result<u16, String> {
+    let text = text.to_ascii_uppercase();
+    let number = text.strip_prefix("TYPE").unwrap_or(&text).parse().ok();
+    number
+        .or_else(|| text.parse::<RecordType>().ok().map(u16::from))
+        .ok_or_else(|| "expected a record type such as A, AAAA, SRV, TXT, PTR or TYPE65".into())
+}
+
+pub fn rcode_text(rcode: u16) -> String {
+    RCODES.iter().find(|(code, _)| *code == rcode).map_or_else(|| format!("RCODE{rcode}"), |(_, name)| (*name).into())
+}
+
+pub fn parse_rcode(text: &str) -> Result<u16, String> {
+    let text = text.to_ascii_uppercase();
+    let number = text.strip_prefix("RCODE").unwrap_or(&text).parse().ok();
+    number
+        .or_else(|| RCODES.iter().find(|(_, name)| *name == text).map(|(code, _)| *code))
+        .ok_or_else(|| format!("expected a number or one of {}", RCODES.map(|(_, name)| name).join(", ")))
+}
+
+/// Others' text on one line, with control and invisible characters spelled out.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            ' '..='~' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
+}
+
+/// "1 record", "2 records".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_name_prints_harmlessly_and_reads_back(labels in vec(vec(any::<u8>(), 1..40), 0..6)) {
+            let text = name_text(labels.iter().map(Vec::as_slice));
+            prop_assert!(text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_/.\\".contains(&byte)));
+            prop_assert_eq!(parse_name(&text), Ok(labels));
+        }
+
+        #[test]
+        fn any_type_or_rcode_reads_back(code: u16) {
+            prop_assert_eq!(parse_type(&type_text(code)), Ok(code));
+            prop_assert_eq!(parse_rcode(&rcode_text(code)), Ok(code));
+        }
+    }
+
+    #[test]
+    fn reads_names_as_people_type_them() {
+        assert_eq!(parse_name("web.consul."), parse_name("web.consul"));
+        assert_eq!(parse_name(r"a\.b.\027"), Ok(vec![b"a.b".to_vec(), vec![0x1b]]));
+        for bad in ["", "a..b", ".a", "a..", r"a\", r"a\25", r"a\256", &"x".repeat(64), &"abc.".repeat(64)] {
+            assert!(parse_name(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn spells_out_what_a_terminal_would_obey() {
+        assert_eq!(printable("\x1b[2J\n\u{9b}\u{202e}\"é\""), r#"\u{1b}[2J\n\u{9b}\u{202e}"é""#);
+    }
+}
