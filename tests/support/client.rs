@@ -11,6 +11,7 @@ use hickory_proto::rr::{Name, RecordType};
 use socket2::{Domain, Socket, Type};
 
 use super::process::{command, run};
+use super::script::address_of;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -19,6 +20,17 @@ pub enum Transport {
 }
 
 pub const TRANSPORTS: [Transport; 2] = [Transport::Udp, Transport::Tcp];
+
+/// Runs a scenario once for each transport, side by side.
+pub fn on_each_transport(scenario: impl Fn(Transport) + Sync) {
+    std::thread::scope(|scope| {
+        for transport in TRANSPORTS {
+            let scenario = &scenario;
+            let thread = std::thread::Builder::new().name(format!("over {transport:?}"));
+            thread.spawn_scoped(scope, move || scenario(transport)).unwrap();
+        }
+    });
+}
 
 /// A fully qualified name, in the letter case given.
 pub fn name(text: &str) -> Name {
@@ -110,6 +122,14 @@ impl Client {
     #[track_caller]
     pub fn ask(&self, qname: &str, qtype: RecordType) -> Reply {
         self.send(&query(qname, qtype))
+    }
+
+    /// Fails unless the name gets the answer of a healthy scripted backend.
+    #[track_caller]
+    pub fn assert_resolves(&self, qname: &str) {
+        let reply = self.ask(qname, RecordType::A);
+        let expected = (ResponseCode::NoError, vec![address_of(qname)]);
+        assert_eq!((reply.rcode(), reply.addresses()), expected, "{self:?}: {reply:?}");
     }
 
     pub fn try_ask(&self, qname: &str, qtype: RecordType) -> io::Result<Reply> {

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use toml_edit::{Array, DocumentMut, table, value};
 
 use super::address::Loopback;
+use super::backend::Backend;
 use super::client::{Client, Transport};
 use super::http::{HttpResponse, http_via};
 use super::process::{Finished, Process, command, read_log, run, show_log_on_failure};
@@ -45,6 +46,16 @@ impl Gateway {
         let gateway = Self::new(config).spawned();
         gateway.wait_ready();
         gateway
+    }
+
+    /// Starts a gateway before `N` scripted backends for `consul`, and waits until all are good.
+    /// `more` follows that zone in the file: first its keys, then any other tables.
+    #[track_caller]
+    pub fn with_backends<const N: usize>(more: &str) -> (Self, [Backend; N]) {
+        let backends = Backend::several();
+        let gateway = Self::start(&(zone("consul", &backends.each_ref().map(|backend| backend.addr)) + more));
+        gateway.wait_all_good();
+        (gateway, backends)
     }
 
     /// Writes the configuration and starts nothing.
@@ -275,6 +286,18 @@ impl Gateway {
             .filter_map(|line| line.rsplit_once(' '))
             .filter(|(series, _)| series.split('{').next() == Some(name) && has_labels(series))
             .fold(0.0, |sum, (_, value)| sum + value.parse::<f64>().unwrap())
+    }
+
+    /// How many queries have ended with an outcome such as `"cached"` or `"shed"`.
+    #[track_caller]
+    pub fn queries_ended(&self, outcome: &str) -> usize {
+        self.metric("dnsgate_queries_total", &[("outcome", outcome)]) as usize
+    }
+
+    /// How often a worker has taken a backend out of use.
+    #[track_caller]
+    pub fn blames(&self) -> usize {
+        self.metric("dnsgate_backend_blames_total", &[]) as usize
     }
 }
 

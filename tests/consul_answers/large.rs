@@ -1,0 +1,91 @@
+//! Consul trims a large answer without saying so. The gateway must not.
+
+use std::collections::HashSet;
+
+use crate::gateway_and_consul;
+use crate::support::*;
+
+const INSTANCES: usize = 120;
+const BIG: &str = "big.service.consul";
+
+fn big_service(more: &str) -> (Gateway, Consul) {
+    let (gateway, consul) = gateway_and_consul(more);
+    for index in 1..=INSTANCES {
+        consul.register("big", &format!("node-{index:03}"), &format!("10.2.0.{index}"), &[]);
+    }
+    (gateway, consul)
+}
+
+fn ask_offering(client: Client, qtype: RecordType, size: Option<u16>) -> Reply {
+    let mut message = query(BIG, qtype);
+    message.edns = message.edns.take().zip(size).map(|(mut edns, size)| edns.set_max_payload(size).clone());
+    client.send(&message)
+}
+
+fn distinct_answers(reply: &Reply) -> HashSet<String> {
+    let answers: HashSet<_> = reply.answers.iter().map(Record::to_string).collect();
+    assert_eq!(answers.len(), reply.answers.len(), "a record is repeated: {reply:?}");
+    answers
+}
+
+#[test]
+fn all_records_or_tc_with_as_many_as_fit() {
+    if !require(&["consul"]) {
+        return;
+    }
+    for (setting, cap) in [("", 1232), ("[server]\nmax_udp_size = 4096", 4096)] {
+        let (gateway, consul) = big_service(setting);
+        // An SRV record's target, node-NNN.node.dc1.consul, is never compressed.
+        for (qtype, record_size) in [(RecordType::A, 16), (RecordType::SRV, 44)] {
+            let all = distinct_answers(&consul.client(Transport::Tcp).ask(BIG, qtype));
+            assert_eq!(all.len(), INSTANCES);
+
+            for offered in [None, Some(512), Some(1232), Some(4096)] {
+                let context = format!("{qtype}, offering {offered:?}, capped at {cap}");
+                let whole = ask_offering(gateway.tcp(), qtype, offered);
+                assert!(distinct_answers(&whole) == all && !whole.truncation, "{context}, over TCP: {whole:?}");
+                assert_eq!(whole.additionals.len(), if qtype == RecordType::SRV { INSTANCES } else { 0 });
+
+                let reply = ask_offering(gateway.udp(), qtype, offered);
+                let room = usize::from(offered.unwrap_or(512).min(cap));
+                let answers = distinct_answers(&reply);
+                assert!(reply.bytes.len() <= room && answers.is_subset(&all), "{context}: {reply:?}");
+                assert_eq!(reply.edns.is_some(), offered.is_some(), "{context}");
+                assert_eq!(reply.truncation, answers != all, "{context}: {reply:?}");
+                let is_full = reply.bytes.len() + record_size > room;
+                assert!(answers == all || is_full, "{context}: another record would fit: {reply:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn dig_follows_tc_to_the_whole_answer() {
+    if !require(&["consul", "dig"]) {
+        return;
+    }
+    let (gateway, _consul) = big_service("");
+    for qtype in ["A", "SRV"] {
+        let printed = dig(&[], gateway.addr, &["+short", BIG, qtype]);
+        assert_eq!(printed.lines().collect::<HashSet<_>>().len(), INSTANCES, "{printed}");
+    }
+}
+
+#[test]
+fn the_subset_setting_gives_a_varying_part_and_no_tc() {
+    if !require(&["consul"]) {
+        return;
+    }
+    // With `min_ttl`, the variety is the gateway's doing and not Consul's.
+    let (gateway, _consul) = big_service("oversize = 'subset'\nmin_ttl = '60s'");
+    for qtype in [RecordType::A, RecordType::SRV] {
+        let mut seen = HashSet::new();
+        for _ in 0..60 {
+            let reply = ask_offering(gateway.udp(), qtype, None);
+            assert!(!reply.truncation && !reply.answers.is_empty() && reply.bytes.len() <= 512, "{reply:?}");
+            seen.extend(reply.answers.iter().map(|record| record.data.to_string()));
+        }
+        assert!(seen.len() > INSTANCES / 3, "{qtype}: only {} instances were ever given", seen.len());
+        assert_eq!(gateway.tcp().ask(BIG, qtype).answers.len(), INSTANCES);
+    }
+}

@@ -1,0 +1,235 @@
+//! Shared answers: coalescing and the cache, while backends are healthy.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use hickory_proto::rr::rdata::SRV;
+use hickory_proto::rr::rdata::opt::{ClientSubnet, EdnsOption};
+
+use crate::support::*;
+use crate::{WEB, answer_as, answer_with_ttl};
+
+fn host(number: u8) -> IpAddr {
+    Ipv4Addr::new(10, 0, 0, number).into()
+}
+
+#[test]
+fn identical_questions_share_one_upstream_query_a_worker() {
+    on_each_transport(|transport| {
+        for setting in ["", "[cache]\nenabled = false"] {
+            let (gateway, [backend]) = Gateway::with_backends(setting);
+            backend.fault(Fault::Slow(Duration::from_millis(200)));
+            let mut clients: Vec<_> = (0..200).map(|_| gateway.client(transport).connect().unwrap()).collect();
+            let queries: Vec<_> =
+                (0..100).flat_map(|_| [WEB, "WEB.service.consul"]).map(|qname| query(qname, RecordType::A)).collect();
+
+            // Held still, the gateway meets all the queries together however slowly they are sent.
+            gateway.signal("STOP");
+            for (client, query) in clients.iter_mut().zip(&queries) {
+                client.send(query).unwrap();
+            }
+            gateway.signal("CONT");
+            for (client, query) in clients.iter_mut().zip(&queries) {
+                let reply = client.receive().unwrap();
+                assert_eq!((reply.id, reply.addresses()), (query.id, vec![address_of(WEB)]));
+                assert!(reply.queries[0].name.eq_case(&query.queries[0].name), "{reply:?}");
+            }
+            assert!(backend.queries() <= 4, "{} upstream queries from 2 workers", backend.queries());
+        }
+    });
+}
+
+#[test]
+fn ttl_0_is_never_reused() {
+    on_each_transport(|transport| {
+        let (gateway, [backend]) = Gateway::with_backends("");
+        for number in 0..100 {
+            backend.script(move |request| request.addresses(0, [host(number)]));
+            let reply = gateway.client(transport).ask(WEB, RecordType::A);
+            assert_eq!((reply.addresses(), reply.answers[0].ttl), (vec![host(number)], 0));
+        }
+    });
+}
+
+#[test]
+fn a_stored_answer_counts_down_and_then_gives_way_to_a_new_one() {
+    on_each_transport(|transport| {
+        let (gateway, [backend]) = Gateway::with_backends("");
+        backend.script(|request| {
+            let ttl = if request.name == WEB { 2 } else { 300 };
+            request.addresses(ttl, [address_of(&request.name)])
+        });
+        let client = gateway.client(transport);
+        let start = Instant::now();
+        client.assert_resolves("lasting.service.consul");
+        client.assert_resolves(WEB);
+
+        answer_as(&backend, "moved", 2);
+        sleep(Duration::from_secs(2));
+        assert_eq!(client.ask(WEB, RecordType::A).addresses(), [address_of("moved")]);
+
+        let lasting = client.ask("lasting.service.consul", RecordType::A);
+        assert_eq!(lasting.addresses(), [address_of("lasting.service.consul")]);
+        let least = 299 - start.elapsed().as_secs() as u32;
+        assert!((least..=298).contains(&lasting.answers[0].ttl), "{lasting:?}");
+    });
+}
+
+/// How many of 20 like queries, after a first one, reach the backend.
+fn repeats_forwarded(setting: &str, answer: fn(&Request) -> Message) -> usize {
+    let (gateway, [backend]) = Gateway::with_backends(setting);
+    backend.script(answer);
+    let first = gateway.udp().ask(WEB, RecordType::A);
+    let before = backend.queries();
+    for transport in TRANSPORTS.repeat(10) {
+        let reply = gateway.client(transport).ask(WEB, RecordType::A);
+        assert_eq!(
+            (reply.rcode(), &reply.answers, &reply.authorities),
+            (first.rcode(), &first.answers, &first.authorities)
+        );
+    }
+    backend.queries() - before
+}
+
+#[test]
+fn negative_answers_are_stored_only_for_as_long_as_their_soa_says() {
+    assert_eq!(repeats_forwarded("", |request| request.negative(ResponseCode::NXDomain, 300)), 0);
+    assert_eq!(repeats_forwarded("", |request| request.negative(ResponseCode::NoError, 300)), 0);
+    assert!(repeats_forwarded("", |request| request.negative(ResponseCode::NXDomain, 0)) >= 20);
+    assert!(repeats_forwarded("", |request| request.reply(ResponseCode::NoError)) >= 20);
+}
+
+#[test]
+fn min_ttl_reuses_ttl_0_answers() {
+    assert_eq!(repeats_forwarded("min_ttl = '60s'", Request::healthy), 0);
+}
+
+#[test]
+fn a_disabled_cache_reuses_nothing() {
+    assert!(repeats_forwarded("[cache]\nenabled = false", |request| request.addresses(300, [host(1)])) >= 20);
+}
+
+#[test]
+fn a_busy_name_is_refreshed_before_it_expires() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    answer_with_ttl(&backend, 3);
+    gateway.udp().assert_resolves(WEB);
+    gateway.udp().assert_resolves("quiet.service.consul");
+    let load = Load::start(gateway.udp(), 100, |_| WEB.into());
+    let waited = || ["forwarded", "coalesced"].map(|outcome| gateway.queries_ended(outcome)).iter().sum::<usize>();
+    let fetches = |qname: &str| backend.requests().iter().filter(|request| request.name == qname).count();
+    let quiet_fetches = fetches("quiet.service.consul");
+
+    wait_until("a refresh for which no client waited", || {
+        let (waited_before, fetches_before) = (waited(), fetches(WEB));
+        load.wait_for_more(350);
+        let refreshes = fetches(WEB) - fetches_before;
+        assert!((1..10).contains(&refreshes), "{refreshes} fetches in little over one TTL");
+        waited() == waited_before
+    });
+    load.stop().assert_all(Outcome::is_right);
+    assert_eq!(fetches("quiet.service.consul"), quiet_fetches);
+}
+
+/// The orders in which 200 queries get 20 stored records.
+fn orders(transport: Transport, qname: &str, qtype: RecordType) -> (Vec<RData>, Vec<Vec<RData>>) {
+    let data = |number: u8| match qtype {
+        RecordType::SRV => RData::SRV(SRV::new(1, 1, number.into(), name("n.node.consul"))),
+        _ => a_record(qname, 30, host(number)).data,
+    };
+    let given: Vec<_> = (0..20).map(data).collect();
+    let (gateway, [backend]) = Gateway::with_backends("");
+    let records: Vec<_> = given.iter().map(|data| record(qname, 30, data.clone())).collect();
+    backend.script(move |request| request.answer(records.clone()));
+
+    let replies = (0..200).map(|_| gateway.client(transport).ask(qname, qtype));
+    let orders = replies.map(|reply| reply.answers.iter().map(|record| record.data.clone()).collect()).collect();
+    (given, orders)
+}
+
+#[test]
+fn stored_addresses_rotate() {
+    on_each_transport(|transport| {
+        let (given, orders) = orders(transport, WEB, RecordType::A);
+        for order in &orders {
+            assert!(order.len() == 20 && given.iter().all(|data| order.contains(data)), "{order:?}");
+        }
+        let firsts: HashSet<_> = orders.iter().map(|order| order[0].ip_addr()).collect();
+        assert!(firsts.len() >= 15, "only {} addresses ever came first", firsts.len());
+    });
+}
+
+#[test]
+fn srv_and_prepared_queries_keep_their_order() {
+    on_each_transport(|transport| {
+        for (qname, qtype) in [(WEB, RecordType::SRV), ("near.query.consul", RecordType::A)] {
+            let (given, orders) = orders(transport, qname, qtype);
+            assert!(orders.iter().all(|order| *order == given), "{qname} {qtype} was reordered");
+        }
+    });
+}
+
+#[test]
+fn queries_that_differ_do_not_share_an_answer() {
+    let (gateway, [backend]) = Gateway::with_backends("kind = 'dns'\nprobe = 'probe.consul'");
+    let mut answered = 0;
+    backend.script(move |request| {
+        answered += 1;
+        request.addresses(300, [host(answered)])
+    });
+    let with = |edit: &dyn Fn(&mut Message)| {
+        let mut message = query(WEB, RecordType::A);
+        edit(&mut message);
+        message
+    };
+    let queries = [
+        with(&|_| {}),
+        with(&|message| message.queries[0].query_type = RecordType::ANY),
+        with(&|message| message.metadata.checking_disabled = true),
+        with(&|message| _ = message.edns.as_mut().unwrap().set_dnssec_ok(true)),
+    ];
+    let answers: HashSet<_> = queries.iter().map(|query| gateway.udp().send(query).addresses()).collect();
+    assert_eq!(answers.len(), queries.len(), "{answers:?}");
+}
+
+#[test]
+fn clients_in_different_subnets_do_not_share_a_prepared_query() {
+    let (gateway, [backend]) = Gateway::with_backends("client_subnet = true");
+    backend.script(|request| {
+        let options = &request.message.edns.as_ref().unwrap().options().options;
+        let subnets = options.iter().filter_map(|(_, option)| match option {
+            EdnsOption::Subnet(subnet) => Some(subnet.addr()),
+            _ => None,
+        });
+        request.addresses(300, subnets)
+    });
+    for transport in TRANSPORTS {
+        for network in [[10, 1, 0, 0], [10, 2, 0, 0]].map(IpAddr::from) {
+            let mut query = query("near.query.consul", RecordType::A);
+            query.edns.as_mut().unwrap().options_mut().insert(EdnsOption::Subnet(ClientSubnet::new(network, 24, 0)));
+            assert_eq!(gateway.client(transport).send(&query).addresses(), [network]);
+        }
+    }
+}
+
+#[test]
+fn a_flood_of_new_names_does_not_evict_the_busy_ones() {
+    let (gateway, [backend]) = Gateway::with_backends("[cache]\nsize = '1MiB'");
+    // Large answers fill the cache with few names.
+    backend.script(|request| {
+        let rdata = hickory_proto::rr::rdata::NULL::with(vec![0; 1000]);
+        request.answer([record(&request.name, 300, RData::Unknown { code: request.qtype, rdata })])
+    });
+    let ask = |qname: String| assert_eq!(gateway.udp().ask(&qname, RecordType::Unknown(65_280)).answers.len(), 1);
+    let ask_busy_names = || (0..20).for_each(|index| ask(format!("busy{index}.service.consul")));
+    (0..5).for_each(|_| ask_busy_names());
+    (0..3000).map(Load::new_names()).for_each(ask);
+
+    let before = backend.queries();
+    ask_busy_names();
+    assert_eq!(backend.queries(), before);
+    let bytes = gateway.metric("dnsgate_cache_used_bytes", &[]);
+    assert!((100_000.0..=1_048_576.0).contains(&bytes), "{bytes} bytes stored");
+}

@@ -1,0 +1,11 @@
+//! What a client sees on the wire, over UDP and TCP.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod rejections;
+mod relay;
+mod reply_source;
+mod size;
+mod tcp;
+mod upstream;

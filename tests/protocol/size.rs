@@ -1,0 +1,85 @@
+//! An answer is whole, or it has TC.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use hickory_proto::rr::rdata::NULL;
+
+use crate::support::*;
+
+fn many_addresses(request: &Request) -> Message {
+    request.addresses(0, (0..100).map(|host| IpAddr::from(Ipv4Addr::new(10, 0, 0, host))))
+}
+
+fn query_offering(size: Option<u16>) -> Message {
+    let mut message = query("web.service.consul", RecordType::A);
+    match size {
+        Some(size) => _ = message.edns.as_mut().unwrap().set_max_payload(size),
+        None => message.edns = None,
+    }
+    message
+}
+
+#[test]
+fn a_query_without_opt_gets_no_opt_and_at_most_512_bytes() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
+        let reply = client.send(&query_offering(None));
+        assert_eq!((reply.answers.len(), reply.edns.is_some(), reply.truncation), (1, false, false), "{reply:?}");
+    }
+
+    backend.script(many_addresses);
+    let reply = gateway.udp().send(&query_offering(None));
+    assert!(reply.bytes.len() <= 512 && reply.truncation && reply.edns.is_none(), "{reply:?}");
+    let reply = gateway.tcp().send(&query_offering(None));
+    assert_eq!((reply.answers.len(), reply.edns.is_some(), reply.truncation), (100, false, false), "{reply:?}");
+}
+
+#[test]
+fn a_query_with_opt_gets_one_even_if_the_backend_sends_none() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    backend.script(|request| {
+        let mut reply = request.healthy();
+        reply.edns = None;
+        reply
+    });
+    for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
+        let reply = client.send(&query_offering(Some(1232)));
+        assert!(reply.edns.is_some() && reply.answers.len() == 1, "{reply:?}");
+    }
+}
+
+#[test]
+fn max_udp_size_caps_what_a_client_offers() {
+    for (setting, cap, whole) in [("", 1232, false), ("[server]\nmax_udp_size = 4096", 4096, true)] {
+        let (gateway, [backend]) = Gateway::with_backends(setting);
+        backend.script(many_addresses);
+        let reply = gateway.udp().send(&query_offering(Some(u16::MAX)));
+        assert!(reply.bytes.len() <= cap, "{reply:?}");
+        assert_eq!((reply.answers.len() == 100, reply.truncation), (whole, !whole), "{reply:?}");
+    }
+}
+
+#[test]
+fn a_backend_that_overshoots_the_offered_buffer_causes_no_servfail() {
+    const OPAQUE: RecordType = RecordType::Unknown(65_280);
+    fn padded(request: &Request, padding: usize) -> Message {
+        let rdata = NULL::with(vec![7; padding]);
+        request.answer([record(&request.name, 0, RData::Unknown { code: OPAQUE, rdata })])
+    }
+
+    let (gateway, [backend]) = Gateway::with_backends("");
+    let mut padding = 1;
+    backend.script(move |request| {
+        if request.transport == Transport::Udp {
+            let overhead = padded(request, 1).to_vec().unwrap().len() - 1;
+            padding = usize::from(request.message.max_payload()) + 10 - overhead;
+        }
+        padded(request, padding)
+    });
+
+    let reply = gateway.udp().ask("web.service.consul", OPAQUE);
+    assert!(reply.rcode() == ResponseCode::NoError && reply.truncation && reply.bytes.len() <= 1232, "{reply:?}");
+    let reply = gateway.tcp().ask("web.service.consul", OPAQUE);
+    assert_eq!((reply.rcode(), reply.answers.len(), reply.truncation), (ResponseCode::NoError, 1, false));
+    assert!(reply.bytes.len() > 1232);
+}

@@ -1,0 +1,8 @@
+//! Starting, reloading and stopping, without systemd.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod draining;
+mod reloading;
+mod starting;
