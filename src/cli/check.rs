@@ -1,10 +1,38 @@
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use crate::config::Source;
+use crate::{config::Source, control::health, encrypted::Credentials};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print the configuration in effect as TOML, with the defaults and variables applied
+    #[arg(long)]
+    print: bool,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no check command")
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let config = source.load()?;
+    health::prepare(&config)?;
+    Credentials::load(&config.encrypted)?;
+    for warning in config.warnings() {
+        writeln!(io::stderr(), "warning: {warning}")?;
+    }
+    let mut out = io::stdout().lock();
+    if args.print {
+        write!(out, "{}", toml_edit::ser::to_string_pretty(&config)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    match source.path() {
+        Some(path) => writeln!(out, "{} is valid", path.display())?,
+        None => writeln!(out, "the configuration is valid (there is no file, so defaults and variables apply)")?,
+    }
+    for zone in &config.zones {
+        let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();
+        let discovers = zone.consul.as_ref().is_some_and(|consul| consul.discover);
+        let more = if discovers { ", and the servers in Consul's catalog" } else { "" };
+        writeln!(out, "  zone {}: {}{more}", zone.name, backends.join(", "))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }

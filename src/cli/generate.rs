@@ -1,10 +1,48 @@
-use std::process::ExitCode;
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
 
+use anyhow::Context;
+use clap::{CommandFactory, Subcommand};
+use clap_complete::Shell;
+
+use super::Cli;
 use crate::config::Source;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    output: Output,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no generate command")
+#[derive(Debug, Subcommand)]
+enum Output {
+    /// Write a manual page for each command
+    Man {
+        /// The folder to write to, which is made if need be
+        folder: PathBuf,
+    },
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
+}
+
+pub async fn execute(_source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    match args.output {
+        Output::Man { folder } => fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .with_context(|| format!("cannot write manual pages to {}", folder.display()))?,
+        Output::Completions { shell } => {
+            // The generator panics when a write fails, as it does on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "dnsgate", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

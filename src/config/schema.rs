@@ -6,9 +6,9 @@ use std::{
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::ZoneConfig;
+use super::{ZoneConfig, kind::format_size};
 
 const PRIVATE_RANGES: &[&str] =
     &["127.0.0.0/8", "::1/128", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
@@ -19,6 +19,10 @@ pub const HEALTH_CHECK_RANGES: &[&str] = &["35.191.0.0/16", "130.211.0.0/22", "2
 
 fn networks(groups: &[&[&str]]) -> Vec<IpNet> {
     groups.concat().iter().map(|text| text.parse().expect("a valid network")).collect()
+}
+
+fn exact_size<S: Serializer>(size: &ByteSize, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&format_size(*size))
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,6 +68,7 @@ pub struct ServerConfig {
     pub drain: Duration,
     pub max_udp_size: u16,
     /// For each UDP listening socket. It holds the queries that arrive during a restart.
+    #[serde(serialize_with = "exact_size")]
     pub receive_buffer: ByteSize,
     /// Load balancer addresses whose absence is reported, besides `nftables.rewrite_source`.
     pub vips: Vec<IpAddr>,
@@ -134,6 +139,7 @@ pub struct CacheConfig {
     /// The TTL of a last good answer.
     #[serde(with = "humantime_serde")]
     pub stale_ttl: Duration,
+    #[serde(serialize_with = "exact_size")]
     pub size: ByteSize,
 }
 

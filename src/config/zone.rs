@@ -1,6 +1,6 @@
 use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::BackendSpec;
@@ -12,8 +12,7 @@ pub struct ZoneConfig {
     pub name: DomainName,
     pub backends: Vec<BackendSpec>,
     pub kind: ZoneKind,
-    /// One name or a list; each must resolve to an address. Empty means the kind's default probe.
-    #[serde(deserialize_with = "one_or_many")]
+    /// Each must resolve to an address. Empty means the kind's default probe.
     pub probe: Vec<DomainName>,
     #[serde(with = "humantime_serde")]
     pub deadline: Duration,
@@ -84,18 +83,4 @@ impl Default for ConsulConfig {
             tls_server_name: None,
         }
     }
-}
-
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<DomainName>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a name or a list of names")]
-    enum Names {
-        One(String),
-        Many(Vec<String>),
-    }
-    let names = match Names::deserialize(deserializer)? {
-        Names::One(name) => vec![name],
-        Names::Many(names) => names,
-    };
-    names.iter().map(|name| name.parse().map_err(serde::de::Error::custom)).collect()
 }

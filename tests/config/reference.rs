@@ -1,0 +1,97 @@
+//! The reference, the table of keys and the schema say the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use dnsgate::config::{Config, ConsulConfig, KEYS};
+use serde_json::Value;
+
+use crate::Setup;
+
+const REFERENCE: &str = include_str!("../../docs/configuration.md");
+const PACKAGED: &str = include_str!("../../packaging/dnsgate.toml");
+const PRIVATE_RANGES: &str = "private ranges";
+
+/// Every field of the schema by its dotted path, with its default.
+fn defaults() -> BTreeMap<String, Value> {
+    fn flatten(path: &str, value: Value, found: &mut BTreeMap<String, Value>) {
+        match value {
+            Value::Array(mut zones) if path == "zones" => flatten(path, zones.remove(0), found),
+            Value::Object(table) => {
+                for (key, value) in table {
+                    flatten(format!("{path}.{key}").trim_start_matches('.'), value, found);
+                }
+            }
+            value => drop(found.insert(path.into(), value)),
+        }
+    }
+    let mut config = Config::default();
+    config.zones[0].consul = Some(ConsulConfig::default());
+    let mut found = BTreeMap::new();
+    flatten("", serde_json::to_value(config).unwrap(), &mut found);
+    found
+}
+
+/// The reference's rows: the default and the range of each dotted key.
+fn documented() -> BTreeMap<String, (&'static str, &'static str)> {
+    let sections = REFERENCE.split("\n### `").skip(1);
+    let rows = sections.flat_map(|section| {
+        let table = section.split('`').next().unwrap().trim_matches(['[', ']']);
+        section.lines().filter(|line| line.starts_with("| `")).map(move |row| {
+            let cells: Vec<_> = row.split('|').map(str::trim).collect();
+            (format!("{table}.{}", cells[1].trim_matches('`')), (cells[2], cells[3]))
+        })
+    });
+    rows.collect()
+}
+
+fn code_spans(text: &str) -> impl Iterator<Item = &str> {
+    text.split('`').skip(1).step_by(2)
+}
+
+#[test]
+fn all_three_have_the_same_keys() {
+    let known: BTreeSet<_> = KEYS.iter().map(|(key, _)| key.to_string()).collect();
+    assert_eq!(known, defaults().into_keys().collect());
+    assert_eq!(known, documented().into_keys().collect());
+}
+
+#[test]
+fn the_documented_defaults_and_ranges_are_the_real_ones() {
+    let (defaults, documented) = (defaults(), documented());
+    let private = REFERENCE.split("\"Private ranges\"").nth(1).unwrap().split("\n\n").next().unwrap();
+    for (key, kind) in KEYS {
+        let (default, range) = documented[*key];
+        assert_eq!(range, kind.range().unwrap_or_default(), "{key}");
+        if let Some(more) = default.strip_prefix(PRIVATE_RANGES) {
+            assert_eq!(defaults[*key], code_spans(private).chain(code_spans(more)).collect::<Value>(), "{key}");
+        } else if default.starts_with('`') {
+            assert_eq!(defaults[*key], default.trim_matches('`').parse::<Value>().unwrap(), "{key}");
+        } else {
+            assert!(defaults[*key].is_null() || defaults[*key] == Value::Array(vec![]), "{key} has a default");
+        }
+    }
+}
+
+#[test]
+fn the_references_examples_are_valid() {
+    let block =
+        |language: &str| REFERENCE.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap();
+    let variables = block("sh").lines().map(|line| line.split_once('=').unwrap());
+    let config = variables.fold(Setup::new(block("toml")), |setup, (name, value)| setup.with(name, value)).effective();
+    assert_eq!(config["cache"]["size"].as_str(), Some("256MiB"));
+
+    let shown = block("console").replace("$ dnsgate check\n", "").replace("/etc/dnsgate/", "");
+    assert_eq!(Setup::new("[server]\nwokers = 4\n\n[[zones]]\n\ndeadline = 2").refused(&[]), shown);
+}
+
+#[test]
+fn the_packaged_file_is_valid_with_or_without_its_suggestions() {
+    assert_eq!(Setup::new(PACKAGED).effective()["nftables"]["enabled"].as_bool(), Some(true));
+
+    let uncommented =
+        PACKAGED.lines().map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+    let setup = Setup::new(uncommented.collect::<Vec<_>>().join("\n").replace("/etc/dnsgate/", ""));
+    std::fs::write(setup.folder.path().join("consul-token"), "0123\n").unwrap();
+    assert_eq!(setup.effective()["server"]["drain"].as_str(), Some("15s"));
+    assert_eq!(setup.check(&[]).stderr, "");
+}
