@@ -66,8 +66,8 @@ pub struct Backend {
     pub standing: Standing,
 }
 
-/// The probes' verdict on a backend, as far as it affects forwarding.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// The probes' verdict on a backend, as far as it affects forwarding. Better sorts first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Good,
@@ -84,5 +84,9 @@ pub enum Standing {
 impl Standing {
     pub fn is_usable(self) -> bool {
         matches!(self, Self::Good | Self::Stale)
+    }
+
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Wrong | Self::Silent)
     }
 }

@@ -1,5 +1,98 @@
-//! Reads and edits DNS messages in place.
+//! Reads and edits DNS messages in place. Only [`rebuild`] decodes and encodes records, and it is off the fast path.
 
+mod edns;
 mod name;
+mod query;
+pub mod rebuild;
+mod record;
+mod reply;
+mod respond;
 
+pub use edns::{ExtendedError, Subnet, Trail};
 pub use name::{labels, suffixes};
+pub use query::{Fault, Query, Question, QuestionBytes, Request};
+pub use reply::{Answer, OwnedAnswer, Shape, answers_question, mark_truncated, scan};
+pub use respond::{Edits, Summary, Ttl, write_answer, write_error};
+
+pub const HEADER_LEN: usize = 12;
+
+pub mod rtype {
+    pub const A: u16 = 1;
+    pub const NS: u16 = 2;
+    pub const CNAME: u16 = 5;
+    pub const SOA: u16 = 6;
+    pub const PTR: u16 = 12;
+    pub const MX: u16 = 15;
+    pub const TXT: u16 = 16;
+    pub const AAAA: u16 = 28;
+    pub const SRV: u16 = 33;
+    pub const OPT: u16 = 41;
+    pub const HTTPS: u16 = 65;
+    pub const IXFR: u16 = 251;
+    pub const AXFR: u16 = 252;
+    pub const ANY: u16 = 255;
+}
+
+pub mod rcode {
+    pub const NOERROR: u16 = 0;
+    pub const FORMERR: u16 = 1;
+    pub const SERVFAIL: u16 = 2;
+    pub const NXDOMAIN: u16 = 3;
+    pub const NOTIMP: u16 = 4;
+    pub const REFUSED: u16 = 5;
+    pub const YXDOMAIN: u16 = 6;
+    pub const BADVERS: u16 = 16;
+}
+
+/// Bits of the header's second word.
+mod flag {
+    pub const QR: u16 = 0x8000;
+    pub const OPCODE: u16 = 0x7800;
+    pub const AA: u16 = 0x0400;
+    pub const TC: u16 = 0x0200;
+    pub const RD: u16 = 0x0100;
+    pub const RA: u16 = 0x0080;
+    pub const AD: u16 = 0x0020;
+    pub const CD: u16 = 0x0010;
+    pub const RCODE: u16 = 0x000f;
+}
+
+const CLASS_IN: u16 = 1;
+
+#[derive(Debug, Clone, Copy)]
+struct Header {
+    id: u16,
+    flags: u16,
+    questions: u16,
+    /// Records in the answer, authority and additional sections.
+    counts: [u16; 3],
+}
+
+impl Header {
+    fn read(message: &[u8]) -> Option<Self> {
+        let (words, _) = message.first_chunk::<HEADER_LEN>()?.as_chunks();
+        let word = |index: usize| u16::from_be_bytes(words[index]);
+        Some(Self { id: word(0), flags: word(1), questions: word(2), counts: [word(3), word(4), word(5)] })
+    }
+
+    fn to_bytes(self) -> [u8; HEADER_LEN] {
+        let [answers, authorities, additionals] = self.counts;
+        let words = [self.id, self.flags, self.questions, answers, authorities, additionals];
+        let mut bytes = [0; HEADER_LEN];
+        bytes.copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
+        bytes
+    }
+}
+
+/// A message's id, if it is long enough to have one.
+pub fn message_id(message: &[u8]) -> Option<u16> {
+    read_u16(message, 0)
+}
+
+fn read_u16(bytes: &[u8], at: usize) -> Option<u16> {
+    bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
+}
+
+fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_be_bytes)
+}

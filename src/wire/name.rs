@@ -1,3 +1,9 @@
+use super::{HEADER_LEN, read_u16};
+
+const MAX_NAME_LEN: usize = 255;
+/// One for each label of the longest name. Without a cap, chains of pointers would cost quadratic time.
+const MAX_JUMPS: usize = 128;
+
 /// The labels of an uncompressed name, from the left.
 pub fn labels(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     suffixes(name).filter_map(|suffix| suffix.get(1..=usize::from(suffix[0]))).filter(|label| !label.is_empty())
@@ -9,4 +15,57 @@ pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
         (!rest.is_empty()).then_some(rest)
     }
     std::iter::successors(non_empty(name), |name| non_empty(name.get(1 + usize::from(name[0])..)?))
+}
+
+/// Follows the possibly compressed name at `start`, passing each label with its length byte to `visit`.
+/// Returns where the name ends in place, or `None` if it is malformed.
+pub(super) fn walk(message: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option<usize> {
+    let (mut at, mut segment_start) = (start, start);
+    let mut end = None;
+    let (mut length, mut jumps) = (0, 0);
+    loop {
+        let first = *message.get(at)?;
+        match first {
+            0..=63 => {
+                let label = message.get(at..=at + usize::from(first))?;
+                length += label.len();
+                if length > MAX_NAME_LEN {
+                    return None;
+                }
+                visit(label);
+                at += label.len();
+                if first == 0 {
+                    return Some(end.unwrap_or(at));
+                }
+            }
+            0xc0.. => {
+                let target = usize::from(read_u16(message, at)? & 0x3fff);
+                // Pointing only backwards rules out loops, and keeps every name valid when the tail is cut off.
+                jumps += 1;
+                if !(HEADER_LEN..segment_start).contains(&target) || jumps > MAX_JUMPS {
+                    return None;
+                }
+                end.get_or_insert(at + 2);
+                (at, segment_start) = (target, target);
+            }
+            _ => return None,
+        }
+    }
+}
+
+/// Where the name at `start` ends, after checking all of it.
+pub(super) fn check(message: &[u8], start: usize) -> Option<usize> {
+    walk(message, start, |_| {})
+}
+
+/// Where the name at `start` ends, without following its pointer.
+pub(super) fn skip(message: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        match *message.get(at)? {
+            0 => return Some(at + 1),
+            length @ 1..=63 => at += 1 + usize::from(length),
+            0xc0.. => return Some(at + 2),
+            _ => return None,
+        }
+    }
 }

@@ -1,0 +1,231 @@
+//! What the engine wants sent, and the one place where a query ends and is counted.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+    time::Instant,
+};
+
+use foldhash::HashMap;
+
+use super::{AttemptKey, Blame, Histogram, LinkKey, Outcome, QueryEvent, QueryLabels, Transport};
+use crate::{
+    policy::DomainName,
+    wire::{self, Answer, Edits, ExtendedError, Question, Request, Summary, Ttl, rcode, rtype},
+};
+
+/// The types that get a label of their own.
+const LABELLED_TYPES: [u16; 11] = {
+    use rtype::*;
+    [A, AAAA, SRV, PTR, TXT, CNAME, SOA, NS, MX, HTTPS, ANY]
+};
+/// A burst may grow a batch's buffer past this, but it does not stay so.
+const KEPT_CAPACITY: usize = 1 << 20;
+
+/// Who asked, and how the reply gets back.
+#[derive(Debug, Clone, Copy)]
+pub struct Client {
+    pub peer: SocketAddr,
+    /// The address that was asked.
+    pub local: IpAddr,
+    pub transport: Transport,
+    /// The caller's name for the socket or connection.
+    pub channel: u64,
+}
+
+/// Messages laid end to end in one reused buffer.
+#[derive(Debug)]
+pub struct Batch<T> {
+    pub bytes: Vec<u8>,
+    pub items: Vec<(T, Range<usize>)>,
+}
+
+impl<T> Default for Batch<T> {
+    fn default() -> Self {
+        Self { bytes: Vec::new(), items: Vec::new() }
+    }
+}
+
+impl<T> Batch<T> {
+    pub(super) fn push<R>(&mut self, to: T, write: impl FnOnce(&mut Vec<u8>) -> R) -> R {
+        let start = self.bytes.len();
+        let result = write(&mut self.bytes);
+        self.items.push((to, start..self.bytes.len()));
+        result
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&T, &[u8])> {
+        self.items.iter().map(|(to, range)| (to, &self.bytes[range.clone()]))
+    }
+
+    pub fn clear(&mut self) {
+        self.items.clear();
+        self.bytes.clear();
+        self.bytes.shrink_to(KEPT_CAPACITY);
+    }
+}
+
+/// A datagram's way upstream. The caller opens a link the first time it sees it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Upstream {
+    pub link: LinkKey,
+    pub address: SocketAddr,
+}
+
+/// A query to make over TCP. Its result goes to `Engine::handle_fetched`.
+#[derive(Debug)]
+pub struct Fetch {
+    pub attempt: AttemptKey,
+    pub address: SocketAddr,
+    pub query: Vec<u8>,
+    pub deadline: Instant,
+}
+
+/// A worker has stopped using a backend for a while.
+#[derive(Debug)]
+pub struct Notice {
+    pub backend: SocketAddr,
+    pub blame: Blame,
+}
+
+#[derive(Debug, Default)]
+pub struct Outbox {
+    /// One for each query that has ended. An empty one means that no reply is due.
+    pub replies: Batch<Client>,
+    pub datagrams: Batch<Upstream>,
+    pub fetches: Vec<Fetch>,
+    /// Links to close, after the datagrams have gone.
+    pub closed: Vec<LinkKey>,
+    pub notices: Vec<Notice>,
+    /// Filled only while `watched` is set.
+    pub events: Vec<QueryEvent>,
+    pub watched: bool,
+    pub(super) max_udp_size: u16,
+}
+
+/// A query, at the moment that it ends.
+#[derive(Clone, Copy)]
+pub(super) struct Ending<'a> {
+    pub client: &'a Client,
+    pub request: &'a Request,
+    pub question: &'a [u8],
+    pub arrived: Instant,
+    pub now: Instant,
+}
+
+/// How an answer is to be presented.
+#[derive(Clone, Copy)]
+pub(super) struct Serving {
+    pub outcome: Outcome,
+    pub ttl: Ttl,
+    pub order: Order,
+    pub subset: bool,
+    pub scoped: bool,
+    pub backend: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    Kept,
+    Rotated(usize),
+}
+
+/// The counts of one zone's queries, or of those that reached none.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub zone: Option<DomainName>,
+    queries: HashMap<QueryLabels, u64>,
+    pub latency: Histogram,
+    pub truncated: u64,
+}
+
+impl Tally {
+    pub fn queries(&self) -> BTreeMap<QueryLabels, u64> {
+        self.queries.iter().map(|(labels, count)| (*labels, *count)).collect()
+    }
+}
+
+impl Outbox {
+    pub(super) fn answer(&mut self, tally: &mut Tally, ending: Ending<'_>, answer: Answer<'_>, serving: Serving) {
+        let udp = ending.client.transport == Transport::Udp;
+        let stale = ExtendedError { code: ExtendedError::STALE_ANSWER, text: "" };
+        let edits = Edits {
+            limit: if udp { ending.request.udp_limit(self.max_udp_size) } else { u16::MAX.into() },
+            udp_size: self.max_udp_size,
+            ttl: serving.ttl,
+            rotation: match serving.order {
+                Order::Kept => 0,
+                Order::Rotated(places) => places,
+            },
+            subset: serving.subset && udp,
+            scoped: serving.scoped,
+            extended_error: (serving.outcome == Outcome::Stale).then_some(stale),
+        };
+        let write = |out: &mut _| wire::write_answer(out, ending.request, ending.question, answer, &edits);
+        let summary = self.replies.push(*ending.client, write);
+        self.count(tally, ending, serving.outcome, summary, serving.backend);
+    }
+
+    /// Ends a query with the error that belongs to `outcome`.
+    pub(super) fn fail(&mut self, tally: &mut Tally, ending: Ending<'_>, outcome: Outcome) {
+        use ExtendedError as Error;
+        let (rcode, code, text) = match outcome {
+            // These two may go to a forged address, so they carry no text to amplify.
+            Outcome::Denied => (rcode::REFUSED, Error::PROHIBITED, ""),
+            Outcome::RateLimited => (rcode::REFUSED, Error::OTHER, ""),
+            Outcome::NoZone => (rcode::REFUSED, Error::NOT_AUTHORITATIVE, ""),
+            Outcome::Timeout => (rcode::SERVFAIL, Error::NO_REACHABLE_AUTHORITY, "no backend answered in time"),
+            Outcome::Outage => (rcode::SERVFAIL, Error::NO_REACHABLE_AUTHORITY, "every backend is down"),
+            Outcome::Shed => (rcode::SERVFAIL, Error::OTHER, "too many queries are waiting"),
+            Outcome::Loop => (rcode::SERVFAIL, Error::OTHER, "forwarding loop"),
+            _ => (rcode::SERVFAIL, Error::NETWORK_ERROR, "no backend could answer"),
+        };
+        self.error(tally, ending, outcome, rcode, Some(Error { code, text }));
+    }
+
+    pub(super) fn error(
+        &mut self,
+        tally: &mut Tally,
+        ending: Ending<'_>,
+        outcome: Outcome,
+        rcode: u16,
+        reason: Option<ExtendedError>,
+    ) {
+        let udp_size = self.max_udp_size;
+        let write = |out: &mut _| wire::write_error(out, ending.request, ending.question, rcode, udp_size, reason);
+        let summary = self.replies.push(*ending.client, write);
+        self.count(tally, ending, outcome, summary, None);
+    }
+
+    pub(super) fn ignore(&mut self, tally: &mut Tally, client: &Client) {
+        self.replies.push(*client, |_| {});
+        let labels = QueryLabels { transport: client.transport, qtype: 0, rcode: 0, outcome: Outcome::Ignored };
+        *tally.queries.entry(labels).or_default() += 1;
+    }
+
+    fn count(&mut self, tally: &mut Tally, ending: Ending<'_>, outcome: Outcome, sent: Summary, backend: Option<SocketAddr>) {
+        let (name, qtype) = Question::split(ending.question);
+        let Client { peer, transport, .. } = *ending.client;
+        let labelled = if LABELLED_TYPES.contains(&qtype) { qtype } else { 0 };
+        *tally.queries.entry(QueryLabels { transport, qtype: labelled, rcode: sent.rcode, outcome }).or_default() += 1;
+        let latency = ending.now - ending.arrived;
+        tally.latency.record(latency);
+        tally.truncated += u64::from(sent.truncated);
+        if self.watched {
+            let Summary { rcode, answers, truncated } = sent;
+            let (name, zone) = (name.to_vec(), tally.zone.clone());
+            self.events.push(QueryEvent { client: peer, transport, name, qtype, zone, outcome, rcode, answers, truncated, backend, latency });
+        }
+    }
+
+    /// Forgets everything that has been carried out.
+    pub fn clear(&mut self) {
+        self.replies.clear();
+        self.datagrams.clear();
+        self.fetches.clear();
+        self.closed.clear();
+        self.notices.clear();
+        self.events.clear();
+    }
+}

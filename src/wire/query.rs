@@ -1,0 +1,184 @@
+//! A client's query, and the question that goes upstream for it.
+
+use smallvec::SmallVec;
+
+use super::{
+    CLASS_IN, HEADER_LEN, Header, Subnet, Trail,
+    edns::{self, DNSSEC_OK},
+    flag, name, read_u16,
+    record::Record,
+    rtype,
+};
+
+/// A question section: name, type and class. All but unusually long names fit without an allocation.
+pub type QuestionBytes = SmallVec<[u8; 96]>;
+
+/// What must be remembered of a query, besides its question, to reply to it.
+#[derive(Debug, Clone, Copy)]
+pub struct Request {
+    pub(super) id: u16,
+    pub(super) flags: u16,
+    /// `None` without EDNS.
+    pub(super) udp_size: Option<u16>,
+    pub(super) dnssec_ok: bool,
+    pub subnet: Option<Subnet>,
+}
+
+impl Request {
+    /// The largest UDP reply that this client may be sent.
+    pub fn udp_limit(&self, ours: u16) -> usize {
+        usize::from(self.udp_size.unwrap_or(0).min(ours).max(512))
+    }
+}
+
+/// Why a query cannot be forwarded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Malformed,
+    Opcode,
+    EdnsVersion,
+    /// A zone transfer, or a class other than IN.
+    Unserved,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Query<'a> {
+    pub request: Request,
+    /// As the client spelled it. Empty if it could not be read, and then there is a fault.
+    pub question: &'a [u8],
+    pub trail: &'a [u8],
+    pub fault: Option<Fault>,
+}
+
+impl<'a> Query<'a> {
+    /// `None` if the packet deserves no reply at all.
+    pub fn parse(packet: &'a [u8]) -> Option<Self> {
+        let header = Header::read(packet).filter(|header| header.flags & flag::QR == 0)?;
+        let request = Request { id: header.id, flags: header.flags, udp_size: None, dnssec_ok: false, subnet: None };
+        let mut query = Self { request, question: &[], trail: &[], fault: None };
+        if query.read_sections(packet, header).is_none() {
+            query.fault = Some(Fault::Malformed);
+        }
+        if header.flags & flag::OPCODE != 0 {
+            query.fault = Some(Fault::Opcode);
+        }
+        Some(query)
+    }
+
+    fn read_sections(&mut self, packet: &'a [u8], header: Header) -> Option<()> {
+        if header.questions != 1 {
+            return None;
+        }
+        // No pointer can pass this check, because there is nothing before the question to point at.
+        let name_end = name::check(packet, HEADER_LEN)?;
+        let mut at = name_end + 4;
+        self.question = packet.get(HEADER_LEN..at)?;
+        if matches!(read_u16(packet, name_end)?, rtype::AXFR | rtype::IXFR) || read_u16(packet, at - 2)? != CLASS_IN {
+            self.fault = Some(Fault::Unserved);
+        }
+        for (section, count) in header.counts.into_iter().enumerate() {
+            for _ in 0..count {
+                let record = Record::at(packet, at)?;
+                name::check(packet, at)?;
+                if record.rtype == rtype::OPT {
+                    if section != 2 || packet[at] != 0 || self.request.udp_size.is_some() {
+                        return None;
+                    }
+                    self.read_opt(record, &packet[record.data..record.end])?;
+                }
+                at = record.end;
+            }
+        }
+        Some(())
+    }
+
+    fn read_opt(&mut self, opt: Record, options: &'a [u8]) -> Option<()> {
+        self.request.udp_size = Some(opt.class);
+        self.request.dnssec_ok = opt.ttl & DNSSEC_OK != 0;
+        let [_, version, ..] = opt.ttl.to_be_bytes();
+        if version != 0 {
+            self.fault = Some(Fault::EdnsVersion);
+            return Some(());
+        }
+        edns::read_options(options, |code, data| {
+            match code {
+                edns::SUBNET => self.request.subnet = Some(Subnet::parse(data)?),
+                edns::TRAIL => self.trail = data,
+                _ => {}
+            }
+            Some(())
+        })
+    }
+}
+
+/// Everything in a query that could change its answer. Queries with equal questions can share one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Question {
+    bytes: QuestionBytes,
+    /// The RD and CD header bits, and the DO bit, none of which overlap.
+    bits: u16,
+    pub subnet: Option<Subnet>,
+}
+
+impl Question {
+    /// The question of a query that has no fault, in lower case and without a subnet.
+    pub fn of(query: &Query<'_>) -> Self {
+        let dnssec_ok = if query.request.dnssec_ok { DNSSEC_OK as u16 } else { 0 };
+        Self::lowered(SmallVec::from_slice(query.question), query.request.flags & (flag::RD | flag::CD) | dnssec_ok)
+    }
+
+    /// An ordinary recursive question for a name in wire form.
+    pub fn new(name: &[u8], qtype: u16) -> Self {
+        let mut bytes = SmallVec::from_slice(name);
+        bytes.extend_from_slice([qtype.to_be_bytes(), CLASS_IN.to_be_bytes()].as_flattened());
+        Self::lowered(bytes, flag::RD)
+    }
+
+    /// The same question about another name, without a subnet.
+    pub fn about(&self, name: &[u8]) -> Self {
+        Self { bits: self.bits, ..Self::new(name, self.qtype()) }
+    }
+
+    fn lowered(mut bytes: QuestionBytes, bits: u16) -> Self {
+        let name_len = bytes.len().saturating_sub(4);
+        // Length bytes are below 64, so they are never letters.
+        bytes[..name_len].make_ascii_lowercase();
+        Self { bytes, bits, subnet: None }
+    }
+
+    /// Splits a question section into its name and type.
+    pub fn split(question: &[u8]) -> (&[u8], u16) {
+        let (name, fields) = question.split_at(question.len().saturating_sub(4));
+        (name, read_u16(fields, 0).unwrap_or(0))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn name(&self) -> &[u8] {
+        Self::split(&self.bytes).0
+    }
+
+    pub fn qtype(&self) -> u16 {
+        Self::split(&self.bytes).1
+    }
+
+    /// Tells apart questions that differ only in their flags.
+    pub fn bits(&self) -> u16 {
+        self.bits
+    }
+
+    /// Appends the upstream query. AD is always asked for, and cleared again for clients that did not ask.
+    pub fn write(&self, out: &mut Vec<u8>, id: u16, udp_size: u16, trail: &Trail) {
+        let flags = self.bits & (flag::RD | flag::CD) | flag::AD;
+        out.extend_from_slice(&Header { id, flags, questions: 1, counts: [0, 0, 1] }.to_bytes());
+        out.extend_from_slice(&self.bytes);
+        edns::write_opt(out, udp_size, u32::from(self.bits) & DNSSEC_OK, |out| {
+            if let Some(subnet) = &self.subnet {
+                subnet.write(out, false);
+            }
+            trail.write(out);
+        });
+    }
+}

@@ -1,0 +1,55 @@
+use super::{CLASS_IN, name, read_u16, read_u32, rtype};
+
+/// Where one resource record lies in a message.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Record {
+    pub start: usize,
+    pub rtype: u16,
+    pub class: u16,
+    pub ttl: u32,
+    /// Where the record's data begins.
+    pub data: usize,
+    pub end: usize,
+}
+
+impl Record {
+    /// Finds the bounds of the record at `start`.
+    pub fn at(message: &[u8], start: usize) -> Option<Self> {
+        let fields = name::skip(message, start)?;
+        let data = fields + 10;
+        let end = data + usize::from(read_u16(message, fields + 8)?);
+        let (rtype, class) = (read_u16(message, fields)?, read_u16(message, fields + 2)?);
+        let ttl = read_u32(message, fields + 4)?;
+        (end <= message.len()).then_some(Self { start, rtype, class, ttl, data, end })
+    }
+
+    /// Like [`Record::at`], but also checks the owner, and the data of the types that clients depend on.
+    pub fn checked(message: &[u8], start: usize) -> Option<Self> {
+        let record = Self::at(message, start)?;
+        let message = &message[..record.end];
+        name::check(message, start)?;
+        let data_end = match record.rtype {
+            rtype::A if record.class == CLASS_IN => record.data + 4,
+            rtype::AAAA if record.class == CLASS_IN => record.data + 16,
+            rtype::NS | rtype::CNAME | rtype::PTR => name::check(message, record.data)?,
+            rtype::MX => name::check(message, record.data + 2)?,
+            rtype::SRV => name::check(message, record.data + 6)?,
+            rtype::SOA => name::check(message, name::check(message, record.data)?)? + 20,
+            _ => record.end,
+        };
+        (data_end == record.end).then_some(record)
+    }
+
+    pub fn owner_end(&self) -> usize {
+        self.data - 10
+    }
+
+    pub fn ttl_offset(&self) -> usize {
+        self.data - 6
+    }
+
+    /// RFC 2181 section 8 reads a TTL with its top bit set as zero.
+    pub fn lifetime(&self) -> u32 {
+        if self.ttl >> 31 == 0 { self.ttl } else { 0 }
+    }
+}

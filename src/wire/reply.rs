@@ -1,0 +1,235 @@
+//! A backend's reply: whether it can be trusted to parse, and where its parts are.
+
+use super::{
+    HEADER_LEN, Header, Question, edns, flag, name, rcode, read_u16, read_u32, rebuild, record::Record, rtype,
+};
+
+/// What one pass over a reply learned. It stands in for the header, which is rewritten for each client.
+#[derive(Debug, Clone, Copy)]
+pub struct Shape {
+    pub(super) flags: u16,
+    /// With the extended bits.
+    pub rcode: u16,
+    /// Records in each section, leaving out the OPT.
+    pub(super) counts: [u16; 3],
+    /// The message's length, leaving out the OPT.
+    pub(super) len: u16,
+    /// For how many seconds it may be reused: its lowest TTL, or RFC 2308's rule for a negative answer.
+    pub ttl: u32,
+    pub(super) addresses: AddressRun,
+    /// Where the target is, if the answer section ends in a CNAME.
+    final_cname: Option<u16>,
+    /// Some owner is spelled out rather than compressed, so it may need the client's letter case.
+    pub(super) spelled_owner: bool,
+    pub(super) extended_error: Option<u16>,
+    /// An OPT has records after it, so it cannot simply be cut off.
+    opt_inside: bool,
+}
+
+/// The first run of address records that differ only in TTL and data, and so can be reordered in place.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct AddressRun {
+    pub first_data: u16,
+    pub count: u16,
+    pub stride: u16,
+    pub data_len: u16,
+}
+
+impl AddressRun {
+    fn extend(&mut self, message: &[u8], record: &Record) {
+        let stride = record.end - record.start;
+        if self.count == 0 {
+            let data_len = (record.end - record.data) as u16;
+            *self = Self { first_data: record.data as u16, count: 1, stride: stride as u16, data_len };
+        } else if stride == usize::from(self.stride)
+            && record.data == usize::from(self.first_data) + usize::from(self.count) * stride
+            && message[record.start - stride..].starts_with(&message[record.start..record.ttl_offset()])
+        {
+            self.count += 1;
+        }
+    }
+}
+
+impl Shape {
+    pub fn answer_count(&self) -> u16 {
+        self.counts[0]
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        self.flags & flag::TC != 0
+    }
+
+    pub fn set_truncated(&mut self) {
+        self.flags |= flag::TC;
+    }
+
+    /// Whether the backend reported an error instead of saying anything about the name.
+    pub fn is_error(&self) -> bool {
+        !matches!(self.rcode, rcode::NOERROR | rcode::NXDOMAIN | rcode::YXDOMAIN)
+    }
+}
+
+/// A reply that walks cleanly, without its OPT record.
+#[derive(Debug, Clone, Copy)]
+pub struct Answer<'a> {
+    pub(super) bytes: &'a [u8],
+    pub shape: Shape,
+}
+
+impl<'a> Answer<'a> {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether its question section is this question's, whatever the letter case.
+    pub fn is_for(&self, question: &Question) -> bool {
+        has_question(self.bytes, question)
+    }
+
+    /// The name that the answer section's last record points to, if that is a CNAME.
+    pub fn dangling_target(&self) -> Option<Vec<u8>> {
+        let mut target = Vec::new();
+        name::walk(self.bytes, self.shape.final_cname?.into(), |label| target.extend_from_slice(label))?;
+        Some(target)
+    }
+
+    /// A complete message, with a header that agrees with the contents.
+    pub fn to_message(&self) -> Vec<u8> {
+        let flags = self.shape.flags & !flag::RCODE | self.shape.rcode & flag::RCODE;
+        let header = Header { id: 0, flags, questions: 1, counts: self.shape.counts };
+        [&header.to_bytes(), &self.bytes[HEADER_LEN..]].concat()
+    }
+
+    pub fn to_owned(&self) -> OwnedAnswer {
+        OwnedAnswer { bytes: self.bytes.to_vec(), shape: self.shape }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct OwnedAnswer {
+    bytes: Vec<u8>,
+    shape: Shape,
+}
+
+impl OwnedAnswer {
+    pub fn view(&self) -> Answer<'_> {
+        Answer { bytes: &self.bytes, shape: self.shape }
+    }
+
+    /// Takes on another answer, in the same allocation if that is large enough.
+    pub fn assign(&mut self, answer: Answer<'_>) {
+        self.bytes.clear();
+        self.bytes.reserve_exact(answer.bytes.len());
+        self.bytes.extend_from_slice(answer.bytes);
+        self.shape = answer.shape;
+    }
+
+    pub fn allocated(&self) -> usize {
+        self.bytes.capacity()
+    }
+}
+
+/// Whether `message` is a reply to exactly this question.
+pub fn answers_question(message: &[u8], question: &Question) -> bool {
+    Header::read(message).is_some_and(|header| header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1)
+        && has_question(message, question)
+}
+
+fn has_question(message: &[u8], question: &Question) -> bool {
+    let ours = question.bytes();
+    let name_len = question.name().len();
+    message.get(HEADER_LEN..HEADER_LEN + ours.len()).is_some_and(|theirs| {
+        theirs == ours
+            || theirs[..name_len].eq_ignore_ascii_case(&ours[..name_len]) && theirs[name_len..] == ours[name_len..]
+    })
+}
+
+/// Sets TC on a datagram that the receive buffer cut short.
+pub fn mark_truncated(message: &mut [u8]) {
+    if let Some(byte) = message.get_mut(2) {
+        *byte |= flag::TC.to_be_bytes()[0];
+    }
+}
+
+/// Checks every record of a reply. `scratch` holds the rare reply that has to be rebuilt.
+pub fn scan<'a>(message: &'a [u8], scratch: &'a mut Option<OwnedAnswer>) -> Option<Answer<'a>> {
+    let answer = scan_in_place(message)?;
+    if answer.shape.opt_inside {
+        let mut rebuilt = rebuild::without_opt(message)?;
+        rebuilt.shape.rcode = answer.shape.rcode;
+        return Some(scratch.insert(rebuilt).view());
+    }
+    Some(answer)
+}
+
+pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
+    let header = Header::read(message).filter(|header| header.questions == 1 && message.len() <= 0xffff)?;
+    let mut at = name::check(message, HEADER_LEN)? + 4;
+    message.get(..at)?;
+    let mut shape = Shape {
+        flags: header.flags,
+        rcode: header.flags & flag::RCODE,
+        counts: [0; 3],
+        len: at as u16,
+        ttl: u32::MAX,
+        addresses: AddressRun::default(),
+        final_cname: None,
+        spelled_owner: false,
+        extended_error: None,
+        opt_inside: false,
+    };
+    let (mut seen_opt, mut seen_soa) = (false, false);
+    'sections: for (section, count) in header.counts.into_iter().enumerate() {
+        for _ in 0..count {
+            let record = match Record::checked(message, at) {
+                Some(record) => record,
+                // A truncated reply may stop anywhere.
+                None if shape.is_truncated() => break 'sections,
+                None => return None,
+            };
+            at = record.end;
+            if record.rtype == rtype::OPT {
+                if section != 2 || std::mem::replace(&mut seen_opt, true) {
+                    return None;
+                }
+                shape.note_opt(message, &record)?;
+                continue;
+            }
+            shape.opt_inside |= seen_opt;
+            shape.note_record(message, &record, section);
+            if section == 1 && record.rtype == rtype::SOA {
+                seen_soa = true;
+                shape.ttl = shape.ttl.min(read_u32(message, record.end - 4)?);
+            }
+        }
+    }
+    if !seen_soa && (shape.answer_count() == 0 || shape.rcode != rcode::NOERROR) {
+        shape.ttl = 0;
+    }
+    Some(Answer { bytes: &message[..shape.len.into()], shape })
+}
+
+impl Shape {
+    fn note_opt(&mut self, message: &[u8], opt: &Record) -> Option<()> {
+        self.rcode |= u16::from(opt.ttl.to_be_bytes()[0]) << 4;
+        edns::read_options(&message[opt.data..opt.end], |code, data| {
+            if code == edns::EXTENDED_ERROR {
+                self.extended_error = self.extended_error.or(read_u16(data, 0));
+            }
+            Some(())
+        })
+    }
+
+    fn note_record(&mut self, message: &[u8], record: &Record, section: usize) {
+        self.counts[section] += 1;
+        self.len = record.end as u16;
+        self.ttl = self.ttl.min(record.lifetime());
+        self.spelled_owner |= message[record.owner_end() - 1] == 0 && message[record.start] < 0xc0;
+        if section == 0 {
+            self.final_cname = (record.rtype == rtype::CNAME).then_some(record.data as u16);
+            if matches!(record.rtype, rtype::A | rtype::AAAA) {
+                self.addresses.extend(message, record);
+            }
+        }
+    }
+}
