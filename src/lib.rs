@@ -9,6 +9,7 @@ pub mod cli;
 pub mod config;
 pub mod consul;
 pub mod control;
+pub mod daemon;
 pub mod demo;
 pub mod doctor;
 pub mod encrypted;

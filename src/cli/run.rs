@@ -1,10 +1,33 @@
-use std::process::ExitCode;
+use std::{net::SocketAddr, process::ExitCode};
 
-use crate::config::Source;
+use crate::{
+    config::{BackendSpec, Source},
+    daemon::{self, Daemon},
+};
+
+/// `EX_CONFIG`, on which the unit does not restart the service, since that could not help.
+const BAD_CONFIGURATION: u8 = 78;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Answer on this address instead of server.listen; may be repeated
+    #[arg(long, value_name = "ADDRESS:PORT", value_delimiter = ',')]
+    listen: Vec<SocketAddr>,
+    /// Forward to this address or host name instead of the zone's backends; may be repeated
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    backend: Vec<BackendSpec>,
+}
 
-pub async fn execute(_source: Source, _args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no run command")
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let source = Source { listen: args.listen, backends: args.backend, ..source };
+    let config = match source.load() {
+        Ok(config) => config,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            return Ok(ExitCode::from(BAD_CONFIGURATION));
+        }
+    };
+    daemon::init_logging(&config.log);
+    Daemon::start(config, Some(source)).await?.run().await?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -2,5 +2,11 @@
 
 mod gateway;
 pub mod health;
+pub mod listening;
+pub mod logging;
+pub mod readiness;
+pub mod reload;
+pub mod snapshot;
+mod socket;
 
 pub use gateway::{Gateway, Lifecycle, Readiness, Reload, ReloadRequest};

@@ -13,7 +13,7 @@ use super::{
     flight::{FlightKey, Response},
     link::LINKS_PER_BACKEND,
 };
-use crate::wire::Question;
+use crate::wire::{HEADER_LEN, Question, answers_question};
 
 slotmap::new_key_type! { pub struct AttemptKey; }
 
@@ -47,6 +47,11 @@ pub(super) enum Via {
 }
 
 impl Engine {
+    /// Whether a flight still waits for this attempt.
+    pub fn is_wanted(&self, attempt: AttemptKey) -> bool {
+        self.attempts.get(attempt).is_some_and(|attempt| matches!(attempt.owner, Owner::Flight(_)))
+    }
+
     /// UDP on a random link, unless the answer is known not to fit.
     pub(super) fn usual_way(&mut self, flight: FlightKey) -> Via {
         if self.flights[flight].subject.large { Via::Tcp } else { Via::Udp(self.rng.random_range(..LINKS_PER_BACKEND)) }
@@ -120,7 +125,6 @@ impl Engine {
 
     /// Whether `reply` repeats the question that the attempt asked.
     pub(super) fn is_reply_to(&self, attempt: &Attempt, reply: &[u8]) -> bool {
-        use crate::wire::{HEADER_LEN, answers_question};
         match attempt.owner {
             Owner::Flight(flight) => answers_question(reply, &self.flights[flight].subject.question),
             Owner::Nobody { question_hash, question_len } => {

@@ -46,6 +46,7 @@ impl Engine {
     fn settle_with_losers(&mut self, key: FlightKey, answer: Answer<'_>, win: Win, now: Instant) {
         let Some(winner) = self.backends.get_mut(win.backend) else { return self.abandon_attempts(key) };
         winner.counters.wins += 1;
+        winner.counters.recent_wins += 1;
         let standing = winner.standing;
         let refuted = answer.shape.rcode == rcode::NOERROR && answer.shape.answer_count() > 0;
         // An NXDOMAIN that nobody confirmed may itself be the fault.

@@ -23,7 +23,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    pub fn record(&mut self, latency: Duration) {
+    pub(super) fn record(&mut self, latency: Duration) {
         let micros = latency.as_micros() as u64;
         self.buckets[LATENCY_BOUNDS_MICROS.partition_point(|&bound| bound < micros)] += 1;
         self.sum_micros += micros;
@@ -93,6 +93,8 @@ counters!(BackendCounters {
     answers,
     /// Flights that ended with this backend's answer: its share of the traffic.
     wins,
+    /// Gauge: the same, halved every few seconds.
+    recent_wins,
     /// Error rcodes, closed ports and failed TCP fetches.
     errors,
     /// Attempts never answered.

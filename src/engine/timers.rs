@@ -78,6 +78,7 @@ impl Engine {
             self.time_out_attempt(attempt);
         }
         if self.timers.sweep.is_some_and(|at| at <= now) {
+            self.backends.values_mut().for_each(|backend| backend.counters.recent_wins /= 2);
             self.links.sweep(now, &mut self.outbox.closed);
             self.timers.sweep = (!self.links.is_empty()).then(|| now + SWEEP_INTERVAL);
         }

@@ -23,16 +23,18 @@ pub struct Policy {
     pub rate_limit: Option<RateLimit>,
 }
 
-/// Caps for each worker.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub max_udp_size: u16,
-    /// Distinct questions in flight, for each zone.
+    /// Distinct questions in flight, for each zone and worker.
     pub flights: usize,
-    /// Clients waiting for a flight, for each zone.
+    /// Clients waiting for a flight, for each zone and worker.
     pub waiters: usize,
-    /// Unanswered attempts, for each backend.
+    /// Unanswered attempts, for each backend and worker.
     pub backend_attempts: usize,
+    /// Over all workers.
+    pub tcp_connections: usize,
+    pub tcp_connections_per_client: usize,
     pub tcp_idle_timeout: Duration,
     pub tcp_frame_timeout: Duration,
 }

@@ -1,3 +1,4 @@
 //! The only `unsafe` code: system calls that no crate wraps as we need them.
 
+pub mod systemd;
 pub mod udp;

@@ -1,5 +1,5 @@
 use std::{
-    net::SocketAddr,
+    net::{SocketAddr, TcpStream},
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering},
@@ -7,14 +7,24 @@ use std::{
     time::Duration,
 };
 
+use socket2::Socket;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine::{QueryEvent, Stats, StoredAnswer, Transport};
+use super::gate::Seat;
+use crate::{
+    engine::{QueryEvent, Stats, StoredAnswer, Transport},
+    policy::Policy,
+};
 
 /// A worker that takes longer than this to reply to a command counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-pub enum Command {
+pub(super) enum Command {
+    Policy(Arc<Policy>),
+    Listen(Arc<Socket>),
+    Unlisten(Arc<Socket>),
+    Serve(TcpStream, SocketAddr, Seat),
+    Finish(oneshot::Sender<()>),
     Stats(oneshot::Sender<Stats>),
     Resolve { query: Vec<u8>, client: SocketAddr, transport: Transport, reply: oneshot::Sender<Vec<u8>> },
     Stored { name: Vec<u8>, qtype: u16, reply: oneshot::Sender<Option<StoredAnswer>> },
@@ -22,7 +32,7 @@ pub enum Command {
 }
 
 /// A worker's end of a [`Subscription`].
-pub struct Tap {
+pub(super) struct Tap {
     pub events: mpsc::Sender<QueryEvent>,
     pub dropped: Arc<AtomicU64>,
 }
@@ -42,6 +52,35 @@ pub struct Handle {
 }
 
 impl Handle {
+    pub(super) fn new(workers: Vec<mpsc::Sender<Command>>) -> Self {
+        Self { workers: workers.into(), turn: Arc::default() }
+    }
+
+    pub async fn set_policy(&self, policy: Arc<Policy>) {
+        self.broadcast(|| Command::Policy(policy.clone())).await;
+    }
+
+    /// Deals out the UDP sockets of one address. With more sockets than workers, some take several.
+    pub async fn listen(&self, sockets: &[Arc<Socket>]) {
+        for (socket, worker) in sockets.iter().zip(self.workers.iter().cycle()) {
+            tell(worker, Command::Listen(socket.clone())).await;
+        }
+    }
+
+    /// Closes a UDP socket, once what is queued on it has been answered.
+    pub async fn unlisten(&self, socket: &Arc<Socket>) {
+        self.broadcast(|| Command::Unlisten(socket.clone())).await;
+    }
+
+    pub(super) async fn serve(&self, stream: TcpStream, client: SocketAddr, seat: Seat) {
+        tell(self.next(), Command::Serve(stream, client, seat)).await;
+    }
+
+    /// Stops reading queries, and returns when all those already read have been answered.
+    pub async fn finish(&self) {
+        futures_util::future::join_all(self.workers.iter().map(|worker| ask(worker, Command::Finish))).await;
+    }
+
     pub fn count(&self) -> usize {
         self.workers.len()
     }
@@ -76,14 +115,18 @@ impl Handle {
 
     async fn broadcast(&self, command: impl Fn() -> Command) {
         for worker in self.workers.iter() {
-            // Only a worker that has finished refuses, and it needs no more commands.
-            let _ = worker.send(command()).await;
+            tell(worker, command()).await;
         }
     }
 
     fn next(&self) -> &mpsc::Sender<Command> {
         &self.workers[self.turn.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
     }
+}
+
+async fn tell(worker: &mpsc::Sender<Command>, command: Command) {
+    // Only a worker that has died refuses, and that ends the process.
+    let _ = worker.send(command).await;
 }
 
 async fn ask<T>(worker: &mpsc::Sender<Command>, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {

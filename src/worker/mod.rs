@@ -1,5 +1,55 @@
 //! One thread a core, moving bytes for its engine.
 
+mod fetch;
+mod gate;
 mod handle;
+mod listeners;
+mod state;
+mod stream;
+mod turn;
+mod uplinks;
 
-pub use handle::{Command, Handle, Subscription, Tap};
+use std::{io, sync::Arc, thread, time::Instant};
+
+pub use gate::Gate;
+use handle::Command;
+pub use handle::{Handle, Subscription};
+use rand::rngs::StdRng;
+use tokio::{runtime, sync::mpsc};
+
+use crate::{
+    engine::{Engine, Shared},
+    policy::Policy,
+};
+
+/// Commands that may wait for a worker before their senders do.
+const COMMAND_QUEUE: usize = 1024;
+
+/// Starts the workers. They end when the last [`Handle`] is dropped.
+pub fn spawn(count: usize, policy: Arc<Policy>) -> io::Result<Handle> {
+    let mut rng: StdRng = rand::make_rng();
+    let shared = Shared::new(&policy, Instant::now(), &mut rng);
+    let mut senders = Vec::new();
+    for index in 0..count {
+        let engine = Engine::new(policy.clone(), shared.clone(), &mut rng);
+        let (sender, commands) = mpsc::channel(COMMAND_QUEUE);
+        thread::Builder::new().name(format!("worker-{index}")).spawn(move || work(engine, commands))?;
+        senders.push(sender);
+    }
+    Ok(Handle::new(senders))
+}
+
+fn work(engine: Engine, commands: mpsc::Receiver<Command>) {
+    // The kernel would go on giving a dead worker's socket its share of the queries.
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
+        runtime.block_on(turn::run(engine, commands));
+        io::Result::Ok(())
+    }));
+    match result {
+        Ok(Ok(())) => return,
+        Ok(Err(error)) => tracing::error!("a worker cannot start: {error}"),
+        Err(_) => tracing::error!("a worker has died"),
+    }
+    std::process::exit(1);
+}

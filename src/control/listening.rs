@@ -1,0 +1,260 @@
+//! The set of listening sockets: inherited from the last process, changed by a reload, and made to follow the
+//! host's addresses where systemd-resolved rules out a wildcard.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::{IpAddr, SocketAddr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
+
+use socket2::Socket;
+use tokio::task::JoinHandle;
+use tracing::{info, warn};
+
+use super::socket::{Endpoint, inode, size_receive_buffer};
+use crate::{
+    config::ServerConfig,
+    host::{LocalAddresses, RESOLVED_STUBS, sockets::Protocol},
+    sys::systemd,
+    worker::{Gate, Handle},
+};
+
+/// systemd closes its copy of a socket a moment after it is told to, and only then is the port free.
+const RELEASE_WAIT: Duration = Duration::from_millis(20);
+const RELEASE_TRIES: u32 = 100;
+
+type Sockets = Vec<Arc<Socket>>;
+
+struct Serving {
+    sockets: Sockets,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+/// Sockets that are bound but not yet served. Dropping it changes nothing.
+pub struct Change {
+    wanted: BTreeSet<Endpoint>,
+    added: BTreeMap<Endpoint, Sockets>,
+    receive_buffer: usize,
+}
+
+pub struct Listening {
+    workers: Handle,
+    gate: Gate,
+    serving: BTreeMap<Endpoint, Serving>,
+    inherited: BTreeMap<Endpoint, Sockets>,
+    /// Wildcards that are served address by address instead.
+    split: BTreeSet<Endpoint>,
+    /// What was chosen for each configured address with port 0.
+    chosen_ports: BTreeMap<SocketAddr, SocketAddr>,
+    /// What has been logged and need not be again.
+    reported: BTreeSet<String>,
+    releasing: bool,
+}
+
+impl Listening {
+    pub fn new(workers: Handle, gate: Gate) -> Self {
+        let mut inherited = BTreeMap::<_, Sockets>::new();
+        for socket in systemd::inherited_sockets() {
+            if let Some(endpoint) = Endpoint::of(&socket).filter(|_| socket.set_nonblocking(true).is_ok()) {
+                inherited.entry(endpoint).or_default().push(Arc::new(socket));
+            }
+        }
+        let (serving, split, chosen_ports, reported) = Default::default();
+        Self { workers, gate, serving, inherited, split, chosen_ports, reported, releasing: false }
+    }
+
+    /// The addresses on which UDP is served.
+    pub fn dns_addresses(&self) -> Vec<SocketAddr> {
+        self.serving.keys().filter(|endpoint| endpoint.protocol == Protocol::Udp).map(|endpoint| endpoint.address).collect()
+    }
+
+    /// Frees the inherited TCP ports that neither DNS nor `others` will use, since new listeners may overlap them.
+    pub fn release_unwanted(&mut self, server: &ServerConfig, local: &LocalAddresses, others: &[SocketAddr]) {
+        let wanted = self.endpoints(server, local);
+        let unwanted = self.inherited.extract_if(.., |endpoint, _| {
+            endpoint.protocol == Protocol::Tcp && !wanted.contains_key(endpoint) && !others.contains(&endpoint.address)
+        });
+        for socket in unwanted.flat_map(|(_, sockets)| sockets) {
+            systemd::unstore(&store_name(&socket));
+            self.releasing = true;
+        }
+    }
+
+    /// A TCP listener for something other than plain DNS. `key` is the setting that names it.
+    pub async fn other_listener(&mut self, address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
+        let endpoint = Endpoint { protocol: Protocol::Tcp, address };
+        if let Some(socket) = self.inherited.remove(&endpoint).and_then(|mut sockets| sockets.pop()) {
+            return Ok(socket.try_clone()?.into());
+        }
+        let socket = self.bind(endpoint).await.map_err(|error| endpoint.explain(&error, key))?;
+        systemd::store(&socket, &store_name(&socket));
+        Ok(socket.into())
+    }
+
+    /// Binds what `server` needs and is not yet bound.
+    pub async fn prepare(&mut self, server: &ServerConfig, local: &LocalAddresses) -> anyhow::Result<Change> {
+        let receive_buffer = server.receive_buffer.as_u64().try_into().unwrap_or(usize::MAX);
+        let mut change = Change { wanted: BTreeSet::new(), added: BTreeMap::new(), receive_buffer };
+        // TCP first: it has no SO_REUSEPORT, so a second gateway fails there before it can take any UDP query.
+        for (endpoint, essential) in self.endpoints(server, local).into_iter().rev() {
+            if !self.serving.contains_key(&endpoint) {
+                match self.open(endpoint).await {
+                    Ok(sockets) => drop(change.added.insert(endpoint, sockets)),
+                    Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && endpoint.address.ip().is_unspecified() => {
+                        self.report(format!("not listening on {}: this host has no IPv6", endpoint.address));
+                        continue;
+                    }
+                    Err(error) if essential => return Err(endpoint.explain(&error, "server.listen")),
+                    Err(error) => {
+                        self.report(endpoint.explain(&error, "server.listen").to_string());
+                        continue;
+                    }
+                }
+            }
+            change.wanted.insert(endpoint);
+        }
+        anyhow::ensure!(!change.wanted.is_empty(), "no address in server.listen can be used on this host");
+        Ok(change)
+    }
+
+    pub async fn commit(&mut self, change: Change) {
+        for (endpoint, sockets) in change.added {
+            self.inherited.remove(&endpoint);
+            self.serve(endpoint, sockets).await;
+            if endpoint.protocol == Protocol::Udp {
+                info!("listening on {}", endpoint.address);
+            }
+        }
+        // Served for a moment, so that what queued on them during the restart is still answered.
+        for (endpoint, sockets) in std::mem::take(&mut self.inherited) {
+            self.serve(endpoint, sockets).await;
+        }
+        let removed: Vec<_> = self.serving.extract_if(.., |endpoint, _| !change.wanted.contains(endpoint)).collect();
+        for (endpoint, Serving { sockets, acceptor }) in removed {
+            info!("no longer listening on {} ({})", endpoint.address, endpoint.protocol.name());
+            acceptor.inspect(JoinHandle::abort);
+            for socket in &sockets {
+                systemd::unstore(&store_name(socket));
+                self.workers.unlisten(socket).await;
+            }
+        }
+        self.size_buffers(change.receive_buffer);
+        self.releasing = false;
+    }
+
+    /// New TCP clients stay in the backlog from now on, for the next process if there is one.
+    pub fn stop_accepting(&self) {
+        self.serving.values().filter_map(|serving| serving.acceptor.as_ref()).for_each(JoinHandle::abort);
+    }
+
+    /// Each endpoint that `server` comes to, and whether failing to bind it is an error.
+    fn endpoints(&mut self, server: &ServerConfig, local: &LocalAddresses) -> BTreeMap<Endpoint, bool> {
+        let mut endpoints = BTreeMap::new();
+        for &configured in &server.listen {
+            let address = self.with_port(configured);
+            if !address.ip().is_unspecified() && !local.contains(address.ip()) {
+                self.report(format!("{} is not an address of this host yet; it will answer once it is", address.ip()));
+            }
+            for protocol in Protocol::ALL {
+                let endpoint = Endpoint { protocol, address };
+                if self.must_split(endpoint) {
+                    let hosts = local.hosts().filter(|&ip| ip.is_ipv4() && !is_resolved_stub(ip));
+                    let each = hosts.map(|ip| (Endpoint { protocol, address: (ip, address.port()).into() }, ip.is_loopback()));
+                    endpoints.extend(each);
+                } else {
+                    endpoints.insert(endpoint, true);
+                }
+            }
+        }
+        endpoints
+    }
+
+    fn with_port(&mut self, address: SocketAddr) -> SocketAddr {
+        if address.port() != 0 {
+            return address;
+        }
+        let free = || TcpListener::bind(address).and_then(|listener| listener.local_addr()).unwrap_or(address);
+        *self.chosen_ports.entry(address).or_insert_with(free)
+    }
+
+    /// Whether systemd-resolved keeps this wildcard from being bound. TCP cannot share a port with it; UDP usually can.
+    fn must_split(&mut self, endpoint: Endpoint) -> bool {
+        let bound = self.serving.contains_key(&endpoint) || self.inherited.contains_key(&endpoint);
+        if !bound
+            && !self.split.contains(&endpoint)
+            && is_beside_resolved(endpoint)
+            && (endpoint.protocol == Protocol::Tcp || endpoint.bind(true).is_err())
+        {
+            let (port, protocol) = (endpoint.address.port(), endpoint.protocol.name());
+            info!("systemd-resolved holds part of port {port}, so {protocol} is served on every other local address");
+            self.split.insert(endpoint);
+        }
+        self.split.contains(&endpoint)
+    }
+
+    async fn open(&self, endpoint: Endpoint) -> io::Result<Sockets> {
+        let mut sockets = self.inherited.get(&endpoint).cloned().unwrap_or_default();
+        let count = if endpoint.protocol == Protocol::Udp { self.workers.count() } else { 1 };
+        while sockets.len() < count {
+            sockets.push(Arc::new(self.bind(endpoint).await?));
+        }
+        Ok(sockets)
+    }
+
+    async fn bind(&self, endpoint: Endpoint) -> io::Result<Socket> {
+        let mut tries = if self.releasing { RELEASE_TRIES } else { 0 };
+        loop {
+            match endpoint.bind(false).or_else(|error| if is_beside_resolved(endpoint) { endpoint.bind(true) } else { Err(error) }) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries > 0 => tries -= 1,
+                result => return result,
+            }
+            tokio::time::sleep(RELEASE_WAIT).await;
+        }
+    }
+
+    async fn serve(&mut self, endpoint: Endpoint, sockets: Sockets) {
+        // systemd ignores a socket that it already has.
+        sockets.iter().for_each(|socket| systemd::store(socket, &store_name(socket)));
+        let mut acceptor = None;
+        match endpoint.protocol {
+            Protocol::Udp => self.workers.listen(&sockets).await,
+            Protocol::Tcp => match sockets[0].try_clone().and_then(|socket| tokio::net::TcpListener::from_std(socket.into())) {
+                Ok(listener) => acceptor = Some(tokio::spawn(self.gate.clone().accept(listener, self.workers.clone()))),
+                Err(error) => warn!("cannot accept TCP clients on {}: {error}", endpoint.address),
+            },
+        }
+        self.serving.insert(endpoint, Serving { sockets, acceptor });
+    }
+
+    fn size_buffers(&mut self, bytes: usize) {
+        let udp = self.serving.iter().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
+        let granted = udp.flat_map(|(_, serving)| &serving.sockets).map(|socket| size_receive_buffer(socket, bytes)).min();
+        if let Some(granted) = granted.filter(|&granted| granted < bytes) {
+            self.report(format!(
+                "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \
+                 run `sysctl -w net.core.rmem_max={bytes}`"
+            ));
+        }
+    }
+
+    fn report(&mut self, message: String) {
+        if !self.reported.contains(&message) {
+            warn!("{message}");
+            self.reported.insert(message);
+        }
+    }
+}
+
+fn store_name(socket: &Socket) -> String {
+    format!("socket-{}", inode(socket))
+}
+
+fn is_resolved_stub(ip: IpAddr) -> bool {
+    RESOLVED_STUBS.iter().any(|&stub| ip == stub)
+}
+
+fn is_beside_resolved(endpoint: Endpoint) -> bool {
+    endpoint.address.ip().is_unspecified() && endpoint.rivals().iter().any(|rival| is_resolved_stub(rival.address.ip()))
+}

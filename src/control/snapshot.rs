@@ -1,0 +1,53 @@
+//! Turns the configuration and the probes' verdicts into the workers' policy.
+
+use super::health::ZoneReport;
+use crate::{
+    config::{Config, ZoneConfig},
+    policy::{AccessList, Backend, CachePolicy, Limits, Policy, RateLimit, Zone},
+};
+
+/// `reports` are those of `config`'s zones, in the same order.
+pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
+    let Config { server, limits, cache, rate_limit, .. } = config;
+    Policy {
+        allow: AccessList::new(&server.allow),
+        cloud: AccessList::new(&server.cloud_ranges),
+        zones: config.zones.iter().zip(reports).map(|(config, report)| zone(config, report)).collect(),
+        limits: Limits {
+            max_udp_size: server.max_udp_size,
+            flights: limits.flights,
+            waiters: limits.waiters,
+            backend_attempts: limits.backend_attempts,
+            tcp_connections: limits.tcp_connections,
+            tcp_connections_per_client: limits.tcp_connections_per_client,
+            tcp_idle_timeout: limits.tcp_idle_timeout,
+            tcp_frame_timeout: limits.tcp_frame_timeout,
+        },
+        cache: cache.enabled.then(|| CachePolicy {
+            bytes: cache.size.as_u64(),
+            max_stale: cache.max_stale,
+            stale_ttl: cache.stale_ttl.as_secs().try_into().unwrap_or(u32::MAX),
+        }),
+        rate_limit: (rate_limit.queries_per_second > 0).then(|| RateLimit {
+            queries_per_second: rate_limit.queries_per_second,
+            burst: rate_limit.burst.unwrap_or(rate_limit.queries_per_second),
+            exempt: AccessList::new(&rate_limit.exempt),
+        }),
+    }
+}
+
+fn zone(config: &ZoneConfig, report: &ZoneReport) -> Zone {
+    let backends = report.backends.iter().map(|backend| Backend { address: backend.address, standing: backend.standing });
+    Zone {
+        name: config.name.clone(),
+        kind: config.kind,
+        backends: backends.collect(),
+        deadline: config.deadline,
+        min_ttl: config.min_ttl,
+        strategy: config.strategy,
+        fanout: config.fanout,
+        confirm_nxdomain: config.confirm_nxdomain,
+        oversize: config.oversize,
+        client_subnet: config.client_subnet,
+    }
+}

@@ -1,0 +1,356 @@
+//! Wires the parts together, and orders start, reload and stop.
+
+use std::{
+    net::{SocketAddr, TcpListener},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use sd_notify::NotifyState;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{self, Instant},
+};
+use tracing::{error, info, warn};
+
+pub use crate::control::logging::init as init_logging;
+use crate::{
+    admin,
+    config::{AdminConfig, Config, Source},
+    control::{
+        Gateway, Lifecycle, Reload, ReloadRequest,
+        health::{self, Monitor, ZoneReport},
+        listening::Listening,
+        readiness, reload, snapshot,
+    },
+    encrypted::{self, Credentials},
+    firewall::Keeper,
+    host::{self, LocalAddresses, VipStatus},
+    sys::systemd,
+    worker::{self, Gate, Handle},
+};
+
+/// How long a start waits for the first verdicts, so that a restart shows the load balancer no dip.
+const FIRST_VERDICT_WAIT: Duration = Duration::from_secs(1);
+/// How long a reload's new backends count as usable while they are resolved and probed.
+const RELOAD_GRACE: Duration = Duration::from_secs(3);
+/// Longer than any zone's deadline.
+const FINISH_LIMIT: Duration = Duration::from_secs(32);
+
+struct Signals {
+    reload: Signal,
+    stop: Signal,
+    interrupt: Signal,
+    restart: Signal,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exit {
+    Stop,
+    /// Another process takes over the sockets and the table.
+    Restart,
+}
+
+pub struct Daemon {
+    source: Option<Source>,
+    gateway: Gateway,
+    config: watch::Sender<Arc<Config>>,
+    lifecycle: watch::Sender<Lifecycle>,
+    reloads: mpsc::Receiver<ReloadRequest>,
+    signals: Signals,
+    monitor: Monitor,
+    addresses: watch::Receiver<LocalAddresses>,
+    listening: Listening,
+    gate: Gate,
+    keeper: Keeper,
+    encrypted: Option<encrypted::Listeners>,
+    admin_address: SocketAddr,
+    tasks: JoinSet<()>,
+    grace_ends: Option<Instant>,
+    drain_ends: Option<Instant>,
+}
+
+impl Daemon {
+    /// Binds, starts answering, and tells systemd. `source` is what a reload reads.
+    pub async fn start(config: Config, source: Option<Source>) -> anyhow::Result<Self> {
+        let signals = Signals {
+            reload: signal(SignalKind::hangup())?,
+            stop: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            restart: signal(SignalKind::user_defined2())?,
+        };
+        // The usual soft limit of 1,024 is below the connection caps. If it stays, accepting says so.
+        let _ = rlimit::increase_nofile_limit(u64::MAX);
+        let credentials = Credentials::load(&config.encrypted)?;
+        let monitor = Monitor::start(health::prepare(&config)?);
+        let mut zones = monitor.reports();
+        let policy = Arc::new(snapshot::policy(&config, &zones.borrow()));
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = worker::spawn(config.server.workers.unwrap_or_else(cores), policy.clone()).context("cannot start the workers")?;
+        let gate = Gate::new(policy);
+
+        let addresses = host::watch_addresses();
+        let local = addresses.borrow().clone();
+        let mut listening = Listening::new(workers.clone(), gate.clone());
+        let (tls, https) = (&config.encrypted.tls_listen, &config.encrypted.https_listen);
+        listening.release_unwanted(&config.server, &local, &[&[config.admin.listen][..], tls, https].concat());
+        let change = listening.prepare(&config.server, &local).await?;
+        let defaults = AdminConfig::default();
+        let http = listening.other_listener(config.admin.listen, "admin.listen").await;
+        let http = optional_if(config.admin.listen == defaults.listen, http)?;
+        let control = admin::socket::Server::bind(&config.admin.socket);
+        let control = optional_if(config.admin.socket == defaults.socket, control)?;
+        let tls = bind_all(&mut listening, tls, "encrypted.tls_listen").await?;
+        let https = bind_all(&mut listening, https, "encrypted.https_listen").await?;
+        let encrypted = credentials.map(|credentials| encrypted::Listeners::start(&config, credentials, tls, https, workers.clone()));
+        let encrypted = encrypted.transpose()?;
+        listening.commit(change).await;
+
+        let decided = |zones: &Arc<Vec<ZoneReport>>| {
+            readiness::assess(&config, zones, false, false).ready || !zones.iter().any(readiness::is_undecided)
+        };
+        let _ = time::timeout(FIRST_VERDICT_WAIT, zones.wait_for(decided)).await;
+        // Only now, because the table takes the traffic away from a bypass or an old redirect.
+        let keeper = Keeper::start(&config).await;
+
+        let lifecycle = watch::Sender::new(Lifecycle {
+            started: SystemTime::now(),
+            readiness: readiness::assess(&config, &[], false, false),
+            vips: Vec::new(),
+            last_reload: None,
+            reloads_succeeded: 0,
+            reloads_failed: 0,
+        });
+        let admin_address = http.as_ref().map_or(Ok(config.admin.listen), TcpListener::local_addr)?;
+        let config = watch::Sender::new(Arc::new(config));
+        let (requests, reloads) = mpsc::channel(8);
+        let gateway = Gateway {
+            workers,
+            config: config.subscribe(),
+            zones,
+            table: keeper.status(),
+            lifecycle: lifecycle.subscribe(),
+            reloads: requests,
+        };
+        let mut daemon = Self {
+            source,
+            gateway,
+            config,
+            lifecycle,
+            reloads,
+            signals,
+            monitor,
+            addresses,
+            listening,
+            gate,
+            keeper,
+            encrypted,
+            admin_address,
+            tasks: JoinSet::new(),
+            grace_ends: None,
+            drain_ends: None,
+        };
+        daemon.publish().await;
+        daemon.check_vips();
+        daemon.serve_admin(http, control);
+        info!("dnsgate {} is answering, with {} workers", env!("CARGO_PKG_VERSION"), daemon.gateway.workers.count());
+        systemd::notify(&[NotifyState::Ready]);
+        Ok(daemon)
+    }
+
+    pub fn gateway(&self) -> Gateway {
+        self.gateway.clone()
+    }
+
+    pub fn dns_addresses(&self) -> Vec<SocketAddr> {
+        self.listening.dns_addresses()
+    }
+
+    pub fn admin_address(&self) -> SocketAddr {
+        self.admin_address
+    }
+
+    fn serve_admin(&mut self, http: Option<TcpListener>, control: Option<admin::socket::Server>) {
+        if let Some(listener) = http {
+            self.tasks.spawn(admin::http::serve(listener, self.gateway()));
+        }
+        if let Some(server) = control {
+            self.tasks.spawn(server.serve(self.gateway()));
+        }
+        if let Some(limit) = sd_notify::watchdog_enabled() {
+            self.tasks.spawn(feed_watchdog(limit / 4, self.gateway.workers.clone()));
+        }
+    }
+
+    /// Serves until a signal says to stop.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let exit = loop {
+            tokio::select! {
+                Ok(()) = self.gateway.zones.changed() => self.publish().await,
+                Ok(()) = self.addresses.changed() => self.follow_addresses().await,
+                Some(request) = self.reloads.recv() => drop(request.send(self.reload().await)),
+                _ = self.signals.reload.recv() => drop(self.reload().await),
+                () = until(self.grace_ends) => {
+                    self.grace_ends = None;
+                    self.publish().await;
+                }
+                _ = self.signals.stop.recv() => self.begin_drain().await,
+                () = until(self.drain_ends) => break Exit::Stop,
+                _ = self.signals.interrupt.recv() => break Exit::Stop,
+                _ = self.signals.restart.recv() => break Exit::Restart,
+            }
+        };
+        self.finish(exit).await;
+        Ok(())
+    }
+
+    /// Gives the workers a new snapshot, and the load balancer a new verdict.
+    async fn publish(&mut self) {
+        let (config, zones) = (self.config.borrow().clone(), self.gateway.zones.borrow_and_update().clone());
+        let policy = Arc::new(snapshot::policy(&config, &zones));
+        self.gate.set_policy(policy.clone());
+        self.gateway.workers.set_policy(policy).await;
+
+        let readiness = readiness::assess(&config, &zones, self.drain_ends.is_some(), self.grace_ends.is_some());
+        let status = format!("{}: {}", if readiness.ready { "ready" } else { "not ready" }, readiness.reason);
+        systemd::notify(&[NotifyState::Status(&status)]);
+        match (self.lifecycle.borrow().readiness.ready, readiness.ready) {
+            (false, true) => info!("{status}"),
+            (true, false) if !readiness.draining => warn!("{status}"),
+            _ => {}
+        }
+        self.lifecycle.send_modify(|lifecycle| lifecycle.readiness = readiness);
+    }
+
+    async fn follow_addresses(&mut self) {
+        let (config, local) = (self.config.borrow().clone(), self.addresses.borrow_and_update().clone());
+        match self.listening.prepare(&config.server, &local).await {
+            Ok(change) => self.listening.commit(change).await,
+            Err(error) => warn!("{error:#}"),
+        }
+        self.check_vips();
+    }
+
+    fn check_vips(&mut self) {
+        let (config, local) = (self.config.borrow(), self.addresses.borrow());
+        let mut addresses: Vec<_> = config.server.vips.iter().copied().chain(config.nftables.rewrite_source).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        let vips: Vec<_> = addresses.into_iter().map(|address| VipStatus { address, present: local.contains(address) }).collect();
+        for VipStatus { address, present } in vips.iter().filter(|vip| !self.lifecycle.borrow().vips.contains(vip)) {
+            if *present {
+                info!("VIP {address} has its local route");
+            } else {
+                warn!(
+                    "VIP {address} has no local route, so queries sent to it are lost; restart the guest agent, \
+                     or run `ip route add local {address} dev lo`"
+                );
+            }
+        }
+        self.lifecycle.send_modify(|lifecycle| lifecycle.vips = vips);
+    }
+
+    async fn reload(&mut self) -> Result<(), String> {
+        if self.drain_ends.is_some() {
+            return Err("the gateway is stopping".into());
+        }
+        let states: Vec<_> = [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect();
+        systemd::notify(&states);
+        let result = self.try_reload().await.map_err(|error| format!("{error:#}"));
+        match &result {
+            Ok(()) => info!("reloaded the configuration"),
+            Err(error) => error!("reload failed, and nothing changed: {error}"),
+        }
+        self.lifecycle.send_modify(|lifecycle| {
+            lifecycle.last_reload = Some(Reload { at: SystemTime::now(), error: result.clone().err() });
+            *if result.is_ok() { &mut lifecycle.reloads_succeeded } else { &mut lifecycle.reloads_failed } += 1;
+        });
+        systemd::notify(&[NotifyState::Ready]);
+        result
+    }
+
+    async fn try_reload(&mut self) -> anyhow::Result<()> {
+        let config = self.source.as_ref().context("this gateway has no configuration to read again")?.load()?;
+        reload::check_applicable(&self.config.borrow(), &config)?;
+        let plan = health::prepare(&config)?;
+        let credentials = Credentials::load(&config.encrypted)?;
+        let local = self.addresses.borrow().clone();
+        let change = self.listening.prepare(&config.server, &local).await?;
+
+        // Nothing below can fail.
+        let config = Arc::new(config);
+        self.monitor.apply(plan);
+        self.config.send_replace(config.clone());
+        if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
+            listeners.apply(&config, credentials);
+        }
+        self.grace_ends = self.lifecycle.borrow().readiness.ready.then(|| Instant::now() + RELOAD_GRACE);
+        self.publish().await;
+        self.listening.commit(change).await;
+        self.check_vips();
+        self.keeper.apply(&config).await;
+        Ok(())
+    }
+
+    async fn begin_drain(&mut self) {
+        if self.drain_ends.is_some() {
+            return;
+        }
+        let drain = self.config.borrow().server.drain;
+        info!("draining: unready, but answering for {}", humantime::format_duration(drain));
+        let allowance = (drain + FINISH_LIMIT).as_micros().try_into().unwrap_or(u32::MAX);
+        systemd::notify(&[NotifyState::Stopping, NotifyState::ExtendTimeoutUsec(allowance)]);
+        self.drain_ends = Some(Instant::now() + drain);
+        self.publish().await;
+    }
+
+    async fn finish(mut self, exit: Exit) {
+        drop(self.reloads);
+        // First, so that whatever the table was overriding takes the traffic while this process can still answer.
+        self.keeper.stop(exit == Exit::Stop).await;
+        self.listening.stop_accepting();
+        if time::timeout(FINISH_LIMIT, self.gateway.workers.finish()).await.is_err() {
+            warn!("a worker did not finish its queries");
+        }
+        self.tasks.shutdown().await;
+        info!("{}", if exit == Exit::Stop { "stopped" } else { "stopped for a restart" });
+    }
+}
+
+/// DNS matters more than a default that nobody asked for, such as a socket under `/run` without root.
+fn optional_if<T>(is_default: bool, result: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+    match result {
+        Err(error) if is_default => {
+            warn!("{error:#}; going on without it");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+async fn bind_all(listening: &mut Listening, addresses: &[SocketAddr], key: &str) -> anyhow::Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    for &address in addresses {
+        listeners.push(listening.other_listener(address, key).await?);
+    }
+    Ok(listeners)
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => time::sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
+}
+
+async fn feed_watchdog(interval: Duration, workers: Handle) {
+    loop {
+        if workers.stats().await.is_some() {
+            systemd::notify(&[NotifyState::Watchdog]);
+        }
+        time::sleep(interval).await;
+    }
+}

@@ -1,0 +1,99 @@
+//! Queries to backends over pooled TCP, one at a time on a connection, because Consul answers them in order.
+
+use std::{
+    cell::RefCell,
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::Semaphore,
+};
+
+use super::state::SharedState;
+use crate::engine::Fetch;
+
+/// For each backend and worker.
+const MAX_CONNECTIONS: usize = 32;
+/// Consul closes a connection after 128 queries, or 8 s without one.
+const MAX_USES: u32 = 100;
+const MAX_IDLE: Duration = Duration::from_secs(4);
+
+struct Connection {
+    stream: TcpStream,
+    uses: u32,
+    last_used: Instant,
+}
+
+struct Pool {
+    idle: RefCell<Vec<Connection>>,
+    permits: Semaphore,
+}
+
+#[derive(Default)]
+pub(super) struct Pools(HashMap<SocketAddr, Rc<Pool>>);
+
+impl Pools {
+    pub fn start(&mut self, fetch: Fetch, state: SharedState) {
+        let new = || Rc::new(Pool { idle: RefCell::default(), permits: Semaphore::new(MAX_CONNECTIONS) });
+        let pool = self.0.entry(fetch.address).or_insert_with(new).clone();
+        tokio::task::spawn_local(async move {
+            let result = tokio::time::timeout_at(fetch.deadline.into(), pool.fetch(&fetch, &state)).await;
+            // At the deadline the engine ends the attempt itself.
+            if let Ok(reply) = result {
+                let mut state = state.borrow_mut();
+                state.engine.handle_fetched(fetch.attempt, reply.ok().as_deref(), Instant::now());
+                state.wake();
+            }
+        });
+    }
+
+    /// Closes idle connections, and says when to call again.
+    pub fn close_idle(&mut self, now: Instant) -> Option<Instant> {
+        self.0.retain(|_, pool| {
+            pool.idle.borrow_mut().retain(|connection| now < connection.last_used + MAX_IDLE);
+            Rc::strong_count(pool) > 1 || !pool.idle.borrow().is_empty()
+        });
+        (!self.0.is_empty()).then(|| now + MAX_IDLE)
+    }
+}
+
+impl Pool {
+    async fn fetch(&self, fetch: &Fetch, state: &SharedState) -> io::Result<Vec<u8>> {
+        let _permit = self.permits.acquire().await.map_err(io::Error::other)?;
+        if !state.borrow().engine.is_wanted(fetch.attempt) {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        // The backend may have closed a pooled connection at any time, which is no fault of its own.
+        let pooled = self.idle.borrow_mut().pop().filter(|connection| connection.last_used.elapsed() < MAX_IDLE);
+        if let Some(connection) = pooled
+            && let Ok(reply) = self.exchange(connection, &fetch.query).await
+        {
+            return Ok(reply);
+        }
+        let stream = TcpStream::connect(fetch.address).await?;
+        stream.set_nodelay(true)?;
+        self.exchange(Connection { stream, uses: 0, last_used: Instant::now() }, &fetch.query).await
+    }
+
+    async fn exchange(&self, mut connection: Connection, query: &[u8]) -> io::Result<Vec<u8>> {
+        let stream = &mut connection.stream;
+        stream.write_all(&[&(query.len() as u16).to_be_bytes(), query].concat()).await?;
+        let mut reply = vec![0; stream.read_u16().await?.into()];
+        stream.read_exact(&mut reply).await?;
+        if reply.get(..2) != query.get(..2) {
+            return Err(io::Error::other("the reply has another id"));
+        }
+        connection.uses += 1;
+        connection.last_used = Instant::now();
+        if connection.uses < MAX_USES {
+            self.idle.borrow_mut().push(connection);
+        }
+        Ok(reply)
+    }
+}

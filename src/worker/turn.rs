@@ -1,0 +1,209 @@
+//! A worker's loop. Each turn reads a batch from every socket that has one, runs the timers, and sends.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::atomic::Ordering::Relaxed,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use tokio::{
+    net::TcpStream,
+    sync::{mpsc, oneshot},
+    task::{self, coop},
+    time::{self, Sleep},
+};
+
+use super::{
+    fetch::Pools,
+    handle::{Command, Tap},
+    listeners::Listeners,
+    state::{Recipient, SharedState, State},
+    stream,
+    uplinks::Uplinks,
+};
+use crate::engine::{Blame, Engine, Notice, Outbox};
+
+const COMMANDS_PER_TURN: usize = 64;
+/// The same blame on the same backend is logged no more often than this.
+const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
+
+struct Worker {
+    state: SharedState,
+    commands: mpsc::Receiver<Command>,
+    listeners: Listeners,
+    uplinks: Uplinks,
+    pools: Pools,
+    timer: Pin<Box<Sleep>>,
+    /// When `timer` will fire, if it is running.
+    timer_at: Option<Instant>,
+    /// When to close what is no longer needed.
+    tidy_at: Option<Instant>,
+    taps: Vec<Tap>,
+    noticed: HashMap<(std::net::SocketAddr, Blame), Instant>,
+    finished: Option<oneshot::Sender<()>>,
+}
+
+/// What ends a run of turns.
+enum Pause {
+    /// More is waiting, but the runtime gets to poll its sockets and run the connection tasks first.
+    Yield,
+    Exit,
+}
+
+pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<Command>) {
+    let mut worker = Worker {
+        state: State::new(engine),
+        commands,
+        listeners: Listeners::default(),
+        uplinks: Uplinks::default(),
+        pools: Pools::default(),
+        timer: Box::pin(time::sleep(Duration::ZERO)),
+        timer_at: None,
+        tidy_at: None,
+        taps: Vec::new(),
+        noticed: HashMap::default(),
+        finished: None,
+    };
+    // A turn bounds its own work, and tokio's budget would starve the sockets that are polled last.
+    while let Pause::Yield = coop::unconstrained(poll_fn(|cx| worker.turn(cx))).await {
+        task::yield_now().await;
+    }
+}
+
+impl Worker {
+    fn turn(&mut self, cx: &mut Context<'_>) -> Poll<Pause> {
+        let now = Instant::now();
+        let mut more = true;
+        for _ in 0..COMMANDS_PER_TURN {
+            match self.commands.poll_recv(cx) {
+                Poll::Ready(Some(command)) => self.obey(command, now),
+                Poll::Ready(None) => return Poll::Ready(Pause::Exit),
+                Poll::Pending => {
+                    more = false;
+                    break;
+                }
+            }
+        }
+
+        let shared = self.state.clone();
+        let state = &mut *shared.borrow_mut();
+        state.waker.clone_from(cx.waker());
+        // Queries first, so that they can still join the flights whose replies are waiting.
+        more |= self.listeners.read(cx, &mut state.engine, now);
+        more |= self.uplinks.read(cx, &mut state.engine, now);
+        if state.engine.next_timeout().is_some_and(|at| at <= now) {
+            self.uplinks.catch_up(&mut state.engine, now);
+            state.engine.handle_timeout(now);
+        }
+        more |= self.carry_out(state, now);
+
+        if self.tidy_at.is_some_and(|at| at <= now) {
+            let closing = self.listeners.close_finished(state.engine.is_idle(), now);
+            self.tidy_at = closing.into_iter().chain(self.pools.close_idle(now)).min();
+        }
+        if let Some(finished) = self.finished.take_if(|_| state.engine.is_idle() && state.recipients.is_empty()) {
+            let _ = finished.send(());
+        }
+        more |= self.set_timer(cx, state.engine.next_timeout().into_iter().chain(self.tidy_at).min());
+        if more { Poll::Ready(Pause::Yield) } else { Poll::Pending }
+    }
+
+    /// Empties the outbox. True if there is a new socket to poll.
+    fn carry_out(&mut self, state: &mut State, now: Instant) -> bool {
+        let opened = self.uplinks.send(&mut state.engine, now);
+        self.listeners.send(&state.engine.outbox.replies, &mut state.counters);
+        state.post_replies();
+        let outbox = &mut state.engine.outbox;
+        for fetch in outbox.fetches.drain(..) {
+            self.pools.start(fetch, self.state.clone());
+            self.tidy_at.get_or_insert(now);
+        }
+        for notice in outbox.notices.drain(..) {
+            self.log(notice, now);
+        }
+        if outbox.watched {
+            self.feed_taps(outbox);
+        }
+        outbox.clear();
+        opened
+    }
+
+    /// A timer that fires early costs one idle turn, which is cheaper than moving it after every batch.
+    /// True if it has just fired.
+    fn set_timer(&mut self, cx: &mut Context<'_>, due: Option<Instant>) -> bool {
+        if self.timer.is_elapsed() {
+            self.timer_at = None;
+        }
+        let Some(due) = due.filter(|&due| self.timer_at.is_none_or(|at| due < at)) else { return false };
+        self.timer_at = Some(due);
+        self.timer.as_mut().reset(due.into());
+        self.timer.as_mut().poll(cx).is_ready()
+    }
+
+    fn obey(&mut self, command: Command, now: Instant) {
+        let mut state = self.state.borrow_mut();
+        // A sender that has stopped waiting needs no reply.
+        match command {
+            Command::Policy(policy) => state.engine.set_policy(policy),
+            Command::Listen(socket) => {
+                if let Err(error) = self.listeners.add(socket) {
+                    tracing::error!("a worker cannot poll its listening socket: {error}");
+                    std::process::exit(1);
+                }
+            }
+            Command::Unlisten(socket) => {
+                self.listeners.stop_reading(Some(&socket), &mut state.engine, now);
+                self.tidy_at = Some(now);
+            }
+            Command::Serve(stream, peer, seat) => {
+                drop(state);
+                if let Ok(stream) = TcpStream::from_std(stream) {
+                    stream::spawn(self.state.clone(), stream, peer, seat);
+                }
+            }
+            Command::Finish(finished) => {
+                self.listeners.stop_reading(None, &mut state.engine, now);
+                state.begin_finishing();
+                self.finished = Some(finished);
+            }
+            Command::Stats(reply) => {
+                self.listeners.count_drops(&mut state.counters);
+                let mut stats = state.engine.stats(now);
+                stats.sockets = state.counters;
+                let _ = reply.send(stats);
+            }
+            Command::Resolve { query, client, transport, reply } => {
+                if !state.finishing {
+                    let key = state.recipients.insert(Recipient::Caller(reply));
+                    state.submit(&query, client, transport, key, now);
+                }
+            }
+            Command::Stored { name, qtype, reply } => {
+                let _ = reply.send(state.engine.stored(&name, qtype, now));
+            }
+            Command::Watch(tap) => {
+                self.taps.push(tap);
+                state.engine.outbox.watched = true;
+            }
+        }
+    }
+
+    fn feed_taps(&mut self, outbox: &mut Outbox) {
+        self.taps.retain(|tap| !tap.events.is_closed());
+        outbox.watched = !self.taps.is_empty();
+        for tap in &self.taps {
+            let sent = outbox.events.iter().map_while(|event| tap.events.try_reserve().ok().map(|room| room.send(event.clone())));
+            tap.dropped.fetch_add((outbox.events.len() - sent.count()) as u64, Relaxed);
+        }
+    }
+
+    fn log(&mut self, Notice { backend, blame }: Notice, now: Instant) {
+        self.noticed.retain(|_, then| now < *then + NOTICE_INTERVAL);
+        if *self.noticed.entry((backend, blame)).or_insert(now) == now {
+            tracing::info!("avoiding backend {backend} for a moment: {}", blame.reason());
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The connected UDP sockets behind the engine's links.
+
+use std::{
+    collections::hash_map::Entry,
+    io,
+    net::SocketAddr,
+    ops::Range,
+    os::fd::AsFd,
+    task::Context,
+    time::Instant,
+};
+
+use foldhash::HashMap;
+use socket2::{Domain, Socket, Type};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::listeners::read_when_ready;
+use crate::{
+    engine::{Batch, Engine, LinkKey, MAX_UPSTREAM_DATAGRAM, Upstream},
+    sys::udp::{BATCH, Receiver, Route, Sender},
+    wire,
+};
+
+/// Room for the replies to a few thousand attempts. The kernel may grant less.
+const RECEIVE_BUFFER: usize = 2 << 20;
+/// Batches read from one link before timers fire.
+const CATCH_UP_BATCHES: usize = 64;
+/// The most datagrams that every supported kernel will cut one message into.
+const MAX_SEGMENTS: usize = 64;
+
+pub(super) struct Uplinks {
+    sockets: HashMap<LinkKey, AsyncFd<Socket>>,
+    receiver: Receiver,
+    sender: Sender,
+    /// Whether to hand the kernel queries of equal length as one message, which passes the IP stack once.
+    segmenting: bool,
+    staged: Vec<u8>,
+    messages: Vec<(Range<usize>, Route)>,
+}
+
+impl Default for Uplinks {
+    fn default() -> Self {
+        Self {
+            sockets: HashMap::default(),
+            receiver: Receiver::new(MAX_UPSTREAM_DATAGRAM),
+            sender: Sender::default(),
+            segmenting: true,
+            staged: Vec::new(),
+            messages: Vec::new(),
+        }
+    }
+}
+
+impl Uplinks {
+    /// Reads one batch from each socket that has one. True if more may be waiting.
+    pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
+        let mut more = false;
+        for (&link, socket) in &self.sockets {
+            more |= read_when_ready(socket, cx, || read_batch(link, socket, &mut self.receiver, engine, now));
+        }
+        more
+    }
+
+    /// Reads every awaited socket, readable or not, so that a pause of ours never counts as a backend's.
+    /// This is also how a closed port is noticed, since an ICMP error does not make a socket readable.
+    pub fn catch_up(&mut self, engine: &mut Engine, now: Instant) {
+        for (&link, socket) in &self.sockets {
+            for _ in 0..CATCH_UP_BATCHES {
+                if !engine.is_awaiting(link) || read_batch(link, socket, &mut self.receiver, engine, now) < BATCH {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Sends the engine's datagrams, and those that it makes on hearing that some could not go.
+    /// True if a socket was opened, which then needs to be polled.
+    pub fn send(&mut self, engine: &mut Engine, now: Instant) -> bool {
+        let open_before = self.sockets.len();
+        let mut broken = Vec::new();
+        while !engine.outbox.datagrams.items.is_empty() {
+            let Batch { bytes, items } = &mut engine.outbox.datagrams;
+            items.sort_unstable_by_key(|(upstream, range)| (upstream.link, range.len(), range.start));
+            for group in items.chunk_by(|a, b| a.0.link == b.0.link) {
+                if self.send_on_link(bytes, group).is_err() {
+                    broken.push(group[0].0.link);
+                }
+            }
+            engine.outbox.datagrams.clear();
+            for link in broken.drain(..) {
+                engine.handle_link_error(link, now);
+            }
+        }
+        let opened = self.sockets.len() > open_before;
+        for link in engine.outbox.closed.drain(..) {
+            self.sockets.remove(&link);
+        }
+        opened
+    }
+
+    fn send_on_link(&mut self, bytes: &[u8], group: &[(Upstream, Range<usize>)]) -> io::Result<()> {
+        let Upstream { link, address } = group[0].0;
+        let socket = match self.sockets.entry(link) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(open(address)?),
+        };
+        self.staged.clear();
+        self.messages.clear();
+        let most = if self.segmenting { MAX_SEGMENTS } else { 1 };
+        for run in group.chunk_by(|a, b| a.1.len() == b.1.len()).flat_map(|equal| equal.chunks(most)) {
+            let start = self.staged.len();
+            for (_, range) in run {
+                self.staged.extend_from_slice(&bytes[range.clone()]);
+            }
+            let route = if run.len() > 1 { Route::Segmented(run[0].1.len() as u16) } else { Route::Connected };
+            self.messages.push((start..self.staged.len(), route));
+        }
+
+        let (socket, mut result, mut unsegmentable) = (socket.get_ref().as_fd(), Ok(()), Vec::new());
+        let messages = self.messages.iter().map(|(range, route)| (&self.staged[range.clone()], *route));
+        self.sender.send(socket, messages, |index, error| match (&self.messages[index], error.raw_os_error()) {
+            // As good as lost on the way, which the engine's timers cover.
+            (_, Some(libc::EAGAIN | libc::ENOBUFS)) => {}
+            ((range, Route::Segmented(size)), Some(libc::EIO | libc::EINVAL)) => unsegmentable.push((range.clone(), *size)),
+            _ => result = Err(error),
+        });
+        // The device has no checksum offload, or the route is a tunnel.
+        for (range, size) in unsegmentable {
+            self.segmenting = false;
+            let singly = self.staged[range].chunks(size.into()).map(|query| (query, Route::Connected));
+            self.sender.send(socket, singly, |_, _| {});
+        }
+        result
+    }
+}
+
+/// The kernel picks a random port, and passes on only what comes from `address`.
+fn open(address: SocketAddr) -> io::Result<AsyncFd<Socket>> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
+    socket.connect(&address.into())?;
+    AsyncFd::with_interest(socket, Interest::READABLE)
+}
+
+fn read_batch(link: LinkKey, socket: &AsyncFd<Socket>, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
+    let socket = socket.get_ref().as_fd();
+    let mut result = receiver.receive(socket);
+    let unreachable = result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
+    if unreachable {
+        // The error is reported ahead of the replies that came before it.
+        result = receiver.receive(socket);
+    }
+    for datagram in receiver.datagrams() {
+        if datagram.cut_short {
+            wire::mark_truncated(datagram.bytes);
+        }
+        engine.handle_reply(link, datagram.bytes, now);
+    }
+    if unreachable {
+        engine.handle_link_error(link, now);
+    }
+    result.unwrap_or(0)
+}
