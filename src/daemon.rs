@@ -89,7 +89,8 @@ impl Daemon {
         let mut zones = monitor.reports();
         let policy = Arc::new(snapshot::policy(&config, &zones.borrow()));
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let workers = worker::spawn(config.server.workers.unwrap_or_else(cores), policy.clone()).context("cannot start the workers")?;
+        let workers = worker::spawn(config.server.workers.unwrap_or_else(cores), policy.clone())
+            .context("cannot start the workers")?;
         let gate = Gate::new(policy);
 
         let addresses = host::watch_addresses();
@@ -105,7 +106,8 @@ impl Daemon {
         let control = optional_if(config.admin.socket == defaults.socket, control)?;
         let tls = bind_all(&mut listening, tls, "encrypted.tls_listen").await?;
         let https = bind_all(&mut listening, https, "encrypted.https_listen").await?;
-        let encrypted = credentials.map(|credentials| encrypted::Listeners::start(&config, credentials, tls, https, workers.clone()));
+        let encrypted = credentials
+            .map(|credentials| encrypted::Listeners::start(&config, credentials, tls, https, workers.clone()));
         let encrypted = encrypted.transpose()?;
         listening.commit(change).await;
 
@@ -239,7 +241,8 @@ impl Daemon {
         let mut addresses: Vec<_> = config.server.vips.iter().copied().chain(config.nftables.rewrite_source).collect();
         addresses.sort_unstable();
         addresses.dedup();
-        let vips: Vec<_> = addresses.into_iter().map(|address| VipStatus { address, present: local.contains(address) }).collect();
+        let vips: Vec<_> =
+            addresses.into_iter().map(|address| VipStatus { address, present: local.contains(address) }).collect();
         for VipStatus { address, present } in vips.iter().filter(|vip| !self.lifecycle.borrow().vips.contains(vip)) {
             if *present {
                 info!("VIP {address} has its local route");

@@ -67,7 +67,11 @@ impl Listening {
 
     /// The addresses on which UDP is served.
     pub fn dns_addresses(&self) -> Vec<SocketAddr> {
-        self.serving.keys().filter(|endpoint| endpoint.protocol == Protocol::Udp).map(|endpoint| endpoint.address).collect()
+        self.serving
+            .keys()
+            .filter(|endpoint| endpoint.protocol == Protocol::Udp)
+            .map(|endpoint| endpoint.address)
+            .collect()
     }
 
     /// Frees the inherited TCP ports that neither DNS nor `others` will use, since new listeners may overlap them.
@@ -102,7 +106,10 @@ impl Listening {
             if !self.serving.contains_key(&endpoint) {
                 match self.open(endpoint).await {
                     Ok(sockets) => drop(change.added.insert(endpoint, sockets)),
-                    Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && endpoint.address.ip().is_unspecified() => {
+                    Err(error)
+                        if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+                            && endpoint.address.ip().is_unspecified() =>
+                    {
                         self.report(format!("not listening on {}: this host has no IPv6", endpoint.address));
                         continue;
                     }
@@ -161,7 +168,8 @@ impl Listening {
                 let endpoint = Endpoint { protocol, address };
                 if self.must_split(endpoint) {
                     let hosts = local.hosts().filter(|&ip| ip.is_ipv4() && !is_resolved_stub(ip));
-                    let each = hosts.map(|ip| (Endpoint { protocol, address: (ip, address.port()).into() }, ip.is_loopback()));
+                    let each =
+                        hosts.map(|ip| (Endpoint { protocol, address: (ip, address.port()).into() }, ip.is_loopback()));
                     endpoints.extend(each);
                 } else {
                     endpoints.insert(endpoint, true);
@@ -206,7 +214,10 @@ impl Listening {
     async fn bind(&self, endpoint: Endpoint) -> io::Result<Socket> {
         let mut tries = if self.releasing { RELEASE_TRIES } else { 0 };
         loop {
-            match endpoint.bind(false).or_else(|error| if is_beside_resolved(endpoint) { endpoint.bind(true) } else { Err(error) }) {
+            match endpoint
+                .bind(false)
+                .or_else(|error| if is_beside_resolved(endpoint) { endpoint.bind(true) } else { Err(error) })
+            {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries > 0 => tries -= 1,
                 result => return result,
             }
@@ -220,7 +231,10 @@ impl Listening {
         let mut acceptor = None;
         match endpoint.protocol {
             Protocol::Udp => self.workers.listen(&sockets).await,
-            Protocol::Tcp => match sockets[0].try_clone().and_then(|socket| tokio::net::TcpListener::from_std(socket.into())) {
+            Protocol::Tcp => match sockets[0]
+                .try_clone()
+                .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()))
+            {
                 Ok(listener) => acceptor = Some(tokio::spawn(self.gate.clone().accept(listener, self.workers.clone()))),
                 Err(error) => warn!("cannot accept TCP clients on {}: {error}", endpoint.address),
             },
@@ -230,7 +244,8 @@ impl Listening {
 
     fn size_buffers(&mut self, bytes: usize) {
         let udp = self.serving.iter().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
-        let granted = udp.flat_map(|(_, serving)| &serving.sockets).map(|socket| size_receive_buffer(socket, bytes)).min();
+        let granted =
+            udp.flat_map(|(_, serving)| &serving.sockets).map(|socket| size_receive_buffer(socket, bytes)).min();
         if let Some(granted) = granted.filter(|&granted| granted < bytes) {
             self.report(format!(
                 "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \

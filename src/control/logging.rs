@@ -30,7 +30,9 @@ pub fn init(config: &LogConfig) {
     // Fails only if logging is already set up.
     let _ = match config.format {
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).try_init(),
-        LogFormat::Text if writes_to_journal() => registry.with(layer.with_ansi(false).event_format(Journal)).try_init(),
+        LogFormat::Text if writes_to_journal() => {
+            registry.with(layer.with_ansi(false).event_format(Journal)).try_init()
+        }
         LogFormat::Text => registry.with(layer.with_ansi(io::stderr().is_terminal())).try_init(),
     };
 }

@@ -14,7 +14,10 @@ pub fn assess(config: &Config, reports: &[ZoneReport], draining: bool, in_grace:
         (false, format!("required zone {} has no usable backend", zone.name))
     } else {
         let total: usize = reports.iter().map(|zone| zone.backends.len()).sum();
-        (reports.iter().any(serves), format!("{} of {total} backends usable", reports.iter().map(usable).sum::<usize>()))
+        (
+            reports.iter().any(serves),
+            format!("{} of {total} backends usable", reports.iter().map(usable).sum::<usize>()),
+        )
     };
     Readiness { ready, draining, reason }
 }

@@ -37,7 +37,8 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
 }
 
 fn zone(config: &ZoneConfig, report: &ZoneReport) -> Zone {
-    let backends = report.backends.iter().map(|backend| Backend { address: backend.address, standing: backend.standing });
+    let backends =
+        report.backends.iter().map(|backend| Backend { address: backend.address, standing: backend.standing });
     Zone {
         name: config.name.clone(),
         kind: config.kind,

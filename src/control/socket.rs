@@ -80,9 +80,14 @@ impl Endpoint {
                 let mut owners = sockets::owners();
                 match self.rivals().iter().find_map(|rival| owners.remove(&rival.inode)) {
                     Some(owner) if owner.pid == std::process::id() => {
-                        format!("the address is in use: it overlaps another of this gateway's. Change {key}, or restart if one replaces the other")
+                        format!(
+                            "the address is in use: it overlaps another of this gateway's. Change {key}, or restart if one replaces the other"
+                        )
                     }
-                    Some(owner) => format!("the address is in use by {:?} (pid {}). Stop it, or change {key}", owner.name, owner.pid),
+                    Some(owner) => format!(
+                        "the address is in use by {:?} (pid {}). Stop it, or change {key}",
+                        owner.name, owner.pid
+                    ),
                     None => format!(
                         "the address is in use. `sudo ss -lntup 'sport = :{port}'` shows by what; stop that, or change {key}"
                     ),

@@ -76,7 +76,13 @@ impl Engine {
     }
 
     /// A subnet goes upstream only where it can change the answer, because it keeps queries from sharing one.
-    pub(super) fn subject(&self, mut question: Question, key: ZoneKey, trail: Trail, asker: Option<Ending<'_>>) -> Subject {
+    pub(super) fn subject(
+        &self,
+        mut question: Question,
+        key: ZoneKey,
+        trail: Trail,
+        asker: Option<Ending<'_>>,
+    ) -> Subject {
         let zone = &self.zones[key];
         if let Some(Ending { client, request, .. }) = asker
             && (request.subnet.is_some() || zone.rules.client_subnet)
@@ -167,7 +173,12 @@ impl Engine {
         zone.flights + lane_flights < self.policy.limits.flights
     }
 
-    pub(super) fn start_flight(&mut self, subject: Subject, chasing_for: Option<(FlightKey, u8)>, now: Instant) -> FlightKey {
+    pub(super) fn start_flight(
+        &mut self,
+        subject: Subject,
+        chasing_for: Option<(FlightKey, u8)>,
+        now: Instant,
+    ) -> FlightKey {
         let zone = &mut self.zones[subject.zone];
         zone.flight_started(subject.lane);
         let mut flight = Flight::new(subject, now, now + zone.rules.deadline.saturating_sub(DEADLINE_MARGIN));

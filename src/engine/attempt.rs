@@ -35,7 +35,10 @@ pub(super) struct Attempt {
 pub(super) enum Owner {
     Flight(FlightKey),
     /// Its flight has ended. The hash still tells a true reply from a stray one.
-    Nobody { question_hash: u64, question_len: usize },
+    Nobody {
+        question_hash: u64,
+        question_len: usize,
+    },
 }
 
 /// How an attempt travels.
@@ -64,7 +67,8 @@ impl Engine {
         backend.counters.attempts += 1;
         backend.counters.outstanding += 1;
         let (owner, address) = (Owner::Flight(key), backend.address);
-        let attempt = self.attempts.insert(Attempt { owner, backend: backend_key, link: None, id: 0, sent: now, last_sent: now });
+        let attempt =
+            self.attempts.insert(Attempt { owner, backend: backend_key, link: None, id: 0, sent: now, last_sent: now });
         flight.set_response(backend_key, Response::Pending(attempt));
         let (question, trail) = (&flight.subject.question, &flight.subject.trail);
         let mut delay = backend.hedge_delay();
@@ -73,7 +77,9 @@ impl Engine {
                 let link = self.links.usable(&mut backend.links[place], backend_key, now, &mut self.outbox.closed);
                 let id = self.links.claim(link, attempt, &mut self.rng);
                 (self.attempts[attempt].link, self.attempts[attempt].id) = (Some(link), id);
-                self.outbox.datagrams.push(Upstream { link, address }, |out| question.write(out, id, zone.udp_size(), trail));
+                self.outbox
+                    .datagrams
+                    .push(Upstream { link, address }, |out| question.write(out, id, zone.udp_size(), trail));
             }
             Via::Tcp => {
                 let id = self.rng.random();
@@ -96,7 +102,8 @@ impl Engine {
         let (subject, backend) = (&self.flights[key].subject, &mut self.backends[attempt.backend]);
         backend.counters.attempts += 1;
         attempt.last_sent = now;
-        let write = |out: &mut _| subject.question.write(out, attempt.id, self.zones[subject.zone].udp_size(), &subject.trail);
+        let write =
+            |out: &mut _| subject.question.write(out, attempt.id, self.zones[subject.zone].udp_size(), &subject.trail);
         self.outbox.datagrams.push(Upstream { link, address: backend.address }, write);
     }
 

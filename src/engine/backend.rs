@@ -117,7 +117,8 @@ impl BackendState {
 
     pub fn rank(&self, now: Instant) -> Rank {
         // On probation it gets one question at a time.
-        let avoided = self.under_sentence(now).is_some_and(|sentence| now < sentence.until || self.counters.outstanding > 0);
+        let avoided =
+            self.under_sentence(now).is_some_and(|sentence| now < sentence.until || self.counters.outstanding > 0);
         Rank { standing: self.standing, avoided }
     }
 

@@ -49,7 +49,13 @@ impl Engine {
 
     /// Ends the flight that holds a chain, given the target's answer, which is `age` seconds old.
     /// Without one, its queries get the last good answer or else the chain alone.
-    pub(super) fn complete_chain(&mut self, key: FlightKey, target: Option<(Answer<'_>, Keep)>, age: u32, now: Instant) {
+    pub(super) fn complete_chain(
+        &mut self,
+        key: FlightKey,
+        target: Option<(Answer<'_>, Keep)>,
+        age: u32,
+        now: Instant,
+    ) {
         // Its deadline may have come first.
         let Some(held) = self.flights.get(key).and_then(|flight| flight.held.as_ref()) else { return };
         let backend = held.backend;

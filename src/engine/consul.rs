@@ -64,10 +64,30 @@ mod tests {
 
     #[test]
     fn tells_structure_from_lookups() {
-        for name in [".", "dc1", "service", "service.dc1", "node.dc1", "_tcp", "_tcp.service.dc1", "dc1.dc", "service.a.ns.dc1.dc", "ns.dc1.dc"] {
+        for name in [
+            ".",
+            "dc1",
+            "service",
+            "service.dc1",
+            "node.dc1",
+            "_tcp",
+            "_tcp.service.dc1",
+            "dc1.dc",
+            "service.a.ns.dc1.dc",
+            "ns.dc1.dc",
+        ] {
             assert!(is_structural(&wire(name)), "{name}");
         }
-        for name in ["web.service", "web.service.dc1", "node.service", "service.service", "_web._tcp", "_web._tcp.service", "a.b", "web.service.dc1.dc"] {
+        for name in [
+            "web.service",
+            "web.service.dc1",
+            "node.service",
+            "service.service",
+            "_web._tcp",
+            "_web._tcp.service",
+            "a.b",
+            "web.service.dc1.dc",
+        ] {
             assert!(!is_structural(&wire(name)), "{name}");
         }
     }

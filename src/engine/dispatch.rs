@@ -35,7 +35,10 @@ impl Engine {
         let rules = &self.zones[self.flights[key].subject.zone].rules;
         if rules.strategy == Strategy::Race {
             for _ in 1..rules.fanout {
-                let Some((next, Rank { avoided: false, .. })) = self.choose(key, self.backends[first].standing, now) else { break };
+                let Some((next, Rank { avoided: false, .. })) = self.choose(key, self.backends[first].standing, now)
+                else {
+                    break;
+                };
                 self.ask(key, next, now);
             }
         }
@@ -163,12 +166,15 @@ impl Engine {
         let flight = &self.flights[key];
         let zone = flight.subject.zone;
         // Waiting for a backend that is known to be silent would turn every quick error into a slow one.
-        let worst = flight.awaited_opinion().map_or(self.zones[zone].best.max(Standing::Wrong), |(standing, _)| standing);
+        let worst =
+            flight.awaited_opinion().map_or(self.zones[zone].best.max(Standing::Wrong), |(standing, _)| standing);
         let last_failed = flight.asked.iter().rfind(|asked| asked.response == Response::Failed);
-        let free = last_failed.is_none_or(|asked| self.backends.get(asked.backend).is_none_or(|backend| {
-            // When every backend is down, leaving one for another is no escape from blame.
-            backend.is_suspect(now) && !self.zones[zone].best.is_down()
-        }));
+        let free = last_failed.is_none_or(|asked| {
+            self.backends.get(asked.backend).is_none_or(|backend| {
+                // When every backend is down, leaving one for another is no escape from blame.
+                backend.is_suspect(now) && !self.zones[zone].best.is_down()
+            })
+        });
         let in_grace = now < flight.started + RETRY_GRACE;
         match self.choose(key, worst, now) {
             Some((backend, _)) if free || self.try_spend(key, Spend::Extra, now) => {

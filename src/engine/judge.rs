@@ -123,7 +123,8 @@ impl Engine {
         if flight.awaited_opinion().is_some_and(|(needed, _)| standing > needed) {
             return self.move_on(key, attempt.backend, now);
         }
-        if attempt.link.is_some() && (answer.shape.is_truncated() || is_consul && consul::may_be_trimmed(answer.size())) {
+        if attempt.link.is_some() && (answer.shape.is_truncated() || is_consul && consul::may_be_trimmed(answer.size()))
+        {
             answer.shape.set_truncated();
             self.hold(key, attempt.backend, answer, Hold::Fallback);
             return self.send(key, attempt.backend, Via::Tcp, now);
@@ -159,7 +160,8 @@ impl Engine {
         flight.set_response(win.backend, Response::Nxdomain);
         let (slot, known, zone) = (flight.subject.slot, flight.subject.known, flight.subject.zone);
         let credible = |backend| self.backends.get(backend).is_some_and(|backend| !backend.is_doubted(now));
-        let witnesses = flight.asked.iter().filter(|asked| asked.response == Response::Nxdomain && credible(asked.backend));
+        let witnesses =
+            flight.asked.iter().filter(|asked| asked.response == Response::Nxdomain && credible(asked.backend));
         let (witnesses, doubted) = (witnesses.count(), !credible(win.backend));
         if witnesses >= 2 {
             *self.absences.entry(slot) = Some((slot, now + ABSENCE_MEMORY));

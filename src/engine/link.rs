@@ -56,7 +56,13 @@ impl Links {
     }
 
     /// The link in `place`, replaced first if it is worn out.
-    pub fn usable(&mut self, place: &mut Option<LinkKey>, backend: BackendKey, now: Instant, closed: &mut Vec<LinkKey>) -> LinkKey {
+    pub fn usable(
+        &mut self,
+        place: &mut Option<LinkKey>,
+        backend: BackendKey,
+        now: Instant,
+        closed: &mut Vec<LinkKey>,
+    ) -> LinkKey {
         if let Some(key) = *place {
             if self.links.get(key).is_some_and(|link| !link.is_worn(now)) {
                 return key;

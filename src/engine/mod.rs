@@ -31,14 +31,6 @@ use std::{sync::Arc, time::Instant};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use slotmap::SlotMap;
 
-pub use self::{
-    attempt::AttemptKey,
-    backend::Blame,
-    link::LinkKey,
-    outbox::{Batch, Client, Fetch, Notice, Outbox, Upstream},
-    outcome::{Outcome, QueryEvent, Transport},
-    stats::*,
-};
 use self::{
     attempt::Attempt,
     backend::{BackendKey, BackendState},
@@ -50,6 +42,14 @@ use self::{
     rate_limit::RateLimiter,
     timers::Timers,
     zone::Zones,
+};
+pub use self::{
+    attempt::AttemptKey,
+    backend::Blame,
+    link::LinkKey,
+    outbox::{Batch, Client, Fetch, Notice, Outbox, Upstream},
+    outcome::{Outcome, QueryEvent, Transport},
+    stats::*,
 };
 use crate::{policy::Policy, wire::Question};
 
@@ -163,7 +163,10 @@ impl Engine {
         let max_stale = self.policy.cache?.max_stale;
         let stored = self.shared.cache.newest(zone.slot(&question, &self.shared.hasher), &question)?;
         let fresh = stored.remaining(now, zone.rules.min_ttl).is_some();
-        (fresh || stored.covers_outage(now, zone.rules.min_ttl, max_stale))
-            .then(|| StoredAnswer { message: stored.answer().to_message(), age: stored.age(now), fresh })
+        (fresh || stored.covers_outage(now, zone.rules.min_ttl, max_stale)).then(|| StoredAnswer {
+            message: stored.answer().to_message(),
+            age: stored.age(now),
+            fresh,
+        })
     }
 }

@@ -204,7 +204,14 @@ impl Outbox {
         *tally.queries.entry(labels).or_default() += 1;
     }
 
-    fn count(&mut self, tally: &mut Tally, ending: Ending<'_>, outcome: Outcome, sent: Summary, backend: Option<SocketAddr>) {
+    fn count(
+        &mut self,
+        tally: &mut Tally,
+        ending: Ending<'_>,
+        outcome: Outcome,
+        sent: Summary,
+        backend: Option<SocketAddr>,
+    ) {
         let (name, qtype) = Question::split(ending.question);
         let Client { peer, transport, .. } = *ending.client;
         let labelled = if LABELLED_TYPES.contains(&qtype) { qtype } else { 0 };
@@ -215,7 +222,19 @@ impl Outbox {
         if self.watched {
             let Summary { rcode, answers, truncated } = sent;
             let (name, zone) = (name.to_vec(), tally.zone.clone());
-            self.events.push(QueryEvent { client: peer, transport, name, qtype, zone, outcome, rcode, answers, truncated, backend, latency });
+            self.events.push(QueryEvent {
+                client: peer,
+                transport,
+                name,
+                qtype,
+                zone,
+                outcome,
+                rcode,
+                answers,
+                truncated,
+                backend,
+                latency,
+            });
         }
     }
 

@@ -86,7 +86,8 @@ impl Engine {
 
     fn attend(&mut self, key: FlightKey, now: Instant) {
         let flight = &mut self.flights[key];
-        let opinion_overdue = flight.awaited_opinion().is_some_and(|(_, until)| until.is_some_and(|until| until <= now));
+        let opinion_overdue =
+            flight.awaited_opinion().is_some_and(|(_, until)| until.is_some_and(|until| until <= now));
         if flight.deadline <= now || opinion_overdue {
             return self.give_up(key, Outcome::Timeout, now);
         }

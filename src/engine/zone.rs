@@ -11,12 +11,11 @@ use foldhash::HashMap;
 use slotmap::SlotMap;
 
 use super::{
-    ZoneCounters,
+    Outcome, ZoneCounters,
     backend::{BackendKey, BackendState},
     budget::{Budget, Spend},
     consul,
     outbox::{Order, Serving, Tally},
-    Outcome,
 };
 use crate::{
     policy::{Oversize, Standing, Zone, ZoneKind},
@@ -115,7 +114,9 @@ impl ZoneState {
     /// Whether Consul's NXDOMAIN for this name hides names below it. Reverse zones have no such structure.
     pub fn is_structural(&self, name: &[u8]) -> bool {
         let top_level = wire::labels(self.rules.name.wire()).last();
-        self.is_consul() && top_level.is_some_and(|label| label != b"arpa") && consul::is_structural(self.relative(name))
+        self.is_consul()
+            && top_level.is_some_and(|label| label != b"arpa")
+            && consul::is_structural(self.relative(name))
     }
 
     pub fn lane_of(&self, name: &[u8]) -> u8 {
@@ -196,7 +197,12 @@ impl Zones {
     }
 
     /// Zones and backends that stay keep their counters and what was learned about them.
-    pub fn update(&mut self, zones: &[Zone], backends: &mut SlotMap<BackendKey, BackendState>, hasher: &impl BuildHasher) {
+    pub fn update(
+        &mut self,
+        zones: &[Zone],
+        backends: &mut SlotMap<BackendKey, BackendState>,
+        hasher: &impl BuildHasher,
+    ) {
         let previous = std::mem::take(&mut self.by_name);
         self.states.values_mut().for_each(|zone| zone.retired = true);
         backends.values_mut().for_each(|backend| backend.retired = true);
@@ -210,7 +216,8 @@ impl Zones {
             let zone = &mut self.states[key];
             let known: HashMap<_, _> = zone.members.drain(..).map(|key| (backends[key].address, key)).collect();
             for backend in &rules.backends {
-                let key = known.get(&backend.address).copied().unwrap_or_else(|| backends.insert(BackendState::new(backend)));
+                let key =
+                    known.get(&backend.address).copied().unwrap_or_else(|| backends.insert(BackendState::new(backend)));
                 backends[key].set_standing(backend.standing);
                 zone.members.push(key);
             }

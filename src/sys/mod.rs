@@ -1,4 +1,5 @@
 //! The only `unsafe` code: system calls that no crate wraps as we need them.
 
+pub mod readable;
 pub mod systemd;
 pub mod udp;

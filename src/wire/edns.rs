@@ -57,9 +57,7 @@ impl Subnet {
     /// The client's whole address: Consul finds the nearest node by matching it exactly.
     pub fn host(ip: IpAddr) -> Self {
         match ip.to_canonical() {
-            IpAddr::V4(ip) => {
-                Self { ipv6: false, prefix: 32, address: (u128::from(ip.to_bits()) << 96).to_be_bytes() }
-            }
+            IpAddr::V4(ip) => Self { ipv6: false, prefix: 32, address: (u128::from(ip.to_bits()) << 96).to_be_bytes() },
             IpAddr::V6(ip) => Self { ipv6: true, prefix: 128, address: ip.octets() },
         }
     }

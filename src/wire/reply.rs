@@ -131,7 +131,8 @@ impl OwnedAnswer {
 
 /// Whether `message` is a reply to exactly this question.
 pub fn answers_question(message: &[u8], question: &Question) -> bool {
-    Header::read(message).is_some_and(|header| header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1)
+    Header::read(message)
+        .is_some_and(|header| header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1)
         && has_question(message, question)
 }
 

@@ -40,7 +40,13 @@ pub struct Summary {
 }
 
 /// Appends `answer` as the reply to `request`. `question` is the client's spelling of the answer's question.
-pub fn write_answer(out: &mut Vec<u8>, request: &Request, question: &[u8], answer: Answer<'_>, edits: &Edits) -> Summary {
+pub fn write_answer(
+    out: &mut Vec<u8>,
+    request: &Request,
+    question: &[u8],
+    answer: Answer<'_>,
+    edits: &Edits,
+) -> Summary {
     let passed_on = answer.shape.extended_error.map(|code| ExtendedError { code, text: "" });
     let extended_error = edits.extended_error.or(passed_on);
     let room = edits.limit - opt_len(request, extended_error);

@@ -81,7 +81,9 @@ impl Gate {
                 Err(error) => {
                     if warned.is_none_or(|then| then.elapsed() >= WARNING_INTERVAL) {
                         warned = Some(Instant::now());
-                        tracing::warn!("cannot accept a TCP client: {error}; raise LimitNOFILE or lower limits.tcp_connections");
+                        tracing::warn!(
+                            "cannot accept a TCP client: {error}; raise LimitNOFILE or lower limits.tcp_connections"
+                        );
                     }
                     tokio::time::sleep(ERROR_PAUSE).await;
                 }

@@ -4,16 +4,18 @@ use std::{
     io,
     os::fd::AsFd,
     sync::Arc,
-    task::{Context, Poll},
+    task::Context,
     time::{Duration, Instant},
 };
 
 use socket2::Socket;
-use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{
     engine::{Batch, Client, Engine, SocketCounters, Transport},
-    sys::udp::{self, BATCH, Receiver, Route, Sender},
+    sys::{
+        readable::Readable,
+        udp::{self, BATCH, Receiver, Route, Sender},
+    },
 };
 
 /// No real query comes near this. A longer one is cut short, and gets FORMERR if that matters.
@@ -22,7 +24,7 @@ const MAX_QUERY: usize = 1472;
 const LAST_BATCHES: usize = 256;
 
 struct Listener {
-    socket: AsyncFd<Arc<Socket>>,
+    socket: Readable,
     channel: u64,
     drops_seen: u32,
     /// Set once it is no longer read. Until then it stays open for the replies that are still due.
@@ -46,7 +48,7 @@ impl Listeners {
     pub fn add(&mut self, socket: Arc<Socket>) -> io::Result<()> {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
         self.channels += 1;
-        let socket = AsyncFd::with_interest(socket, Interest::READABLE)?;
+        let socket = Readable::new(socket)?;
         self.listeners.push(Listener { socket, channel: self.channels, drops_seen, closes: None });
         Ok(())
     }
@@ -55,7 +57,7 @@ impl Listeners {
     pub fn stop_reading(&mut self, socket: Option<&Arc<Socket>>, engine: &mut Engine, now: Instant) {
         let longest = engine.policy().zones.iter().map(|zone| zone.deadline).max().unwrap_or(Duration::ZERO);
         for listener in &mut self.listeners {
-            if listener.closes.is_none() && socket.is_none_or(|socket| Arc::ptr_eq(socket, listener.socket.get_ref())) {
+            if listener.closes.is_none() && socket.is_none_or(|socket| listener.socket.is(socket)) {
                 for _ in 0..LAST_BATCHES {
                     if read_batch(listener, &mut self.receiver, engine, now) < BATCH {
                         break;
@@ -76,7 +78,7 @@ impl Listeners {
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
         for listener in self.listeners.iter().filter(|listener| listener.closes.is_none()) {
-            more |= read_when_ready(&listener.socket, cx, || read_batch(listener, &mut self.receiver, engine, now));
+            more |= listener.socket.read_when_ready(cx, || read_batch(listener, &mut self.receiver, engine, now));
         }
         more
     }
@@ -87,13 +89,13 @@ impl Listeners {
                 client.transport == Transport::Udp && client.channel == listener.channel && !reply.is_empty()
             });
             let messages = ours.map(|(client, reply)| (reply, Route::Reply { peer: client.peer, local: client.local }));
-            self.sender.send(listener.socket.get_ref().as_fd(), messages, |_, _| counters.send_errors += 1);
+            self.sender.send(listener.socket.as_fd(), messages, |_, _| counters.send_errors += 1);
         }
     }
 
     pub fn count_drops(&mut self, counters: &mut SocketCounters) {
         for listener in &mut self.listeners {
-            if let Ok(drops) = udp::drop_count(listener.socket.get_ref().as_fd()) {
+            if let Ok(drops) = udp::drop_count(listener.socket.as_fd()) {
                 counters.kernel_drops += u64::from(drops.wrapping_sub(listener.drops_seen));
                 listener.drops_seen = drops;
             }
@@ -102,26 +104,11 @@ impl Listeners {
 }
 
 fn read_batch(listener: &Listener, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
-    let count = receiver.receive(listener.socket.get_ref().as_fd()).unwrap_or(0);
+    let count = receiver.receive(listener.socket.as_fd()).unwrap_or(0);
     for datagram in receiver.datagrams() {
-        let client = Client { peer: datagram.peer, local: datagram.local, transport: Transport::Udp, channel: listener.channel };
+        let client =
+            Client { peer: datagram.peer, local: datagram.local, transport: Transport::Udp, channel: listener.channel };
         engine.handle_query(datagram.bytes, &client, now);
     }
     count
-}
-
-/// Calls `read`, which returns how many datagrams it took, if the socket is readable. True if more may be waiting;
-/// otherwise the task is woken when there are.
-pub(super) fn read_when_ready<T: std::os::fd::AsRawFd>(
-    socket: &AsyncFd<T>,
-    cx: &mut Context<'_>,
-    read: impl FnOnce() -> usize,
-) -> bool {
-    let Poll::Ready(Ok(mut readiness)) = socket.poll_read_ready(cx) else { return false };
-    if read() == BATCH {
-        return true;
-    }
-    // A short batch emptied the socket, which saves the call that would say so.
-    readiness.clear_ready();
-    socket.poll_read_ready(cx).is_ready()
 }

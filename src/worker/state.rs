@@ -59,7 +59,9 @@ impl State {
 
     /// Passes on the replies that do not leave by UDP.
     pub fn post_replies(&mut self) {
-        for (client, reply) in self.engine.outbox.replies.iter().filter(|(client, _)| client.transport != Transport::Udp) {
+        for (client, reply) in
+            self.engine.outbox.replies.iter().filter(|(client, _)| client.transport != Transport::Udp)
+        {
             let key = KeyData::from_ffi(client.channel).into();
             if let Some(Recipient::Stream(mailbox)) = self.recipients.get_mut(key) {
                 if mailbox.replies.is_empty() {

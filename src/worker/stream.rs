@@ -137,7 +137,9 @@ impl Connection {
             if pending >= MAX_PENDING || unsent >= MAX_UNSENT {
                 break false;
             }
-            let frame = rest.split_first_chunk().and_then(|(length, body)| body.split_at_checked(u16::from_be_bytes(*length).into()));
+            let frame = rest
+                .split_first_chunk()
+                .and_then(|(length, body)| body.split_at_checked(u16::from_be_bytes(*length).into()));
             let Some((query, after)) = frame else { break true };
             state.submit(query, self.peer, Transport::Tcp, self.key, now);
             (pending, rest) = (pending + 1, after);

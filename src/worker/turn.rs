@@ -195,7 +195,10 @@ impl Worker {
         self.taps.retain(|tap| !tap.events.is_closed());
         outbox.watched = !self.taps.is_empty();
         for tap in &self.taps {
-            let sent = outbox.events.iter().map_while(|event| tap.events.try_reserve().ok().map(|room| room.send(event.clone())));
+            let sent = outbox
+                .events
+                .iter()
+                .map_while(|event| tap.events.try_reserve().ok().map(|room| room.send(event.clone())));
             tap.dropped.fetch_add((outbox.events.len() - sent.count()) as u64, Relaxed);
         }
     }

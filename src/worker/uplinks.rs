@@ -1,23 +1,16 @@
 //! The connected UDP sockets behind the engine's links.
 
-use std::{
-    collections::hash_map::Entry,
-    io,
-    net::SocketAddr,
-    ops::Range,
-    os::fd::AsFd,
-    task::Context,
-    time::Instant,
-};
+use std::{collections::hash_map::Entry, io, net::SocketAddr, ops::Range, os::fd::AsFd, task::Context, time::Instant};
 
 use foldhash::HashMap;
 use socket2::{Domain, Socket, Type};
-use tokio::io::{Interest, unix::AsyncFd};
 
-use super::listeners::read_when_ready;
 use crate::{
     engine::{Batch, Engine, LinkKey, MAX_UPSTREAM_DATAGRAM, Upstream},
-    sys::udp::{BATCH, Receiver, Route, Sender},
+    sys::{
+        readable::Readable,
+        udp::{BATCH, Receiver, Route, Sender},
+    },
     wire,
 };
 
@@ -29,7 +22,7 @@ const CATCH_UP_BATCHES: usize = 64;
 const MAX_SEGMENTS: usize = 64;
 
 pub(super) struct Uplinks {
-    sockets: HashMap<LinkKey, AsyncFd<Socket>>,
+    sockets: HashMap<LinkKey, Readable>,
     receiver: Receiver,
     sender: Sender,
     /// Whether to hand the kernel queries of equal length as one message, which passes the IP stack once.
@@ -56,7 +49,7 @@ impl Uplinks {
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
         for (&link, socket) in &self.sockets {
-            more |= read_when_ready(socket, cx, || read_batch(link, socket, &mut self.receiver, engine, now));
+            more |= socket.read_when_ready(cx, || read_batch(link, socket, &mut self.receiver, engine, now));
         }
         more
     }
@@ -116,12 +109,14 @@ impl Uplinks {
             self.messages.push((start..self.staged.len(), route));
         }
 
-        let (socket, mut result, mut unsegmentable) = (socket.get_ref().as_fd(), Ok(()), Vec::new());
+        let (socket, mut result, mut unsegmentable) = (socket.as_fd(), Ok(()), Vec::new());
         let messages = self.messages.iter().map(|(range, route)| (&self.staged[range.clone()], *route));
         self.sender.send(socket, messages, |index, error| match (&self.messages[index], error.raw_os_error()) {
             // As good as lost on the way, which the engine's timers cover.
             (_, Some(libc::EAGAIN | libc::ENOBUFS)) => {}
-            ((range, Route::Segmented(size)), Some(libc::EIO | libc::EINVAL)) => unsegmentable.push((range.clone(), *size)),
+            ((range, Route::Segmented(size)), Some(libc::EIO | libc::EINVAL)) => {
+                unsegmentable.push((range.clone(), *size))
+            }
             _ => result = Err(error),
         });
         // The device has no checksum offload, or the route is a tunnel.
@@ -135,15 +130,15 @@ impl Uplinks {
 }
 
 /// The kernel picks a random port, and passes on only what comes from `address`.
-fn open(address: SocketAddr) -> io::Result<AsyncFd<Socket>> {
+fn open(address: SocketAddr) -> io::Result<Readable> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
     socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
     socket.connect(&address.into())?;
-    AsyncFd::with_interest(socket, Interest::READABLE)
+    Readable::new(socket.into())
 }
 
-fn read_batch(link: LinkKey, socket: &AsyncFd<Socket>, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
-    let socket = socket.get_ref().as_fd();
+fn read_batch(link: LinkKey, socket: &Readable, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
+    let socket = socket.as_fd();
     let mut result = receiver.receive(socket);
     let unreachable = result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
     if unreachable {
