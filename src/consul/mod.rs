@@ -1,8 +1,14 @@
 //! Consul's HTTP API.
 
+mod api;
+mod blocking;
 mod client;
 mod error;
+mod saved;
 mod settings;
 
+pub use api::{CatalogServer, GossipServer, Position};
+pub use blocking::{Pace, next_index};
 pub use client::{Client, Reply};
-pub use error::ApiError;
+pub use error::{ApiError, printable};
+pub use saved::SavedList;

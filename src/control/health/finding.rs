@@ -17,12 +17,28 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub const REPLAYING: &str = "replaying";
+    pub const WRONG_DATACENTER: &str = "wrong_datacenter";
+
     pub fn new(standing: Standing, cause: &'static str, reason: impl Into<String>) -> Self {
         Self { standing, cause, reason: reason.into(), remedy: None, certain: false }
     }
 
     pub fn remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
+    }
+
+    pub fn certain(self) -> Self {
+        Self { certain: true, ..self }
+    }
+
+    pub fn wrong_datacenter(own: &str, wanted: &str) -> Self {
+        Self::new(
+            Standing::Wrong,
+            Self::WRONG_DATACENTER,
+            format!("it is in the wrong datacenter: {own}, not {wanted}"),
+        )
+        .remedy("correct the zone's name, its backends or zones.consul.datacenter, or the agent's datacenter")
     }
 
     pub fn unprobed() -> Self {

@@ -1,0 +1,146 @@
+//! The endpoints that health and discovery read.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{ApiError, Client, Reply};
+
+// The filter matches no node, so these give a table's index with an empty body, however large the catalog.
+const SERVICES: &str = "/v1/catalog/services?node-meta=dnsgate:none";
+const CHECKS: &str = "/v1/health/state/warning?node-meta=dnsgate:none";
+
+/// How long a blocking query waits for a change.
+const WAIT: Duration = Duration::from_secs(30);
+/// Consul adds up to a sixteenth to the wait.
+const WAIT_LIMIT: Duration = Duration::from_secs(35);
+
+/// How far an agent has got through the log, in the two tables that DNS answers come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    services: u64,
+    checks: u64,
+}
+
+impl Position {
+    /// How many log entries lie between this position and a later one.
+    pub fn distance_to(self, target: Self) -> u64 {
+        target.services.saturating_sub(self.services).max(target.checks.saturating_sub(self.checks))
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct CatalogServer {
+    pub address: String,
+    #[serde(default)]
+    pub datacenter: String,
+}
+
+/// A server as an agent's gossip sees it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GossipServer {
+    pub rpc: SocketAddr,
+    pub alive: bool,
+    /// Its `bootstrap_expect`.
+    pub expects: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Member {
+    addr: IpAddr,
+    status: u8,
+    tags: Option<Tags>,
+}
+
+#[derive(Deserialize)]
+struct Tags {
+    role: Option<String>,
+    port: Option<String>,
+    expect: Option<String>,
+}
+
+impl Member {
+    const ALIVE: u8 = 1;
+
+    fn server(self) -> Option<GossipServer> {
+        let tags = self.tags.filter(|tags| tags.role.as_deref() == Some("consul"))?;
+        Some(GossipServer {
+            rpc: SocketAddr::new(self.addr, tags.port?.parse().ok()?),
+            alive: self.status == Self::ALIVE,
+            expects: tags.expect.and_then(|count| count.parse().ok()),
+        })
+    }
+}
+
+impl Client {
+    /// A read of the agent's own copy of the catalog, for the sake of its headers.
+    pub async fn freshness(&self, timeout: Duration) -> Result<Reply<IgnoredAny>, ApiError> {
+        self.get(&format!("{SERVICES}&stale"), timeout).await
+    }
+
+    pub async fn own_position(&self, timeout: Duration) -> Result<Position, ApiError> {
+        self.position("stale", timeout).await
+    }
+
+    /// A consistent read, because a new leader serves ordinary ones while it is still replaying.
+    pub async fn leader_position(&self, timeout: Duration) -> Result<Position, ApiError> {
+        self.position("consistent", timeout).await
+    }
+
+    async fn position(&self, mode: &str, timeout: Duration) -> Result<Position, ApiError> {
+        let index = async |path| {
+            let reply = self.get::<IgnoredAny>(&format!("{path}&{mode}"), timeout).await?;
+            reply.index.ok_or_else(|| ApiError::Malformed("it has no X-Consul-Index".into()))
+        };
+        Ok(Position { services: index(SERVICES).await?, checks: index(CHECKS).await? })
+    }
+
+    /// Keeps a request open for a while. It fails the moment that the agent's process ends.
+    pub async fn hold(&self) -> Result<(), ApiError> {
+        let never = i64::MAX;
+        self.get::<IgnoredAny>(&format!("{SERVICES}&stale&index={never}&wait=5m"), Duration::from_secs(330)).await?;
+        Ok(())
+    }
+
+    /// The servers in the catalog, at once.
+    pub async fn servers(&self, timeout: Duration) -> Result<Reply<Vec<CatalogServer>>, ApiError> {
+        self.get("/v1/catalog/service/consul?stale", timeout).await
+    }
+
+    /// The servers in the catalog, when its index passes `index` or the wait ends.
+    pub async fn servers_after(&self, index: u64) -> Result<Reply<Vec<CatalogServer>>, ApiError> {
+        self.get(&format!("/v1/catalog/service/consul?stale&index={index}&wait={}s", WAIT.as_secs()), WAIT_LIMIT).await
+    }
+
+    /// The datacenters that the agent knows, nearest first, so its own comes first.
+    pub async fn datacenters(&self, timeout: Duration) -> Result<Vec<String>, ApiError> {
+        Ok(self.get("/v1/catalog/datacenters", timeout).await?.body)
+    }
+
+    /// Whether the agent can name a leader.
+    pub async fn has_leader(&self, timeout: Duration) -> Result<bool, ApiError> {
+        Ok(!self.get::<String>("/v1/status/leader", timeout).await?.body.is_empty())
+    }
+
+    /// The voters in Raft's configuration. There are none until a cluster has formed.
+    pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
+        Ok(self.get::<Option<_>>("/v1/status/peers", timeout).await?.body.unwrap_or_default())
+    }
+
+    /// Empty if the token may not read nodes.
+    pub async fn gossip_servers(&self, timeout: Duration) -> Result<Vec<GossipServer>, ApiError> {
+        let members = self.get::<Option<Vec<Member>>>("/v1/agent/members", timeout).await?.body;
+        Ok(members.into_iter().flatten().filter_map(Member::server).collect())
+    }
+
+    /// Whether the process replies at all, on a page that needs neither a server nor a token.
+    pub async fn is_responsive(&self, timeout: Duration) -> bool {
+        let reply = self.get::<IgnoredAny>("/", timeout).await;
+        !matches!(reply, Err(ApiError::Timeout | ApiError::Closed | ApiError::Unreachable(_)))
+    }
+}

@@ -1,0 +1,99 @@
+//! A zone's log: one line for each change, and no flood from a backend that flaps.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use tracing::{info, warn};
+
+use super::{BackendReport, ZoneReport};
+use crate::policy::Standing;
+
+const WINDOW: Duration = Duration::from_secs(60);
+const LINES_PER_WINDOW: u32 = 12;
+
+#[derive(Clone, Default)]
+pub struct Journal {
+    backends: HashMap<SocketAddr, Entry>,
+    notes: Vec<String>,
+    notes_allowance: Allowance,
+}
+
+#[derive(Clone, Default)]
+struct Entry {
+    logged: Option<(Standing, &'static str)>,
+    allowance: Allowance,
+}
+
+#[derive(Clone, Default)]
+struct Allowance {
+    window: Option<Instant>,
+    used: u32,
+}
+
+impl Allowance {
+    fn take(&mut self, now: Instant) -> bool {
+        if self.window.is_none_or(|start| now.duration_since(start) >= WINDOW) {
+            *self = Self { window: Some(now), used: 0 };
+        }
+        self.used = self.used.saturating_add(1);
+        self.used <= LINES_PER_WINDOW
+    }
+}
+
+impl Journal {
+    /// Logs where `report` differs from what was last logged. So a line that is held back comes later, if still true.
+    pub fn write(&mut self, report: &ZoneReport, now: Instant) {
+        let zone = report.name.as_str();
+        for backend in report.backends.iter().filter(|backend| backend.standing != Standing::Unprobed) {
+            let entry = self.backends.entry(backend.address).or_default();
+            let verdict = Some((backend.standing, backend.cause));
+            if entry.logged != verdict && entry.allowance.take(now) {
+                entry.logged = verdict;
+                log(zone, backend);
+                if entry.allowance.used == LINES_PER_WINDOW {
+                    warn!(
+                        zone,
+                        "backend {} is flapping; its changes are not logged for up to a minute", backend.address
+                    );
+                }
+            }
+        }
+        self.backends.retain(|address, _| {
+            let listed = report.backends.iter().any(|backend| backend.address == *address);
+            if !listed {
+                info!(zone, "backend {address} is no longer listed");
+            }
+            listed
+        });
+        self.notes.retain(|note| report.notes.contains(note));
+        for note in &report.notes {
+            if !self.notes.contains(note) && self.notes_allowance.take(now) {
+                warn!(zone, "{note}");
+                self.notes.push(note.clone());
+            }
+        }
+    }
+}
+
+fn log(zone: &str, backend: &BackendReport) {
+    let (BackendReport { address, cause, reason, .. }, state) = (backend, backend.state());
+    match &backend.remedy {
+        Some(remedy) => warn!(zone, cause, remedy, "backend {address} is {state}: {reason}"),
+        None => info!(zone, cause, "backend {address} is {state}: {reason}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_allowance_runs_out_and_returns() {
+        let (mut allowance, now) = (Allowance::default(), Instant::now());
+        assert_eq!((0..100).filter(|_| allowance.take(now)).count(), LINES_PER_WINDOW as usize);
+        assert!(allowance.take(now + WINDOW));
+    }
+}
