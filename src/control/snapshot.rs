@@ -6,13 +6,13 @@ use crate::{
     policy::{AccessList, Backend, CachePolicy, Limits, Policy, RateLimit, Zone},
 };
 
-/// `reports` are those of `config`'s zones, in the same order.
+/// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
 pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
     let Config { server, limits, cache, rate_limit, .. } = config;
     Policy {
         allow: AccessList::new(&server.allow),
         cloud: AccessList::new(&server.cloud_ranges),
-        zones: config.zones.iter().zip(reports).map(|(config, report)| zone(config, report)).collect(),
+        zones: config.zones.iter().enumerate().map(|(index, config)| zone(config, reports.get(index))).collect(),
         limits: Limits {
             max_udp_size: server.max_udp_size,
             flights: limits.flights,
@@ -36,9 +36,11 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
     }
 }
 
-fn zone(config: &ZoneConfig, report: &ZoneReport) -> Zone {
-    let backends =
-        report.backends.iter().map(|backend| Backend { address: backend.address, standing: backend.standing });
+fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
+    let backends = report
+        .into_iter()
+        .flat_map(|report| &report.backends)
+        .map(|backend| Backend { address: backend.address, standing: backend.standing });
     Zone {
         name: config.name.clone(),
         kind: config.kind,

@@ -1,0 +1,31 @@
+use crate::fixture::{self, Loopback};
+
+/// Allocations in 200 batches of 64 queries for `names` names, after as many to warm up.
+fn allocations(mut gateway: Loopback, names: u16) -> u64 {
+    let queries: Vec<_> = (0..64).map(|id| fixture::query(id, &format!("web-{}.service.consul", id % names))).collect();
+    let mut run = || (0..200).for_each(|_| assert_eq!(gateway.exchange(&queries), queries.len()));
+    run();
+    allocation_counter::measure(run).count_total
+}
+
+#[test]
+fn forwarding_and_refreshing_last_good_answers_does_not_allocate() {
+    assert_eq!(allocations(Loopback::new(fixture::policy(), 0), 64), 0);
+}
+
+#[test]
+fn forwarding_without_a_cache_does_not_allocate() {
+    let mut policy = fixture::policy();
+    policy.cache = None;
+    assert_eq!(allocations(Loopback::new(policy, 0), 64), 0);
+}
+
+#[test]
+fn coalescing_does_not_allocate() {
+    assert_eq!(allocations(Loopback::new(fixture::policy(), 0), 4), 0);
+}
+
+#[test]
+fn cache_hits_do_not_allocate() {
+    assert_eq!(allocations(Loopback::new(fixture::policy(), 300), 64), 0);
+}

@@ -1,0 +1,100 @@
+//! An engine with no sockets, and hand-made packets for it. The benchmarks use this too.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use dnsgate::{
+    config::Config,
+    control::snapshot,
+    engine::{Client, Engine, LinkKey, Shared, Transport},
+    policy::{Backend, DomainName, Policy, Standing},
+    wire::{HEADER_LEN, Query},
+};
+use rand::{SeedableRng, rngs::StdRng};
+
+pub fn backend_address(index: usize) -> SocketAddr {
+    ([127, 0, 0, 1 + index as u8], 8600).into()
+}
+
+/// The default settings, with three good backends.
+pub fn policy() -> Policy {
+    let mut policy = snapshot::policy(&Config::default(), &[]);
+    policy.zones[0].backends =
+        (0..3).map(|index| Backend { address: backend_address(index), standing: Standing::Good }).collect();
+    policy
+}
+
+pub fn engine(policy: Policy, seed: u64, now: Instant) -> Engine {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let shared = Shared::new(&policy, now, &mut rng);
+    Engine::new(Arc::new(policy), shared, &mut rng)
+}
+
+pub fn client(channel: u64) -> Client {
+    Client { peer: ([127, 0, 0, 1], 40_000).into(), local: [127, 0, 0, 1].into(), transport: Transport::Udp, channel }
+}
+
+pub fn wire_name(name: &str) -> Vec<u8> {
+    name.parse::<DomainName>().unwrap().wire().to_vec()
+}
+
+/// An A query without EDNS.
+pub fn query(id: u16, name: &str) -> Vec<u8> {
+    [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &wire_name(name), &[0, 1, 0, 1]].concat()
+}
+
+/// Appends a reply to `query` with these records, each a type and its data, owned by the name asked.
+pub fn write_reply(out: &mut Vec<u8>, query: &[u8], rcode: u8, ttl: u32, records: &[(u16, &[u8])]) {
+    out.extend_from_slice(&query[..2]);
+    out.extend_from_slice(&[0x85, rcode, 0, 1, 0, records.len() as u8, 0, 0, 0, 0]);
+    out.extend_from_slice(Query::parse(query).unwrap().question);
+    for (rtype, data) in records {
+        out.extend_from_slice(&[0xc0, HEADER_LEN as u8, 0, *rtype as u8, 0, 1]);
+        out.extend_from_slice(&ttl.to_be_bytes());
+        out.extend_from_slice(&(data.len() as u16).to_be_bytes());
+        out.extend_from_slice(data);
+    }
+}
+
+/// An engine whose backends answer at once, and which reuses all its own buffers.
+pub struct Loopback {
+    engine: Engine,
+    now: Instant,
+    ttl: u32,
+    replies: Vec<u8>,
+    links: Vec<(LinkKey, usize)>,
+}
+
+impl Loopback {
+    pub fn new(policy: Policy, ttl: u32) -> Self {
+        let now = Instant::now();
+        Self { engine: engine(policy, 1, now), now, ttl, replies: Vec::new(), links: Vec::new() }
+    }
+
+    /// Takes one batch of queries through a worker's two turns, and returns how many were answered.
+    pub fn exchange(&mut self, queries: &[Vec<u8>]) -> usize {
+        self.now += Duration::from_micros(100);
+        for query in queries {
+            self.engine.handle_query(query, &client(0), self.now);
+        }
+        self.engine.next_timeout();
+        self.replies.clear();
+        for (upstream, query) in self.engine.outbox.datagrams.iter() {
+            write_reply(&mut self.replies, query, 0, self.ttl, &[(1, &[10, 0, 0, 1]), (1, &[10, 0, 0, 2])]);
+            self.links.push((upstream.link, self.replies.len()));
+        }
+        self.now += Duration::from_micros(100);
+        let mut start = 0;
+        for (link, end) in self.links.drain(..) {
+            self.engine.handle_reply(link, &self.replies[start..end], self.now);
+            start = end;
+        }
+        self.engine.next_timeout();
+        let answered = self.engine.outbox.replies.iter().filter(|(_, reply)| reply[7] == 2).count();
+        self.engine.outbox.clear();
+        answered
+    }
+}

@@ -1,0 +1,39 @@
+//! Takes arbitrary bytes down every path that a packet can reach. The fuzz targets use this too.
+
+use dnsgate::wire::{self, Edits, ExtendedError, HEADER_LEN, Query, Question, Trail, Ttl, rcode, rebuild};
+
+const REASON: ExtendedError = ExtendedError { code: 3, text: "why" };
+
+pub fn query(packet: &[u8]) {
+    let Some(query) = Query::parse(packet) else { return };
+    let mut out = Vec::new();
+    wire::write_error(&mut out, &query.request, query.question, rcode::REFUSED, 1232, None);
+    assert!(out.len() <= packet.len(), "a refusal is larger than its query");
+    hickory_proto::op::Message::from_vec(&out).expect("a refusal is well formed");
+    if query.fault.is_none() {
+        let mut question = Question::of(&query);
+        question.subnet = query.request.subnet;
+        out.clear();
+        question.write(&mut out, 1, 4096, &Trail::extended(query.trail, *b"mark").unwrap_or_default());
+        let upstream = Query::parse(&out).expect("the upstream query is a query");
+        assert_eq!((upstream.fault, upstream.question), (None, question.bytes()));
+    }
+}
+
+pub fn reply(packet: &[u8]) {
+    let mut scratch = None;
+    let Some(answer) = wire::scan(packet, &mut scratch) else { return };
+    let mut asking = vec![0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    asking.extend_from_slice(&packet[HEADER_LEN..]);
+    let query = Query::parse(&asking).expect("QR is clear");
+    answer.dangling_target();
+    rebuild::join(answer, answer, 1);
+    for (limit, ttl, subset) in [(512, Ttl::Aged(1), false), (512, Ttl::Fixed(5), true), (65_535, Ttl::Aged(0), false)]
+    {
+        let edits =
+            Edits { limit, udp_size: 1232, ttl, rotation: 3, subset, scoped: false, extended_error: Some(REASON) };
+        let mut out = Vec::new();
+        wire::write_answer(&mut out, &query.request, query.question, answer, &edits);
+        assert!(out.len() <= limit, "a reply is over its limit");
+    }
+}
