@@ -46,23 +46,28 @@ pub async fn follow(zone: Arc<Zone>) {
     let saved = discovery.saved.clone().unwrap_or_default();
     let mut follower =
         Follower { zone: &zone, api, discovery, pace: Pace::new(Instant::now()), failed: HashMap::new(), saved };
-    let mut first_trouble = None;
+    // Since the last list: the configured URL's failure, which is the one to mend, or else the first.
+    let mut outage: Option<(Option<IpAddr>, String)> = None;
     loop {
         let source = follower.best(None).await;
         let untried = follower.penalty(source).is_none();
         // Moving on to an agent that has not failed is no repeat, and need not wait.
-        if first_trouble.is_none() || !untried {
+        if outage.is_none() || !untried {
             sleep(follower.pace.take(Instant::now())).await;
         }
         let mut listed = false;
         let trouble = follower.read_from(source, &mut listed).await.err();
-        if trouble.is_some() {
+        outage.take_if(|_| listed);
+        if let Some(trouble) = trouble {
             follower.failed.retain(|_, at| at.elapsed() < PENALTY);
             follower.failed.insert(source.ip, Instant::now());
+            if source.ip.is_none() || outage.as_ref().is_none_or(|(ip, _)| *ip == source.ip) {
+                outage = Some((source.ip, trouble));
+            }
         }
-        first_trouble = first_trouble.filter(|_| !listed).or(trouble);
+        // A source that failed lately is chosen only when all have.
         if !untried && !listed {
-            zone.update(|roster| roster.note(Topic::Catalog, first_trouble.clone()));
+            zone.update(|roster| roster.note(Topic::Catalog, outage.as_ref().map(|(_, text)| text.clone())));
         }
     }
 }

@@ -64,13 +64,13 @@ impl Member {
         matches!(self.report.origin, Origin::Catalog | Origin::SavedList)
     }
 
-    /// When it last heard from a leader, and its catalog's index, if it is usable and they are known.
+    /// When it last heard from a leader, and its catalog's index, if it is stale and they are known.
     fn recency(&self) -> Option<(Instant, u64)> {
         let history = &self.chart.history;
-        history.leader_contact.zip(history.index).filter(|_| self.tracker.verdict().standing.is_usable())
+        history.leader_contact.zip(history.index).filter(|_| self.tracker.verdict().standing == Standing::Stale)
     }
 
-    /// `newest` is the best recency in a zone that has no good backend.
+    /// `newest` is the best recency in the zone.
     fn show(&mut self, datacenter: Option<&str>, newest: Option<(Instant, u64)>) {
         // In an election all are stale, and one that was cut off long before must not come back into use.
         let outdated =
@@ -213,8 +213,8 @@ impl Roster {
 
     fn show(&mut self) {
         let datacenter = self.datacenter().map(str::to_owned);
-        let none_good = self.members.iter().all(|member| member.tracker.verdict().standing != Standing::Good);
-        let newest = self.members.iter().filter_map(Member::recency).max().filter(|_| none_good);
+        let local = self.members.iter().filter(|member| datacenter.is_none() || member.chart.datacenter == datacenter);
+        let newest = local.filter_map(Member::recency).max();
         self.members.iter_mut().for_each(|member| member.show(datacenter.as_deref(), newest));
     }
 
