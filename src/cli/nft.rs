@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 
 use crate::{
     config::{BackendSpec, Config, Source},
-    firewall::{self, HANDOVER, Mode, Nft, Plan},
+    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Plan},
     host::{
         LocalAddresses,
         sockets::{self, Listener},
@@ -58,25 +58,25 @@ fn show(config: &Config, bypass: bool, json: bool) -> anyhow::Result<String> {
     if !config.nftables.enabled && !bypass {
         eprintln!("note: nftables.enabled is false, so `dnsgate run` does not install this table");
     }
-    Ok(if json { format!("{:#}", table.replacement()) } else { table.to_string() })
+    Ok(if json { format!("{:#}", table.replacement(Anything)) } else { table.to_string() })
 }
 
 async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let plan = Plan::new(config);
     if nft.needs_handover(nft.ours().await?.as_ref()).await {
-        nft.install(&plan.handover).await?;
+        nft.install(&plan.handover, Anything).await?;
         tokio::time::sleep(HANDOVER).await;
         if !gateway_port_is_open(config, &sockets::listeners()?) {
             eprintln!("warning: no redirect serves DNS now, and nothing listens on server.listen; start the gateway");
         }
     }
-    nft.install(&plan.serving).await?;
+    nft.install(&plan.serving, Anything).await?;
     Ok("installed table inet dnsgate".into())
 }
 
 async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let Some(found) = nft.ours().await? else { return Ok("there is no table inet dnsgate".into()) };
-    nft.remove().await?;
+    nft.remove(Anything).await?;
     if config.nftables.enabled && gateway_port_is_open(config, &sockets::listeners()?) {
         eprintln!("note: a running gateway puts its table back; set nftables.enabled = false and reload to end that");
     }
@@ -100,7 +100,7 @@ async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
         }
         eprintln!("warning: {problem}");
     }
-    nft.install(&firewall::bypass(config, port)).await?;
+    nft.install(&firewall::bypass(config, port), Anything).await?;
     let end = if config.nftables.enabled {
         "the next `dnsgate run` or `dnsgate nft apply`"
     } else {

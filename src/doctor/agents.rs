@@ -175,7 +175,7 @@ async fn judge_catalog(step: &mut Step, client: &Client) -> Result<(), ApiError>
     if unread > 0 {
         step.warn(format!("{unread} of {} services could not be read in time", services.len()), "run this again");
     } else if culprits.is_empty() {
-        step.ok(format!("none of the {} nodes and {} services advertises 0.0.0.0", nodes.len(), services.len()));
+        step.ok(format!("no entry advertises 0.0.0.0 (nodes: {}, services: {})", nodes.len(), services.len()));
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ use crate::{
 };
 
 const CLIENT_PORT: u16 = 40_000;
+/// Stands for the address of a host whose network is not up yet. Nothing is sent to it.
+const FUTURE_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Client {
@@ -84,13 +86,15 @@ fn flow(client: Client, protocol: Protocol, source: IpAddr, destination: SocketA
     Flow { client, packet: Packet::opening(protocol, SocketAddr::new(source, CLIENT_PORT), destination, interface) }
 }
 
-/// The address that a listener is most likely asked at. IPv6 counts only where the configuration names an address.
+/// The address that a listener is most likely asked at. Most firewalls on a host that serves both families are written
+/// for IPv4 clients alone, so IPv6 counts there only with a VIP.
 fn target(scene: &Scene, listener: SocketAddr) -> Option<SocketAddr> {
     if !listener.ip().is_unspecified() {
         return Some(listener);
     }
-    let own = scene.local.hosts().filter(|ip| ip.is_ipv4() && !ip.is_loopback());
-    let mut candidates = scene.vips().into_iter().chain(own).chain([Ipv4Addr::LOCALHOST.into()]);
+    let is_main_family = listener.is_ipv4() || scene.config.server.listen.iter().all(SocketAddr::is_ipv6);
+    let own = scene.local.hosts().filter(|ip| is_main_family && !ip.is_loopback());
+    let mut candidates = scene.vips().into_iter().chain(own).chain([FUTURE_ADDRESS.into()]);
     candidates.find(|ip| ip.is_ipv4() == listener.is_ipv4()).map(|ip| SocketAddr::new(ip, listener.port()))
 }
 

@@ -55,6 +55,9 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
     let plan = Credentials::load(&config.encrypted)
         .and_then(|_| health::prepare(&config))
         .inspect_err(|error| setup.fail(format!("{error:#}"), "mend that, and confirm with `sudo dnsgate check`"));
+    for warning in config.warnings() {
+        setup.warn(warning, "edit the configuration, then: sudo dnsgate reload");
+    }
     let setup = match source.path() {
         Some(path) => setup.or_ok(format!("{} is valid", path.display())),
         None => setup.or_ok("there is no file, so the defaults apply"),

@@ -49,7 +49,10 @@ pub fn examine(scene: &Scene) -> (Step, Step) {
         } else if has_no_such_family && wanted.ip().is_unspecified() {
             step.ok(format!("{wanted} is not needed, for this host has no IPv6"));
         } else if foreign.is_empty() && scene.status.is_ok() {
-            step.fail(format!("the running gateway does not listen on {wanted}"), "sudo dnsgate reload");
+            step.warn(
+                format!("the running gateway does not listen on {wanted}"),
+                "sudo dnsgate reload, unless it runs with --listen",
+            );
         } else if foreign.is_empty() {
             step.ok(format!("{wanted} is free"));
         }

@@ -67,9 +67,6 @@ pub fn ours(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
             "find what runs `flush ruleset`, as /etc/nftables.conf often does, and make it flush only its own tables",
         );
     }
-    if !settings.enabled && (settings.rewrite_source.is_some() || settings.redirect || settings.drop_unlisted) {
-        step.warn("[nftables] asks for rules, but is not enabled", "set nftables.enabled = true");
-    }
     let kernel = match kernel {
         Ok(kernel) => kernel,
         Err(error @ NftError::Denied) => return unreadable(step, error),
@@ -116,7 +113,7 @@ pub fn leftovers(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
     let flows = flows::dns(scene);
     for table in &kernel.others {
         let delete = format!(
-            "sudo nft delete table {} {}, and take it out of the start-up script and /etc/nftables.conf",
+            "sudo nft delete table {} {}  # also take it out of the start-up script and /etc/nftables.conf",
             table.family,
             shell_word(&table.name)
         );

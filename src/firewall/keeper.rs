@@ -11,7 +11,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{HANDOVER, Listing, Mode, Nft, NftError, Plan, Table, TableCounter, TableState, TableStatus};
+use super::{Expected, HANDOVER, Listing, Mode, Nft, NftError, Plan, Table, TableCounter, TableState, TableStatus};
 use crate::{config::Config, host::Doorbell};
 
 /// Refreshes the counters, retries after a failure, and covers a missed notification.
@@ -24,7 +24,8 @@ const REPAIR_LINES_A_MINUTE: u32 = 10;
 
 /// Installs the table, puts it back when it vanishes or changes, and reports on it. DNS never depends on it.
 pub struct Keeper {
-    nft: watch::Sender<Option<Nft>>,
+    /// What removes the table at the stop, while it is enabled.
+    nft: parking_lot::Mutex<Option<Nft>>,
     orders: mpsc::UnboundedSender<Order>,
     status: watch::Receiver<TableStatus>,
     task: JoinHandle<()>,
@@ -47,7 +48,7 @@ impl Keeper {
         let (orders, inbox) = mpsc::unbounded_channel();
         let (reporter, status) = watch::channel(TableStatus::default());
         let task = tokio::spawn(keep(inbox, reporter));
-        let keeper = Self { nft: watch::Sender::new(None), orders, status, task };
+        let keeper = Self { nft: None.into(), orders, status, task };
         keeper.apply(config).await;
         keeper
     }
@@ -55,7 +56,7 @@ impl Keeper {
     /// Follows a reload. A bypass stays in place.
     pub async fn apply(&self, config: &Config) {
         let nft = config.nftables.enabled.then(|| Nft::new(&config.nftables));
-        self.nft.send_replace(nft.clone());
+        self.nft.lock().clone_from(&nft);
         let (done, finished) = oneshot::channel();
         let _ = self.orders.send(Order { wanted: nft.map(|nft| Wanted { nft, plan: Plan::new(config) }), done });
         let _ = tokio::time::timeout(PATIENCE, finished).await;
@@ -69,8 +70,7 @@ impl Keeper {
     pub async fn stop(self, remove_table: bool) {
         self.task.abort();
         let _ = self.task.await;
-        let nft = self.nft.borrow().clone();
-        if let Some(nft) = nft.filter(|_| remove_table) {
+        if let Some(nft) = self.nft.into_inner().filter(|_| remove_table) {
             withdraw(&nft).await;
         }
     }
@@ -80,7 +80,7 @@ async fn withdraw(nft: &Nft) {
     let result = match nft.ours().await {
         Ok(None) => return,
         Ok(Some(listing)) if listing.mode() == Mode::Bypass => return info!("leaving the nftables bypass in place"),
-        Ok(Some(_)) => nft.remove().await,
+        Ok(Some(listing)) => nft.remove(Some(&listing).into()).await,
         Err(error) => Err(error),
     };
     match result {
@@ -184,7 +184,11 @@ impl Guard {
     }
 
     async fn look(&mut self) {
-        let error = self.reconcile().await.err().map(|error| error.to_string());
+        let error = match self.reconcile().await {
+            // That change has rung the doorbell.
+            Err(NftError::Overtaken) => return,
+            result => result.err().map(|error| error.to_string()),
+        };
         let state = match self.phase {
             _ if error.is_some() => TableState::Failed,
             Phase::Bypassed => TableState::Bypassed,
@@ -208,16 +212,16 @@ impl Guard {
 
     async fn reconcile(&mut self) -> Result<(), NftError> {
         let found = self.wanted.nft.ours().await?;
-        let now = Instant::now();
+        let (old, now) = (Expected::from(found.as_ref()), Instant::now());
         if self.phase == Phase::Starting {
             if self.wanted.nft.needs_handover(found.as_ref()).await {
-                self.install(|plan| &plan.handover).await?;
+                self.install(old, |plan| &plan.handover).await?;
                 self.phase = Phase::HandingOver { until: Instant::now() + HANDOVER };
                 return Ok(());
             }
-            return self.serve().await;
+            return self.serve(old).await;
         }
-        let Some(found) = found else { return self.restore("had vanished").await };
+        let Some(found) = found else { return self.restore(old, "had vanished").await };
         self.count(&found.counters);
         match (found.mode(), self.phase) {
             (Mode::Bypass, _) => self.phase = Phase::Bypassed,
@@ -227,24 +231,24 @@ impl Guard {
             _ => match &self.reference {
                 Some(reference) if reference.objects == found.objects => self.phase = Phase::Serving,
                 Some(reference) if found.objects.is_empty() || reference.version == found.version => {
-                    return self.restore("had been changed").await;
+                    return self.restore(old, "had been changed").await;
                 }
                 _ => {
                     self.reference = None;
-                    return self.serve().await;
+                    return self.serve(old).await;
                 }
             },
         }
         Ok(())
     }
 
-    async fn restore(&mut self, what_happened: &str) -> Result<(), NftError> {
+    async fn restore(&mut self, old: Expected, what_happened: &str) -> Result<(), NftError> {
         let is_repair = match self.phase {
             Phase::Serving => true,
             Phase::HandingOver { until } => Instant::now() < until,
             Phase::Starting | Phase::Outdated | Phase::Bypassed => false,
         };
-        self.serve().await?;
+        self.serve(old).await?;
         if is_repair {
             self.status.send_modify(|status| status.repairs += 1);
             let (since, count) = &mut self.recent_repairs;
@@ -260,8 +264,8 @@ impl Guard {
         Ok(())
     }
 
-    async fn serve(&mut self) -> Result<(), NftError> {
-        self.install(|plan| &plan.serving).await?;
+    async fn serve(&mut self, old: Expected) -> Result<(), NftError> {
+        self.install(old, |plan| &plan.serving).await?;
         self.phase = Phase::Serving;
         // Someone may edit the table between these two steps, and their edit must not become the reference.
         for _ in 0..3 {
@@ -278,14 +282,14 @@ impl Guard {
                     self.reference = Some(found);
                     return Ok(());
                 }
-                _ => self.install(|plan| &plan.serving).await?,
+                found => self.install(found.as_ref().into(), |plan| &plan.serving).await?,
             }
         }
         Err(NftError::Failed("the table does not list as it was installed; see `nft list table inet dnsgate`".into()))
     }
 
-    async fn install(&mut self, choose: fn(&Plan) -> &Table) -> Result<(), NftError> {
-        self.wanted.nft.install(choose(&self.wanted.plan)).await?;
+    async fn install(&mut self, old: Expected, choose: fn(&Plan) -> &Table) -> Result<(), NftError> {
+        self.wanted.nft.install(choose(&self.wanted.plan), old).await?;
         self.counted.clear();
         Ok(())
     }

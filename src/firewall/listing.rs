@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::{
-    Table, TableCounter,
+    Expected, Table, TableCounter,
     plan::{BYPASS_CHAIN, HANDOVER_CHAIN},
 };
 
@@ -22,9 +22,16 @@ pub enum Mode {
 pub struct Listing {
     /// nft's version, on which the form of a listing depends.
     pub(super) version: Json,
+    handle: Option<u32>,
     /// Without handles and counter values, so that equal tables compare equal.
     pub(super) objects: Vec<Json>,
     pub counters: BTreeMap<String, TableCounter>,
+}
+
+impl From<Option<&Listing>> for Expected {
+    fn from(found: Option<&Listing>) -> Self {
+        found.map_or(Self::Nothing, |listing| listing.handle.map_or(Self::Anything, Self::Handle))
+    }
 }
 
 impl Listing {
@@ -35,6 +42,7 @@ impl Listing {
                 listing.version = version.clone();
                 continue;
             }
+            listing.handle = listing.handle.or(u32::deserialize(&object["table"]["handle"]).ok());
             if let Some(counter) = object.get_mut("counter") {
                 let name = counter["name"].as_str().unwrap_or_default().to_owned();
                 listing.counters.insert(name.clone(), TableCounter::deserialize(&*counter).unwrap_or_default());

@@ -14,4 +14,4 @@ pub use listing::{Listing, Mode};
 pub use nft::{Nft, NftError};
 pub use plan::{DNS_PORT, HANDOVER, NAT_PRIORITY, Plan, bypass, is_redirected};
 pub use status::{TableCounter, TableState, TableStatus};
-pub use table::{NAME, Table};
+pub use table::{Expected, NAME, Table};

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::{Listing, Mode, NAME, Table};
+use super::{Expected, Listing, Mode, NAME, Table};
 use crate::config::NftablesConfig;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,6 +30,8 @@ pub enum NftError {
         "nft lacks permission (Operation not permitted); run as root, or grant CAP_NET_ADMIN as an ambient capability"
     )]
     Denied,
+    #[error("someone else replaced the table at the same moment")]
+    Overtaken,
     #[error("nft failed: {0}")]
     Failed(String),
 }
@@ -44,12 +46,12 @@ impl Nft {
         Self { program: config.program.clone() }
     }
 
-    pub async fn install(&self, table: &Table) -> Result<(), NftError> {
-        self.commit(&table.replacement()).await
+    pub async fn install(&self, table: &Table, old: Expected) -> Result<(), NftError> {
+        self.commit(&table.replacement(old), old).await
     }
 
-    pub async fn remove(&self) -> Result<(), NftError> {
-        self.commit(&Table::removal()).await
+    pub async fn remove(&self, old: Expected) -> Result<(), NftError> {
+        self.commit(&Table::removal(old), old).await
     }
 
     /// Our table, if it exists. Other tables are not listed, so nothing in them can get in the way.
@@ -87,8 +89,13 @@ impl Nft {
         }
     }
 
-    async fn commit(&self, batch: &Json) -> Result<(), NftError> {
-        self.run(&["--json", "--file", "-"], batch.to_string().as_bytes()).await.map(drop)
+    async fn commit(&self, batch: &Json, old: Expected) -> Result<(), NftError> {
+        match self.run(&["--json", "--file", "-"], batch.to_string().as_bytes()).await {
+            Err(NftError::Failed(_)) if old != Expected::Anything && old != self.ours().await?.as_ref().into() => {
+                Err(NftError::Overtaken)
+            }
+            result => result.map(drop),
+        }
     }
 
     /// Looked up each time, so that installing the package mends a running gateway.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use nftables::{
     batch::Batch,
-    schema::{self, NfListObject, SetFlag, SetType, SetTypeValue},
+    schema::{self, NfCmd, NfListObject, SetFlag, SetType, SetTypeValue},
     stmt::{Counter, Statement},
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
@@ -14,6 +14,15 @@ use serde_json::{Value as Json, json};
 use super::terms::{self, Family, Term, Value};
 
 pub const NAME: &str = "dnsgate";
+
+/// What a transaction expects under our name. It fails on finding anything else, such as a bypass just installed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Expected {
+    Anything,
+    Nothing,
+    /// The kernel gives each new table a new handle.
+    Handle(u32),
+}
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Table {
@@ -72,11 +81,11 @@ impl Table {
         names.collect()
     }
 
-    /// One transaction that replaces whatever table has our name, as input for `nft --json`.
-    pub fn replacement(&self) -> Json {
+    /// One transaction that puts this table in the place of the expected one, as input for `nft --json`.
+    pub fn replacement(&self, old: Expected) -> Json {
         let (family, table) = (NfFamily::INet, || NAME.into());
-        let mut batch = removal_batch();
-        batch.add(table_object());
+        let mut batch = removal_batch(old);
+        batch.add_cmd(if old == Expected::Nothing { NfCmd::Create } else { NfCmd::Add }(table_object(None)));
         for name in self.counters() {
             let (packets, bytes) = (Some(0), Some(0));
             let counter = schema::Counter { family, table: table(), name: name.into(), handle: None, packets, bytes };
@@ -118,26 +127,36 @@ impl Table {
         encode(batch)
     }
 
-    /// One transaction that removes the table, and succeeds if there is none.
-    pub fn removal() -> Json {
-        encode(removal_batch())
+    pub fn removal(old: Expected) -> Json {
+        encode(removal_batch(old))
     }
 }
 
-fn table_object<'a>() -> NfListObject<'a> {
-    NfListObject::Table(schema::Table { family: NfFamily::INet, name: NAME.into(), handle: None })
+fn table_object<'a>(handle: Option<u32>) -> NfListObject<'a> {
+    NfListObject::Table(schema::Table { family: NfFamily::INet, name: NAME.into(), handle })
 }
 
-/// `destroy` would do this in one step, but nft 1.0.6 lacks it.
-fn removal_batch<'a>() -> Batch<'a> {
+fn removal_batch<'a>(old: Expected) -> Batch<'a> {
     let mut batch = Batch::new();
-    batch.add(table_object());
-    batch.delete(table_object());
+    match old {
+        Expected::Nothing => {}
+        Expected::Handle(handle) => batch.delete(table_object(Some(handle))),
+        // `destroy` would do this in one step, but nft 1.0.6 lacks it.
+        Expected::Anything => {
+            batch.add(table_object(None));
+            batch.delete(table_object(None));
+        }
+    }
     batch
 }
 
 fn encode(batch: Batch) -> Json {
     let mut document = json!(batch.to_nftables());
+    // The crate always writes a table's name, and nft then ignores the handle.
+    let first = document.pointer_mut("/nftables/0/delete/table").and_then(Json::as_object_mut);
+    if let Some(deleted) = first.filter(|table| table.contains_key("handle")) {
+        deleted.remove("name");
+    }
     let commands = document["nftables"].as_array_mut().into_iter().flatten();
     let statements = commands.filter_map(|command| command.pointer_mut("/add/rule/expr")?.as_array_mut()).flatten();
     // The crate writes this statement as a bare string, which nft refuses.
