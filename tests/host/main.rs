@@ -1,0 +1,12 @@
+//! The gateway on a host behind a load balancer: real kernel, nft, dig and Consul, in network namespaces with no way out.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod addresses;
+mod doctor;
+mod doctor_firewall;
+mod draining;
+mod lab;
+mod redirects;
+mod table;
