@@ -23,7 +23,7 @@ fn data() -> impl Strategy<Value = RData> {
         1 => name().prop_map(|target| RData::CNAME(CNAME(target))),
         1 => name().prop_map(|target| RData::NS(NS(target))),
         1 => name().prop_map(|target| RData::MX(MX::new(10, target))),
-        1 => "[a-z]{1,40}".prop_map(|text| RData::TXT(TXT::try_new(vec![text]).unwrap())),
+        1 => "[a-z]{1,40}".prop_map(|text| RData::TXT(TXT::try_new([text.into_bytes()].into_iter()).unwrap())),
         1 => (name(), name(), 0..300u32).prop_map(|(a, b, minimum)| RData::SOA(SOA::new(a, b, 1, 2, 3, 4, minimum))),
         1 => vec(any::<u8>(), 1..20).prop_map(|bytes| RData::Unknown { code: RecordType::Unknown(65_280), rdata: NULL::with(bytes) }),
     ]
