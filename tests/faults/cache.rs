@@ -218,11 +218,8 @@ fn clients_in_different_subnets_do_not_share_a_prepared_query() {
 fn a_flood_of_new_names_does_not_evict_the_busy_ones() {
     let (gateway, [backend]) = Gateway::with_backends("[cache]\nsize = '1MiB'");
     // Large answers fill the cache with few names.
-    backend.script(|request| {
-        let rdata = hickory_proto::rr::rdata::NULL::with(vec![0; 1000]);
-        request.answer([record(&request.name, 300, RData::Unknown { code: request.qtype, rdata })])
-    });
-    let ask = |qname: String| assert_eq!(gateway.udp().ask(&qname, RecordType::Unknown(65_280)).answers.len(), 1);
+    backend.script(|request| request.opaque(300, 1000));
+    let ask = |qname: String| assert_eq!(gateway.udp().ask(&qname, OPAQUE).answers.len(), 1);
     let ask_busy_names = || (0..20).for_each(|index| ask(format!("busy{index}.service.consul")));
     (0..5).for_each(|_| ask_busy_names());
     (0..3000).map(Load::new_names()).for_each(ask);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::support::*;
 
-/// Waits until `count` stands still for two of the tests' deadlines, and returns it.
+/// Waits until `count` stands still for a whole deadline, and returns it.
 fn settled(count: impl Fn() -> usize) -> usize {
     wait_for_within("the loop to die out", Duration::from_secs(10), || {
         let before = count();
@@ -42,7 +42,8 @@ fn between_two_gateways() {
 #[test]
 fn through_a_recursor_that_keeps_nothing_but_the_question() {
     on_each_transport(|transport| {
-        let (gateway, [backend]) = Gateway::with_backends("deadline = '1s'");
+        let (gateway, [backend]) = Gateway::with_backends("[server]\nworkers = 4");
+        // Each query comes back from a new port, so it may land on a worker that has not seen it.
         let back_to_gateway = gateway.udp();
         backend.script(move |request| {
             back_to_gateway.connect().unwrap().send(&query(&request.name, request.qtype)).unwrap();
@@ -52,6 +53,6 @@ fn through_a_recursor_that_keeps_nothing_but_the_question() {
         let reply = gateway.client(transport).ask("web.service.consul", RecordType::A);
         assert_eq!(reply.rcode(), ResponseCode::ServFail);
         let queries = settled(|| backend.queries());
-        assert!(queries <= 30, "one query became {queries}");
+        assert!(queries <= 100, "one query became {queries}");
     });
 }

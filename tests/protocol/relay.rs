@@ -1,5 +1,6 @@
 //! A backend's answer arrives as it was given.
 
+use hickory_proto::rr::rdata::opt::EdnsOption;
 use hickory_proto::rr::rdata::{CNAME, NULL, SRV, TXT};
 
 use crate::support::*;
@@ -59,7 +60,7 @@ fn a_lone_cname() {
 
 #[test]
 fn an_unknown_type() {
-    assert_unchanged(RecordType::Unknown(65_280), |request| {
+    assert_unchanged(OPAQUE, |request| {
         // The data looks like a compression pointer, and must not be read as one.
         let rdata = NULL::with(vec![0xc0, 0x0c, 0xff, 0x00]);
         request.answer([record(&request.name, 30, RData::Unknown { code: request.qtype, rdata })])
@@ -135,5 +136,22 @@ fn dig_accepts_the_answers() {
     for option in ["+notcp", "+tcp", "+noedns", "+dnssec", "+nsid", "+padding=128", "+ednsopt=65001:00"] {
         let printed = dig(&[], gateway.addr, &["+short", option, "web.service.consul"]);
         assert_eq!(printed.trim(), address_of("web.service.consul").to_string(), "{option}");
+    }
+}
+
+#[test]
+fn one_client_never_sees_the_cookie_of_another() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    backend.script(|request| {
+        let mut reply = request.addresses(300, [address_of(&request.name)]);
+        reply.edns = request.message.edns.clone();
+        reply
+    });
+    let mut with_cookie = query("web.service.consul", RecordType::A);
+    with_cookie.edns.as_mut().unwrap().options_mut().insert(EdnsOption::Unknown(10, b"a secret".to_vec()));
+    assert_eq!(gateway.udp().send(&with_cookie).answers.len(), 1);
+    for transport in TRANSPORTS {
+        let reply = gateway.client(transport).ask("web.service.consul", RecordType::A);
+        assert_eq!(reply.edns.as_ref().unwrap().options().options, []);
     }
 }

@@ -2,8 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use hickory_proto::rr::rdata::NULL;
-
 use crate::support::*;
 
 fn many_addresses(request: &Request) -> Message {
@@ -61,20 +59,14 @@ fn max_udp_size_caps_what_a_client_offers() {
 
 #[test]
 fn a_backend_that_overshoots_the_offered_buffer_causes_no_servfail() {
-    const OPAQUE: RecordType = RecordType::Unknown(65_280);
-    fn padded(request: &Request, padding: usize) -> Message {
-        let rdata = NULL::with(vec![7; padding]);
-        request.answer([record(&request.name, 0, RData::Unknown { code: OPAQUE, rdata })])
-    }
-
     let (gateway, [backend]) = Gateway::with_backends("");
     let mut padding = 1;
     backend.script(move |request| {
         if request.transport == Transport::Udp {
-            let overhead = padded(request, 1).to_vec().unwrap().len() - 1;
+            let overhead = request.opaque(0, 1).to_vec().unwrap().len() - 1;
             padding = usize::from(request.message.max_payload()) + 10 - overhead;
         }
-        padded(request, padding)
+        request.opaque(0, padding)
     });
 
     let reply = gateway.udp().ask("web.service.consul", OPAQUE);
@@ -82,4 +74,21 @@ fn a_backend_that_overshoots_the_offered_buffer_causes_no_servfail() {
     let reply = gateway.tcp().ask("web.service.consul", OPAQUE);
     assert_eq!((reply.rcode(), reply.answers.len(), reply.truncation), (ResponseCode::NoError, 1, false));
     assert!(reply.bytes.len() > 1232);
+}
+
+#[test]
+fn a_part_that_cannot_be_completed_over_tcp_keeps_its_tc() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    backend.script(|request| {
+        let mut part = request.healthy();
+        part.metadata.truncation = true;
+        match request.transport {
+            Transport::Udp => part.into(),
+            Transport::Tcp => Response::packets([request.garbage()]),
+        }
+    });
+    for transport in TRANSPORTS.repeat(2) {
+        let reply = gateway.client(transport).ask("web.service.consul", RecordType::A);
+        assert!(reply.truncation || reply.rcode() == ResponseCode::ServFail, "{reply:?}");
+    }
 }

@@ -100,6 +100,23 @@ fn a_trickle_of_bytes_does_not_keep_a_connection() {
 }
 
 #[test]
+fn a_client_that_never_reads_is_dropped_and_delays_nobody() {
+    let (gateway, [backend]) = Gateway::with_backends("[limits]\ntcp_idle_timeout = '60s'\ntcp_frame_timeout = '1s'");
+    backend.script(|request| match (request.qtype, request.transport) {
+        (RecordType::A, _) => request.healthy(),
+        (_, Transport::Udp) => request.truncated(),
+        _ => request.opaque(300, 60_000),
+    });
+    // 60 MB of answers is more than the kernel will buffer.
+    let mut deaf = open(gateway.tcp());
+    deaf.write_all(&frame(&query("big.service.consul", OPAQUE).to_vec().unwrap()).repeat(1000)).unwrap();
+    wait_until("the connection to be dropped", || {
+        gateway.udp().assert_resolves("web.service.consul");
+        gateway.metric("dnsgate_tcp_timeouts_total", &[]) == 1.0
+    });
+}
+
+#[test]
 fn at_the_total_cap_idle_connections_make_room() {
     let (gateway, _backends) = Gateway::with_backends::<1>(
         "[limits]\ntcp_connections = 8\ntcp_connections_per_client = 8\ntcp_idle_timeout = '60s'",

@@ -66,12 +66,7 @@ fn upstream_ids_are_unrelated_to_the_client_and_to_each_other() {
 
 /// Sends the gateway to TCP for every answer.
 fn only_over_tcp(request: &Request) -> Message {
-    if request.transport == Transport::Tcp {
-        return request.healthy();
-    }
-    let mut reply = request.reply(ResponseCode::NoError);
-    reply.metadata.truncation = true;
-    reply
+    if request.transport == Transport::Tcp { request.healthy() } else { request.truncated() }
 }
 
 #[test]

@@ -131,7 +131,7 @@ fn last_good_answers_outlive_a_reload() {
 }
 
 /// Tries a file that also has a valid change, by command and by signal. `bad` gets the gateway's own listener.
-fn assert_rejected(bad: impl Fn(&str) -> String, mentions: &[&str]) {
+fn assert_rejected(bad: impl Fn(&str) -> String, mentions: &[&str]) -> Gateway {
     let [backend, unused] = unhurried_backends();
     let good = zone("consul", &[backend.addr]);
     let gateway = Gateway::start(&good);
@@ -144,19 +144,18 @@ fn assert_rejected(bad: impl Fn(&str) -> String, mentions: &[&str]) {
             mentions.iter().all(|word| log[logged..].contains(word))
         });
 
-        // The command is told where the socket is, since it cannot rely on a broken file for that.
-        let socket = gateway.dir().join("control.sock");
-        let reload = run(gateway.command(&["reload"]).env("DNSGATE_ADMIN__SOCKET", socket));
+        // The command cannot learn where the socket is from a file that is not TOML.
+        let reload = gateway.cli(&["reload", "--socket", "control.sock"]);
         assert!(!reload.success() && mentions.iter().all(|word| reload.stderr.contains(word)), "{reload}");
         assert_eq!(gateway.udp().ask("web.service.other", RecordType::A).rcode(), ResponseCode::Refused);
     });
     assert_eq!(unused.probes(), 0);
-    reload(&gateway, &good);
+    gateway
 }
 
 #[test]
 fn a_file_that_is_not_toml_changes_nothing() {
-    assert_rejected(|_| "[cache\n".into(), &["dnsgate.toml", "7"]);
+    assert_rejected(|_| "[cache\n".into(), &["dnsgate.toml, line 7"]);
 }
 
 #[test]
@@ -166,10 +165,17 @@ fn an_unknown_key_changes_nothing() {
 
 #[test]
 fn an_occupied_port_changes_nothing() {
-    let (free, taken) = (Loopback::reserve(), Loopback::reserve());
-    let (free, taken) = (free.port(15_353), taken.port(15_353));
-    let _holder = TcpListener::bind(taken).unwrap();
-    assert_rejected(|own| format!("[server]\nlisten = ['{own}', '{free}', '{taken}']"), &[&taken.to_string()]);
+    let elsewhere = Loopback::reserve();
+    let (free, taken) = (elsewhere.port(15_353), elsewhere.port(15_354));
+    let holder = TcpListener::bind(taken).unwrap();
+    let listen = |own: &str| format!("[server]\nlisten = ['{own}', '{free}', '{taken}']");
+    let gateway = assert_rejected(listen, &[&taken.to_string()]);
+    assert!(UdpSocket::bind(free).is_ok() && TcpListener::bind(free).is_ok(), "{free} was kept");
+
+    drop(holder);
+    let reload = gateway.cli(&["reload"]);
+    assert!(reload.success(), "{reload}");
+    assert_eq!(Client::new(Transport::Tcp, taken).ask("example.test", RecordType::A).rcode(), ResponseCode::Refused);
 }
 
 #[test]

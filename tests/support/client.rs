@@ -204,14 +204,18 @@ impl Connection {
     }
 
     pub fn receive(&mut self) -> io::Result<Reply> {
-        Reply::decode(match self {
+        Reply::decode(self.receive_bytes()?)
+    }
+
+    pub fn receive_bytes(&mut self) -> io::Result<Vec<u8>> {
+        match self {
             Self::Udp(socket) => {
                 let mut buffer = vec![0; 65_535];
                 let length = uninterrupted(|| socket.recv(&mut buffer))?;
-                buffer[..length].to_vec()
+                Ok(buffer[..length].to_vec())
             }
-            Self::Tcp(stream) => read_frame(stream)?,
-        })
+            Self::Tcp(stream) => read_frame(stream),
+        }
     }
 }
 

@@ -27,5 +27,5 @@ pub use http::{HttpResponse, http, http_via};
 pub use load::{Load, Outcome, Outcomes};
 pub use process::{Finished, Process, command, run, run_ok};
 pub use require::{in_own_network, require, skip};
-pub use script::{Fault, Request, Response, a_record, address_of, record, soa_record};
+pub use script::{Fault, OPAQUE, Request, Response, a_record, address_of, record, soa_record};
 pub use wait::{PATIENCE, wait_for, wait_for_within, wait_until, wait_until_within};

@@ -5,10 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::{Edns, Message, ResponseCode};
-use hickory_proto::rr::rdata::SOA;
+use hickory_proto::rr::rdata::{NULL, SOA};
 use hickory_proto::rr::{RData, Record, RecordType};
 
 use super::client::{Transport, name};
+
+/// A type from the private range, which no program interprets.
+pub const OPAQUE: RecordType = RecordType::Unknown(65_280);
 
 /// The address that a healthy scripted backend gives for a name, so a client can check it.
 pub fn address_of(qname: &str) -> IpAddr {
@@ -92,6 +95,18 @@ impl Request {
     pub fn addresses(&self, ttl: u32, addresses: impl IntoIterator<Item = IpAddr>) -> Message {
         let addresses = addresses.into_iter();
         self.answer(addresses.map(|address| a_record(&self.name, ttl, address)))
+    }
+
+    /// No records and TC, which sends the asker to TCP.
+    pub fn truncated(&self) -> Message {
+        let mut reply = self.reply(ResponseCode::NoError);
+        reply.metadata.truncation = true;
+        reply
+    }
+
+    /// One [`OPAQUE`] record with `size` bytes of data.
+    pub fn opaque(&self, ttl: u32, size: usize) -> Message {
+        self.answer([record(&self.name, ttl, RData::Unknown { code: OPAQUE, rdata: NULL::with(vec![7; size]) })])
     }
 
     /// NXDOMAIN or NODATA, with Consul's SOA.
