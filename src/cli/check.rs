@@ -16,7 +16,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let config = source.load()?;
     health::prepare(&config)?;
     Credentials::load(&config.encrypted)?;
-    for warning in config.warnings() {
+    // A failed copy or template leaves an empty file, which is valid.
+    let empty = source.path().filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0));
+    let empty = empty.map(|path| format!("{} is empty, so the defaults apply", path.display()));
+    for warning in empty.into_iter().chain(config.warnings()) {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
     let mut out = io::stdout().lock();

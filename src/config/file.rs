@@ -117,6 +117,8 @@ fn syntax_advice(line: &str, cause: &str) -> &'static str {
         "type the line again without its special or invisible characters"
     } else if cause.contains("duplicate") {
         "write each key and table once; only [[zones]] repeats"
+    } else if line.starts_with("```") {
+        "remove the Markdown fences"
     } else if line.starts_with([';', '/']) {
         "start a comment with #"
     } else if line.matches('"').count() % 2 == 1 {

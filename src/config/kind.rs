@@ -64,7 +64,7 @@ impl Kind {
             Self::Switch => Value::from(text).to_bool_lossy().map(Value::from).ok_or_else(|| self.advice()),
             Self::Number(least, most) => self.within(text.parse().ok(), least, most).map(Value::from),
             Self::Backend => text.parse::<BackendSpec>().map(|backend| backend.to_string().into()),
-            Self::Name if matches!(value, Value::String(..)) => text.parse::<DomainName>().map(|_| text.into()),
+            Self::Name if matches!(value, Value::String(..)) => read_name(&text).map(|name| name.to_string().into()),
             Self::Path | Self::Program if !matches!(value, Value::String(..)) => Err(self.advice()),
             _ => self.read_text(&text, folder).map(Value::from),
         }
@@ -144,6 +144,15 @@ pub(super) fn format_size(size: ByteSize) -> String {
     let bytes = size.as_u64();
     let (unit, name) = units.into_iter().find(|&(unit, _)| bytes > 0 && bytes.is_multiple_of(unit)).unwrap_or((1, "B"));
     format!("{}{name}", bytes / unit)
+}
+
+fn read_name(text: &str) -> Result<DomainName, String> {
+    // The problem's line shows the value already.
+    let why = |error: String| error.trim_start_matches(&format!("{text:?} is ")).to_owned();
+    text.parse().map_err(|error| match url::Host::parse(text) {
+        Ok(ascii) if !text.is_ascii() => format!("{}; in ASCII it is \"{ascii}\"", why(error)),
+        _ => why(error),
+    })
 }
 
 fn is_one_host(ip: &IpAddr) -> bool {

@@ -44,6 +44,7 @@ fn bad_values_get_what_is_expected() {
         ("[[zones]]\nstrategy = \"hedged\"", &["did you mean \"hedge\"?"]),
         ("[[zones]]\nkind = 1", &["one of consul, dns"]),
         ("[[zones]]\nname = \"*.consul\"", &["line 2", "not a domain name"]),
+        ("[[zones]]\nname = \"büro\"", &["not a domain name", "\"xn--bro-hoa\""]),
         ("[cache]\nenabled = \"maybe\"", &["true or false"]),
         ("[cache]\nsize = \"lots\"", &["MiB"]),
         ("[limits]\nflights = 0", &["limits.flights = 0", "too small"]),
@@ -132,6 +133,8 @@ fn syntax_errors_show_the_line() {
         ("[server]\ndrain\u{a0}= \"5s\"", &["line 2", "\\u{a0}", "invisible"]),
         ("[server]\n[server]", &["line 2", "once"]),
         ("[server]\nallow = [\"::1\" \"::2\"]", &["line 2", "comma"]),
+        ("```toml\n[server]\n```", &["line 1", "Markdown"]),
+        ("[server]\rworkers = 1\r", &["line 1", "line ends"]),
         ("; note", &["line 1", "with #"]),
     ]);
 }
@@ -179,5 +182,6 @@ fn doubtful_settings_pass_with_a_warning() {
         ["0.0.0.0/0", "drop_unlisted", "HTTP port"].iter().all(|word| finished.stderr.contains(word)),
         "{finished}"
     );
-    assert_eq!(Setup::new("").check(&[]).stderr, "");
+    assert!(Setup::new("").check(&[]).stderr.contains("is empty"));
+    assert_eq!(Setup::new("# the defaults").check(&[]).stderr, "");
 }
