@@ -1,0 +1,97 @@
+//! The package files themselves.
+
+use std::fs;
+
+use crate::container::{self, Packages, project_file};
+use crate::support::{command, require, run, run_ok};
+
+#[test]
+fn both_hold_every_part() {
+    if !require(&["dpkg", "rpm"]) {
+        return;
+    }
+    let packages = Packages::build(1);
+    let deb = run_ok(command(&[], "dpkg").arg("--contents").arg(&packages.deb));
+    let rpm = run_ok(command(&[], "rpm").args(["--query", "--list", "--package"]).arg(&packages.rpm));
+    for part in [
+        "/usr/bin/dnsgate",
+        "/etc/dnsgate/dnsgate.toml",
+        "/usr/lib/systemd/system/dnsgate.service",
+        "/usr/share/man/man1/dnsgate.1.gz",
+        "/usr/share/man/man1/dnsgate-run.1.gz",
+        "/usr/share/bash-completion/completions/dnsgate",
+        "/_dnsgate",
+        "/dnsgate.fish",
+        "/usr/share/dnsgate/monitoring/alerts.yml",
+        "/usr/share/dnsgate/monitoring/dashboard.json",
+        "/usr/share/doc/dnsgate/alerts.md",
+        "/usr/share/doc/dnsgate/configuration.md",
+    ] {
+        assert!([&deb, &rpm].iter().all(|listing| listing.contains(&format!("{part}\n"))), "{part}:\n{deb}\n{rpm}");
+    }
+}
+
+#[test]
+fn lintian_finds_no_error() {
+    if require(&["lintian"]) {
+        run_ok(command(&[], "lintian").args(["--fail-on", "error"]).arg(Packages::build(1).deb));
+    }
+}
+
+#[test]
+fn rpmlint_misses_only_a_signature_and_tags_that_the_tool_cannot_write() {
+    const KNOWN: [&str; 5] =
+        ["no-signature", "no-packager-tag", "no-group-tag", "no-changelogname-tag", "no-buildhost-tag"];
+    if require(&["rpmlint"]) {
+        let report = run(command(&[], "rpmlint").arg(Packages::build(1).rpm));
+        assert!(report.stdout.contains("1 packages and 0 specfiles checked"), "{report}");
+        let mut errors = report.stdout.lines().filter_map(|line| line.split_once(": E: "));
+        assert!(errors.all(|(_, error)| KNOWN.contains(&error)), "{report}");
+    }
+}
+
+/// As an image builder does it: the scripts run in a root where systemd is installed but not running.
+#[test]
+fn the_rpm_installs_into_a_scratch_root() {
+    if !container::available() || !require(&["rpm", "unshare"]) {
+        return;
+    }
+    let script = r#"
+        mount -t tmpfs scratch "$PWD" && cd "$PWD"
+        mkdir upper work root
+        mount -t overlay scratch -o "lowerdir=$0,upperdir=upper,workdir=work" root
+        mount -t proc proc root/proc
+        rpm --root "$PWD/root" --install --nodeps "$1"
+        chroot root sh -ec 'id -un dnsgate; systemctl is-enabled dnsgate; dnsgate check'
+        rpm --root "$PWD/root" --verify --nodeps dnsgate
+        rpm --root "$PWD/root" --erase dnsgate
+        find root/etc root/usr -name '*dnsgate*'"#;
+    let scratch = tempfile::tempdir().unwrap();
+    let mut install = command(&[], "unshare");
+    install.args(["--mount", "--net", "sh", "-ec", script]).args([container::image(), Packages::build(1).rpm]);
+    let finished = run(install.current_dir(scratch.path()));
+    assert!(finished.success() && !finished.stderr.contains("scriptlet"), "{finished}");
+    assert_eq!(
+        finished.stdout,
+        "dnsgate\nenabled\n/etc/dnsgate/dnsgate.toml is valid\n  zone consul: 127.0.0.1:8600\n"
+    );
+}
+
+#[test]
+fn the_build_refuses_a_binary_that_needs_a_newer_glibc() {
+    if !require(&["cc"]) {
+        return;
+    }
+    // A library of our own stands in for the newer glibc, which this machine may not have.
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("new.c"), "int novelty(void) { return 0; }").unwrap();
+    fs::write(folder.path().join("new.map"), "GLIBC_2.35 { novelty; };").unwrap();
+    fs::write(folder.path().join("main.c"), "int novelty(void); int main(void) { return novelty(); }").unwrap();
+    let compile = "cc -shared -fPIC -Wl,--version-script=new.map -o libnew.so new.c && cc -o main main.c ./libnew.so";
+    run_ok(command(&[], "sh").current_dir(folder.path()).args(["-c", compile]));
+
+    let mut build = command(&[], project_file("packaging/build"));
+    let finished = run(build.current_dir(folder.path()).args(["--binary", "main", "--output", "dist"]));
+    assert!(!finished.success() && finished.stderr.contains("glibc 2.35 (for novelty)"), "{finished}");
+    assert!(!folder.path().join("dist").exists());
+}

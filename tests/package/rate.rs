@@ -1,0 +1,58 @@
+//! A measurement, not a test: the highest rate at which restarts lose nothing.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::support::{Process, command, require};
+use crate::*;
+
+const RATES: [u32; 9] = [1_000, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 150_000, 200_000];
+const SERVICES: u32 = 100;
+const RESTARTS: u32 = 3;
+const SECONDS: u32 = 6;
+
+#[test]
+#[ignore = "a measurement: cargo test --release --test package -- --ignored --nocapture"]
+fn highest_rate_at_which_restarts_lose_nothing() {
+    if !require(&["dnsperf"]) {
+        return;
+    }
+    on_gateway(|host| {
+        for index in 0..SERVICES {
+            host.consul.register(&format!("s{index}"), "node", &SERVICE_ADDRESS.to_string(), &[]);
+        }
+        println!("\n{:>8} {:>9} {:>9} {:>9} {:>9}", "rate", "sent", "lost", "failed", "slowest");
+        let highest = RATES.into_iter().take_while(|&rate| is_lossless(host, rate)).last();
+        println!("highest rate with nothing lost or failed in {RESTARTS} restarts: {} q/s", highest.unwrap_or(0));
+    });
+}
+
+fn is_lossless(host: &Host, rate: u32) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let (names, report) = (folder.path().join("names"), folder.path().join("report"));
+    fs::write(&names, (0..SERVICES).map(|index| format!("s{index}.service.consul A\n")).collect::<String>()).unwrap();
+    // Many source ports reach every worker, and a wide window keeps dnsperf sending through the gap.
+    let options = format!("-s 127.0.0.1 -c 128 -q 65000 -b 4096 -t 4 -l {SECONDS} -Q {rate} -d");
+    let dnsperf = Process::spawn(command(&[], "dnsperf").args(options.split(' ')).arg(names), &report);
+    for _ in 0..RESTARTS {
+        sleep(Duration::from_secs(1));
+        host.restart();
+    }
+    assert_eq!(dnsperf.exit_status(), None, "the restarts outlasted the load");
+    dnsperf.wait_exit();
+
+    let report = fs::read_to_string(report).unwrap();
+    let figure = |label: &str| -> f64 {
+        let after = report.split_once(label).and_then(|(_, rest)| rest.split([' ', ')']).find(|word| !word.is_empty()));
+        after.and_then(|word| word.trim().parse().ok()).unwrap_or_else(|| panic!("no {label:?} in {report}"))
+    };
+    let (sent, lost) = (figure("Queries sent:"), figure("Queries lost:"));
+    let failed = sent - lost - figure("NOERROR");
+    println!("{rate:>8} {sent:>9} {lost:>9} {failed:>9} {:>7.0}ms", figure(", max") * 1000.0);
+    let was_offered = sent >= 0.98 * f64::from(rate * SECONDS);
+    if !was_offered {
+        println!("dnsperf could not offer this rate");
+    }
+    was_offered && lost + failed == 0.0
+}
