@@ -130,7 +130,7 @@ impl Kind {
             Self::Backend => "write an address or a host name, such as \"10.0.0.5:8600\"".into(),
             Self::Name => "write a domain name in quotes, such as \"dc1.consul\"".into(),
             Self::Word => "write a name with no spaces".into(),
-            Self::Url => "write an http or https URL, such as \"http://127.0.0.1:8500\"".into(),
+            Self::Url => "write an http, https or unix URL, such as \"http://127.0.0.1:8500\"".into(),
             Self::UrlPath => "write a path that starts with a slash, such as \"/dns-query\"".into(),
             Self::Path | Self::Program => "write a path in quotes".into(),
             Self::List(item) => item.advice(),
@@ -178,7 +178,7 @@ fn read_network(text: &str) -> Option<IpNet> {
 fn read_url(text: &str) -> Result<Option<String>, String> {
     // Consul's own tools take a bare host and port.
     let text = if text.contains("://") { text.into() } else { format!("http://{text}") };
-    let Some(url) = url::Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https")) else {
+    let Some(url) = url::Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "unix")) else {
         return Ok(None);
     };
     if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {

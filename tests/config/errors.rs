@@ -53,7 +53,7 @@ fn bad_values_get_what_is_expected() {
         ("[admin]\nlisten = [\"127.0.0.1:1\"]", &["one value, not a list"]),
         ("[nftables]\nrewrite_source = \"10.0.0.1/32\"", &["no port or prefix"]),
         ("[encrypted]\nhttps_path = \"dns\"", &["starts with a slash"]),
-        ("[[zones]]\nconsul.http = \"ftp://a\"", &["http or https"]),
+        ("[[zones]]\nconsul.http = \"ftp://a\"", &["http, https or unix"]),
     ]);
 }
 
