@@ -74,7 +74,7 @@ pub struct BackendStatus {
     pub latency_seconds: Option<f64>,
     /// How long ago it heard from its leader, if Consul's API says.
     pub staleness_seconds: Option<f64>,
-    /// Its part, from 0 to 1, of the answers that the zone's backends supplied. Absent before the first.
+    /// Its part, from 0 to 1, of the zone's recent answers; in a quiet zone, of all since the start.
     pub share: Option<f64>,
     pub attempts: u64,
     /// Questions that ended with this backend's answer.
@@ -154,18 +154,24 @@ impl ZoneStatus {
         let unused = BackendStats::default();
         let backends =
             report.backends.iter().map(|report| (report, stats.backends.get(&report.address).unwrap_or(&unused)));
-        let zone_wins = backends.clone().map(|(_, stats)| stats.counters.wins).sum();
+        let all_wins: u64 = backends.clone().map(|(_, stats)| stats.counters.wins).sum();
+        let recent_wins: u64 = backends.clone().map(|(_, stats)| stats.counters.recent_wins).sum();
+        let share = |stats: &BackendStats| match (recent_wins, all_wins) {
+            (0, 0) => None,
+            (0, _) => Some(stats.counters.wins as f64 / all_wins as f64),
+            _ => Some(stats.counters.recent_wins as f64 / recent_wins as f64),
+        };
         Self {
             name: report.name.clone(),
             notes: report.notes.clone(),
             traffic: Traffic::new(stats.queries.iter(), &stats.latency),
-            backends: backends.map(|(report, stats)| BackendStatus::new(report, stats, zone_wins, now)).collect(),
+            backends: backends.map(|(report, stats)| BackendStatus::new(report, stats, share(stats), now)).collect(),
         }
     }
 }
 
 impl BackendStatus {
-    fn new(report: &BackendReport, stats: &BackendStats, zone_wins: u64, now: SystemTime) -> Self {
+    fn new(report: &BackendReport, stats: &BackendStats, share: Option<f64>, now: SystemTime) -> Self {
         Self {
             address: report.address,
             origin: report.origin,
@@ -178,7 +184,7 @@ impl BackendStatus {
             blamed: stats.blamed.map(String::from),
             latency_seconds: stats.recent_latency.or(report.probe_latency).as_ref().map(Duration::as_secs_f64),
             staleness_seconds: report.staleness.as_ref().map(Duration::as_secs_f64),
-            share: (zone_wins > 0).then(|| stats.counters.wins as f64 / zone_wins as f64),
+            share,
             attempts: stats.counters.attempts,
             answers_used: stats.counters.wins,
             errors: stats.counters.errors,

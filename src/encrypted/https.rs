@@ -16,6 +16,9 @@ use super::{Client, QUERIES_PER_CONNECTION};
 
 const DNS_MESSAGE: &str = "application/dns-message";
 const MAX_HEADER_BYTES: u32 = 16 * 1024;
+/// A body keeps its part of the window until it is whole. This caps a connection's memory, and exceeds the largest
+/// DNS message so that an oversized body is refused instead of stalling.
+const WINDOW_BYTES: u32 = 128 * 1024;
 
 type Refusal = (StatusCode, String);
 
@@ -23,6 +26,8 @@ pub(super) async fn converse(stream: TlsStream<TcpStream>, client: &Client, path
     let mut connection = h2::server::Builder::new()
         .max_concurrent_streams(QUERIES_PER_CONNECTION as u32)
         .max_header_list_size(MAX_HEADER_BYTES)
+        .initial_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
         .handshake(stream)
         .await?;
     let mut unanswered = FuturesUnordered::new();

@@ -79,15 +79,13 @@ impl Family<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
     fn buckets_are_cumulative_and_in_seconds() {
-        let mut histogram = Histogram::default();
-        for micros in [100, 101, 9_000_000] {
-            histogram.record(Duration::from_micros(micros));
+        let mut histogram = Histogram { sum_micros: 9_000_201, ..Histogram::default() };
+        for bucket in [1, 2, LATENCY_BOUNDS_MICROS.len()] {
+            histogram.buckets[bucket] = 1;
         }
         let mut page = Page::default();
         page.histogram("h", "Help.").buckets(&[("zone", "a\"b")], &histogram);
