@@ -116,9 +116,11 @@ impl Engine {
     pub(super) fn press(&mut self, key: FlightKey, now: Instant) {
         let flight = &self.flights[key];
         let awaited = flight.pending().map(|attempt| self.backends[self.attempts[attempt].backend].standing).min();
-        match awaited {
-            Some(standing) => self.hedge(key, standing, now),
-            None => self.retry(key, now),
+        match (awaited, self.shared.stalls.allows_extra_attempt(flight, now)) {
+            (Some(standing), true) => self.hedge(key, standing, now),
+            (None, true) => self.retry(key, now),
+            (Some(_), false) => {}
+            (None, false) => self.give_up(key, Outcome::BackendError, now),
         }
     }
 

@@ -36,6 +36,7 @@ impl Waiter {
 
 impl Engine {
     pub(super) fn succeed(&mut self, key: FlightKey, answer: Answer<'_>, win: Win, now: Instant) {
+        self.shared.stalls.answered(&self.flights[key], now);
         self.settle_with_losers(key, answer, win, now);
         if !self.chase(key, answer, win, now) {
             self.deliver(key, answer, win, now);

@@ -35,7 +35,7 @@ pub(super) struct Subject {
 }
 
 impl Subject {
-    fn hash(&self) -> u64 {
+    pub fn hash(&self) -> u64 {
         let variant = u64::from(self.question.qtype()) << 16 | u64::from(self.question.bits());
         self.slot ^ variant.wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }

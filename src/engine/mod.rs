@@ -22,6 +22,7 @@ mod link;
 mod outbox;
 mod outcome;
 mod rate_limit;
+mod stalls;
 mod stats;
 mod timers;
 mod zone;
@@ -40,6 +41,7 @@ use self::{
     link::Links,
     outbox::Tally,
     rate_limit::RateLimiter,
+    stalls::Stalls,
     timers::Timers,
     zone::Zones,
 };
@@ -60,6 +62,7 @@ pub const MAX_UPSTREAM_DATAGRAM: usize = consul::UDP_SIZE as usize + 512;
 pub struct Shared {
     cache: Cache,
     rate_limiter: RateLimiter,
+    stalls: Stalls,
     hasher: foldhash::quality::FixedState,
     /// This gateway's mark in a query's trail.
     mark: [u8; 4],
@@ -70,6 +73,7 @@ impl Shared {
         Arc::new(Self {
             cache: Cache::new(policy.cache.map(|cache| cache.bytes)),
             rate_limiter: RateLimiter::new(now),
+            stalls: Stalls::new(now),
             hasher: foldhash::quality::FixedState::with_seed(rng.random()),
             mark: rng.random(),
         })
