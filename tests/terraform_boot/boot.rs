@@ -1,0 +1,220 @@
+//! The rendered start-up scripts, in booted containers. Each script has `consul validate` and
+//! `dnsgate check` judge its configuration, and fails if they refuse it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+use std::{fs, thread};
+
+use serde_json::json;
+
+use crate::container::Container;
+use crate::project::{Project, Slot, VIP, available, run_startup_script};
+use crate::support::*;
+
+/// For what needs an election, on a machine that is also booting several containers.
+const ELECTION: Duration = Duration::from_secs(90);
+const WEB: [u8; 4] = [10, 20, 0, 7];
+
+#[test]
+fn a_cluster_boots_answers_and_keeps_its_data() {
+    in_own_network(|| {
+        if !available() {
+            return;
+        }
+        let project = Project::new();
+        let slots = [1, 2, 3].map(|number| project.slot("server", number));
+        let vms = each(&slots, Slot::create_vm);
+
+        // With no quorum a server is live, so that autohealing leaves it alone, but not ready.
+        boot(&project, &vms[0]);
+        assert_eq!([admin_status(&vms[0], "live"), admin_status(&vms[0], "ready")], ["200", "503"]);
+
+        each(&vms[1..], |vm| boot(&project, vm));
+        slots[0].take_traffic();
+        let web = json!({ "Node": "web-1", "Address": IpAddr::from(WEB), "Service": { "Service": "web", "Port": 80 } });
+        wait_until_within("a registration", ELECTION, || {
+            put(&project, true, "catalog/register", &web.to_string()).success()
+        });
+        each_answers(&project, &slots);
+        access_is_limited(&project, &slots[0], &vms[0]);
+
+        a_second_boot_changes_nothing(&project, &vms[0]);
+        the_units_return_without_the_script(&vms[1]);
+        a_snapshot_restores(&project, &vms);
+        each_answers(&project, &slots);
+
+        // Every boot disk is lost at once, so the service can come only from the data disks.
+        each(&vms, |vm| vm.sh_ok("systemctl stop var-lib-consul.mount"));
+        drop(vms);
+        let gateway = project.slot("gateway", 4);
+        let slots: Vec<_> = slots.into_iter().chain([gateway]).collect();
+        let vms = each(&slots, |slot| {
+            let vm = slot.create_vm();
+            // Takes the number that Consul's user had.
+            vm.sh_ok("useradd --system another");
+            assert!(!boot(&project, &vm).contains("formatting"));
+            vm
+        });
+        each_answers(&project, &slots);
+
+        // Discovery works through TLS and ACLs, on a server and on the lone gateway.
+        for vm in [&vms[0], &vms[3]] {
+            wait_until_within("three good backends", ELECTION, || {
+                vm.sh_ok("dnsgate status --json | jq -c '[.zones[].backends[].state]'") == r#"["good","good","good"]"#
+            });
+            wait_until("doctor to find no failure", || vm.sh("dnsgate doctor").success());
+        }
+    });
+}
+
+#[test]
+fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
+    in_own_network(|| {
+        if !available() {
+            return;
+        }
+        let project = Project::new();
+        let slot = project.slot("server", 1);
+        let (vm, device) = (slot.create_vm(), &slot.disk.device);
+        let refuses = |cause: &str| {
+            let boot = run_startup_script(&vm);
+            assert!(!boot.success() && boot.stderr.contains(cause), "{boot}");
+            assert_eq!(vm.property("consul", "ActiveState"), "inactive");
+        };
+
+        let damaged_ext4 = format!("mkfs.ext4 -qF {device}; dd if=/dev/zero of={device} bs=4k count=1");
+        for (prepare, cause) in [(format!("mkswap {device}"), "it holds swap"), (damaged_ext4, "it holds unknown data")]
+        {
+            let before = vm.sh_ok(&format!("({prepare}) >&2; cksum {device}"));
+            refuses(cause);
+            assert_eq!(vm.sh_ok(&format!("cksum {device}")), before);
+        }
+        vm.sh_ok(&format!("dd if=/dev/zero of={device} bs=16M count=1"));
+
+        let while_altered = |file: &str, text: &str, cause: &str| {
+            let (path, original) = (project.operator.path(file), project.operator.path("original"));
+            fs::rename(&path, &original).unwrap();
+            fs::write(&path, text).unwrap();
+            refuses(cause);
+            fs::rename(&original, &path).unwrap();
+        };
+        while_altered("packages/consul.zip", "another file", "consul.zip has SHA-256");
+        assert!(!vm.sh("command -v consul").success());
+        while_altered("secrets/consul-agent-token", "hunter2", "consul-agent-token/versions/latest must be a UUID");
+        while_altered("secrets/consul-gossip-key", "\u{feff}AAAA", "no byte order mark");
+        while_altered("secrets/consul-gossip-key", "not-base64", "Consul refuses the new configuration");
+
+        // None of that left anything in the way.
+        boot(&project, &vm);
+        assert_eq!(vm.sh_ok("systemctl is-active consul dnsgate"), "active\nactive");
+    });
+}
+
+fn each<T: Sync, R: Send>(items: &[T], action: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| action(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs the start-up script, whose output goes to the serial console, and returns that output.
+fn boot(project: &Project, vm: &Container) -> String {
+    let boot = run_startup_script(vm);
+    assert!(boot.success(), "{boot}");
+    let console = boot.to_string();
+    for secret in ["gossip-key", "management-token", "agent-token", "dns-token"] {
+        assert!(!console.contains(project.operator.secret(&format!("consul-{secret}")).trim()), "{secret} was printed");
+    }
+    console
+}
+
+fn admin_status(vm: &Container, route: &str) -> String {
+    vm.sh_ok(&format!("curl -so /dev/null -w '%{{http_code}}' http://127.0.0.1:9153/{route}"))
+}
+
+/// A write to Consul's API on the load balancer's address.
+fn put(project: &Project, with_token: bool, path: &str, body: &str) -> Finished {
+    let token = if with_token { project.operator.secret("consul-management-token") } else { String::new() };
+    run(command(&[], "curl")
+        .args(["-q", "-fsS", "--noproxy", "*", "--request", "PUT", "--data", body])
+        .args(["--header", &format!("X-Consul-Token: {token}")])
+        .args(["--resolve", &format!("consul.service.consul:8501:{VIP}"), "--cacert"])
+        .arg(project.operator.path("consul-ca/consul-agent-ca.pem"))
+        .arg(format!("https://consul.service.consul:8501/v1/{path}")))
+}
+
+fn each_answers(project: &Project, slots: &[Slot]) {
+    for slot in slots {
+        slot.take_traffic();
+        for transport in TRANSPORTS {
+            wait_until_within(&format!("{} to resolve web", slot.name), ELECTION, || {
+                let reply = project.cloud_dns(transport).try_ask("web.service.consul", RecordType::A);
+                reply.is_ok_and(|reply| reply.addresses() == [IpAddr::from(WEB)] && reply.extended_error().is_none())
+            });
+        }
+    }
+}
+
+fn access_is_limited(project: &Project, slot: &Slot, vm: &Container) {
+    let anonymous = put(project, false, "kv/key", "value");
+    assert!(anonymous.stderr.contains("403"), "{anonymous}");
+    assert!(http((slot.address, 8500).into(), "GET", "/v1/status/leader", "").is_err());
+
+    let unnamed_client = Client::new(Transport::Udp, (slot.address, 53).into());
+    assert_eq!(unnamed_client.ask("web.service.consul", RecordType::A).rcode(), ResponseCode::Refused);
+
+    assert_eq!(vm.sh_ok("find /etc/consul.d /etc/dnsgate/consul-token -type f -perm /o=r"), "");
+    wait_until("the source rewrite", || vm.sh("nft list table inet dnsgate").stdout.contains(VIP));
+    wait_until("both tokens to be created", || {
+        ["ActiveState", "Result"].map(|name| vm.property("consul-tokens", name)) == ["inactive", "success"]
+    });
+}
+
+fn a_second_boot_changes_nothing(project: &Project, vm: &Container) {
+    let state = || {
+        let files = vm.sh_ok("find /etc/consul.d /etc/dnsgate /etc/fstab -type f -printf '%p %i %T@\\n' | sort");
+        let mounts = vm.sh_ok("grep /var/lib/consul /proc/mounts");
+        let processes = ["consul", "dnsgate"].map(|unit| vm.property(unit, "InvocationID"));
+        (files, mounts, processes, project.google.downloads.lock().len())
+    };
+    let before = state();
+    boot(project, vm);
+    assert_eq!(state(), before);
+
+    let mut downloads = project.google.downloads.lock().clone();
+    downloads.sort();
+    downloads.dedup();
+    assert_eq!(
+        downloads,
+        [("consul.zip".into(), false), ("dnsgate.deb".into(), true)],
+        "credentials go only to Google"
+    );
+}
+
+/// What a reboot does, short of losing the container's in-memory root.
+fn the_units_return_without_the_script(vm: &Container) {
+    let units = "dnsgate consul consul-snapshot.timer var-lib-consul.mount";
+    vm.sh_ok(&format!("systemctl stop {units}; systemctl isolate multi-user.target"));
+    assert_eq!(vm.sh(&format!("systemctl is-active {units}")).stdout, "active\n".repeat(4));
+    assert!(!vm.journal("consul").contains("starting leave"), "a stopping server must stay in the Raft peer set");
+}
+
+/// Leaves the service `web` deleted unless the restore brings it back.
+fn a_snapshot_restores(project: &Project, vms: &[Container]) {
+    let snapshot = wait_for_within("the leader's snapshot", ELECTION, || {
+        each(vms, |vm| vm.sh("systemctl start consul-snapshot.service"));
+        Some(fs::read_dir(project.operator.path("uploads")).unwrap().next()?.unwrap().path())
+    });
+    wait_until_within("web to be gone", ELECTION, || {
+        put(project, true, "catalog/deregister", r#"{"Node": "web-1"}"#);
+        let reply = project.cloud_dns(Transport::Udp).try_ask("web.service.consul", RecordType::A);
+        reply.is_ok_and(|reply| reply.rcode() == ResponseCode::NXDomain)
+    });
+
+    vms[0].copy_in(&snapshot, "/root/saved.snap");
+    let token = project.operator.secret("consul-management-token");
+    vms[0].sh_ok("consul snapshot inspect /root/saved.snap");
+    wait_until_within("the restore", ELECTION, || {
+        vms[0].sh(&format!("CONSUL_HTTP_TOKEN={token} consul snapshot restore /root/saved.snap")).success()
+    });
+}

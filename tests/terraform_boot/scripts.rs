@@ -1,0 +1,97 @@
+//! The two scripts that an operator runs.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::operator::{Operator, PROJECT};
+use crate::support::{Consul, PATIENCE, Process, require, run, wait_for_within, wait_until, wait_until_within};
+
+#[test]
+fn create_secrets_never_replaces_those_of_a_running_cluster() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let operator = Operator::new();
+    let first = operator.create_secrets();
+    assert!(first.success(), "{first}");
+    let token = operator.secret("consul-management-token");
+    assert!(!first.to_string().contains(&token), "{first}");
+    assert_ne!(token, operator.secret("consul-dns-token"));
+    let ca_key = fs::metadata(operator.path("consul-ca/consul-agent-ca-key.pem")).unwrap();
+    assert_eq!(ca_key.permissions().mode() & 0o077, 0);
+
+    let second = operator.create_secrets();
+    assert!(!second.success() && second.stderr.contains("consul-gossip-key exists already"), "{second}");
+    assert_eq!(operator.secret("consul-management-token"), token);
+}
+
+fn node_name(server: &Consul) -> String {
+    server.config["node_name"].as_str().unwrap().into()
+}
+
+/// What autopilot, asked through `via`, knows of the server `name`.
+fn standing(via: &Consul, name: &str) -> Option<Value> {
+    let reply = via.request("GET", "/v1/operator/autopilot/health", "").ok()?;
+    let health: Value = serde_json::from_str(&reply.body).ok()?;
+    health["Servers"].as_array()?.iter().find(|server| server["Name"] == name).cloned()
+}
+
+#[test]
+fn replace_servers_never_takes_a_second_server_while_one_is_away() {
+    if !require(&["consul", "curl", "jq"]) {
+        return;
+    }
+    // Slow elections, so that a busy machine does not move the leadership.
+    let autopilot = json!({ "min_quorum": 3, "server_stabilization_time": "1s", "last_contact_threshold": "2s" });
+    let mut servers = Consul::cluster(3, json!({ "autopilot": autopilot, "performance": { "raft_multiplier": 4 } }));
+    let leader_address = servers[0].leader().unwrap().ip();
+    let leader = servers.swap_remove(servers.iter().position(|server| server.ip == leader_address).unwrap());
+
+    let operator = Operator::new();
+    let instance = |server| {
+        let version = json!({ "instanceTemplate": "global/instanceTemplates/old" });
+        json!({ "instance": format!("zones/b/instances/{}", node_name(server)), "version": version })
+    };
+    let instances: Value = [&leader].into_iter().chain(&servers).map(instance).collect();
+    fs::write(operator.path("instances.json"), instances.to_string()).unwrap();
+    let replace_servers = |timeout: &str| {
+        let mut script = operator.script("replace-servers");
+        script.args([PROJECT, "europe-west1", "consul"]).env("no_proxy", "*").env("REPLACE_TIMEOUT", timeout);
+        script.env("CONSUL_HTTP_ADDR", format!("http://{}", leader.http()));
+        script
+    };
+    let request = operator.path("request");
+    let next_request = || {
+        let name = wait_for_within("a server to be replaced", 2 * PATIENCE, || fs::read_to_string(&request).ok());
+        name.trim().to_owned()
+    };
+
+    // The first server goes, and does not come back.
+    let log = operator.path("log");
+    let script = Process::spawn(&mut replace_servers("120"), &log);
+    let first = next_request();
+    let away = servers.iter_mut().find(|server| node_name(server) == first).expect("a follower goes first");
+    away.kill();
+    wait_until_within("Consul to miss it", 2 * PATIENCE, || {
+        standing(&leader, &first).is_some_and(|server| server["SerfStatus"] == "failed")
+    });
+    fs::remove_file(&request).unwrap();
+    wait_until("the script to wait", || {
+        let output = fs::read_to_string(&log).unwrap();
+        output.split_once("replacing").is_some_and(|(_, rest)| rest.contains("waiting"))
+    });
+    let impatient = run(&mut replace_servers("0"));
+    assert!(impatient.stderr.contains("not every server is a healthy voter"), "{impatient}");
+    assert!(!impatient.success() && !request.exists(), "{impatient}");
+
+    // Once it is back the others follow, the leader last.
+    away.spawn();
+    let second = servers.iter().map(node_name).find(|name| *name != first).unwrap();
+    for expected in [second, node_name(&leader)] {
+        assert_eq!(next_request(), expected);
+        fs::remove_file(&request).unwrap();
+    }
+    assert!(script.wait_exit().success(), "{}", fs::read_to_string(&log).unwrap());
+}
