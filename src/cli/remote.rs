@@ -15,7 +15,7 @@ impl Remote {
     pub fn client(&self, source: &Source) -> anyhow::Result<Client> {
         Ok(match &self.socket {
             Some(path) => Client::new(path),
-            None => Client::new(&source.load()?.admin.socket),
+            None => Client::new(&source.load_admin()?.socket),
         })
     }
 

@@ -40,7 +40,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         Ok(status) => status,
         Err(error) if args.remote.socket.is_some() => return Err(error.into()),
         Err(error) => {
-            let address = reachable(source.load()?.admin.listen);
+            let address = reachable(source.load_admin()?.listen);
             over_http(address).await.map_err(|http| {
                 anyhow!("{error}\nhttp://{address}/status failed too: {}", anyhow::Error::new(http).root_cause())
             })?

@@ -80,7 +80,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The name comes last, since it alone has no usual width.
+/// What matters most comes first, to fit 80 columns.
 fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
     let [name, qtype, rcode] = [&query.name, &query.qtype, &query.rcode].map(|text| text.as_deref().unwrap_or("-"));
     let style = match rcode {
@@ -94,7 +94,7 @@ fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
     let records = format!("{}{}", query.answers, if query.truncated { "+" } else { "" });
     write!(
         out,
-        "{style}{time} {client:15} {transport:3} {rcode:8} {records:>3} {took:>6} {outcome:9} {qtype:4} {name}"
+        "{style}{time} {client:15} {rcode:8} {qtype:4} {name:30} {records:>3} {took:>6} {transport} {outcome}"
     )?;
     if let Some(backend) = query.backend {
         write!(out, " via {backend}")?;

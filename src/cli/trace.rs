@@ -139,8 +139,7 @@ impl Sources<'_> {
         if let (Some(first), Some(ttl @ 1..)) = (lines.first_mut(), answer.ttl) {
             *first += &format!(" (TTL {ttl})");
         }
-        lines
-            .extend(answer.extended_error.iter().map(|error| format!("extended error {}: {}", error.code, error.text)));
+        lines.extend(answer.extended_error.iter().map(ToString::to_string));
         lines.extend(caveat.map(String::from));
         let style = match dissent {
             _ if !answer.is_definite() => BAD,

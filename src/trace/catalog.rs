@@ -1,6 +1,9 @@
 //! Consul's DNS says NXDOMAIN for many reasons. Its HTTP API can tell them apart.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{
     Deserialize,
@@ -30,6 +33,8 @@ const TOKEN_REMEDY: &str =
 /// What the catalog says about a name.
 pub enum Catalog {
     NotConfigured,
+    /// Read from an agent that is out of touch with its leader.
+    Outdated(Box<Catalog>),
     Unavailable {
         why: String,
         remedy: &'static str,
@@ -101,10 +106,10 @@ impl Catalog {
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }
-        let configured = match zone.consul.as_ref().map(Client::new) {
-            None => return Some(Self::NotConfigured),
-            Some(Ok(client)) => client,
-            Some(Err(error)) => {
+        let Some(settings) = &zone.consul else { return Some(Self::NotConfigured) };
+        let configured = match Client::new(settings) {
+            Ok(client) => client,
+            Err(error) => {
                 let remedy = "check [zones.consul]; if a file is not readable, run this with sudo";
                 return Some(Self::Unavailable { why: format!("{error:#}"), remedy });
             }
@@ -120,7 +125,9 @@ impl Catalog {
         agents.insert(if doubted { agents.len() } else { 0 }, configured);
         let mut first_failure = None;
         for client in &agents {
-            match Api::new(client).look_up(&lookup).await {
+            let mut api = Api { client, query: "stale".into(), max_lag: settings.max_lag, outdated: false };
+            match api.look_up(&lookup).await {
+                Ok(catalog) if api.outdated => return Some(Self::Outdated(Box::new(catalog))),
                 Ok(catalog) => return Some(catalog),
                 Err(error) => {
                     let why = format!("the HTTP API at {client} {error}");
@@ -136,6 +143,15 @@ impl Catalog {
         let nxdomain = answer.is_some_and(Answer::is_nxdomain);
         let exists = answer.is_some_and(|answer| answer.is_definite() && !nxdomain);
         Some(match self {
+            Self::Outdated(catalog) => {
+                let mut finding = catalog.explain(answer)?;
+                finding.text += " That may be out of date: the agent that says so has lost touch with its leader.";
+                if finding.remedy.is_some() {
+                    finding.remedy("mend the cluster first, and trace it again")
+                } else {
+                    finding
+                }
+            }
             Self::Service { name, tag, instances, acls } => {
                 return explain_service(&name, tag.as_deref(), &instances, nxdomain, acls);
             }
@@ -151,6 +167,8 @@ impl Catalog {
             }
             Self::Shapeless if nxdomain => Finding::problem("The name has no form that Consul knows.")
                 .remedy("write it like web.service.consul, v1.web.service.dc1.consul or host.node.consul"),
+            // With every backend silent, this is one more symptom and no cause.
+            Self::Unavailable { .. } if answer.is_none() => return None,
             Self::NotConfigured | Self::Node { .. } | Self::Shapeless => return None,
             Self::Unavailable { why, remedy } => {
                 Finding::warning(format!("Consul's catalog cannot be read: {why}.")).remedy(remedy)
@@ -178,7 +196,7 @@ fn explain_service(name: &str, tag: Option<&str>, all: &[Instance], nxdomain: bo
     let instances: Vec<_> = all.iter().filter(has_tag).collect();
     let service = format!("service {name}{}", tag.map(|tag| format!(" with tag {tag}")).unwrap_or_default());
     if instances.is_empty() {
-        let tags: std::collections::BTreeSet<_> = all.iter().flat_map(Instance::tags).take(1000).collect();
+        let tags: BTreeSet<_> = all.iter().flat_map(Instance::tags).take(1000).collect();
         let tags = tags.into_iter().take(MAX_LISTED).collect::<Vec<_>>().join(", ");
         let tags = if tags.is_empty() { "It has no tags".into() } else { format!("Its tags include: {tags}") };
         return nxdomain.then(|| Finding::problem(format!("There is no instance of {service}. {tags}.")));
@@ -240,18 +258,19 @@ impl Instance {
 struct Api<'a> {
     client: &'a Client,
     query: String,
+    max_lag: Duration,
+    /// Whether the last read came from an agent with no leader, or one that lags.
+    outdated: bool,
 }
 
-impl<'a> Api<'a> {
-    fn new(client: &'a Client) -> Self {
-        Self { client, query: "stale".into() }
+impl Api<'_> {
+    async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, ApiError> {
+        let reply = self.client.get(&format!("/v1/{path}?{}", self.query), PATIENCE).await?;
+        self.outdated = reply.known_leader == Some(false) || reply.last_contact > Some(self.max_lag);
+        Ok(reply.body)
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
-        Ok(self.client.get(&format!("/v1/{path}?{}", self.query), PATIENCE).await?.body)
-    }
-
-    async fn look_up(mut self, lookup: &Lookup) -> Result<Catalog, ApiError> {
+    async fn look_up(&mut self, lookup: &Lookup) -> Result<Catalog, ApiError> {
         // This route needs no token, and is refused just when ACLs are off.
         let acls = self.get::<IgnoredAny>("acl/replication").await;
         let acls = match acls {
@@ -286,7 +305,7 @@ impl<'a> Api<'a> {
         }
     }
 
-    async fn service(&self, name: &str, tag: Option<String>, acls: bool) -> Result<Catalog, ApiError> {
+    async fn service(&mut self, name: &str, tag: Option<String>, acls: bool) -> Result<Catalog, ApiError> {
         let instances: Vec<Instance> = self.get(&format!("health/service/{name}")).await?;
         if !instances.is_empty() {
             return Ok(Catalog::Service { name: name.into(), tag, instances, acls });

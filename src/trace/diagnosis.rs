@@ -58,7 +58,12 @@ impl Finding {
 }
 
 /// The verdict, then what bears on it.
-pub(super) fn of_answers(trace: &Trace, inquiry: &Inquiry, report: Option<&ZoneReport>) -> Vec<Finding> {
+pub(super) fn of_answers(
+    trace: &Trace,
+    inquiry: &Inquiry,
+    report: Option<&ZoneReport>,
+    catalog: Option<Finding>,
+) -> Vec<Finding> {
     let mut findings = vec![verdict(trace)];
     let allow = AccessList::new(&inquiry.config.server.allow);
     if let Some(client) = inquiry.question.client.filter(|&client| !allow.contains(client)) {
@@ -76,7 +81,9 @@ pub(super) fn of_answers(trace: &Trace, inquiry: &Inquiry, report: Option<&ZoneR
     }
     findings.extend(report.notes.iter().map(Finding::warning));
     findings.extend(unhealthy(&report.backends));
-    findings.extend(among_good_backends(trace));
+    let explained = catalog.as_ref().is_some_and(|finding| finding.severity == Severity::Problem);
+    findings.extend(catalog);
+    findings.extend(among_good_backends(trace, explained));
     findings.extend(against_gateway(trace));
     findings
 }
@@ -116,8 +123,8 @@ fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
         }
     }
     let finding = |(first, addresses): (&BackendReport, Vec<String>)| {
-        let verb = if addresses.len() == 1 { "is" } else { "are each" };
-        let text = format!("{} {verb} {}: {}.", addresses.join(", "), first.state(), first.reason);
+        let each = if addresses.len() == 1 { "" } else { "Each of " };
+        let text = format!("{each}{} is {}: {}.", addresses.join(", "), first.state(), first.reason);
         let severity = if any_usable { Severity::Warning } else { Severity::Problem };
         Finding { remedy: first.remedy.clone(), ..Finding::new(severity, text) }
     };
@@ -125,13 +132,13 @@ fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
 }
 
 /// What the probes cannot see: trouble with this name alone.
-fn among_good_backends(trace: &Trace) -> Option<Finding> {
+fn among_good_backends(trace: &Trace, explained: bool) -> Option<Finding> {
     let good = || trace.backends.iter().filter(|backend| backend.state == "good");
     let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
         let finding =
             Finding::problem("Backends that pass their probe fail for this name, so the fault is with the name.");
         let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
-        return good().next().map(|_| finding.remedy(remedy));
+        return good().next().filter(|_| !explained).map(|_| finding.remedy(remedy));
     };
     let agrees = |backend: &BackendTrace| backend.exchange.answer.as_ref().is_some_and(|a| a.agrees_with(consensus));
     let odd: Vec<_> = good().filter(|backend| !agrees(backend)).map(|backend| backend.address.to_string()).collect();

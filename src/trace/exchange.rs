@@ -1,7 +1,7 @@
 //! Asking one server one question, and reducing its reply to what can be compared.
 
 use std::{
-    fmt::Write,
+    fmt::{self, Write},
     io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
@@ -51,6 +51,16 @@ pub struct Answer {
 pub struct ExtendedError {
     pub code: u16,
     pub text: String,
+}
+
+impl fmt::Display for ExtendedError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.code, self.text.as_str()) {
+            (STALE_ANSWER, _) => f.write_str("marked as a last good answer"),
+            (code, "") => write!(f, "extended error {code}"),
+            (code, text) => write!(f, "extended error {code}: {text}"),
+        }
+    }
 }
 
 impl Answer {

@@ -206,8 +206,8 @@ impl<'a> Inquiry<'a> {
             gateway,
             diagnosis: Vec::new(),
         };
-        trace.diagnosis = diagnosis::of_answers(&trace, self, report);
-        trace.diagnosis.extend(catalog.flatten().and_then(|catalog| catalog.explain(trace.consensus())));
+        let explanation = catalog.flatten().and_then(|catalog| catalog.explain(trace.consensus()));
+        trace.diagnosis = diagnosis::of_answers(&trace, self, report, explanation);
         trace
     }
 }
