@@ -50,7 +50,7 @@ pub fn in_own_network(body: impl FnOnce()) {
     let child = run(command(&[], "unshare")
         .arg("--net")
         .arg(env::current_exe().unwrap())
-        .args(["--exact", &test_name(), "--nocapture"])
+        .args(["--exact", &test_name(), "--nocapture", "--include-ignored"])
         .env(MARKER, "1"));
     assert!(child.success(), "{child}");
     assert!(child.stdout.contains(" 1 passed"), "{child}");
