@@ -6,13 +6,14 @@ use std::{
 };
 
 use ipnet::IpNet;
+use tokio::time::timeout;
 
 use super::{
     remote::Remote,
     terminal::{BAD, PLAIN, WARNING, latency},
 };
 use crate::{
-    admin::socket::{Filter, QueryRecord},
+    admin::socket::{Batch, Filter, QueryRecord},
     config::Source,
     engine::Outcome,
     trace::text::{parse_name, parse_rcode, parse_type},
@@ -60,7 +61,8 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let mut wanted = args.count.unwrap_or(usize::MAX);
     let (mut unreported, mut reported_at) = (0, None::<Instant>);
     while wanted > 0 {
-        let batch = batches.next().await?;
+        // A count of skipped queries that was held back must come out even if the traffic stops.
+        let batch = timeout(DROP_NOTICE_INTERVAL, batches.next()).await.unwrap_or_else(|_| Ok(Batch::default()))?;
         let mut lines = Vec::new();
         for query in batch.queries.iter().take(wanted) {
             if args.json {

@@ -91,7 +91,13 @@ fn a_stalled_reader_loses_events_and_delays_no_query() {
         connection.receive().unwrap();
     }
     tail.process.signal("CONT");
-    wait_until("tail to own up", || has_line(&tail.text(), &["skipped", "queries"]));
+    wait_until("every query to be shown or counted as skipped", || {
+        let text = tail.text();
+        let notices =
+            text.lines().filter_map(|line| line.strip_prefix("skipped ")?.split(' ').next()?.parse::<usize>().ok());
+        let skipped: usize = notices.sum();
+        skipped > 0 && skipped + text.matches("example.com").count() == 12_000
+    });
 }
 
 #[test]

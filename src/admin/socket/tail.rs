@@ -34,7 +34,7 @@ pub struct Filter {
     pub rcodes: Vec<u16>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
     pub queries: Vec<QueryRecord>,
     /// Queries that were passed over since the last batch, whether or not they would have matched.
