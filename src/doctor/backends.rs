@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Level, Scene, Step};
+use super::{Scene, Step};
 use crate::{
     admin::status::ZoneStatus,
     control::health::{self, ZoneReport},
@@ -63,7 +63,7 @@ pub async fn survey(scene: &Scene, plan: Option<health::Plan>) -> Vec<Zone> {
 pub fn examine(zones: &[Zone]) -> Step {
     let mut step = Step::new("backends");
     if zones.is_empty() {
-        step.warn("they cannot be probed", "mend the configuration first");
+        step.warn("they cannot be probed", "see the configuration step");
     }
     for Zone { name, notes, backends } in zones {
         if backends.is_empty() {
@@ -78,7 +78,7 @@ pub fn examine(zones: &[Zone]) -> Step {
                 ("good", Some(why)) => {
                     step.warn(format!("{address} of zone {name} passes its probe but is avoided: {why}"), remedy);
                 }
-                ("stale", _) => step.report(Level::Warning, message, remedy),
+                ("stale", _) => step.warn(message, remedy),
                 _ => step.fail(message, remedy),
             }
         }

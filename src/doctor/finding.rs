@@ -1,6 +1,6 @@
 use serde::Serialize;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
@@ -25,6 +25,9 @@ pub struct Finding {
     pub message: String,
     pub remedy: Option<String>,
 }
+
+/// The remedy for whatever an ordinary user may not see.
+pub(super) const AS_ROOT: &str = "sudo dnsgate doctor";
 
 /// One step on a query's path, and what was found there.
 pub(super) struct Step {

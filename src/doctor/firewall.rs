@@ -1,6 +1,6 @@
 //! Whether other tables let DNS and the health probes through. An accept in ours cannot override their drop.
 
-use std::fs;
+use std::net::IpAddr;
 
 use super::{
     Level, Scene, Step,
@@ -13,9 +13,7 @@ use crate::{firewall::NftError, policy::AccessList};
 pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
     let mut step = Step::new("firewall");
     admin_settings(&mut step, scene);
-    if fs::read_to_string("/proc/self/net/ip_tables_names").is_ok_and(|names| names.contains("filter")) {
-        step.warn("iptables-legacy has a filter table, which is not checked", "look at `sudo iptables-legacy -S`");
-    }
+    tables::legacy(&mut step, "filter");
     let kernel = match kernel {
         Ok(kernel) => kernel,
         Err(error) => return tables::unreadable(step, error),
@@ -24,9 +22,7 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
     let has_notrack = settings.enabled && settings.notrack || kernel.counts("untracked_in");
     let flows: Vec<_> = flows::dns(scene).into_iter().chain(flows::health_checks(scene)).collect();
     for table in &kernel.others {
-        if !table.is_readable() {
-            step.warn(format!("nft cannot list {table} as JSON, so it is not checked"), table.listing_command());
-        }
+        tables::unlisted(&mut step, table);
         for flow in &flows {
             let is_dns = flow.client != Client::HealthCheck;
             let is_untracked = has_notrack && is_dns && flow.packet.port_before_nat.is_none();
@@ -41,10 +37,14 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
 
 fn admin_settings(step: &mut Step, scene: &Scene) {
     let admin = &scene.config.admin;
-    if admin.listen.ip().is_loopback() && !scene.vips().is_empty() {
+    // A listener takes one family only.
+    let is_reached_at = |vip: &IpAddr| !admin.listen.ip().is_loopback() && admin.listen.is_ipv4() == vip.is_ipv4();
+    let vips = scene.vips();
+    if let Some(vip) = vips.first().filter(|_| !vips.iter().any(is_reached_at)) {
+        let wildcard = if vip.is_ipv4() { "0.0.0.0" } else { "[::]" };
         step.warn(
             format!("health probes cannot reach /ready, since admin.listen is {}", admin.listen),
-            format!("set admin.listen = \"0.0.0.0:{}\" and restart", admin.listen.port()),
+            format!("set admin.listen = \"{wildcard}:{}\" and restart", admin.listen.port()),
         );
     }
     let allow = AccessList::new(&admin.allow);

@@ -3,8 +3,9 @@
 use std::{io, net::IpAddr, time::Duration};
 
 use humantime::format_duration;
+use ipnet::IpNet;
 
-use super::{Level, Scene, Step, finding::a_few, flows};
+use super::{AS_ROOT, Scene, Step, finding::a_few, flows};
 use crate::{admin::socket::ClientError, policy::AccessList};
 
 /// Cloud DNS caches for a minute at most, so a zone in use is heard from more often than this.
@@ -17,9 +18,10 @@ pub fn forwarder(scene: &Scene) -> Step {
         return step.or_ok("server.cloud_ranges is empty, so no cloud forwarder is expected");
     }
     let allow = AccessList::new(&server.allow);
-    for range in server.cloud_ranges.iter().filter(|range| !allow.contains(flows::member(range))) {
+    let is_allowed = |range: &IpNet| allow.contains(range.network()) && allow.contains(range.broadcast());
+    for range in server.cloud_ranges.iter().filter(|range| !is_allowed(range)) {
         step.warn(
-            format!("server.allow lacks the cloud forwarders' range {range}, so their queries are refused"),
+            format!("server.allow lacks all or part of the cloud forwarders' range {range}, so queries are refused"),
             format!("add \"{range}\" to server.allow, or take it out of server.cloud_ranges"),
         );
     }
@@ -29,21 +31,17 @@ pub fn forwarder(scene: &Scene) -> Step {
          the load balancer's health check, and the VPC firewall rule for UDP and TCP 53 from {ranges}"
     );
     let seconds = |duration: Duration| format_duration(Duration::from_secs(duration.as_secs()));
-    match &scene.status {
-        Ok(status) => match status.last_cloud_query.map(|at| at.elapsed().unwrap_or_default()) {
-            Some(ago) if ago < LONG_SILENCE => {
-                step.ok(format!("a cloud forwarder was last heard {} ago", seconds(ago)))
-            }
-            Some(ago) => step.warn(format!("a cloud forwarder was last heard {} ago", seconds(ago)), remedy),
-            None => {
-                let uptime = seconds(status.started.elapsed().unwrap_or_default());
-                step.warn(
-                    format!("no cloud forwarder ({ranges}) has been heard since the start, {uptime} ago"),
-                    remedy,
-                );
-            }
-        },
-        Err(_) => step.warn("only the gateway knows when a cloud forwarder was last heard", "see the gateway step"),
+    // With a worker stuck, the status holds no account of queries.
+    let Some(status) = scene.status.as_ref().ok().filter(|status| status.live) else {
+        step.warn("only a working gateway knows when a cloud forwarder was last heard", "see the gateway step");
+        return step;
+    };
+    if let Some(ago) = status.last_cloud_query.map(|at| at.elapsed().unwrap_or_default()) {
+        let message = format!("a cloud forwarder was last heard {} ago", seconds(ago));
+        if ago < LONG_SILENCE { step.ok(message) } else { step.warn(message, remedy) }
+    } else {
+        let uptime = seconds(status.started.elapsed().unwrap_or_default());
+        step.warn(format!("no cloud forwarder ({ranges}) has been heard since the start, {uptime} ago"), remedy);
     }
     step
 }
@@ -86,9 +84,8 @@ pub fn process(scene: &Scene) -> Step {
                     format!("not running: nothing listens at {}", path.display()),
                     "sudo systemctl start dnsgate",
                 ),
-                ClientError::Denied(path) => {
-                    step.warn(format!("no permission to use {}", path.display()), "sudo dnsgate doctor");
-                }
+                ClientError::Denied(path) => step.warn(format!("no permission to use {}", path.display()), AS_ROOT),
+                ClientError::Closed => step.warn(error, "run this again"),
                 _ => step.fail(error, "sudo systemctl restart dnsgate"),
             }
             return step;
@@ -98,12 +95,10 @@ pub fn process(scene: &Scene) -> Step {
         step.fail("a worker is stuck", "sudo systemctl restart dnsgate");
     } else if status.ready {
         step.ok(format!("dnsgate {} is running and ready: {}", status.version, status.reason));
+    } else if status.draining {
+        step.warn("running, but draining before a stop", "wait for it to stop, then: sudo systemctl start dnsgate");
     } else {
-        let (level, remedy) = match status.draining {
-            true => (Level::Warning, "wait for it to stop, then: sudo systemctl start dnsgate"),
-            false => (Level::Failure, "mend the backends below"),
-        };
-        step.report(level, format!("running, but not ready: {}", status.reason), remedy);
+        step.fail(format!("running, but not ready: {}", status.reason), "mend the backends below");
     }
     if let Some(error) = status.last_reload.as_ref().and_then(|reload| reload.error.as_ref()) {
         step.warn(format!("the last reload failed, so older settings are in force: {error}"), "sudo dnsgate reload");

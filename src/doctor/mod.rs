@@ -2,17 +2,21 @@
 
 mod agents;
 mod backends;
+mod catalog;
 mod finding;
 mod firewall;
 mod flows;
 mod gateway;
 mod ports;
+mod recursors;
 mod ruleset;
 mod tables;
+#[cfg(test)]
+mod tests;
 
-use std::net::IpAddr;
+use std::{io, net::IpAddr, path::Path};
 
-use finding::Step;
+use finding::{AS_ROOT, Step};
 pub use finding::{Finding, Level};
 
 use crate::{
@@ -44,31 +48,23 @@ impl Scene {
 }
 
 pub async fn examine(source: &Source) -> Vec<Finding> {
-    let mut setup = Step::new("configuration");
     let config = match source.load() {
         Ok(config) => config,
         Err(error) => {
-            setup.fail(format!("{error:#}"), "mend that and run this again: the other steps depend on it");
-            return setup.findings;
+            let mut step = Step::new("configuration");
+            step.fail(format!("{error:#}"), "mend that and run this again: the other steps depend on it");
+            return step.findings;
         }
     };
-    let plan = Credentials::load(&config.encrypted)
-        .and_then(|_| health::prepare(&config))
-        .inspect_err(|error| setup.fail(format!("{error:#}"), "mend that, and confirm with `sudo dnsgate check`"));
-    for warning in config.warnings() {
-        setup.warn(warning, "edit the configuration, then: sudo dnsgate reload");
-    }
-    let setup = match source.path() {
-        Some(path) => setup.or_ok(format!("{} is valid", path.display())),
-        None => setup.or_ok("there is no file, so the defaults apply"),
-    };
+    let plan = Credentials::load(&config.encrypted).and_then(|_| health::prepare(&config));
+    let setup = configuration(source.path().as_deref(), &config, plan.as_ref().err());
 
     let local = LocalAddresses::read();
     let status = socket::Client::new(&config.admin.socket).status().await;
     let scene = Scene { local: local.as_ref().cloned().unwrap_or_default(), config, status };
     let (kernel, zones) = tokio::join!(tables::Kernel::read(&scene), backends::survey(&scene, plan.ok()));
     let (recursors, catalog) = agents::examine(&scene, &zones).await;
-    let (port, buffers) = ports::examine(&scene);
+    let (port, buffers) = ports::examine(&scene, &ports::Sockets::read());
     let steps = [
         setup,
         gateway::forwarder(&scene),
@@ -84,4 +80,25 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
         catalog,
     ];
     steps.into_iter().flat_map(|step| step.findings).collect()
+}
+
+/// `unusable` is the trouble with a token or certificate that the configuration names.
+fn configuration(path: Option<&Path>, config: &Config, unusable: Option<&anyhow::Error>) -> Step {
+    let mut step = Step::new("configuration");
+    if let Some(error) = unusable {
+        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+        // Secrets are meant to be closed to an ordinary user.
+        if causes.any(|cause| cause.kind() == io::ErrorKind::PermissionDenied) {
+            step.warn(format!("not checked: {error:#}"), AS_ROOT);
+        } else {
+            step.fail(format!("{error:#}"), "mend that, and confirm with `sudo dnsgate check`");
+        }
+    }
+    for warning in config.warnings() {
+        step.warn(warning, "edit the configuration, then: sudo dnsgate reload");
+    }
+    match path {
+        Some(path) => step.or_ok(format!("{} is valid", path.display())),
+        None => step.or_ok("there is no file, so the defaults apply"),
+    }
 }

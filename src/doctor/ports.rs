@@ -1,41 +1,63 @@
 //! Who holds the gateway's ports, and how much its sockets can queue.
 
-use std::{collections::BTreeSet, fs};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs, io,
+};
 
 use bytesize::ByteSize;
 
 use super::{
-    Level, Scene, Step,
+    AS_ROOT, Level, Scene, Step,
     finding::{a_few, shell_word},
 };
-use crate::host::sockets::{self, Listener, Protocol};
+use crate::host::sockets::{self, Listener, Owner, Protocol};
+
+/// What the kernel shows of this host's sockets. The maps are by inode.
+pub struct Sockets {
+    pub listeners: io::Result<Vec<Listener>>,
+    pub owners: HashMap<u64, Owner>,
+    pub receive_buffers: HashMap<u64, u64>,
+    pub rmem_max: Option<u64>,
+}
+
+impl Sockets {
+    pub fn read() -> Self {
+        Self {
+            listeners: sockets::listeners(),
+            owners: sockets::owners(),
+            receive_buffers: sockets::receive_buffers().unwrap_or_default(),
+            rmem_max: fs::read_to_string("/proc/sys/net/core/rmem_max").ok().and_then(|text| text.trim().parse().ok()),
+        }
+    }
+}
 
 /// The `port` and `buffers` steps.
-pub fn examine(scene: &Scene) -> (Step, Step) {
+pub fn examine(scene: &Scene, sockets: &Sockets) -> (Step, Step) {
     let mut step = Step::new("port");
-    let listeners = match sockets::listeners() {
+    let listeners = match &sockets.listeners {
         Ok(listeners) => listeners,
         Err(error) => {
             step.warn(format!("cannot list this host's sockets: {error}"), "look at `sudo ss -lnptu`");
-            return (step, buffers(scene, &[]));
+            return (step, buffers(scene, sockets, &[]));
         }
     };
-    let owners = sockets::owners();
+    let owner = |listener: &Listener| sockets.owners.get(&listener.inode);
+    // Without root, other users' processes are hidden; a running gateway is then the likely holder.
+    let is_ours = |listener: &&Listener| {
+        !scene.is_stopped() && owner(listener).is_none_or(|owner| owner.name.starts_with("dnsgate"))
+    };
     let mut ours = Vec::new();
     for &wanted in &scene.config.server.listen {
         let holders = listeners.iter().filter(|listener| listener.overlaps(wanted));
-        let (own, foreign): (Vec<_>, Vec<_>) = holders.partition(|listener| match owners.get(&listener.inode) {
-            Some(owner) => owner.name.starts_with("dnsgate"),
-            // Without root, other users' processes are hidden; a running gateway is then the likely holder.
-            None => !scene.is_stopped(),
-        });
+        let (own, foreign): (Vec<_>, Vec<_>) = holders.partition(is_ours);
         for listener in &foreign {
-            let (who, remedy) = match owners.get(&listener.inode) {
+            let (who, remedy) = match owner(listener) {
                 Some(owner) => (
                     format!("{} (pid {})", shell_word(&owner.name), owner.pid),
                     format!("stop it (`systemctl status {}` names its unit), or change server.listen", owner.pid),
                 ),
-                None => ("another process".into(), "sudo dnsgate doctor, to learn its name".into()),
+                None => ("another process".into(), format!("{AS_ROOT}  # to learn its name")),
             };
             // Under a wildcard, the gateway serves the addresses that are left.
             let held = listener.address.ip();
@@ -62,17 +84,15 @@ pub fn examine(scene: &Scene) -> (Step, Step) {
     if !stubs.is_empty() {
         step.ok(format!("systemd-resolved's {} are left to it", a_few(stubs)));
     }
-    (step, buffers(scene, &ours))
+    (step, buffers(scene, sockets, &ours))
 }
 
-fn buffers(scene: &Scene, ours: &[&Listener]) -> Step {
+fn buffers(scene: &Scene, sockets: &Sockets, ours: &[&Listener]) -> Step {
     let mut step = Step::new("buffers");
     let wanted = scene.config.server.receive_buffer;
     let raise = format!("sudo sysctl -w net.core.rmem_max={}", wanted.as_u64());
-    let sizes = sockets::receive_buffers().unwrap_or_default();
-    let granted = ours.iter().filter_map(|listener| sizes.get(&listener.inode)).min().copied().map(ByteSize);
-    let limit = fs::read_to_string("/proc/sys/net/core/rmem_max").ok().and_then(|text| text.trim().parse().ok());
-    match (granted, limit.map(ByteSize)) {
+    let granted = ours.iter().filter_map(|listener| sockets.receive_buffers.get(&listener.inode)).min().copied();
+    match (granted.map(ByteSize), sockets.rmem_max.map(ByteSize)) {
         (Some(granted), _) if granted >= wanted => step.ok(format!("each UDP socket can queue {granted}")),
         (Some(granted), _) => step.warn(
             format!("the UDP receive buffers are clamped to {granted}, below server.receive_buffer ({wanted})"),

@@ -1,7 +1,9 @@
 //! Our nftables table, and other tables that take its traffic.
 
+use std::fs;
+
 use super::{
-    Level, Scene, Step,
+    AS_ROOT, Level, Scene, Step,
     finding::shell_word,
     flows,
     ruleset::{Fate, ForeignTable},
@@ -23,12 +25,15 @@ impl Kernel {
         let mut kernel = Self { ours: nft.ours().await?, others: Vec::new() };
         for (family, name) in nft.tables().await? {
             let sees_ip = ["ip", "ip6", "inet"].contains(&family.as_str());
-            if sees_ip
-                && (family.as_str(), name.as_str()) != ("inet", NAME)
-                && let Some(objects) = nft.objects(&family, &name).await?
-            {
-                kernel.others.push(ForeignTable::new(family, name, objects));
+            if !sees_ip || (family.as_str(), name.as_str()) == ("inet", NAME) {
+                continue;
             }
+            let objects = match nft.objects(&family, &name).await {
+                // A table that nft chokes on says nothing about the rest.
+                Err(NftError::Failed(_)) => Some(Vec::new()),
+                listed => listed?,
+            };
+            kernel.others.extend(objects.map(|objects| ForeignTable::new(family, name, objects)));
         }
         Ok(kernel)
     }
@@ -46,11 +51,31 @@ impl Kernel {
 /// The warning of a step that needs the ruleset and cannot have it.
 pub fn unreadable(mut step: Step, error: &NftError) -> Step {
     let remedy = match error {
-        NftError::Denied => "sudo dnsgate doctor",
+        NftError::Denied => AS_ROOT,
         _ => "make `sudo nft list tables` work",
     };
     step.warn(format!("not checked: {error}"), remedy);
     step
+}
+
+/// Warns if the table's rules are unknown.
+pub fn unlisted(step: &mut Step, table: &ForeignTable) {
+    if !table.is_readable() {
+        step.warn(format!("nft cannot list {table} as JSON, so it is not checked"), table.listing_command());
+    }
+}
+
+/// Warns if the kernel's older packet filter, which nft does not show, has this table.
+pub fn legacy(step: &mut Step, table: &str) {
+    for family in ["ip", "ip6"] {
+        let names = fs::read_to_string(format!("/proc/self/net/{family}_tables_names")).unwrap_or_default();
+        if names.lines().any(|name| name == table) {
+            step.warn(
+                format!("{family}tables-legacy has a {table} table, which is not checked"),
+                format!("sudo {family}tables-legacy -t {table} -S"),
+            );
+        }
+    }
 }
 
 pub fn ours(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
@@ -95,14 +120,15 @@ pub fn ours(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
         }
         Some(_) => step.ok("table inet dnsgate is installed"),
         None if !settings.enabled => return step.or_ok("nftables.enabled is false"),
-        None if reported.is_some() => step.fail("table inet dnsgate is missing", "sudo dnsgate reload"),
-        None => step.ok("table inet dnsgate will be installed when the gateway starts"),
+        None if scene.is_stopped() => step.ok("table inet dnsgate will be installed when the gateway starts"),
+        None => step.fail("table inet dnsgate is missing", "sudo dnsgate reload"),
     }
     step
 }
 
 pub fn leftovers(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
     let mut step = Step::new("leftovers");
+    legacy(&mut step, "nat");
     let kernel = match kernel {
         Ok(kernel) => kernel,
         Err(error) => return unreadable(step, error),
@@ -118,19 +144,31 @@ pub fn leftovers(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
             shell_word(&table.name)
         );
         let remote = flows.iter().filter(|flow| flow.client != flows::Client::ThisHost);
-        let diversion = remote.map(|flow| table.diversion(&flow.packet)).find_map(|fate| match fate {
-            Fate::Certain(place) => Some(place),
-            Fate::Possible(_) | Fate::Never => None,
-        });
-        let (what, remedy) = match diversion {
+        let (what, remedy) = match table.diversion(remote.map(|flow| &flow.packet)) {
+            _ if table.is_inert() && [REDIRECT_TABLE, REWRITE_TABLE].contains(&table.name.as_str()) => {
+                step.warn(format!("the leftover {table} has no rule in force"), delete);
+                continue;
+            }
             _ if table.name == REWRITE_TABLE => {
                 let message = "rewrites the source of replies, which breaks cloud queries to this VM's own address";
                 step.warn(format!("the leftover {table} {message}; the gateway does not need it"), delete);
                 continue;
             }
             _ if table.name == REDIRECT_TABLE => (format!("the leftover {table}"), delete),
-            Some(place) => (place.to_string(), place.removal()),
-            None => continue,
+            Fate::Certain(place) => (place.to_string(), place.removal()),
+            Fate::Possible(place) if !is_defeated => {
+                step.warn(
+                    format!(
+                        "{place} may redirect remote DNS: the table has conditions that cannot be judged from here"
+                    ),
+                    format!("read `{}`", table.listing_command()),
+                );
+                continue;
+            }
+            Fate::Possible(_) | Fate::Never => {
+                unlisted(&mut step, table);
+                continue;
+            }
         };
         let (level, effect) = if is_defeated && scene.is_stopped() {
             (Level::Warning, "would serve DNS while the gateway is stopped, but table inet dnsgate overrides it")

@@ -1,6 +1,6 @@
 //! Each of `doctor`'s findings, on a host that really has the fault.
 
-use std::{fs, net::SocketAddr};
+use std::{fs, net::SocketAddr, os::unix::fs::OpenOptionsExt};
 
 use serde_json::{Value, json};
 
@@ -98,6 +98,9 @@ fn faults_in_the_configuration_are_named() {
         report.expect("configuration", "warning", "drop_unlisted makes no rule");
         report.expect("firewall", "warning", "health probes cannot reach /ready");
         report.expect("recursors", "warning", "not checked");
+
+        let other_family = Report::of(&vm.gateway(&format!("vips = ['{VIP6}']\n{zone}")));
+        assert!(other_family.expect("firewall", "warning", "cannot reach /ready").contains("[::]:9153"));
 
         let admin = "[admin]\nlisten = '0.0.0.0:9153'\nallow = ['10.0.0.0/8']\n";
         let report = Report::of(&Gateway::new(&format!("{admin}{zone}")).prefix(&vm.unprivileged("-all")));
@@ -238,5 +241,82 @@ fn catalog_entries_that_advertise_no_address_are_found() {
 
         consul.kill();
         Report::of(&gateway).expect("catalog", "warning", "is closed");
+    });
+}
+
+#[test]
+fn what_a_token_may_not_read_is_called_unchecked() {
+    in_lab(|| {
+        // Requests without a token, Consul's own DNS among them, may do anything.
+        let master = "5e1ec7ed-0000-4000-8000-000000000002";
+        let acl =
+            json!({ "enabled": true, "default_policy": "deny", "tokens": { "master": master, "default": master } });
+        let consul = Consul::dev(json!({ "acl": acl }));
+        let api = format!("[zones.consul]\nhttp = 'http://{}'\ntoken_file = '{{dir}}/token'", consul.http());
+        let gateway = Gateway::new(&(zone("consul", &[consul.dns()]) + &api));
+        let report = |kinds: &[&str]| {
+            let rules: String =
+                kinds.iter().map(|kind| format!("{kind}_prefix \"\" {{ policy = \"read\" }}\n")).collect();
+            let name = kinds.join("-");
+            consul.api("PUT", "/v1/acl/policy", json!({ "Name": name, "Rules": rules }));
+            let token = consul.api("PUT", "/v1/acl/token", json!({ "Policies": [{ "Name": name }] }));
+            fs::write(gateway.dir().join("token"), token["SecretID"].as_str().unwrap()).unwrap();
+            Report::of(&gateway)
+        };
+        wait_until("Consul's ACLs", || {
+            consul.request("GET", "/v1/acl/policies", "").is_ok_and(|got| got.status == 200)
+        });
+
+        assert!(report(&["node"]).expect("catalog", "warning", "shows no service").contains("service:read"));
+        assert!(report(&["service"]).expect("catalog", "warning", "shows no node").contains("node:read"));
+        let usual = report(&["node", "service"]);
+        usual.expect_clean("catalog");
+        assert!(usual.expect("recursors", "warning", "refused the request").contains("agent:read"));
+        report(&["agent"]).expect("recursors", "ok", "has none");
+    });
+}
+
+#[test]
+fn the_catalog_is_read_from_another_agent_when_the_first_is_gone() {
+    in_lab(|| {
+        let consul = Consul::dev(json!({}));
+        let api = format!("[zones.consul]\nhttp = 'http://{{ip}}:{}'\n", Consul::HTTP_PORT);
+        let report = Report::of(&Gateway::new(&(zone("consul", &[consul.dns()]) + &api)));
+        report.expect("recursors", "warning", "is closed");
+        report.expect_clean("catalog");
+    });
+}
+
+#[test]
+fn a_draining_gateway_warns_and_a_second_one_finds_its_port_taken() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let gateway = vm.start(&format!("drain = '2m'\n{zone}"));
+        Report::of(&gateway).expect("port", "ok", "dnsgate holds 0.0.0.0:53");
+        let holder = format!("dnsgate (pid {}) holds 0.0.0.0:53", gateway.process().pid());
+        Report::of(&vm.gateway(&zone)).expect("port", "failure", &holder);
+
+        gateway.signal("TERM");
+        gateway.wait_http("/ready", 503);
+        Report::of(&gateway).expect("gateway", "warning", "draining");
+    });
+}
+
+#[test]
+fn without_root_a_closed_token_or_a_hidden_process_leads_to_sudo() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let _holder = vm.start(&zone);
+        let config = format!("{}token_file = '{{dir}}/token'", with_api(&zone));
+        let gateway = vm.gateway(&config).prefix(&vm.unprivileged("-all"));
+        fs::File::options().create_new(true).write(true).mode(0o000).open(gateway.dir().join("token")).unwrap();
+        let report = Report::of(&gateway);
+        assert_eq!(report.expect("configuration", "warning", "Permission denied"), "sudo dnsgate doctor");
+        assert!(report.expect("port", "failure", "another process holds").starts_with("sudo dnsgate doctor"));
+        for (step, words) in [("backends", "cannot be probed"), ("catalog", "no usable HTTP API")] {
+            assert_eq!(report.expect(step, "warning", words), "see the configuration step");
+        }
     });
 }

@@ -6,6 +6,7 @@ mod support;
 mod addresses;
 mod doctor;
 mod doctor_firewall;
+mod doctor_tables;
 mod draining;
 mod lab;
 mod redirects;

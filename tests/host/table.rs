@@ -22,7 +22,7 @@ fn wait_state(gateway: &Gateway, state: &str) -> serde_json::Value {
 }
 
 /// Writes the script that `program = '{dir}/nft'` names.
-fn provide_nft(gateway: &Gateway, script: &str) {
+pub fn provide_nft(gateway: &Gateway, script: &str) {
     let draft = gateway.dir().join("draft");
     fs::write(&draft, format!("#!/bin/sh\n{script}\n")).unwrap();
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();

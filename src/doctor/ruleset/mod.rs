@@ -90,6 +90,11 @@ impl ForeignTable {
         self.is_readable
     }
 
+    /// Whether it is known to act on no packet, as after `nft flush table`.
+    pub fn is_inert(&self) -> bool {
+        self.is_readable && (self.base_chains.is_empty() || self.rules.is_empty())
+    }
+
     pub fn listing_command(&self) -> String {
         format!("sudo nft -a list table {} {}", self.family, shell_word(&self.name))
     }
@@ -100,9 +105,9 @@ impl ForeignTable {
         worst(opening.exchange().iter().flat_map(|packet| self.fates("filter", packet, is_drop)))
     }
 
-    /// Whether the packet is redirected.
-    pub fn diversion(&self, packet: &Packet) -> Fate {
-        worst(self.fates("nat", packet, |verdict| matches!(verdict, Verdict::Divert(_))).into_iter())
+    /// Whether one of the packets is redirected.
+    pub fn diversion<'p>(&self, packets: impl Iterator<Item = &'p Packet>) -> Fate {
+        worst(packets.flat_map(|packet| self.fates("nat", packet, |verdict| matches!(verdict, Verdict::Divert(_)))))
     }
 
     /// For each base chain that the packet meets, whether it ends in a verdict that is `sought`.

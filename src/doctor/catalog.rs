@@ -1,0 +1,79 @@
+//! Looks through Consul's catalog for addresses that no client can use.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, de::IgnoredAny};
+use url::form_urlencoded::byte_serialize;
+
+use super::{Step, agents::TIMEOUT, finding::a_few};
+use crate::consul::{ApiError, Client};
+
+const PARALLEL_REQUESTS: usize = 8;
+
+/// A node, or an instance of a service on one.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Entry {
+    node: String,
+    address: String,
+    #[serde(default)]
+    service_address: String,
+}
+
+/// Reads services for as long as `patience`.
+pub async fn judge(step: &mut Step, client: &Client, patience: Duration) -> Result<(), ApiError> {
+    let nodes: Vec<Entry> = client.get("/v1/catalog/nodes?stale", TIMEOUT).await?.body;
+    let services: BTreeMap<String, IgnoredAny> = client.get("/v1/catalog/services?stale", TIMEOUT).await?.body;
+    let unusable = nodes.iter().filter(|node| is_unspecified(&node.address));
+    let mut culprits: BTreeSet<_> = unusable.map(|node| format!("node {:?} ({})", node.node, node.address)).collect();
+    let instances = stream::iter(services.keys()).map(async |service| {
+        let segment = byte_serialize(service.as_bytes()).collect::<String>().replace('+', "%20");
+        (service, client.get::<Vec<Entry>>(&format!("/v1/catalog/service/{segment}?stale"), TIMEOUT).await)
+    });
+    let instances = instances.buffer_unordered(PARALLEL_REQUESTS).take_until(tokio::time::sleep(patience));
+    let mut instances = std::pin::pin!(instances);
+    let (mut unread, mut first_error) = (services.len(), None);
+    while let Some((service, reply)) = instances.next().await {
+        match reply {
+            Ok(reply) => {
+                unread -= 1;
+                for entry in reply.body.iter().filter(|entry| is_unspecified(&entry.service_address)) {
+                    culprits.insert(format!("service {service:?} on {:?} ({})", entry.node, entry.service_address));
+                }
+            }
+            Err(ApiError::Timeout) => {}
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    if !culprits.is_empty() {
+        step.fail(
+            format!("clients are told to connect to 0.0.0.0, which is themselves, by {}", a_few(&culprits)),
+            "register each again with its real address, or remove it with PUT /v1/catalog/deregister",
+        );
+    }
+    let shortfall = format!("{unread} of {} services could not be read", services.len());
+    // Every catalog has its servers, as nodes and as a service. Consul leaves out what a token may not read.
+    if nodes.is_empty() || services.is_empty() {
+        let kind = if nodes.is_empty() { "node" } else { "service" };
+        let message = format!("{client} shows no {kind}, not even its servers, so ACLs hide the catalog");
+        step.warn(message, ApiError::Denied(String::new()).remedy());
+    } else if let Some(error) = first_error {
+        step.warn(format!("{shortfall}: the HTTP API at {client} {error}"), error.remedy());
+    } else if unread > 0 {
+        step.warn(format!("{shortfall} in time"), "run this again");
+    } else if culprits.is_empty() {
+        let (nodes, services) = (nodes.len(), services.len());
+        step.ok(format!("no readable entry advertises 0.0.0.0 (nodes: {nodes}, services: {services})"));
+    }
+    Ok(())
+}
+
+/// Consul refuses some spellings, such as `0.0.0.0` for a service, and serves the others.
+fn is_unspecified(address: &str) -> bool {
+    address.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_unspecified())
+}

@@ -1,0 +1,102 @@
+//! Whether an agent sends names that it cannot answer back to the gateway.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use serde::Deserialize;
+
+use super::{Scene, Step, finding::a_few};
+use crate::{
+    config::ZoneConfig,
+    consul::Client,
+    firewall::{DNS_PORT, is_redirected},
+    host::RESOLVED_STUBS,
+    policy::{DomainName, ZoneKind},
+};
+
+/// Resolvers that obey the cloud's forwarding zones: Google's, AWS's, Azure's, and the stubs that lead to them.
+const CLOUD_RESOLVERS: [Ipv4Addr; 5] = [
+    Ipv4Addr::new(169, 254, 169, 254),
+    Ipv4Addr::new(169, 254, 169, 253),
+    Ipv4Addr::new(168, 63, 129, 16),
+    RESOLVED_STUBS[0],
+    RESOLVED_STUBS[1],
+];
+
+/// The reply to `/v1/agent/self`.
+#[derive(Deserialize)]
+pub struct Agent {
+    #[serde(rename = "DebugConfig")]
+    dns: AgentDns,
+    #[serde(rename = "Member")]
+    member: Member,
+}
+
+#[derive(Deserialize)]
+struct AgentDns {
+    #[serde(rename = "DNSRecursors")]
+    recursors: Option<Vec<String>>,
+    #[serde(rename = "DNSDomain")]
+    domain: String,
+    #[serde(rename = "DNSAltDomain", default)]
+    alt_domain: String,
+}
+
+#[derive(Deserialize)]
+struct Member {
+    #[serde(rename = "Addr")]
+    address: IpAddr,
+}
+
+pub fn judge(step: &mut Step, scene: &Scene, zone: &ZoneConfig, api: &Client, Agent { dns, member }: &Agent) {
+    let name = &zone.name;
+    let recursors = dns.recursors.as_deref().unwrap_or_default();
+    let domains = [&dns.domain, &dns.alt_domain].into_iter().filter(|domain| !domain.is_empty());
+    // Consul passes on only the names outside its own domains.
+    let passes_on = !domains.filter_map(|domain| domain.parse::<DomainName>().ok()).any(|own| own.covers(name));
+    let has_way_out = scene.config.zones.iter().any(|zone| zone.kind == ZoneKind::Dns);
+    let is_on_this_host = scene.local.contains(member.address) || api.is_at(Ipv4Addr::LOCALHOST.into());
+    let remedy = "take it out of `recursors` in that agent's configuration, and restart the agent";
+    let mut is_sound = true;
+    for text in recursors {
+        let has = format!("{api} has the recursor {text}");
+        match text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, DNS_PORT))) {
+            Err(_) => step.warn(
+                format!("{has}, which is not an address, so it is not checked"),
+                "make sure that it does not lead to this gateway, or give its address in `recursors`",
+            ),
+            Ok(recursor) if CLOUD_RESOLVERS.iter().any(|&resolver| recursor.ip() == resolver) => {
+                if !passes_on {
+                    continue;
+                }
+                let why = format!("the cloud forwards zone {name} here, and it is outside Consul's domain");
+                step.warn(format!("{has}, which would loop back if {why}"), remedy);
+            }
+            Ok(recursor) if is_gateway(scene, recursor, is_on_this_host) && (passes_on || !has_way_out) => {
+                step.fail(format!("{has}, which is this gateway: queries loop back"), remedy);
+            }
+            Ok(_) => continue,
+        }
+        is_sound = false;
+    }
+    if recursors.is_empty() {
+        step.ok(format!("{api} has none"));
+    } else if is_sound {
+        step.ok(format!("{api} has {}, by which no name of zone {name} loops back", a_few(recursors)));
+    }
+}
+
+fn is_gateway(scene: &Scene, recursor: SocketAddr, agent_is_on_this_host: bool) -> bool {
+    let (config, ip) = (&scene.config, recursor.ip().to_canonical());
+    // These mean the agent's own host.
+    let is_relative = ip.is_loopback() || ip.is_unspecified();
+    if is_relative && !agent_is_on_this_host {
+        return false;
+    }
+    let is_here = is_relative || scene.local.contains(ip) || scene.vips().contains(&ip);
+    config.server.listen.iter().any(|&listener| {
+        let takes_dns_port = config.nftables.enabled && is_redirected(config, listener);
+        let has_port = listener.port() == recursor.port() || takes_dns_port && recursor.port() == DNS_PORT;
+        let is_wildcard = listener.ip().is_unspecified() && listener.is_ipv4() == ip.is_ipv4();
+        has_port && (listener.ip() == ip || is_wildcard && is_here)
+    })
+}

@@ -1,0 +1,112 @@
+//! `doctor` on the gateway's own table, on redirects, and on rules that it cannot read.
+
+use crate::{
+    doctor::{Report, follow},
+    lab::*,
+    support::*,
+    table::provide_nft,
+};
+
+#[test]
+fn a_missing_table_or_a_bypass_is_named_with_the_command_that_fits() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let mut gateway = vm.start(&zone);
+        gateway.write_config(&vm.config(&format!("{ENABLED}{zone}")));
+        assert_eq!(Report::of(&gateway).expect("table", "failure", "is missing"), "sudo dnsgate reload");
+        cli(&gateway, "reload");
+        vm.wait_serving();
+        Report::of(&gateway).expect("table", "ok", "is installed");
+
+        // With no Consul on this VM, a bypass is refused while the gateway serves.
+        std::fs::write(gateway.dir().join("bypass.nft"), cli(&gateway, "nft show --bypass")).unwrap();
+        vm.nft(&format!("delete table inet dnsgate; include \"{}/bypass.nft\"", gateway.dir().display()));
+        let remedy = |gateway: &Gateway| Report::of(gateway).expect("table", "warning", "a bypass").to_owned();
+        assert_eq!(remedy(&gateway), "sudo dnsgate nft apply");
+        gateway.kill();
+        assert_eq!(remedy(&gateway), "sudo systemctl start dnsgate");
+        gateway.write_config(&vm.config(&zone));
+        assert_eq!(remedy(&gateway), "sudo dnsgate nft remove");
+    });
+}
+
+#[test]
+fn a_redirect_that_is_overridden_emptied_or_doubtful_only_warns() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
+        vm.nft(OLD_RECIPE);
+        Report::of(&gateway).expect("leftovers", "warning", "dnsnat redirects DNS until the gateway starts");
+        let mut gateway = started(gateway);
+        wait_until("the table", || vm.table().contains("notrack"));
+        Report::of(&gateway).expect("leftovers", "warning", "dnsnat would redirect DNS past the gateway");
+        gateway.kill();
+        Report::of(&gateway).expect("leftovers", "warning", "dnsnat would serve DNS while the gateway is stopped");
+
+        vm.nft("delete table inet dnsgate; flush table ip dnsnat");
+        vm.nft("table ip other { chain pre { type nat hook prerouting priority 0; meta mark 7 redirect; }; }");
+        gateway.write_config(&vm.config(&zone));
+        let report = Report::of(&gateway);
+        report.expect("leftovers", "warning", "table ip dnsnat has no rule in force");
+        report.expect("leftovers", "warning", "chain pre of table ip other may redirect remote DNS");
+    });
+}
+
+#[test]
+fn what_nft_cannot_show_is_called_unchecked() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let gateway = vm.gateway(&format!("[nftables]\nprogram = '{{dir}}/nft'\n{zone}"));
+        let report = Report::of(&gateway);
+        report.expect_clean("table");
+        for step in ["leftovers", "firewall"] {
+            assert!(report.expect(step, "warning", "nft was not found").contains("nft list tables"));
+        }
+        gateway.write_config(&vm.config(&format!("{ENABLED}program = '{{dir}}/nft'\n{zone}")));
+        Report::of(&gateway).expect("table", "failure", "nft was not found");
+
+        vm.nft(&format!("add table ip garbled; add table ip fatal; {OLD_RECIPE}"));
+        let faults = "*garbled*) echo '{' ;; *fatal*) exit 1 ;;";
+        provide_nft(&gateway, &format!("ask=$(cat); case $ask in {faults} *) echo \"$ask\" | nft \"$@\" ;; esac"));
+        let report = Report::of(&gateway);
+        report.expect_clean("table");
+        report.expect("leftovers", "warning", "the leftover table ip dnsnat");
+        for step in ["leftovers", "firewall"] {
+            for table in ["garbled", "fatal"] {
+                follow(&vm, report.expect(step, "warning", &format!("nft cannot list table ip {table}")));
+            }
+        }
+    });
+}
+
+#[test]
+fn tables_of_iptables_legacy_are_called_unchecked() {
+    if !require(&["iptables-legacy", "ip6tables-legacy"]) {
+        return;
+    }
+    in_lab(|| {
+        let backend = Backend::start();
+        let gateway = Gateway::new(&zone("consul", &[backend.addr]));
+        let before = Report::of(&gateway);
+        let cases = [
+            ("firewall", "iptables-legacy", "filter"),
+            ("firewall", "ip6tables-legacy", "filter"),
+            ("leftovers", "iptables-legacy", "nat"),
+        ];
+        for (step, program, table) in cases {
+            before.expect_clean(step);
+            // Listing a table creates it.
+            if !run(command(&[], program).args(["-t", table, "-S"])).success() {
+                return skip("a kernel with iptables-legacy's tables");
+            }
+        }
+        let report = Report::of(&gateway);
+        for (step, program, table) in cases {
+            let remedy = report.expect(step, "warning", &format!("{program} has a {table} table"));
+            assert_eq!(remedy, format!("sudo {program} -t {table} -S"));
+        }
+    });
+}
