@@ -12,31 +12,34 @@ use crate::load::{Load, Transport};
 use crate::process::Process;
 use crate::report::{Column, Table, number};
 use crate::subject::Setup;
-use crate::subject::Subject::{self, Dnsdist, Dnsgate};
+use crate::subject::Subject::{self, Dnsdist, Dnsgate, Floor};
 
 /// The load aims at twice the peak. A run in which it falls short of this proves nothing.
 const LEAST_OVERLOAD: f64 = 1.9;
+/// A subject less busy than this was held back by the load's core, and its peak is not its capacity.
+const LEAST_BUSY_PERCENT: f64 = 90.0;
 const FAULTS: [(&str, Signal); 2] = [("killed", Signal::SIGKILL), ("frozen", Signal::SIGSTOP)];
 const BEFORE_FAULT: Duration = Duration::from_millis(300);
 
 pub fn overload(lab: &Lab) -> Result<Table> {
     let (transport, duration) = (Transport::SegmentedUdp, lab.options.duration);
-    let rows = lab.compare(&[Dnsgate, Dnsdist], |subject| {
+    let rows = lab.compare(&[Floor, Dnsgate, Dnsdist], |subject| {
         let mut trial = Trial::forwarding(lab, subject)?;
-        let (saturated, _) = trial.run_warm(Load::saturating(transport, duration))?;
+        let (saturated, cpu) = trial.run_warm(Load::saturating(transport, duration))?;
         let peak = saturated.right_per_second();
         let (flooded, _) = trial.run(Load::steady(transport, 2.0 * peak, duration))?;
         let delivered = 100.0 * flooded.right_per_second() / peak;
-        Ok(vec![peak, flooded.sent_per_second() / peak, delivered])
+        Ok(vec![peak, flooded.sent_per_second() / peak, delivered, 100.0 * cpu.div_duration_f64(duration)])
     })?;
     let columns = [
         Column::new("Peak, answers per second", 0),
         Column::new("Offered, times the peak", 2),
         Column::new("Answered, % of the peak", 0),
+        Column::new("CPU at the peak, % of a core", 0),
     ];
     let mut table = Table::new("Twice the capacity", &columns, rows);
     let overloaded = table.row(Dnsgate.label());
-    let overloaded = overloaded.filter(|row| row.median(1) >= LEAST_OVERLOAD);
+    let overloaded = overloaded.filter(|row| row.median(1) >= LEAST_OVERLOAD && row.median(3) >= LEAST_BUSY_PERCENT);
     let delivered = overloaded.map(|row| row.median(2));
     table.judge(
         "90% of the peak at twice the capacity",
