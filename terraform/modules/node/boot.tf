@@ -16,13 +16,24 @@ locals {
     secrets = { for name, id in var.secrets : name => strcontains(id, "/versions/") ? id : "${id}/versions/latest" }
   }
 
+  boot_steps = concat(["install-tools"], var.boot.steps, ["set-up-dnsgate"])
+  boot_files = merge(
+    { for name in fileset("${path.module}/boot", "*") : name => file("${path.module}/boot/${name}") },
+    { "settings.json" = jsonencode(local.boot_settings), "dnsgate.toml" = local.dnsgate_config },
+    var.boot.files,
+  )
+
+  script_parts = concat(
+    [file("${path.module}/preamble.sh")],
+    [
+      for name, text in local.boot_files :
+      "unpack ${name} ${startswith(text, "#!") ? "0755" : "0644"} <<'END_OF_BOOT_FILE'\n${chomp(text)}\nEND_OF_BOOT_FILE\n"
+    ],
+    # Closing 9 keeps the lock from whatever a step leaves running.
+    [for step in local.boot_steps : "./${step} 9>&-"],
+    ["echo 'dnsgate-boot: done'\n"],
+  )
+
   # A checkout on Windows may have put carriage returns into the files.
-  startup_script = replace(templatefile("${path.module}/startup-script.tftpl", {
-    steps = concat(["install-tools"], var.boot.steps, ["set-up-dnsgate"])
-    files = merge(
-      { for name in fileset("${path.module}/boot", "*") : name => file("${path.module}/boot/${name}") },
-      { "settings.json" = jsonencode(local.boot_settings), "dnsgate.toml" = local.dnsgate_config },
-      var.boot.files,
-    )
-  }), "\r\n", "\n")
+  startup_script = replace(join("\n", local.script_parts), "\r\n", "\n")
 }
