@@ -82,6 +82,7 @@ fn a_broken_file_never_ends_a_serving_gateway() {
         assert!(!reload.success() && reload.stderr.contains("line 6: drain = 5s"), "{reload}");
         assert!(!host.sh("systemctl reload dnsgate").success());
         assert!(host.journal("dnsgate").contains("line 6: drain = 5s"));
+        assert!(host.sh("dnsgate status").stdout.contains("line 6: drain = 5s"));
 
         let upgrade = host.install(&Packages::build(2).deb);
         assert!(upgrade.stderr.contains("line 6") && upgrade.stderr.contains("left as it is"), "{upgrade}");
@@ -125,5 +126,10 @@ fn it_serves_beside_systemd_resolved_with_no_edit() {
         host.sh_ok("systemctl restart systemd-resolved");
         assert_none_lost(load);
         assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);
+
+        // Started together, as at boot, the resolver gets its addresses first.
+        host.sh_ok("systemctl stop dnsgate systemd-resolved; systemctl start dnsgate systemd-resolved");
+        assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);
+        assert_answers("10.1.0.10:53");
     });
 }

@@ -27,21 +27,26 @@ fn a_crash_loses_only_the_queries_in_flight() {
 }
 
 #[test]
-fn queries_wait_out_a_long_gap() {
-    // Well over the 256 or so that the kernel's default buffer holds.
-    const QUEUED: usize = 600;
+fn queries_wait_out_a_long_gap_even_on_sockets_that_are_no_longer_wanted() {
+    // For each of two sockets, well over the 256 or so that the kernel's default buffer holds.
+    const QUEUED: usize = 700;
     on_gateway(|host| {
-        host.edit_config("[server]", "[server]\nworkers = 1");
+        host.edit_config("[server]", "[server]\nworkers = 2");
         host.restart();
+        host.edit_config("workers = 2", "workers = 1\nlisten = [\"0.0.0.0:53\"]");
         host.override_unit("ExecStartPre=/bin/sh -c 'until [ -e /run/go ]; do sleep 0.05; done'");
         host.sh_ok("systemctl restart --no-block dnsgate");
         wait_until("the old process to end", || host.service("SubState") == "start-pre");
 
-        let patient = udp("127.0.0.1:53").timeout(support::PATIENCE);
-        let load = Load::of(QUEUED, patient, 2000, |_| SERVICE.into());
-        wait_until("the queries to be sent", || load.sent() == QUEUED);
+        let loads = [("127.0.0.1:53", QUEUED), ("[::1]:53", 50)].map(|(address, count)| {
+            let load = Load::of(count, udp(address).timeout(support::PATIENCE), 2000, |_| SERVICE.into());
+            wait_until("the queries to be sent", || load.sent() == count);
+            load
+        });
         host.sh_ok("touch /run/go");
-        load.finish().assert_all(is_answered);
+        for load in loads {
+            load.finish().assert_all(is_answered);
+        }
     });
 }
 
@@ -86,8 +91,10 @@ fn other_workers_or_listeners_strand_no_socket() {
 
         // The wildcard socket in the store must not keep its port from the address that replaces it.
         host.edit_config("0.0.0.0:53", "127.0.0.2:53");
+        host.edit_config("#listen = \"0.0.0.0:9153\"", "listen = \"0.0.0.0:9153\"");
         host.restart();
         assert_answers("127.0.0.2:53");
+        host.sh_ok("curl --silent --fail 127.0.0.2:9153/live");
         wait_until("the wildcard to close", || {
             !host.sh_ok("ss --listening --tcp --udp --numeric").contains("0.0.0.0:53 ")
         });
