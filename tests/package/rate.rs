@@ -23,12 +23,13 @@ fn highest_rate_at_which_restarts_lose_nothing() {
             host.consul.register(&format!("s{index}"), "node", &SERVICE_ADDRESS.to_string(), &[]);
         }
         println!("\n{:>8} {:>9} {:>9} {:>9} {:>9}", "rate", "sent", "lost", "failed", "slowest");
-        let highest = RATES.into_iter().take_while(|&rate| is_lossless(host, rate)).last();
+        let highest = RATES.into_iter().map_while(|rate| lossless_rate(host, rate)).max();
         println!("highest rate with nothing lost or failed in {RESTARTS} restarts: {} q/s", highest.unwrap_or(0));
     });
 }
 
-fn is_lossless(host: &Host, rate: u32) -> bool {
+/// The rate that was really sent, which on a busy machine is below the one asked for. `None` after any loss.
+fn lossless_rate(host: &Host, rate: u32) -> Option<u32> {
     let folder = tempfile::tempdir().unwrap();
     let (names, report) = (folder.path().join("names"), folder.path().join("report"));
     fs::write(&names, (0..SERVICES).map(|index| format!("s{index}.service.consul A\n")).collect::<String>()).unwrap();
@@ -50,9 +51,5 @@ fn is_lossless(host: &Host, rate: u32) -> bool {
     let (sent, lost) = (figure("Queries sent:"), figure("Queries lost:"));
     let failed = sent - lost - figure("NOERROR");
     println!("{rate:>8} {sent:>9} {lost:>9} {failed:>9} {:>7.0}ms", figure(", max") * 1000.0);
-    let was_offered = sent >= 0.98 * f64::from(rate * SECONDS);
-    if !was_offered {
-        println!("dnsperf could not offer this rate");
-    }
-    was_offered && lost + failed == 0.0
+    (lost + failed == 0.0).then_some(sent as u32 / SECONDS)
 }
