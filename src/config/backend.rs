@@ -43,7 +43,8 @@ impl FromStr for BackendSpec {
         };
         match (parse_ip(host), loose_ip) {
             (Some(ip), _) | (None, Some(ip)) if ip.is_unspecified() => Err(format!(
-                "{ip} is an address to bind, not one to send to; write \"127.0.0.1\" for the local agent, or a server's own address"
+                "{ip} is an address to bind, not one to send to; \
+                 write \"127.0.0.1\" for the local agent, or a server's own address"
             )),
             (Some(ip), _) if ip.is_multicast() || ip == Ipv4Addr::BROADCAST => {
                 Err(format!("{ip} is not one host; {EXPECTED}"))

@@ -32,9 +32,8 @@ impl File {
     pub fn open_for(table: &str, path: &Path) -> anyhow::Result<Self> {
         let text = read(path)?;
         let heading = format!("[{table}]");
-        let mut lines =
-            text.lines().map(str::trim).skip_while(|line| !line.contains(&heading) || line.starts_with('#'));
-        let keys = lines.by_ref().skip(1).take_while(|line| !line.starts_with('['));
+        let lines = text.lines().map(str::trim).skip_while(|line| !line.contains(&heading) || line.starts_with('#'));
+        let keys = lines.skip(1).take_while(|line| !line.starts_with('['));
         let whole_lines = keys.filter(|&line| ImDocument::parse(line).is_ok()).collect::<Vec<_>>().join("\n");
         Self::parse(path, text).or_else(|error| Self::parse(path, format!("{heading}\n{whole_lines}")).or(Err(error)))
     }

@@ -77,7 +77,8 @@ impl Source {
                 (0..count).filter(|&at| count == 1 || config.zones[at].kind == ZoneKind::Consul).collect();
             let [index] = candidates[..] else {
                 bail!(
-                    "--backend does not say which of the {count} zones it is for; set {} (zones count from 0), or edit the file",
+                    "--backend does not say which of the {count} zones it is for; \
+                     set {} (zones count from 0), or edit the file",
                     variables::name_for("zones.0.backends")
                 );
             };

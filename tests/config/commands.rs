@@ -21,7 +21,8 @@ fn every_command_has_a_manual_page_and_is_completed() {
     run_ok(dnsgate().args(["generate", "man"]).arg(folder.path().join("man1")));
     let script = run_ok(dnsgate().args(["generate", "completions", "bash"]));
     fs::write(folder.path().join("completions"), script).unwrap();
-    let complete = r#". ./completions; COMP_WORDS=(dnsgate ""); COMP_CWORD=1; _dnsgate dnsgate "" dnsgate; echo "${COMPREPLY[@]}""#;
+    let complete = r#". ./completions; COMP_WORDS=(dnsgate ""); COMP_CWORD=1
+        _dnsgate dnsgate "" dnsgate; echo "${COMPREPLY[@]}""#;
     let offered = run_ok(command(&[], "bash").current_dir(folder.path()).args(["-c", complete]));
 
     for name in ["run", "demo", "check", "reload", "status", "trace", "top", "tail", "doctor", "nft"] {

@@ -55,7 +55,10 @@ fn variables_override_the_file_key_by_key() {
         .with("DNSGATE_SERVICE_HOST", "not ours");
     let file = r#"
         rate_limit.exempt = []
-        server = { workers = 4, drain = "3s", allow = ["10.0.0.0/8", "127.0.0.1"], listen = ["[::1]:5353", "[::2]:5353"] }
+        server.workers = 4
+        server.drain = "3s"
+        server.allow = ["10.0.0.0/8", "127.0.0.1"]
+        server.listen = ["[::1]:5353", "[::2]:5353"]
         zones = [
             { name = ".", kind = "dns", backends = ["10.0.0.2"] },
             { backends = ["10.0.0.11", "10.0.0.12"], consul.datacenter = "1.10" },

@@ -127,8 +127,10 @@ fn it_serves_beside_systemd_resolved_with_no_edit() {
         assert_none_lost(load);
         assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);
 
-        // Started together, as at boot, the resolver gets its addresses first.
-        host.sh_ok("systemctl stop dnsgate systemd-resolved; systemctl start dnsgate systemd-resolved");
+        // Started in one transaction, as at boot, the resolver gets its addresses first.
+        host.sh_ok("systemctl stop dnsgate systemd-resolved; systemctl enable systemd-resolved");
+        host.sh_ok("systemctl start multi-user.target");
+        wait_until("the gateway to be ready", || readiness() == Some(200));
         assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);
         assert_answers("10.1.0.10:53");
     });
