@@ -128,7 +128,7 @@ fn it_serves_beside_systemd_resolved_with_no_edit() {
         assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);
 
         // Started in one transaction, as at boot, the resolver gets its addresses first.
-        host.sh_ok("systemctl stop dnsgate systemd-resolved; systemctl enable systemd-resolved");
+        host.sh_ok("systemctl stop dnsgate systemd-resolved; systemctl add-wants multi-user.target systemd-resolved");
         host.sh_ok("systemctl start multi-user.target");
         wait_until("the gateway to be ready", || readiness() == Some(200));
         assert_eq!(stub(), [Ipv4Addr::LOCALHOST]);

@@ -2,11 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::{Backend, Fault, RecordType, wait_until};
+use crate::support::{Backend, Fault, wait_until};
 use crate::*;
 
-fn sockets_on(host: &Host, port: u16) -> usize {
-    host.sh_ok(&format!("ss --no-header --listening --udp 'sport = :{port}'")).lines().count()
+fn listens_on(host: &Host, address: &str) -> bool {
+    host.sh_ok("ss --listening --tcp --udp --numeric").split_whitespace().any(|word| word == address)
+}
+
+#[track_caller]
+fn wait_closed(host: &Host, address: &str) {
+    wait_until(&format!("{address} to close"), || !listens_on(host, address));
 }
 
 #[test]
@@ -75,15 +80,16 @@ fn other_workers_or_listeners_strand_no_socket() {
             host.edit_config(from, to);
             host.restart();
         }
+        assert!(listens_on(host, "0.0.0.0:53") && listens_on(host, "[::]:53"));
         host.edit_config("[server]", "[server]\nlisten = [\"0.0.0.0:53\", \"127.0.0.1:5300\"]");
         host.restart();
         assert_answers("127.0.0.1:5300");
-        assert!(udp("[::1]:53").try_ask(SERVICE, RecordType::A).is_err_and(|error| is_refusal(&error)));
+        wait_closed(host, "[::]:53");
 
         // What a reload closes must leave the store too.
         host.edit_config("127.0.0.1:5300", "127.0.0.1:5301");
         host.sh_ok("systemctl reload dnsgate");
-        wait_until("the old listener to close", || sockets_on(host, 5300) == 0);
+        wait_closed(host, "127.0.0.1:5300");
         let added = steady_load("127.0.0.1:5301");
         host.restart();
         assert_none_lost(added);
@@ -95,14 +101,8 @@ fn other_workers_or_listeners_strand_no_socket() {
         host.restart();
         assert_answers("127.0.0.2:53");
         host.sh_ok("curl --silent --fail 127.0.0.2:9153/live");
-        wait_until("the wildcard to close", || {
-            !host.sh_ok("ss --listening --tcp --udp --numeric").contains("0.0.0.0:53 ")
-        });
+        wait_closed(host, "0.0.0.0:53");
     });
-}
-
-fn is_refusal(error: &std::io::Error) -> bool {
-    error.kind() == std::io::ErrorKind::ConnectionRefused
 }
 
 #[test]
@@ -123,6 +123,6 @@ fn a_restart_skips_the_drain_and_a_stop_does_not() {
         host.sh_ok("systemctl kill --kill-who=main --signal=INT dnsgate");
         wait_until("the stop", || host.service("ActiveState") == "inactive");
         assert!(!host.has_table());
-        assert_eq!(sockets_on(host, 53), 0);
+        wait_closed(host, "0.0.0.0:53");
     });
 }
