@@ -16,7 +16,6 @@ use tokio::{
 };
 use tracing::{error, info, warn};
 
-pub use crate::control::logging::init as init_logging;
 use crate::{
     admin,
     config::{AdminConfig, Config, Source},
@@ -84,9 +83,11 @@ impl Daemon {
         };
         // The usual soft limit of 1,024 is below the connection caps. If it stays, accepting says so.
         let _ = rlimit::increase_nofile_limit(u64::MAX);
+        config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let credentials = Credentials::load(&config.encrypted)?;
         let monitor = Monitor::start(health::prepare(&config)?);
         let mut zones = monitor.reports();
+        wait_for_backends(&zones).await;
         let policy = Arc::new(snapshot::policy(&config, &zones.borrow()));
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = worker::spawn(config.server.workers.unwrap_or_else(cores), policy.clone())
@@ -284,8 +285,10 @@ impl Daemon {
         let change = self.listening.prepare(&config.server, &local).await?;
 
         // Nothing below can fail.
+        config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let config = Arc::new(config);
         self.monitor.apply(plan);
+        wait_for_backends(&self.gateway.zones).await;
         self.config.send_replace(config.clone());
         if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
             listeners.apply(&config, credentials);
@@ -321,6 +324,12 @@ impl Daemon {
         self.tasks.shutdown().await;
         info!("{}", if exit == Exit::Stop { "stopped" } else { "stopped for a restart" });
     }
+}
+
+/// Host names take a moment to resolve, and until then their zone could only give SERVFAIL.
+async fn wait_for_backends(zones: &watch::Receiver<Arc<Vec<ZoneReport>>>) {
+    let settled = |zone: &ZoneReport| !zone.backends.is_empty() || !zone.notes.is_empty();
+    let _ = time::timeout(FIRST_VERDICT_WAIT, zones.clone().wait_for(|zones| zones.iter().all(settled))).await;
 }
 
 /// DNS matters more than a default that nobody asked for, such as a socket under `/run` without root.

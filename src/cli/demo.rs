@@ -16,7 +16,8 @@ use tokio::{
 use super::terminal::{BOLD, PLAIN, Table, latency};
 use crate::{
     config::{BackendSpec, Config, Source},
-    daemon::{self, Daemon},
+    control::logging,
+    daemon::Daemon,
     demo::{Backend, Burst, Condition, is_free, steady_load},
 };
 
@@ -46,7 +47,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     }
     let config = configure(&source, args.port, &backends, folder.path()).await?;
     let socket = config.admin.socket.clone();
-    daemon::init_logging(&config.log);
+    logging::init(&config.log);
     let daemon = Daemon::start(config, None).await?;
     let dns = *daemon.dns_addresses().first().context("the gateway has no listener")?;
     let (admin, mut zones) = (daemon.admin_address(), daemon.gateway().zones);

@@ -2,7 +2,8 @@ use std::{net::SocketAddr, process::ExitCode};
 
 use crate::{
     config::{BackendSpec, Source},
-    daemon::{self, Daemon},
+    control::logging,
+    daemon::Daemon,
 };
 
 /// `EX_CONFIG`, on which the unit does not restart the service, since that could not help.
@@ -23,11 +24,16 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let config = match source.load() {
         Ok(config) => config,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            logging::fatal(&error);
             return Ok(ExitCode::from(BAD_CONFIGURATION));
         }
     };
-    daemon::init_logging(&config.log);
-    Daemon::start(config, Some(source)).await?.run().await?;
-    Ok(ExitCode::SUCCESS)
+    logging::init(&config.log);
+    match Daemon::start(config, Some(source)).await {
+        Ok(daemon) => daemon.run().await.map(|()| ExitCode::SUCCESS),
+        Err(error) => {
+            logging::fatal(&error);
+            Ok(ExitCode::FAILURE)
+        }
+    }
 }

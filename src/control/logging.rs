@@ -37,6 +37,12 @@ pub fn init(config: &LogConfig) {
     };
 }
 
+/// Says why the process cannot start, at a priority that `journalctl -p err` shows.
+pub fn fatal(error: &anyhow::Error) {
+    let priority = if writes_to_journal() { "<3>" } else { "" };
+    format!("error: {error:#}").lines().for_each(|line| eprintln!("{priority}{line}"));
+}
+
 /// The variable is inherited by children whose output goes elsewhere, so it is compared with the real stream.
 fn writes_to_journal() -> bool {
     let stream = std::fs::metadata("/proc/self/fd/2").map(|stream| format!("{}:{}", stream.dev(), stream.ino()));

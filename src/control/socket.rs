@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    host::sockets::{self, Listener, Protocol},
+    host::sockets::{self, Listener, Owner, Protocol},
     sys::udp,
 };
 
@@ -78,7 +78,13 @@ impl Endpoint {
         let cause = match error.kind() {
             io::ErrorKind::AddrInUse => {
                 let mut owners = sockets::owners();
-                match self.rivals().iter().find_map(|rival| owners.remove(&rival.inode)) {
+                // Our own IPv6 sockets never take IPv4, though another program's may.
+                let mut rivals =
+                    self.rivals().into_iter().filter_map(|rival| Some((rival.address, owners.remove(&rival.inode)?)));
+                let blocks = |(held, owner): &(SocketAddr, Owner)| {
+                    owner.pid != std::process::id() || held.is_ipv4() == address.is_ipv4()
+                };
+                match rivals.find(blocks).map(|(_, owner)| owner) {
                     Some(owner) if owner.pid == std::process::id() => {
                         format!(
                             "the address is in use: it overlaps another of this gateway's. Change {key}, or restart if one replaces the other"

@@ -159,7 +159,7 @@ impl Engine {
         if out {
             zone.next_trial = Some(now + TRIAL_INTERVAL);
         }
-        let patience = if out || zone.faltering && subject.known { SHORT_PATIENCE } else { PATIENCE };
+        let patience = if out || subject.known && zone.is_faltering(subject.lane) { SHORT_PATIENCE } else { PATIENCE };
         let flight = self.start_flight(subject, None, now);
         (self.flights[flight].trial, self.flights[flight].patience) = (out, Some(now + patience));
         self.flights.add_waiter(flight, waiter);

@@ -38,6 +38,8 @@ pub(super) enum Owner {
     Nobody {
         question_hash: u64,
         question_len: usize,
+        /// The backend whose NXDOMAIN was relayed, which records from this one would refute.
+        denier: Option<BackendKey>,
     },
 }
 
@@ -123,10 +125,13 @@ impl Engine {
     }
 
     /// Detaches an attempt from a flight that another backend has won.
-    pub(super) fn orphan(&mut self, key: AttemptKey, flight: FlightKey, now: Instant) {
+    pub(super) fn orphan(&mut self, key: AttemptKey, flight: FlightKey, denier: Option<BackendKey>, now: Instant) {
         let question = self.flights[flight].subject.question.bytes();
-        self.attempts[key].owner =
-            Owner::Nobody { question_hash: self.shared.hasher.hash_one(question), question_len: question.len() };
+        self.attempts[key].owner = Owner::Nobody {
+            question_hash: self.shared.hasher.hash_one(question),
+            question_len: question.len(),
+            denier,
+        };
         self.timers.linger(key, now + LINGER);
     }
 
@@ -134,7 +139,7 @@ impl Engine {
     pub(super) fn is_reply_to(&self, attempt: &Attempt, reply: &[u8]) -> bool {
         match attempt.owner {
             Owner::Flight(flight) => answers_question(reply, &self.flights[flight].subject.question),
-            Owner::Nobody { question_hash, question_len } => {
+            Owner::Nobody { question_hash, question_len, .. } => {
                 reply.get(HEADER_LEN..HEADER_LEN + question_len).is_some_and(|theirs| {
                     let (name, qtype) = Question::split(theirs);
                     self.shared.hasher.hash_one(Question::new(name, qtype).bytes()) == question_hash

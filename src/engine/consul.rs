@@ -29,8 +29,20 @@ pub(super) fn is_prepared_query(name: &[u8]) -> bool {
     wire::labels(name).skip(1).any(|label| label == b"query")
 }
 
+/// Consul's own domain, as far as a zone's name shows it: `consul` for `dc1.consul`, and `example` for
+/// `service.example`. The root and reverse zones have none.
+pub(super) fn domain(zone: &[u8]) -> Option<&[u8]> {
+    let mut candidates =
+        wire::suffixes(zone).filter(|suffix| !wire::labels(suffix).any(|label| LOOKUPS.contains(&label)));
+    match wire::labels(zone).last()? {
+        b"arpa" => None,
+        b"consul" => Some(b"\x06consul\0"),
+        _ => candidates.next(),
+    }
+}
+
 /// Whether other names may lie below this one although Consul says that it does not exist. `relative` is the part
-/// before the zone's name: nothing, `dc1`, `service.dc1`, `_tcp.service`, `service.dc1.dc` and the like.
+/// before the domain: nothing, `dc1`, `service.dc1`, `_tcp.service`, `service.dc1.dc` and the like.
 pub(super) fn is_structural(relative: &[u8]) -> bool {
     let labels: SmallVec<[&[u8]; 8]> = wire::labels(relative).collect();
     let mut rest = labels.as_slice();
@@ -90,6 +102,16 @@ mod tests {
         ] {
             assert!(!is_structural(&wire(name)), "{name}");
         }
+    }
+
+    #[test]
+    fn finds_the_domain_in_a_zones_name() {
+        for (zone, expected) in
+            [("service.dc1.consul", "consul"), ("sd.example", "sd.example"), ("node.sd.example", "sd.example")]
+        {
+            assert_eq!(domain(&wire(zone)), Some(&wire(expected)[..]));
+        }
+        assert_eq!((domain(&wire(".")), domain(&wire("10.in-addr.arpa"))), (None, None));
     }
 
     #[test]

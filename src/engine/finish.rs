@@ -36,7 +36,6 @@ impl Waiter {
 
 impl Engine {
     pub(super) fn succeed(&mut self, key: FlightKey, answer: Answer<'_>, win: Win, now: Instant) {
-        self.shared.stalls.answered(&self.flights[key], now);
         self.settle_with_losers(key, answer, win, now);
         if !self.chase(key, answer, win, now) {
             self.deliver(key, answer, win, now);
@@ -49,7 +48,7 @@ impl Engine {
         winner.counters.wins += 1;
         winner.counters.recent_wins += 1;
         let standing = winner.standing;
-        let refuted = answer.shape.rcode == rcode::NOERROR && answer.shape.answer_count() > 0;
+        let denied = answer.shape.rcode == rcode::NXDOMAIN;
         // An NXDOMAIN that nobody confirmed may itself be the fault.
         let proven = win.keep == Keep::Store;
         while let Some(asked) = self.flights[key].asked.pop() {
@@ -58,13 +57,14 @@ impl Engine {
                 Response::Pending(attempt) => {
                     let sent = self.attempts[attempt].sent;
                     let silent = !loser.has_answered_since(sent) && win.asked_at.is_none_or(|then| sent < then);
-                    let blame = silent.then_some(Blame::Silence).filter(|_| standing <= loser.standing);
-                    self.orphan(attempt, key, now);
+                    let blame = silent.then_some(Blame::Silence).filter(|_| proven && standing <= loser.standing);
+                    let denier = Some(win.backend).filter(|_| denied && loser.standing <= standing);
+                    self.orphan(attempt, key, denier, now);
                     blame
                 }
                 _ if standing > loser.standing => None,
                 Response::Failed if proven => Some(Blame::Error),
-                Response::Nxdomain if refuted => {
+                Response::Nxdomain if answer.shape.has_data() => {
                     self.zones[self.flights[key].subject.zone].counters.nxdomain_overruled += 1;
                     Some(Blame::FalseNxdomain)
                 }
@@ -149,7 +149,9 @@ impl Engine {
         let flight = &mut self.flights[key];
         flight.overdue = true;
         let zone = &mut self.zones[flight.subject.zone];
-        zone.faltering |= covered && zone.last_answer.is_none_or(|then| then <= flight.started);
+        if covered && zone.last_answer.is_none_or(|then| then <= flight.started) {
+            zone.lane(flight.subject.lane).faltered = Some(now);
+        }
         if flight.trial {
             self.fail_waiters(key, Outcome::Outage, now);
         }
@@ -173,6 +175,7 @@ impl Engine {
     fn close(&mut self, key: FlightKey, result: Option<(Answer<'_>, Keep)>, now: Instant) {
         let flight = &self.flights[key];
         let zone = &mut self.zones[flight.subject.zone];
+        self.shared.stalls.flight_ended(flight, result.is_some(), now);
         zone.flights -= 1;
         zone.lane(flight.subject.lane).flights -= 1;
         let parent = flight.chasing_for;

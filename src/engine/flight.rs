@@ -87,7 +87,7 @@ pub(super) struct Held {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Hold {
     /// An NXDOMAIN that awaits a second opinion from a backend of this standing, until then.
-    /// One from a doubted backend has no such time: it is never sent on its own word.
+    /// One from a doubted backend has no such time: it is not sent on its own word while there is another to ask.
     Opinion { standing: Standing, until: Option<Instant> },
     /// Better than SERVFAIL and worse than the last good answer: a partial answer, or a dubious one.
     Fallback,
@@ -125,6 +125,15 @@ impl Flight {
             Some(asked) => asked.response = response,
             None => self.asked.push(Asked { backend, response }),
         }
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.asked.iter().any(|asked| asked.response == Response::Failed)
+    }
+
+    /// Whether part of an answer has been seen, which no NXDOMAIN can overrule.
+    pub fn holds_records(&self) -> bool {
+        self.held.as_ref().is_some_and(|held| held.answer.view().shape.has_data())
     }
 
     /// The standing and the time of the [`Hold::Opinion`] in force.

@@ -76,9 +76,12 @@ impl Engine {
         let Some(attempt) = self.end_attempt(key) else { return };
         self.backends[attempt.backend].counters.errors += 1;
         if let Owner::Flight(flight) = attempt.owner {
-            // Its answer may have shrunk, or TCP may be blocked: the next backend starts over UDP.
-            self.flights[flight].subject.large = false;
-            self.move_on(flight, attempt.backend, now);
+            if std::mem::take(&mut self.flights[flight].subject.large) && !self.backends[attempt.backend].retired {
+                // UDP was skipped, but the answer may have shrunk, or TCP may be blocked.
+                self.ask(flight, attempt.backend, now);
+            } else {
+                self.move_on(flight, attempt.backend, now);
+            }
             self.arm(flight, now);
         }
     }
@@ -104,10 +107,16 @@ impl Engine {
         }
         self.end_attempt(key);
         self.backends[attempt.backend].answered(now - attempt.sent, answer.shape.answer_count() > 0, now);
-        if let Owner::Flight(flight) = attempt.owner {
-            self.flights[flight].set_response(attempt.backend, Response::Answered);
-            self.weigh(flight, &attempt, answer, now);
-            self.arm(flight, now);
+        match attempt.owner {
+            Owner::Flight(flight) => {
+                self.flights[flight].set_response(attempt.backend, Response::Answered);
+                self.weigh(flight, &attempt, answer, now);
+                self.arm(flight, now);
+            }
+            Owner::Nobody { denier: Some(denier), .. } if answer.shape.has_data() => {
+                self.blame(denier, Blame::FalseNxdomain, now)
+            }
+            Owner::Nobody { .. } => {}
         }
         true
     }
@@ -144,7 +153,11 @@ impl Engine {
             return self.move_on(key, attempt.backend, now);
         }
 
-        (zone.last_answer, zone.faltering) = (Some(now), false);
+        if absent && flight.holds_records() {
+            return self.move_on(key, attempt.backend, now);
+        }
+
+        zone.last_answer = Some(now);
         let win = Win { backend: attempt.backend, asked_at: Some(attempt.sent), keep: Keep::Store };
         if absent && zone.rules.confirm_nxdomain {
             return self.weigh_nxdomain(key, answer, win, now);
@@ -186,6 +199,9 @@ impl Engine {
             }
             (_, Some(awaited)) => awaited,
             (Some(_), None) => return self.succeed(key, answer, Win { keep: Keep::Forget, ..win }, now),
+            (None, None) if doubted && witnesses == 0 && self.flights[key].has_failures() => {
+                return self.move_on(key, win.backend, now);
+            }
             (None, None) => return self.succeed(key, answer, win, now),
         };
         if doubted && self.flights[key].awaited_opinion().is_some() {

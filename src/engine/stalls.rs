@@ -32,28 +32,31 @@ impl Stalls {
         (&self.cells[hash as usize % CELLS], hash & !TIME_MASK)
     }
 
-    /// Whether the flight may make another attempt. Once a question has stalled, the flights that overlap the
-    /// first may do so only until the last quarter of that one's time.
-    pub fn allows_extra_attempt(&self, flight: &Flight, now: Instant) -> bool {
+    /// When the stall that this flight overlaps stops allowing attempts: a quarter of a deadline before it ends.
+    fn cutoff(&self, flight: &Flight) -> Option<Instant> {
         let (cell, tag) = self.cell(flight);
-        let entry = cell.load(Relaxed);
+        let entry = Some(cell.load(Relaxed)).filter(|entry| entry & !TIME_MASK == tag)?;
         let ends = self.epoch + Duration::from_millis(entry & TIME_MASK);
-        if entry & !TIME_MASK == tag && flight.started < ends {
-            return now + (flight.deadline - flight.started) / 4 < ends;
+        ends.checked_sub((flight.deadline - flight.started) / 4).filter(|_| flight.started < ends)
+    }
+
+    /// Whether the flight may make another attempt. Its first hedges and retries are always allowed.
+    pub fn allows_extra_attempt(&self, flight: &Flight, now: Instant) -> bool {
+        if now < flight.started + STALLED_AFTER {
+            return true;
         }
-        if now >= flight.started + STALLED_AFTER {
-            cell.store(tag | (flight.deadline - self.epoch).as_millis() as u64 & TIME_MASK, Relaxed);
+        if let Some(cutoff) = self.cutoff(flight) {
+            return now < cutoff;
         }
+        let (cell, tag) = self.cell(flight);
+        cell.store(tag | (flight.deadline - self.epoch).as_millis() as u64 & TIME_MASK, Relaxed);
         true
     }
 
-    /// Forgets the stall of a question that has been answered after all.
-    pub fn answered(&self, flight: &Flight, now: Instant) {
-        if now >= flight.started + STALLED_AFTER {
-            let (cell, tag) = self.cell(flight);
-            if cell.load(Relaxed) & !TIME_MASK == tag {
-                cell.store(0, Relaxed);
-            }
+    /// Forgets the stall if a flight's end shows that the question does not hang: an answer, or an early error.
+    pub fn flight_ended(&self, flight: &Flight, answered: bool, now: Instant) {
+        if now >= flight.started + STALLED_AFTER && self.cutoff(flight).is_some_and(|cutoff| answered || now < cutoff) {
+            self.cell(flight).0.store(0, Relaxed);
         }
     }
 }

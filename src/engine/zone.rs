@@ -34,6 +34,8 @@ const ANSWER_MEMORY: Duration = Duration::from_secs(2);
 pub(super) struct Lane {
     pub flights: usize,
     pub waiters: usize,
+    /// When a name that used to work last hung, with the whole zone silent.
+    pub faltered: Option<Instant>,
     budget: Budget,
 }
 
@@ -57,8 +59,6 @@ pub(super) struct ZoneState {
     pub waiters: usize,
     pub streak: Option<Streak>,
     pub last_answer: Option<Instant>,
-    /// A name that used to work has hung, and no backend has answered anything since.
-    pub faltering: bool,
     /// During an outage, when the next query may go upstream all the same.
     pub next_trial: Option<Instant>,
     /// Keeps its stored answers apart from those of a zone that it replaces.
@@ -83,7 +83,6 @@ impl ZoneState {
             waiters: 0,
             streak: None,
             last_answer: None,
-            faltering: false,
             next_trial: None,
             identity: 0,
             lanes: HashMap::default(),
@@ -106,27 +105,26 @@ impl ZoneState {
         hasher.hash_one((self.identity, question.name(), question.subnet))
     }
 
-    /// The labels of `name` that come before the zone's own.
-    fn relative<'a>(&self, name: &'a [u8]) -> &'a [u8] {
-        &name[..name.len() - self.rules.name.wire().len()]
-    }
-
-    /// Whether Consul's NXDOMAIN for this name hides names below it. Reverse zones have no such structure.
+    /// Whether Consul's NXDOMAIN for this name hides names below it.
     pub fn is_structural(&self, name: &[u8]) -> bool {
-        let top_level = wire::labels(self.rules.name.wire()).last();
         self.is_consul()
-            && top_level.is_some_and(|label| label != b"arpa")
-            && consul::is_structural(self.relative(name))
+            && consul::domain(self.rules.name.wire())
+                .is_some_and(|domain| consul::is_structural(&name[..name.len() - domain.len()]))
     }
 
     pub fn lane_of(&self, name: &[u8]) -> u8 {
-        let label = wire::labels(self.relative(name)).last().unwrap_or_default();
+        let label = wire::labels(&name[..name.len() - self.rules.name.wire().len()]).last().unwrap_or_default();
         // Labels that differ in one byte, as datacenters' names do, never share a lane.
         label.iter().fold(0, |lane: u8, &byte| lane.wrapping_mul(31).wrapping_add(byte))
     }
 
     pub fn lane(&mut self, lane: u8) -> &mut Lane {
-        self.lanes.entry(lane).or_insert_with(|| Lane { flights: 0, waiters: 0, budget: Budget::new(1.0) })
+        self.lanes.entry(lane).or_insert_with(|| Lane {
+            flights: 0,
+            waiters: 0,
+            faltered: None,
+            budget: Budget::new(1.0),
+        })
     }
 
     pub fn flight_started(&mut self, lane: u8) {
@@ -147,6 +145,11 @@ impl ZoneState {
             self.counters.budget_exhausted += 1;
         }
         affordable
+    }
+
+    /// Whether a name of this lane has hung, and no backend has answered anything since.
+    pub fn is_faltering(&self, lane: u8) -> bool {
+        self.lanes.get(&lane).is_some_and(|lane| lane.faltered > self.last_answer)
     }
 
     pub fn is_out(&self, now: Instant) -> bool {

@@ -55,6 +55,11 @@ impl Shape {
         self.counts[0]
     }
 
+    /// Whether it proves that the name exists and has records.
+    pub fn has_data(&self) -> bool {
+        self.rcode == rcode::NOERROR && self.answer_count() > 0
+    }
+
     pub fn is_truncated(&self) -> bool {
         self.flags & flag::TC != 0
     }

@@ -58,6 +58,11 @@ impl Listeners {
         let longest = engine.policy().zones.iter().map(|zone| zone.deadline).max().unwrap_or(Duration::ZERO);
         for listener in &mut self.listeners {
             if listener.closes.is_none() && socket.is_none_or(|socket| listener.socket.is(socket)) {
+                // The kernel gives a connected socket nobody else's queries, while replies can still leave from it.
+                // When every socket stops, they must go on queueing for the next process.
+                if let Some(socket) = socket {
+                    let _ = socket.local_addr().and_then(|own| socket.connect(&own));
+                }
                 for _ in 0..LAST_BATCHES {
                     if read_batch(listener, &mut self.receiver, engine, now) < BATCH {
                         break;

@@ -29,6 +29,9 @@ pub(super) struct State {
     pub engine: Engine,
     pub recipients: SlotMap<DefaultKey, Recipient>,
     pub counters: SocketCounters,
+    /// Over all TCP connections: queries that the engine has not finished, and reply bytes not yet written.
+    pub tcp_pending: usize,
+    pub tcp_unsent: usize,
     /// The process is ending: connections answer what they have read, and close.
     pub finishing: bool,
     pub waker: Waker,
@@ -37,7 +40,15 @@ pub(super) struct State {
 impl State {
     pub fn new(engine: Engine) -> SharedState {
         let (recipients, counters) = Default::default();
-        Rc::new(RefCell::new(Self { engine, recipients, counters, finishing: false, waker: Waker::noop().clone() }))
+        Rc::new(RefCell::new(Self {
+            engine,
+            recipients,
+            counters,
+            tcp_pending: 0,
+            tcp_unsent: 0,
+            finishing: false,
+            waker: Waker::noop().clone(),
+        }))
     }
 
     /// Makes the loop take a turn, to carry out what is in the outbox.
@@ -68,9 +79,11 @@ impl State {
                     mailbox.bell.notify_one();
                 }
                 mailbox.pending -= 1;
+                self.tcp_pending -= 1;
                 if !reply.is_empty() {
                     mailbox.replies.extend_from_slice(&(reply.len() as u16).to_be_bytes());
                     mailbox.replies.extend_from_slice(reply);
+                    self.tcp_unsent += 2 + reply.len();
                 }
             } else if let Some(Recipient::Caller(caller)) = self.recipients.remove(key)
                 && !reply.is_empty()

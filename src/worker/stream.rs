@@ -19,7 +19,12 @@ use crate::engine::Transport;
 /// Past either of these, the connection is not read until the client's replies have gone.
 const MAX_PENDING: usize = 128;
 const MAX_UNSENT: usize = 64 << 10;
+/// Any reply may be 64 KiB. While a worker's connections together are past either of these, each gets few queries.
+const WORKER_PENDING: usize = 512;
+const WORKER_UNSENT: usize = 4 << 20;
+const FEW_PENDING: usize = 4;
 const READ_SIZE: usize = 2048;
+const KEPT_CAPACITY: usize = 4096;
 /// How long to wait for a client to stop sending, because closing on unread input would reset the last replies away.
 const LINGER: Duration = Duration::from_millis(50);
 /// How long a client may take to read its last replies when the process is ending.
@@ -111,7 +116,13 @@ impl Connection {
     }
 
     fn write(&mut self, now: Instant) -> io::Result<()> {
-        self.output.append(&mut self.state.borrow_mut().mailbox(self.key).replies);
+        let mut state = self.state.borrow_mut();
+        let replies = &mut state.mailbox(self.key).replies;
+        if self.output.is_empty() {
+            std::mem::swap(&mut self.output, replies);
+        }
+        self.output.append(replies);
+        replies.shrink_to(KEPT_CAPACITY);
         if self.output.is_empty() {
             return Ok(());
         }
@@ -120,6 +131,10 @@ impl Connection {
             result => result?,
         };
         self.output.drain(..written);
+        state.tcp_unsent -= written;
+        if self.output.is_empty() {
+            self.output.shrink_to(KEPT_CAPACITY);
+        }
         self.last_active = now;
         self.writing_since = (!self.output.is_empty()).then(|| self.writing_since.unwrap_or(now));
         Ok(())
@@ -134,7 +149,8 @@ impl Connection {
         let mut rest = self.input.as_slice();
         let has_room = loop {
             let unsent = self.output.len() + state.engine.outbox.replies.bytes.len() - queued_before;
-            if pending >= MAX_PENDING || unsent >= MAX_UNSENT {
+            let crowded = state.tcp_pending >= WORKER_PENDING || state.tcp_unsent >= WORKER_UNSENT;
+            if pending >= if crowded { FEW_PENDING } else { MAX_PENDING } || unsent >= MAX_UNSENT {
                 break false;
             }
             let frame = rest
@@ -142,6 +158,7 @@ impl Connection {
                 .and_then(|(length, body)| body.split_at_checked(u16::from_be_bytes(*length).into()));
             let Some((query, after)) = frame else { break true };
             state.submit(query, self.peer, Transport::Tcp, self.key, now);
+            state.tcp_pending += 1;
             (pending, rest) = (pending + 1, after);
         };
         let taken = self.input.len() - rest.len();
@@ -179,6 +196,9 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let mut state = self.state.borrow_mut();
+        let Mailbox { replies, pending, .. } = std::mem::take(state.mailbox(self.key));
+        state.tcp_pending -= pending;
+        state.tcp_unsent -= replies.len() + self.output.len();
         state.recipients.remove(self.key);
         state.counters.tcp_active -= 1;
         if state.finishing {

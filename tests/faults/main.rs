@@ -4,6 +4,7 @@
 mod support;
 
 mod cache;
+mod evidence;
 mod health;
 mod last_good;
 mod loops;

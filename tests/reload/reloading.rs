@@ -122,6 +122,41 @@ fn a_listener_comes_and_goes() {
 }
 
 #[test]
+fn a_listener_that_was_just_removed_swallows_nothing() {
+    let (extra, backend) = (Loopback::reserve(), Backend::start());
+    let consul = zone("consul", &[backend.addr]) + "deadline = '20s'\n";
+    let gateway = Gateway::start(&consul);
+    let both = format!("{consul}[server]\nlisten = ['{}', '{}']", extra.port(15_353), gateway.addr);
+    reload(&gateway, &both);
+    // Queries that hang keep the old socket open for their replies.
+    backend.script(
+        |request| if request.name.starts_with("hang") { Response::silence() } else { request.healthy().into() },
+    );
+    let asker = UdpSocket::bind((extra.port(0).ip(), 0)).unwrap();
+    asker.send_to(&query("hang.service.consul", RecordType::A).to_vec().unwrap(), extra.port(15_353)).unwrap();
+    wait_until("the hanging query", || backend.queries() > 0);
+    reload(&gateway, &consul);
+    reload(&gateway, &both);
+    for client in [Client::new(Transport::Udp, extra.port(15_353)); 40] {
+        client.assert_resolves(WEB);
+    }
+}
+
+#[test]
+fn a_change_to_a_host_name_loses_nothing() {
+    let port = Port::reserve();
+    let backend = Backend::start_at(([127, 0, 0, 1], port.number).into());
+    let by_address = zone("consul", &[backend.addr]);
+    let gateway = Gateway::start(&by_address);
+    undisturbed(&gateway, || {
+        for _ in 0..5 {
+            reload(&gateway, &by_address.replace("127.0.0.1", "localhost"));
+            reload(&gateway, &by_address);
+        }
+    });
+}
+
+#[test]
 fn last_good_answers_outlive_a_reload() {
     let (gateway, [backend]) = Gateway::with_backends("");
     gateway.udp().assert_resolves(WEB);
