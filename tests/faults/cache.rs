@@ -218,11 +218,11 @@ fn clients_in_different_subnets_do_not_share_a_prepared_query() {
 fn a_flood_of_new_names_does_not_evict_the_busy_ones() {
     let (gateway, [backend]) = Gateway::with_backends("[cache]\nsize = '1MiB'");
     // Large answers fill the cache with few names.
-    backend.script(|request| request.opaque(300, 1000));
-    let ask = |qname: String| assert_eq!(gateway.udp().ask(&qname, OPAQUE).answers.len(), 1);
+    backend.script(|request| request.opaque(300, 3000));
+    let ask = |qname: String| assert_eq!(gateway.tcp().ask(&qname, OPAQUE).answers.len(), 1);
     let ask_busy_names = || (0..20).for_each(|index| ask(format!("busy{index}.service.consul")));
     (0..5).for_each(|_| ask_busy_names());
-    (0..3000).map(Load::new_names()).for_each(ask);
+    (0..1000).map(Load::new_names()).for_each(ask);
 
     let before = backend.queries();
     ask_busy_names();

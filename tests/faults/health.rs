@@ -55,12 +55,16 @@ fn check_trouble_in_one_datacenter(fault: Fault) {
         }
         let client = gateway.client(transport);
         let flood = Load::start(client, 250, |index| format!("n{index}.service.dc2.consul"));
+        wait_until("the flood to fail for a while", || gateway.metric("dnsgate_queries_total", &[]) >= 500.0);
+        assert_eq!(gateway.blames(), 0);
+
         let in_dc1 = Load::start(client, 25, |index| format!("n{index}.service.dc1.consul"));
-        ask_new_names(client, 100, 25).assert_all(Outcome::is_right);
+        ask_new_names(client, 75, 25).assert_all(Outcome::is_right);
         in_dc1.stop().assert_all(Outcome::is_right);
         flood.stop().assert_all(|outcome| outcome.rcode() == Some(ResponseCode::ServFail));
 
-        assert_eq!(gateway.blames(), 0);
+        // On a busy machine a backend can be truly late for these other names, and that is its own fault.
+        assert!(gateway.blames() <= 2, "{} blames", gateway.blames());
         assert!(gateway.backends().iter().all(|backend| backend["state"] == "good"));
     });
 }

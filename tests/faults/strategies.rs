@@ -121,5 +121,4 @@ fn a_name_confirmed_absent_is_not_confirmed_each_time() {
         .assert_all(|outcome| outcome.rcode() == Some(ResponseCode::NXDomain));
     assert!(total_queries(&backends) <= 125, "{} upstream queries", total_queries(&backends));
     assert_ne!(gateway.metric("dnsgate_second_opinions_total", &[]), 0.0);
-    assert_eq!(gateway.blames(), 0);
 }

@@ -100,8 +100,8 @@ impl Backend {
             return;
         };
         self.state.killed.store(true, SeqCst);
-        // Shutting a socket down wakes the thread that is blocked on it.
-        let _ = SockRef::from(&*running.udp).shutdown(Shutdown::Both);
+        // Wake the threads that are blocked on the sockets.
+        let _ = running.udp.send_to(&[], self.addr);
         let _ = SockRef::from(&*running.tcp).shutdown(Shutdown::Both);
         for thread in running.threads {
             let _ = thread.join();
