@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     net::{IpAddr, SocketAddr, TcpListener},
+    os::fd::AsFd,
     sync::Arc,
     time::Duration,
 };
@@ -17,13 +18,15 @@ use super::socket::{Endpoint, inode, size_receive_buffer};
 use crate::{
     config::ServerConfig,
     host::{LocalAddresses, RESOLVED_STUBS, sockets::Protocol},
-    sys::systemd,
+    sys::{systemd, udp},
     worker::{Gate, Handle},
 };
 
 /// systemd closes its copy of a socket a moment after it is told to, and only then is the port free.
 const RELEASE_WAIT: Duration = Duration::from_millis(20);
 const RELEASE_TRIES: u32 = 100;
+/// A reply of this size fits the smallest MTU in common use, 1,280 bytes.
+const UNFRAGMENTED_SIZE: u16 = 1232;
 
 type Sockets = Vec<Arc<Socket>>;
 
@@ -37,6 +40,7 @@ pub struct Change {
     wanted: BTreeSet<Endpoint>,
     added: BTreeMap<Endpoint, Sockets>,
     receive_buffer: usize,
+    max_udp_size: u16,
 }
 
 pub struct Listening {
@@ -100,7 +104,12 @@ impl Listening {
     /// Binds what `server` needs and is not yet bound.
     pub async fn prepare(&mut self, server: &ServerConfig, local: &LocalAddresses) -> anyhow::Result<Change> {
         let receive_buffer = server.receive_buffer.as_u64().try_into().unwrap_or(usize::MAX);
-        let mut change = Change { wanted: BTreeSet::new(), added: BTreeMap::new(), receive_buffer };
+        let mut change = Change {
+            wanted: BTreeSet::new(),
+            added: BTreeMap::new(),
+            receive_buffer,
+            max_udp_size: server.max_udp_size,
+        };
         // TCP first: it has no SO_REUSEPORT, so a second gateway fails there before it can take any UDP query.
         for (endpoint, essential) in self.endpoints(server, local).into_iter().rev() {
             if !self.serving.contains_key(&endpoint) {
@@ -147,7 +156,7 @@ impl Listening {
                 self.workers.unlisten(socket).await;
             }
         }
-        self.size_buffers(change.receive_buffer);
+        self.tune(change.receive_buffer, change.max_udp_size);
         self.releasing = false;
     }
 
@@ -242,8 +251,14 @@ impl Listening {
         self.serving.insert(endpoint, Serving { sockets, acceptor });
     }
 
-    fn size_buffers(&mut self, bytes: usize) {
+    fn tune(&mut self, bytes: usize, max_udp_size: u16) {
         let udp = self.serving.iter().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
+        for socket in
+            udp.clone().filter(|(endpoint, _)| endpoint.address.is_ipv4()).flat_map(|(_, serving)| &serving.sockets)
+        {
+            // Without it, replies are only a little slower.
+            let _ = udp::forbid_fragments(socket.as_fd(), max_udp_size <= UNFRAGMENTED_SIZE);
+        }
         let granted =
             udp.flat_map(|(_, serving)| &serving.sockets).map(|socket| size_receive_buffer(socket, bytes)).min();
         if let Some(granted) = granted.filter(|&granted| granted < bytes) {

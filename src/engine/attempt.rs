@@ -11,7 +11,6 @@ use super::{
     Blame, Engine, Fetch, LinkKey, Notice, Upstream,
     backend::BackendKey,
     flight::{FlightKey, Response},
-    link::LINKS_PER_BACKEND,
 };
 use crate::wire::{HEADER_LEN, Question, answers_question};
 
@@ -46,8 +45,7 @@ pub(super) enum Owner {
 /// How an attempt travels.
 #[derive(Clone, Copy)]
 pub(super) enum Via {
-    /// The backend's link in this place.
-    Udp(usize),
+    Udp,
     Tcp,
 }
 
@@ -57,9 +55,9 @@ impl Engine {
         self.attempts.get(attempt).is_some_and(|attempt| matches!(attempt.owner, Owner::Flight(_)))
     }
 
-    /// UDP on a random link, unless the answer is known not to fit.
-    pub(super) fn usual_way(&mut self, flight: FlightKey) -> Via {
-        if self.flights[flight].subject.large { Via::Tcp } else { Via::Udp(self.rng.random_range(..LINKS_PER_BACKEND)) }
+    /// Sends over UDP, unless the answer is known not to fit.
+    pub(super) fn ask(&mut self, key: FlightKey, backend: BackendKey, now: Instant) {
+        self.send(key, backend, if self.flights[key].subject.large { Via::Tcp } else { Via::Udp }, now);
     }
 
     pub(super) fn send(&mut self, key: FlightKey, backend_key: BackendKey, via: Via, now: Instant) {
@@ -75,8 +73,9 @@ impl Engine {
         let (question, trail) = (&flight.subject.question, &flight.subject.trail);
         let mut delay = backend.hedge_delay();
         match via {
-            Via::Udp(place) => {
-                let link = self.links.usable(&mut backend.links[place], backend_key, now, &mut self.outbox.closed);
+            Via::Udp => {
+                let place = (address, self.links.place(now, &mut self.rng));
+                let link = self.links.usable(place, backend_key, now, &mut self.outbox.closed);
                 let id = self.links.claim(link, attempt, &mut self.rng);
                 (self.attempts[attempt].link, self.attempts[attempt].id) = (Some(link), id);
                 self.outbox

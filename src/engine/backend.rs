@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{BackendCounters, BackendStats, Histogram, link::LinkSet};
+use super::{BackendCounters, BackendStats, Histogram};
 use crate::policy::{Backend, Standing};
 
 slotmap::new_key_type! { pub(super) struct BackendKey; }
@@ -84,7 +84,6 @@ pub(super) struct BackendState {
     pub standing: Standing,
     /// No longer in the policy, and kept only for its unanswered attempts.
     pub retired: bool,
-    pub links: LinkSet,
     pub counters: BackendCounters,
     histogram: Histogram,
     latency: Option<Latency>,
@@ -98,7 +97,6 @@ impl BackendState {
             address: backend.address,
             standing: backend.standing,
             retired: false,
-            links: LinkSet::default(),
             counters: BackendCounters::default(),
             histogram: Histogram::default(),
             latency: None,

@@ -6,7 +6,6 @@ use rand::RngExt;
 
 use super::{
     AttemptKey, Engine, Outcome,
-    attempt::Via,
     backend::{BackendKey, Rank},
     budget::Spend,
     flight::{FlightKey, Response},
@@ -27,11 +26,11 @@ const MIN_RECHECK: Duration = Duration::from_millis(5);
 impl Engine {
     /// Makes a new flight's first attempts.
     pub(super) fn launch(&mut self, key: FlightKey, now: Instant) {
-        let Some((first, via)) = self.first_choice(key, now) else {
+        let Some(first) = self.first_choice(key, now) else {
             let no_backends = self.zones[self.flights[key].subject.zone].members.is_empty();
             return self.fail(key, if no_backends { Outcome::Outage } else { Outcome::Shed }, now);
         };
-        self.send(key, first, via, now);
+        self.ask(key, first, now);
         let rules = &self.zones[self.flights[key].subject.zone].rules;
         if rules.strategy == Strategy::Race {
             for _ in 1..rules.fanout {
@@ -45,11 +44,9 @@ impl Engine {
         self.arm(key, now);
     }
 
-    fn first_choice(&mut self, key: FlightKey, now: Instant) -> Option<(BackendKey, Via)> {
-        let subject = &self.flights[key].subject;
-        let zone = subject.zone;
-        if !subject.large
-            && let Some(streak) = &mut self.zones[zone].streak
+    fn first_choice(&mut self, key: FlightKey, now: Instant) -> Option<BackendKey> {
+        let zone = self.flights[key].subject.zone;
+        if let Some(streak) = &mut self.zones[zone].streak
             && streak.batch == now
             && streak.left > 0
             && let backend = &self.backends[streak.backend]
@@ -57,14 +54,11 @@ impl Engine {
             && (backend.counters.outstanding as usize) < self.policy.limits.backend_attempts
         {
             streak.left -= 1;
-            return Some((streak.backend, Via::Udp(streak.link)));
+            return Some(streak.backend);
         }
         let (backend, _) = self.choose(key, Standing::Silent, now)?;
-        let via = self.usual_way(key);
-        if let Via::Udp(link) = via {
-            self.zones[zone].streak = Some(Streak { batch: now, backend, link, left: STREAK - 1 });
-        }
-        Some((backend, via))
+        self.zones[zone].streak = Some(Streak { batch: now, backend, left: STREAK - 1 });
+        Some(backend)
     }
 
     /// Among the best-ranked backends that the flight has not asked, of standing `worst` or better: the first
@@ -100,11 +94,6 @@ impl Engine {
             }
         }
         best
-    }
-
-    pub(super) fn ask(&mut self, key: FlightKey, backend: BackendKey, now: Instant) {
-        let via = self.usual_way(key);
-        self.send(key, backend, via, now);
     }
 
     pub(super) fn try_spend(&mut self, key: FlightKey, spend: Spend, now: Instant) -> bool {

@@ -64,10 +64,9 @@ impl Engine {
 
     /// The link could not be opened, or the kernel says that its backend cannot be reached.
     pub fn handle_link_error(&mut self, link: LinkKey, now: Instant) {
-        let Some(backend) = self.links.backend(link) else { return };
-        self.blame(backend, Blame::Unreachable, now);
         let lost = self.attempts.iter().filter(|(_, attempt)| attempt.link == Some(link));
-        for attempt in lost.map(|(key, _)| key).collect::<Vec<_>>() {
+        for (attempt, backend) in lost.map(|(key, attempt)| (key, attempt.backend)).collect::<Vec<_>>() {
+            self.blame(backend, Blame::Unreachable, now);
             self.fail_attempt(attempt, now);
         }
     }

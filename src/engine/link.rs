@@ -1,6 +1,9 @@
 //! Upstream sockets and the ids in use on them. A forger has to guess both, so both keep changing.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use foldhash::HashMap;
 use rand::{RngExt, rngs::StdRng};
@@ -10,7 +13,7 @@ use super::{AttemptKey, backend::BackendKey};
 
 slotmap::new_key_type! { pub struct LinkKey; }
 
-pub(super) const LINKS_PER_BACKEND: usize = 3;
+const LINKS_PER_BACKEND: usize = 3;
 const MAX_AGE: Duration = Duration::from_secs(20);
 /// A quarter of the ids, so that a free one is always found quickly.
 const MAX_USES: u32 = 16_384;
@@ -19,10 +22,8 @@ const MAX_STRAYS: u32 = 16;
 /// Keeps a backend that only sends rubbish from making us open sockets without end.
 const MIN_AGE: Duration = Duration::from_millis(100);
 
-/// The links on which a backend is being asked.
-pub(super) type LinkSet = [Option<LinkKey>; LINKS_PER_BACKEND];
-
 struct Link {
+    /// The one that used it last, of those that share its address.
     backend: BackendKey,
     opened: Instant,
     uses: u32,
@@ -43,33 +44,45 @@ impl Link {
 #[derive(Default)]
 pub(super) struct Links {
     links: SlotMap<LinkKey, Link>,
+    /// By address and place. Zones with a backend in common share its links, and so its batches.
+    current: HashMap<(SocketAddr, usize), LinkKey>,
+    batch_place: Option<(Instant, usize)>,
     ids: HashMap<(LinkKey, u16), AttemptKey>,
 }
 
 impl Links {
     pub fn entries(&self) -> usize {
-        self.links.len() + self.ids.len()
+        self.links.len() + self.current.len() + self.ids.len()
     }
 
     pub fn is_empty(&self) -> bool {
         self.links.is_empty()
     }
 
-    /// The link in `place`, replaced first if it is worn out.
+    /// The link in that place for that address, replaced first if it is worn out.
     pub fn usable(
         &mut self,
-        place: &mut Option<LinkKey>,
+        place: (SocketAddr, usize),
         backend: BackendKey,
         now: Instant,
         closed: &mut Vec<LinkKey>,
     ) -> LinkKey {
-        if let Some(key) = *place {
-            if self.links.get(key).is_some_and(|link| !link.is_worn(now)) {
+        if let Some(&key) = self.current.get(&place) {
+            if let Some(link) = self.links.get_mut(key).filter(|link| !link.is_worn(now)) {
+                link.backend = backend;
                 return key;
             }
             self.retire(key, closed);
         }
-        *place.insert(self.links.insert(Link { backend, opened: now, uses: 0, strays: 0, pending: 0, retired: false }))
+        let key = self.links.insert(Link { backend, opened: now, uses: 0, strays: 0, pending: 0, retired: false });
+        self.current.insert(place, key);
+        key
+    }
+
+    /// Which of a backend's links to use: a random one, but the same for all of a batch.
+    pub fn place(&mut self, batch: Instant, rng: &mut StdRng) -> usize {
+        let chosen = self.batch_place.filter(|&(at, _)| at == batch);
+        self.batch_place.insert(chosen.unwrap_or_else(|| (batch, rng.random_range(..LINKS_PER_BACKEND)))).1
     }
 
     /// Gives an attempt a random id that is free on the link.
@@ -112,7 +125,7 @@ impl Links {
         }
     }
 
-    pub fn retire(&mut self, key: LinkKey, closed: &mut Vec<LinkKey>) {
+    fn retire(&mut self, key: LinkKey, closed: &mut Vec<LinkKey>) {
         let Some(link) = self.links.get_mut(key) else { return };
         link.retired = true;
         if link.pending == 0 {
@@ -130,5 +143,6 @@ impl Links {
             }
             keep
         });
+        self.current.retain(|_, key| self.links.contains_key(*key));
     }
 }

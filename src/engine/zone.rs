@@ -39,12 +39,11 @@ pub(super) struct Lane {
     budget: Budget,
 }
 
-/// The backend and link that this batch's flights go to, so that they leave in one system call.
+/// The backend that this batch's flights go to, so that they leave in one system call.
 #[derive(Clone, Copy)]
 pub(super) struct Streak {
     pub batch: Instant,
     pub backend: BackendKey,
-    pub link: usize,
     pub left: u8,
 }
 
@@ -63,7 +62,7 @@ pub(super) struct ZoneState {
     pub next_trial: Option<Instant>,
     /// Keeps its stored answers apart from those of a zone that it replaces.
     identity: u64,
-    lanes: HashMap<u8, Lane>,
+    lanes: Box<[Option<Box<Lane>>; 256]>,
     budget: Budget,
     /// No longer in the policy, and kept only for its flights.
     retired: bool,
@@ -85,7 +84,7 @@ impl ZoneState {
             last_answer: None,
             next_trial: None,
             identity: 0,
-            lanes: HashMap::default(),
+            lanes: Box::new([const { None }; 256]),
             budget: Budget::new(ZONE_BUDGET_SCALE),
             retired: false,
         }
@@ -119,12 +118,8 @@ impl ZoneState {
     }
 
     pub fn lane(&mut self, lane: u8) -> &mut Lane {
-        self.lanes.entry(lane).or_insert_with(|| Lane {
-            flights: 0,
-            waiters: 0,
-            faltered: None,
-            budget: Budget::new(1.0),
-        })
+        self.lanes[usize::from(lane)]
+            .get_or_insert_with(|| Box::new(Lane { flights: 0, waiters: 0, faltered: None, budget: Budget::new(1.0) }))
     }
 
     pub fn flight_started(&mut self, lane: u8) {
@@ -149,7 +144,7 @@ impl ZoneState {
 
     /// Whether a name of this lane has hung, and no backend has answered anything since.
     pub fn is_faltering(&self, lane: u8) -> bool {
-        self.lanes.get(&lane).is_some_and(|lane| lane.faltered > self.last_answer)
+        self.lanes[usize::from(lane)].as_ref().is_some_and(|lane| lane.faltered > self.last_answer)
     }
 
     pub fn is_out(&self, now: Instant) -> bool {

@@ -21,10 +21,6 @@ impl Readable {
         Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
     }
 
-    pub fn is(&self, socket: &Arc<Socket>) -> bool {
-        Arc::ptr_eq(self.0.get_ref(), socket)
-    }
-
     /// Calls `read`, which returns how many datagrams it took, if the socket is readable. True if more may be
     /// waiting; otherwise the task is woken when there are.
     pub fn read_when_ready(&self, cx: &mut Context<'_>, read: impl FnOnce() -> usize) -> bool {

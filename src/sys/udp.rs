@@ -25,6 +25,13 @@ pub fn force_receive_buffer(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<
     set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes.try_into().unwrap_or(libc::c_int::MAX))
 }
 
+/// Makes IPv4 replies go unfragmented whatever ICMP claims of the path, which also defeats forged fragments.
+/// It spares the kernel from choosing an IP id for each.
+pub fn forbid_fragments(socket: BorrowedFd<'_>, forbid: bool) -> io::Result<()> {
+    let mode = if forbid { libc::IP_PMTUDISC_PROBE } else { libc::IP_PMTUDISC_WANT };
+    set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, mode)
+}
+
 /// How many datagrams the kernel has dropped at this socket. The count wraps.
 pub fn drop_count(socket: BorrowedFd<'_>) -> io::Result<u32> {
     let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
@@ -98,12 +105,24 @@ pub struct Receiver {
     slots: Box<Slots>,
     buffer: Vec<u8>,
     datagram_size: usize,
+    addressed: bool,
     received: usize,
 }
 
 impl Receiver {
     pub fn new(datagram_size: usize) -> Self {
-        Self { slots: Slots::new(), buffer: vec![0; BATCH * datagram_size], datagram_size, received: 0 }
+        Self {
+            slots: Slots::new(),
+            buffer: vec![0; BATCH * datagram_size],
+            datagram_size,
+            addressed: true,
+            received: 0,
+        }
+    }
+
+    /// For connected sockets. The datagrams' addresses are not fetched, and mean nothing.
+    pub fn unaddressed(datagram_size: usize) -> Self {
+        Self { addressed: false, ..Self::new(datagram_size) }
     }
 
     /// Takes up to [`BATCH`] datagrams. A blocking socket waits for the first one only.
@@ -118,12 +137,14 @@ impl Receiver {
             let header = &mut header.msg_hdr;
             header.msg_iov = vector;
             header.msg_iovlen = 1;
-            header.msg_name = ptr::from_mut(address).cast();
-            header.msg_namelen = size_of::<Address>() as _;
-            header.msg_control = ptr::from_mut(control).cast();
-            header.msg_controllen = size_of::<Control>() as _;
+            if self.addressed {
+                header.msg_name = ptr::from_mut(address).cast();
+                header.msg_namelen = size_of::<Address>() as _;
+                header.msg_control = ptr::from_mut(control).cast();
+                header.msg_controllen = size_of::<Control>() as _;
+            }
         }
-        // SAFETY: each header was just pointed at memory that `self` owns, with its true length.
+        // SAFETY: each header was just pointed at memory that `self` owns, with its true length, or holds null.
         self.received = check(unsafe {
             libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), BATCH as _, libc::MSG_WAITFORONE, ptr::null_mut())
         })?;

@@ -24,7 +24,10 @@ const MAX_QUERY: usize = 1472;
 const LAST_BATCHES: usize = 256;
 
 struct Listener {
-    socket: Readable,
+    socket: Arc<Socket>,
+    /// Dropped during a rush, when the socket is read on every turn anyway. While epoll watches a socket, the
+    /// kernel takes its locks for each datagram that comes or goes.
+    watch: Option<Readable>,
     channel: u64,
     drops_seen: u32,
     /// Set once it is no longer read. Until then it stays open for the replies that are still due.
@@ -48,8 +51,8 @@ impl Listeners {
     pub fn add(&mut self, socket: Arc<Socket>) -> io::Result<()> {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
         self.channels += 1;
-        let socket = Readable::new(socket)?;
-        self.listeners.push(Listener { socket, channel: self.channels, drops_seen, closes: None });
+        let watch = Some(Readable::new(socket.clone())?);
+        self.listeners.push(Listener { socket, watch, channel: self.channels, drops_seen, closes: None });
         Ok(())
     }
 
@@ -57,7 +60,7 @@ impl Listeners {
     pub fn stop_reading(&mut self, socket: Option<&Arc<Socket>>, engine: &mut Engine, now: Instant) {
         let longest = engine.policy().zones.iter().map(|zone| zone.deadline).max().unwrap_or(Duration::ZERO);
         for listener in &mut self.listeners {
-            if listener.closes.is_none() && socket.is_none_or(|socket| listener.socket.is(socket)) {
+            if listener.closes.is_none() && socket.is_none_or(|socket| Arc::ptr_eq(socket, &listener.socket)) {
                 // The kernel gives a connected socket nobody else's queries, while replies can still leave from it.
                 // When every socket stops, they must go on queueing for the next process.
                 if let Some(socket) = socket {
@@ -82,10 +85,31 @@ impl Listeners {
     /// Reads one batch from each socket that has one. True if more may be waiting.
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
-        for listener in self.listeners.iter().filter(|listener| listener.closes.is_none()) {
-            more |= listener.socket.read_when_ready(cx, || read_batch(listener, &mut self.receiver, engine, now));
+        for listener in self.listeners.iter_mut().filter(|listener| listener.closes.is_none()) {
+            let mut count = 0;
+            let mut read = || {
+                count = read_batch(listener, &mut self.receiver, engine, now);
+                count
+            };
+            more |= match &listener.watch {
+                Some(watch) => watch.read_when_ready(cx, read),
+                None => read() > 0,
+            };
+            listener.watch.take_if(|_| count == BATCH);
         }
         more
+    }
+
+    /// Has every socket watched again, before the worker sleeps. True if it must take another turn first.
+    pub fn end_rush(&mut self) -> bool {
+        let mut any = false;
+        for listener in
+            self.listeners.iter_mut().filter(|listener| listener.closes.is_none() && listener.watch.is_none())
+        {
+            listener.watch = Readable::new(listener.socket.clone()).ok();
+            any = true;
+        }
+        any
     }
 
     pub fn send(&mut self, replies: &Batch<Client>, counters: &mut SocketCounters) {

@@ -108,7 +108,7 @@ impl Worker {
             let _ = finished.send(());
         }
         more |= self.set_timer(cx, state.engine.next_timeout().into_iter().chain(self.tidy_at).min());
-        if more { Poll::Ready(Pause::Yield) } else { Poll::Pending }
+        if more || self.listeners.end_rush() { Poll::Ready(Pause::Yield) } else { Poll::Pending }
     }
 
     /// Empties the outbox. True if there is a new socket to poll.

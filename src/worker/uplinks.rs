@@ -35,7 +35,7 @@ impl Default for Uplinks {
     fn default() -> Self {
         Self {
             sockets: HashMap::default(),
-            receiver: Receiver::new(MAX_UPSTREAM_DATAGRAM),
+            receiver: Receiver::unaddressed(MAX_UPSTREAM_DATAGRAM),
             sender: Sender::default(),
             segmenting: true,
             staged: Vec::new(),
