@@ -30,6 +30,7 @@ pub const KEYS: &[(&str, Kind)] = &[
     ("server.drain", Time(ZERO, seconds(300))),
     ("server.max_udp_size", Number(512, 4096)),
     ("server.receive_buffer", Size(ByteSize::kib(4), ByteSize::mib(512))),
+    ("server.steer_by_name", Switch),
     ("server.vips", List(&Address)),
     ("server.cloud_ranges", NETWORKS),
     ("server.state_dir", Path),

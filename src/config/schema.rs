@@ -70,6 +70,8 @@ pub struct ServerConfig {
     /// For each UDP listening socket. It holds the queries that arrive during a restart.
     #[serde(serialize_with = "exact_size")]
     pub receive_buffer: ByteSize,
+    /// Gives all UDP queries for a name to one worker, rather than all those from a client's port.
+    pub steer_by_name: bool,
     /// Load balancer addresses whose absence is reported, besides `nftables.rewrite_source`.
     pub vips: Vec<IpAddr>,
     /// The cloud forwarders' ranges, for "last heard from".
@@ -86,6 +88,7 @@ impl Default for ServerConfig {
             drain: Duration::ZERO,
             max_udp_size: 1232,
             receive_buffer: ByteSize::mib(4),
+            steer_by_name: true,
             vips: Vec::new(),
             cloud_ranges: networks(&[CLOUD_DNS_RANGES]),
             state_dir: "/var/lib/dnsgate".into(),

@@ -14,33 +14,34 @@ use socket2::Socket;
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::socket::{Endpoint, inode, size_receive_buffer};
+use super::{
+    socket::{Endpoint, inode},
+    tuning::Tuning,
+};
 use crate::{
     config::ServerConfig,
     host::{LocalAddresses, RESOLVED_STUBS, sockets::Protocol},
-    sys::{systemd, udp},
+    sys::{steering, systemd},
     worker::{Gate, Handle},
 };
 
 /// systemd closes its copy of a socket a moment after it is told to, and only then is the port free.
 const RELEASE_WAIT: Duration = Duration::from_millis(20);
 const RELEASE_TRIES: u32 = 100;
-/// A reply of this size fits the smallest MTU in common use, 1,280 bytes.
-const UNFRAGMENTED_SIZE: u16 = 1232;
 
 type Sockets = Vec<Arc<Socket>>;
 
 struct Serving {
     sockets: Sockets,
     acceptor: Option<JoinHandle<()>>,
+    tuning: Option<Tuning>,
 }
 
 /// Sockets that are bound but not yet served. Dropping it changes nothing.
 pub struct Change {
     wanted: BTreeSet<Endpoint>,
     added: BTreeMap<Endpoint, Sockets>,
-    receive_buffer: usize,
-    max_udp_size: u16,
+    tuning: Tuning,
 }
 
 pub struct Listening {
@@ -103,13 +104,7 @@ impl Listening {
 
     /// Binds what `server` needs and is not yet bound.
     pub async fn prepare(&mut self, server: &ServerConfig, local: &LocalAddresses) -> anyhow::Result<Change> {
-        let receive_buffer = server.receive_buffer.as_u64().try_into().unwrap_or(usize::MAX);
-        let mut change = Change {
-            wanted: BTreeSet::new(),
-            added: BTreeMap::new(),
-            receive_buffer,
-            max_udp_size: server.max_udp_size,
-        };
+        let mut change = Change { wanted: BTreeSet::new(), added: BTreeMap::new(), tuning: Tuning::of(server) };
         // TCP first: it has no SO_REUSEPORT, so a second gateway fails there before it can take any UDP query.
         for (endpoint, essential) in self.endpoints(server, local).into_iter().rev() {
             if !self.serving.contains_key(&endpoint) {
@@ -148,15 +143,16 @@ impl Listening {
             self.serve(endpoint, sockets).await;
         }
         let removed: Vec<_> = self.serving.extract_if(.., |endpoint, _| !change.wanted.contains(endpoint)).collect();
-        for (endpoint, Serving { sockets, acceptor }) in removed {
+        for (endpoint, Serving { sockets, acceptor, .. }) in removed {
             info!("no longer listening on {} ({})", endpoint.address, endpoint.protocol.name());
             acceptor.inspect(JoinHandle::abort);
             for socket in &sockets {
                 systemd::unstore(&store_name(socket));
+                steering::steer_by_client(socket.as_fd());
                 self.workers.unlisten(socket).await;
             }
         }
-        self.tune(change.receive_buffer, change.max_udp_size);
+        self.tune(change.tuning);
         self.releasing = false;
     }
 
@@ -248,25 +244,18 @@ impl Listening {
                 Err(error) => warn!("cannot accept TCP clients on {}: {error}", endpoint.address),
             },
         }
-        self.serving.insert(endpoint, Serving { sockets, acceptor });
+        self.serving.insert(endpoint, Serving { sockets, acceptor, tuning: None });
     }
 
-    fn tune(&mut self, bytes: usize, max_udp_size: u16) {
-        let udp = self.serving.iter().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
-        for socket in
-            udp.clone().filter(|(endpoint, _)| endpoint.address.is_ipv4()).flat_map(|(_, serving)| &serving.sockets)
-        {
-            // Without it, replies are only a little slower.
-            let _ = udp::forbid_fragments(socket.as_fd(), max_udp_size <= UNFRAGMENTED_SIZE);
+    fn tune(&mut self, tuning: Tuning) {
+        let udp = self.serving.iter_mut().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
+        let mut problems = Vec::new();
+        for (endpoint, serving) in udp {
+            if serving.tuning.replace(tuning) != Some(tuning) {
+                problems.extend(tuning.apply(*endpoint, &serving.sockets));
+            }
         }
-        let granted =
-            udp.flat_map(|(_, serving)| &serving.sockets).map(|socket| size_receive_buffer(socket, bytes)).min();
-        if let Some(granted) = granted.filter(|&granted| granted < bytes) {
-            self.report(format!(
-                "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \
-                 run `sysctl -w net.core.rmem_max={bytes}`"
-            ));
-        }
+        problems.into_iter().for_each(|problem| self.report(problem));
     }
 
     fn report(&mut self, message: String) {

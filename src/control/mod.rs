@@ -8,5 +8,6 @@ pub mod readiness;
 pub mod reload;
 pub mod snapshot;
 mod socket;
+mod tuning;
 
 pub use gateway::{Gateway, Lifecycle, Readiness, Reload, ReloadRequest};

@@ -109,15 +109,6 @@ impl Endpoint {
     }
 }
 
-/// Sets a UDP socket's receive buffer, and returns what the kernel granted.
-pub(super) fn size_receive_buffer(socket: &Socket, bytes: usize) -> usize {
-    if udp::force_receive_buffer(socket.as_fd(), bytes).is_err() {
-        let _ = socket.set_recv_buffer_size(bytes.min(i32::MAX as usize));
-    }
-    // The kernel reports twice what was set, the other half being for its own bookkeeping.
-    socket.recv_buffer_size().unwrap_or(0) / 2
-}
-
 /// The same in every process that holds the socket.
 pub(super) fn inode(socket: &Socket) -> u64 {
     let metadata = socket.as_fd().try_clone_to_owned().and_then(|descriptor| File::from(descriptor).metadata());

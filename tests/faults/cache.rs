@@ -230,3 +230,16 @@ fn a_flood_of_new_names_does_not_evict_the_busy_ones() {
     let bytes = gateway.metric("dnsgate_cache_used_bytes", &[]);
     assert!((100_000.0..=1_048_576.0).contains(&bytes), "{bytes} bytes stored");
 }
+
+#[test]
+fn a_name_goes_to_one_worker_whatever_its_letter_case_or_client_port() {
+    for (steered, expected) in [(true, 1..=1), (false, 2..=4)] {
+        let settings = format!("{}[server]\nworkers = 4\nsteer_by_name = {steered}", crate::LONG_DEADLINE);
+        let (gateway, [backend]) = Gateway::with_backends(&settings);
+        backend.script(|request| Response::after(Duration::from_secs(2), request.healthy()));
+        let spelling = |index: usize| if index.is_multiple_of(2) { WEB.to_owned() } else { WEB.to_uppercase() };
+        Load::of(40, gateway.udp(), 1000, spelling).finish().assert_all(Outcome::is_right);
+        let flights = gateway.metric("dnsgate_flights_total", &[]) as usize;
+        assert!(expected.contains(&flights), "{flights} flights with steer_by_name = {steered}");
+    }
+}

@@ -42,7 +42,7 @@ fn between_two_gateways() {
 #[test]
 fn through_a_recursor_that_keeps_nothing_but_the_question() {
     on_each_transport(|transport| {
-        let (gateway, [backend]) = Gateway::with_backends("[server]\nworkers = 4");
+        let (gateway, [backend]) = Gateway::with_backends("[server]\nworkers = 4\nsteer_by_name = false");
         // Each query comes back from a new port, so it may land on a worker that has not seen it.
         let back_to_gateway = gateway.udp();
         backend.script(move |request| {

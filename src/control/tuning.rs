@@ -1,0 +1,68 @@
+//! The options of UDP listening sockets that a reload may change.
+
+use std::{os::fd::AsFd, sync::Arc};
+
+use socket2::Socket;
+
+use super::socket::Endpoint;
+use crate::{
+    config::ServerConfig,
+    sys::{steering, udp},
+};
+
+/// A reply of this size fits the smallest MTU in common use, 1,280 bytes.
+const UNFRAGMENTED_SIZE: u16 = 1232;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Tuning {
+    receive_buffer: usize,
+    unfragmented: bool,
+    steer_by_name: bool,
+}
+
+impl Tuning {
+    pub fn of(server: &ServerConfig) -> Self {
+        Self {
+            receive_buffer: server.receive_buffer.as_u64().try_into().unwrap_or(usize::MAX),
+            unfragmented: server.max_udp_size <= UNFRAGMENTED_SIZE,
+            steer_by_name: server.steer_by_name,
+        }
+    }
+
+    /// Tunes the sockets of one address, and returns what the operator should know.
+    pub fn apply(self, endpoint: Endpoint, sockets: &[Arc<Socket>]) -> Vec<String> {
+        let mut problems = Vec::new();
+        let bytes = self.receive_buffer;
+        let granted = sockets.iter().map(|socket| size_receive_buffer(socket, bytes)).min();
+        if let Some(granted) = granted.filter(|&granted| granted < bytes) {
+            problems.push(format!(
+                "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \
+                 run `sysctl -w net.core.rmem_max={bytes}`"
+            ));
+        }
+        for socket in sockets.iter().filter(|_| endpoint.address.is_ipv4()) {
+            // Without it, replies are only a little slower.
+            let _ = udp::forbid_fragments(socket.as_fd(), self.unfragmented);
+        }
+        // Steering picks a socket by its position, and could pick one of a removed listener that is still closing.
+        let alone =
+            || endpoint.rivals().iter().filter(|rival| rival.address == endpoint.address).count() <= sockets.len();
+        if !(self.steer_by_name && sockets.len() > 1 && alone()) {
+            steering::steer_by_client(sockets[0].as_fd());
+        } else if let Err(error) = steering::steer_by_name(sockets[0].as_fd(), sockets.len() as u32) {
+            problems.push(format!(
+                "cannot steer queries to workers by name, so each worker asks upstream for itself: {error}"
+            ));
+        }
+        problems
+    }
+}
+
+/// Sets a UDP socket's receive buffer, and returns what the kernel granted.
+fn size_receive_buffer(socket: &Socket, bytes: usize) -> usize {
+    if udp::force_receive_buffer(socket.as_fd(), bytes).is_err() {
+        let _ = socket.set_recv_buffer_size(bytes.min(i32::MAX as usize));
+    }
+    // The kernel reports twice what was set, the other half being for its own bookkeeping.
+    socket.recv_buffer_size().unwrap_or(0) / 2
+}
