@@ -1,11 +1,12 @@
 //! Upstream sockets and the ids in use on them. A forger has to guess both, so both keep changing.
 
 use std::{
+    collections::HashMap,
     net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use rand::{RngExt, rngs::StdRng};
 use slotmap::SlotMap;
 
@@ -45,9 +46,10 @@ impl Link {
 pub(super) struct Links {
     links: SlotMap<LinkKey, Link>,
     /// By address and place. Zones with a backend in common share its links, and so its batches.
-    current: HashMap<(SocketAddr, usize), LinkKey>,
+    current: HashMap<(SocketAddr, usize), LinkKey, FixedState>,
     batch_place: Option<(Instant, usize)>,
-    ids: HashMap<(LinkKey, u16), AttemptKey>,
+    /// The ids are random already, and a fixed hash keeps a simulation repeatable.
+    ids: HashMap<(LinkKey, u16), AttemptKey, FixedState>,
 }
 
 impl Links {
