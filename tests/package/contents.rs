@@ -39,15 +39,32 @@ fn lintian_finds_no_error() {
 }
 
 #[test]
-fn rpmlint_misses_only_a_signature_and_tags_that_the_tool_cannot_write() {
-    const KNOWN: [&str; 5] =
-        ["no-signature", "no-packager-tag", "no-group-tag", "no-changelogname-tag", "no-buildhost-tag"];
-    if require(&["rpmlint"]) {
-        let report = run(command(&[], "rpmlint").arg(Packages::build(1).rpm));
-        assert!(report.stdout.contains("1 packages and 0 specfiles checked"), "{report}");
-        let mut errors = report.stdout.lines().filter_map(|line| line.split_once(": E: "));
-        assert!(errors.all(|(_, error)| KNOWN.contains(&error)), "{report}");
+fn rpmlint_finds_no_error_in_a_signed_rpm() {
+    if !require(&["rpmlint", "rpm", "gpg", "gpg-agent"]) {
+        return;
     }
+    // The key and the rpm database that trusts it live in a scratch home.
+    let script = r#"
+        export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
+        export CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}
+        export HOME=$PWD GNUPGHOME=$PWD/gnupg
+        mkdir -m 700 gnupg
+        trap 'gpgconf --kill all' EXIT
+        echo "%_dbpath $PWD/rpmdb" >.rpmmacros
+        gpg --batch --quiet --passphrase '' --quick-generate-key test@packages.invalid rsa2048 sign
+        gpg --armor --export >key.asc
+        rpm --import key.asc
+        "$0" --fast --binary "$1" --sign test@packages.invalid --output dist
+        rpm --checksig dist/*.rpm
+        rpmlint dist/*.rpm"#;
+    let scratch = tempfile::tempdir().unwrap();
+    let mut lint = container::with_host_network("sh".as_ref());
+    lint.args(["-ec", script]).arg(project_file("packaging/build")).arg(env!("CARGO_BIN_EXE_dnsgate"));
+    let report = run_ok(lint.current_dir(scratch.path()));
+    assert!(
+        report.contains("signatures OK") && report.contains("1 packages and 0 specfiles checked; 0 errors"),
+        "{report}"
+    );
 }
 
 /// As an image builder does it: the scripts run in a root where systemd is installed but not running.
