@@ -114,6 +114,9 @@ fn a_client_that_never_reads_is_dropped_and_delays_nobody() {
         gateway.udp().assert_resolves("web.service.consul");
         gateway.metric("dnsgate_tcp_timeouts_total", &[]) == 1.0
     });
+    // 128 may be pending, beside what the kernel's buffers took. The rest were never read, so cost no memory.
+    let taken = gateway.metric("dnsgate_queries_total", &[("transport", "tcp")]);
+    assert!((1.0..700.0).contains(&taken), "{taken} queries were taken from a client that read nothing");
 }
 
 #[test]
