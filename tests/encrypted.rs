@@ -202,6 +202,7 @@ fn https_answers_each_mistake_with_its_status() {
     padded.edns.as_mut().unwrap().options_mut().insert(EdnsOption::Unknown(12, vec![0; 2000]));
     fs::write(gateway.dir().join("query"), padded.to_vec().unwrap()).unwrap();
     fs::write(gateway.dir().join("huge"), [0; 65_536]).unwrap();
+    fs::write(gateway.dir().join("past-the-window"), [0; 400_000]).unwrap();
     let post =
         |body| ["--header", "content-type: application/dns-message", "--header", "accept:", "--data-binary", body];
 
@@ -216,6 +217,7 @@ fn https_answers_each_mistake_with_its_status() {
         ("405", &["--head"], "/resolve"),
         ("415", &["--data-binary", "@query"], "/resolve"),
         ("413", &post("@huge"), "/resolve"),
+        ("413", &post("@past-the-window"), "/resolve"),
         ("400", &post("short"), "/resolve"),
         ("400", &[], "/resolve"),
         ("400", &[], "/resolve?dns=not+base64"),

@@ -6,9 +6,12 @@ use axum::{
     body::Bytes,
     http::{HeaderValue, Method, Request, Response, StatusCode, header},
 };
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{
+    StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use h2::{RecvStream, server::SendResponse};
-use hickory_server::net::{NetError, h2::message_from};
+use hickory_server::net::{NetError, h2::message_from, http::fetch_body};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
@@ -19,6 +22,8 @@ const MAX_HEADER_BYTES: u32 = 16 * 1024;
 /// A body keeps its part of the window until it is whole. This caps a connection's memory, and exceeds the largest
 /// DNS message so that an oversized body is refused instead of stalling.
 const WINDOW_BYTES: u32 = 128 * 1024;
+/// How much of an oversized body is read and dropped, in frames of up to 16 KiB.
+const MAX_DISCARDED_FRAMES: usize = 64;
 
 type Refusal = (StatusCode, String);
 
@@ -76,6 +81,8 @@ async fn respond(
 }
 
 async fn answer(mut request: Request<RecvStream>, client: &Client, path: &Arc<str>) -> Result<Vec<u8>, Refusal> {
+    // A reply ahead of the body's end resets the stream, and curl then reports the reset in place of the status.
+    let body = read_body(request.body_mut()).await.map_err(refusal)?;
     // hickory checks these too, but with one kind of error for all.
     if request.uri().path() != &**path {
         return Err((StatusCode::NOT_FOUND, format!("DNS is served at {path}")));
@@ -90,9 +97,27 @@ async fn answer(mut request: Request<RecvStream>, client: &Client, path: &Arc<st
     // hickory insists on this header, which RFC 8484 leaves optional.
     request.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static(DNS_MESSAGE));
 
-    let query = message_from(None, path.clone(), request).await.map_err(|error| match error {
+    let request = request.map(|_| stream::iter([Ok(body)]));
+    let query = message_from(None, path.clone(), request).await.map_err(refusal)?;
+    client.resolve(query.into()).await.ok_or_else(|| (StatusCode::BAD_REQUEST, "not a DNS query".into()))
+}
+
+async fn read_body(stream: &mut RecvStream) -> Result<Bytes, NetError> {
+    let body = fetch_body(&mut *stream, None).await;
+    if body.is_err() {
+        for _ in 0..MAX_DISCARDED_FRAMES {
+            let window = stream.flow_control();
+            if window.release_capacity(window.used_capacity()).is_err() || !matches!(stream.data().await, Some(Ok(_))) {
+                break;
+            }
+        }
+    }
+    body.map(Bytes::from)
+}
+
+fn refusal(error: NetError) -> Refusal {
+    match error {
         NetError::RequestTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
         _ => (StatusCode::BAD_REQUEST, error.to_string()),
-    })?;
-    client.resolve(query.into()).await.ok_or_else(|| (StatusCode::BAD_REQUEST, "not a DNS query".into()))
+    }
 }
