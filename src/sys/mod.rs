@@ -1,5 +1,6 @@
 //! The only `unsafe` code: system calls that no crate wraps as we need them.
 
+pub mod alarm;
 pub mod readable;
 pub mod steering;
 pub mod systemd;

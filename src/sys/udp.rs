@@ -107,6 +107,8 @@ pub struct Receiver {
     datagram_size: usize,
     addressed: bool,
     received: usize,
+    /// How many slots the kernel may have changed since they were last set up.
+    used: usize,
 }
 
 impl Receiver {
@@ -117,6 +119,7 @@ impl Receiver {
             datagram_size,
             addressed: true,
             received: 0,
+            used: BATCH,
         }
     }
 
@@ -129,7 +132,7 @@ impl Receiver {
     pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
         self.received = 0;
         let Slots { headers, vectors, addresses, controls } = &mut *self.slots;
-        let buffers = self.buffer.chunks_exact_mut(self.datagram_size);
+        let buffers = self.buffer.chunks_exact_mut(self.datagram_size).take(self.used);
         for ((((header, vector), address), control), buffer) in
             headers.iter_mut().zip(vectors).zip(addresses).zip(controls).zip(buffers)
         {
@@ -144,10 +147,13 @@ impl Receiver {
                 header.msg_controllen = size_of::<Control>() as _;
             }
         }
-        // SAFETY: each header was just pointed at memory that `self` owns, with its true length, or holds null.
+        self.used = 0;
+        // SAFETY: each header points at heap memory that `self` owns and never moves, with its true length, or holds
+        // null. The kernel changes the lengths only in slots that it fills, and those were just set again.
         self.received = check(unsafe {
             libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), BATCH as _, libc::MSG_WAITFORONE, ptr::null_mut())
         })?;
+        self.used = self.received;
         Ok(self.received)
     }
 

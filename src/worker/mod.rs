@@ -43,8 +43,7 @@ fn work(engine: Engine, commands: mpsc::Receiver<Command>) {
     // The kernel would go on giving a dead worker's socket its share of the queries.
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         let runtime = runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
-        runtime.block_on(turn::run(engine, commands));
-        io::Result::Ok(())
+        runtime.block_on(turn::run(engine, commands))
     }));
     match result {
         Ok(Ok(())) => return,

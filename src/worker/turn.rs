@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    pin::Pin,
+    io,
     sync::atomic::Ordering::Relaxed,
     task::{Context, Poll},
     time::{Duration, Instant},
@@ -13,7 +13,6 @@ use tokio::{
     net::TcpStream,
     sync::{mpsc, oneshot},
     task::{self, coop},
-    time::{self, Sleep},
 };
 
 use super::{
@@ -24,7 +23,10 @@ use super::{
     stream,
     uplinks::Uplinks,
 };
-use crate::engine::{Blame, Engine, Notice, Outbox};
+use crate::{
+    engine::{Blame, Engine, Notice, Outbox},
+    sys::alarm::Alarm,
+};
 
 const COMMANDS_PER_TURN: usize = 64;
 /// The same blame on the same backend is logged no more often than this.
@@ -36,9 +38,7 @@ struct Worker {
     listeners: Listeners,
     uplinks: Uplinks,
     pools: Pools,
-    timer: Pin<Box<Sleep>>,
-    /// When `timer` will fire, if it is running.
-    timer_at: Option<Instant>,
+    alarm: Alarm,
     /// When to close what is no longer needed.
     tidy_at: Option<Instant>,
     taps: Vec<Tap>,
@@ -53,15 +53,14 @@ enum Pause {
     Exit,
 }
 
-pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<Command>) {
+pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<Command>) -> io::Result<()> {
     let mut worker = Worker {
         state: State::new(engine),
         commands,
         listeners: Listeners::default(),
         uplinks: Uplinks::default(),
         pools: Pools::default(),
-        timer: Box::pin(time::sleep(Duration::ZERO)),
-        timer_at: None,
+        alarm: Alarm::new()?,
         tidy_at: None,
         taps: Vec::new(),
         noticed: HashMap::default(),
@@ -71,6 +70,7 @@ pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<Command>) {
     while let Pause::Yield = coop::unconstrained(poll_fn(|cx| worker.turn(cx))).await {
         task::yield_now().await;
     }
+    Ok(())
 }
 
 impl Worker {
@@ -107,7 +107,9 @@ impl Worker {
         if let Some(finished) = self.finished.take_if(|_| state.engine.is_idle() && state.recipients.is_empty()) {
             let _ = finished.send(());
         }
-        more |= self.set_timer(cx, state.engine.next_timeout().into_iter().chain(self.tidy_at).min());
+        if let Some(due) = state.engine.next_timeout().into_iter().chain(self.tidy_at).min() {
+            self.alarm.wake_by(cx, due);
+        }
         if more || self.listeners.end_rush() { Poll::Ready(Pause::Yield) } else { Poll::Pending }
     }
 
@@ -129,18 +131,6 @@ impl Worker {
         }
         outbox.clear();
         opened
-    }
-
-    /// A timer that fires early costs one idle turn, which is cheaper than moving it after every batch.
-    /// True if it has just fired.
-    fn set_timer(&mut self, cx: &mut Context<'_>, due: Option<Instant>) -> bool {
-        if self.timer.is_elapsed() {
-            self.timer_at = None;
-        }
-        let Some(due) = due.filter(|&due| self.timer_at.is_none_or(|at| due < at)) else { return false };
-        self.timer_at = Some(due);
-        self.timer.as_mut().reset(due.into());
-        self.timer.as_mut().poll(cx).is_ready()
     }
 
     fn obey(&mut self, command: Command, now: Instant) {
