@@ -228,6 +228,25 @@ fn https_answers_each_mistake_with_its_status() {
 }
 
 #[test]
+fn dnsperf_gets_every_one_of_many_https_answers_that_are_ready_together() {
+    if !require(&["openssl", "dnsperf"]) {
+        return;
+    }
+    let backend = Backend::start();
+    backend.script(|request| Response::after(Duration::from_millis(20), request.healthy()));
+    let gateway = start(backend.addr, "");
+    fs::write(gateway.dir().join("queries"), format!("{WEB} A\n").repeat(60)).unwrap();
+    let report = run_ok(
+        command(&[], "dnsperf")
+            .args(["-m", "doh", "-s", &gateway.addr.ip().to_string(), "-p", &HTTPS_PORT.to_string()])
+            .args(["-O", &format!("doh-uri=https://{HOST}/dns-query")])
+            .args(["-d", "queries", "-n", "1", "-q", "20", "-t", "10"])
+            .current_dir(gateway.dir()),
+    );
+    assert!(report.contains("NOERROR 60 (100.00%)"), "{report}");
+}
+
+#[test]
 fn a_reload_brings_a_new_certificate_and_a_bad_one_changes_nothing() {
     if !require(&["openssl", "kdig"]) {
         return;

@@ -38,6 +38,8 @@ pub(super) async fn converse(stream: TlsStream<TcpStream>, client: &Client, path
     let mut unanswered = FuturesUnordered::new();
     loop {
         tokio::select! {
+            // Polling the connection between responses gives each a TLS record of its own. dnsperf needs that.
+            biased;
             request = connection.accept() => {
                 let Some((request, mut responder)) = request.transpose()? else { return Ok(()) };
                 // A cancelled stream frees its place in HTTP/2 while its query still waits on a worker.
