@@ -19,7 +19,7 @@ const README: &str = include_str!("../README.md");
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let docs = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let paths = docs.chain(["README.md", "terraform/README.md"].map(|path| root.join(path)));
+    let paths = docs.chain(["README.md", "CHANGELOG.md", "terraform/README.md"].map(|path| root.join(path)));
     let markdown = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     markdown.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
@@ -47,7 +47,7 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
             assert!(section.is_empty() || has_section, "{path:?} links to {link}");
         }
         let name = path.file_name().unwrap().display().to_string();
-        assert!(name == "README.md" || README.contains(&format!("(docs/{name})")), "the README lacks {name}");
+        assert!(name == "README.md" || README.contains(&format!("{name})")), "the README lacks {name}");
     }
 }
 
