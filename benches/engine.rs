@@ -20,7 +20,12 @@ fn engine(criterion: &mut Criterion) {
         ("coalescing", 1, 0, true),
     ];
     for (title, names, ttl, cached) in cases {
-        let query = |index| fixture::query(index as u16, &format!("web-{}.service.consul", index % names));
+        let query = |index| {
+            fixture::query(
+                index as u16,
+                &format!("web-{}.service.consul", index % names),
+            )
+        };
         let queries: Vec<_> = (0..BATCH.max(names)).map(query).collect();
         let mut batches = queries.chunks(BATCH).cycle();
         let mut policy = fixture::policy();

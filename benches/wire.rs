@@ -17,19 +17,40 @@ fn wire(criterion: &mut Criterion) {
     let query = Query::parse(&packet).unwrap();
     for count in [2, 120] {
         let mut reply = Vec::new();
-        fixture::write_reply(&mut reply, &packet, 0, 30, &vec![(rtype::A, &[10, 0, 0, 1][..]); count]);
+        fixture::write_reply(
+            &mut reply,
+            &packet,
+            0,
+            30,
+            &vec![(rtype::A, &[10, 0, 0, 1][..]); count],
+        );
         criterion.bench_function(&format!("check {count} addresses"), |bencher| {
             bencher.iter(|| wire::scan(black_box(&reply), &mut None).map(|answer| answer.shape));
         });
         let (mut scratch, mut out) = (None, Vec::new());
         let answer = wire::scan(&reply, &mut scratch).unwrap();
-        let edits = Edits { limit: 1232, ttl: Ttl::Aged(3), rotation: 1, subset: None, opt: Opt::plain(1232) };
-        criterion.bench_function(&format!("age, rotate and fit {count} addresses"), |bencher| {
-            bencher.iter(|| {
-                out.clear();
-                wire::write_answer(&mut out, &query.request, query.question, black_box(answer), &edits)
-            });
-        });
+        let edits = Edits {
+            limit: 1232,
+            ttl: Ttl::Aged(3),
+            rotation: 1,
+            subset: None,
+            opt: Opt::plain(1232),
+        };
+        criterion.bench_function(
+            &format!("age, rotate and fit {count} addresses"),
+            |bencher| {
+                bencher.iter(|| {
+                    out.clear();
+                    wire::write_answer(
+                        &mut out,
+                        &query.request,
+                        query.question,
+                        black_box(answer),
+                        &edits,
+                    )
+                });
+            },
+        );
     }
 }
 

@@ -94,7 +94,10 @@ impl Daemon {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let worker_count = config.server.workers.unwrap_or_else(cores);
         let connections = Connections::new(&config, worker_count);
-        config.warnings().iter().for_each(|warning| warn!("{warning}"));
+        config
+            .warnings()
+            .iter()
+            .for_each(|warning| warn!("{warning}"));
         let credentials = Credentials::load(&config.encrypted)?;
         let mut monitor = Monitor::start(health::prepare(&config)?);
         let mut zones = monitor.reports();
@@ -111,10 +114,16 @@ impl Daemon {
         let local = addresses.borrow().clone();
         let mut listening = Listening::new(workers.clone(), connections.tcp.clone());
         let (tls, https) = (&config.encrypted.tls_listen, &config.encrypted.https_listen);
-        listening.release_unwanted(&config.server, &local, &[&[config.admin.listen][..], tls, https].concat());
+        listening.release_unwanted(
+            &config.server,
+            &local,
+            &[&[config.admin.listen][..], tls, https].concat(),
+        );
         let change = listening.prepare(&config.server, &local).await?;
         let defaults = AdminConfig::default();
-        let http = listening.other_listener(config.admin.listen, "admin.listen").await;
+        let http = listening
+            .other_listener(config.admin.listen, "admin.listen")
+            .await;
         let http = optional_if(config.admin.listen == defaults.listen, http)?;
         let control = admin::socket::Server::bind(&config.admin.socket);
         let control = optional_if(config.admin.socket == defaults.socket, control)?;
@@ -131,12 +140,16 @@ impl Daemon {
         });
         let encrypted = encrypted.transpose()?;
         let config = Arc::new(config);
-        let saved_answers =
-            SavedAnswers::start(config.clone(), workers.clone()).context("cannot start to load the saved answers")?;
+        let saved_answers = SavedAnswers::start(config.clone(), workers.clone())
+            .context("cannot start to load the saved answers")?;
         wait_for_answers(&saved_answers, &zones).await;
         listening.commit(change).await;
 
-        let _ = time::timeout(FIRST_VERDICT_WAIT, pass_on_first_verdicts(&config, &saved, &mut zones, &workers)).await;
+        let _ = time::timeout(
+            FIRST_VERDICT_WAIT,
+            pass_on_first_verdicts(&config, &saved, &mut zones, &workers),
+        )
+        .await;
         // Only now, because the table takes the traffic away from a bypass or an old redirect.
         let table = Manager::start(&config).await;
 
@@ -148,7 +161,9 @@ impl Daemon {
             reloads_succeeded: 0,
             reloads_failed: 0,
         });
-        let admin_address = http.as_ref().map_or(Ok(config.admin.listen), TcpListener::local_addr)?;
+        let admin_address = http
+            .as_ref()
+            .map_or(Ok(config.admin.listen), TcpListener::local_addr)?;
         let config = watch::Sender::new(config);
         let (requests, reloads) = mpsc::channel(8);
         let gateway = Gateway {
@@ -185,7 +200,11 @@ impl Daemon {
         daemon.publish().await;
         daemon.check_vips();
         daemon.serve_admin(http, control);
-        info!("dnsgate {} is answering, with {} workers", env!("CARGO_PKG_VERSION"), daemon.gateway.workers.count());
+        info!(
+            "dnsgate {} is answering, with {} workers",
+            env!("CARGO_PKG_VERSION"),
+            daemon.gateway.workers.count()
+        );
         systemd::notify(&[NotifyState::Ready]);
         Ok(daemon)
     }
@@ -204,13 +223,15 @@ impl Daemon {
 
     fn serve_admin(&mut self, http: Option<TcpListener>, control: Option<admin::socket::Server>) {
         if let Some(listener) = http {
-            self.tasks.spawn(admin::http::serve(listener, self.gateway()));
+            self.tasks
+                .spawn(admin::http::serve(listener, self.gateway()));
         }
         if let Some(server) = control {
             self.tasks.spawn(server.serve(self.gateway()));
         }
         if let Some(limit) = sd_notify::watchdog_enabled() {
-            self.tasks.spawn(feed_watchdog(limit / 4, self.gateway.workers.clone()));
+            self.tasks
+                .spawn(feed_watchdog(limit / 4, self.gateway.workers.clone()));
         }
     }
 
@@ -240,34 +261,59 @@ impl Daemon {
 
     /// Gives the workers a new snapshot, and the load balancer a new verdict.
     async fn publish(&mut self) {
-        let (config, zones) = (self.config.borrow().clone(), self.gateway.zones.borrow_and_update().clone());
+        let (config, zones) = (
+            self.config.borrow().clone(),
+            self.gateway.zones.borrow_and_update().clone(),
+        );
         let interventions = self.operations.take_interventions();
         let policy = interventions.applied_to(snapshot::policy(&config, &zones));
         self.watcher.set_policy(policy.clone());
         self.gateway.workers.set_policy(policy).await;
         self.operations.confirm(&interventions, &config);
 
-        let readiness = readiness::assess(&config, &zones, self.drain_ends.is_some(), self.grace_ends.is_some());
-        let status = format!("{}: {}", if readiness.ready { "ready" } else { "not ready" }, readiness.reason);
+        let readiness = readiness::assess(
+            &config,
+            &zones,
+            self.drain_ends.is_some(),
+            self.grace_ends.is_some(),
+        );
+        let status = format!(
+            "{}: {}",
+            if readiness.ready {
+                "ready"
+            } else {
+                "not ready"
+            },
+            readiness.reason
+        );
         systemd::notify(&[NotifyState::Status(&status)]);
         match (self.lifecycle.borrow().readiness.ready, readiness.ready) {
             (false, true) => info!("{status}"),
             (true, false) if !readiness.draining => warn!("{status}"),
             _ => {}
         }
-        self.lifecycle.send_modify(|lifecycle| lifecycle.readiness = readiness);
+        self.lifecycle
+            .send_modify(|lifecycle| lifecycle.readiness = readiness);
     }
 
     /// The workers act on a round's result by the policy, so that must hold its verdict first.
     async fn report_round(&mut self, result: RoundResult) {
-        if self.gateway.zones.has_changed().is_ok_and(|changed| changed) {
+        if self
+            .gateway
+            .zones
+            .has_changed()
+            .is_ok_and(|changed| changed)
+        {
             self.publish().await;
         }
         self.gateway.workers.report_round(result).await;
     }
 
     async fn follow_addresses(&mut self) {
-        let (config, local) = (self.config.borrow().clone(), self.addresses.borrow_and_update().clone());
+        let (config, local) = (
+            self.config.borrow().clone(),
+            self.addresses.borrow_and_update().clone(),
+        );
         match self.listening.prepare(&config.server, &local).await {
             Ok(change) => self.listening.commit(change).await,
             Err(error) => warn!("{error:#}"),
@@ -277,12 +323,26 @@ impl Daemon {
 
     fn check_vips(&mut self) {
         let (config, local) = (self.config.borrow(), self.addresses.borrow());
-        let mut addresses: Vec<_> = config.server.vips.iter().copied().chain(config.nftables.rewrite_source).collect();
+        let mut addresses: Vec<_> = config
+            .server
+            .vips
+            .iter()
+            .copied()
+            .chain(config.nftables.rewrite_source)
+            .collect();
         addresses.sort_unstable();
         addresses.dedup();
-        let vips: Vec<_> =
-            addresses.into_iter().map(|address| VipStatus { address, present: local.contains(address) }).collect();
-        for VipStatus { address, present } in vips.iter().filter(|vip| !self.lifecycle.borrow().vips.contains(vip)) {
+        let vips: Vec<_> = addresses
+            .into_iter()
+            .map(|address| VipStatus {
+                address,
+                present: local.contains(address),
+            })
+            .collect();
+        for VipStatus { address, present } in vips
+            .iter()
+            .filter(|vip| !self.lifecycle.borrow().vips.contains(vip))
+        {
             if *present {
                 info!("VIP {address} has its local route");
             } else {
@@ -292,30 +352,48 @@ impl Daemon {
                 );
             }
         }
-        self.lifecycle.send_modify(|lifecycle| lifecycle.vips = vips);
+        self.lifecycle
+            .send_modify(|lifecycle| lifecycle.vips = vips);
     }
 
     async fn reload(&mut self) -> Result<(), String> {
         if self.drain_ends.is_some() {
             return Err("the gateway is stopping".into());
         }
-        let states: Vec<_> = [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect();
+        let states: Vec<_> = [NotifyState::Reloading]
+            .into_iter()
+            .chain(NotifyState::monotonic_usec_now())
+            .collect();
         systemd::notify(&states);
-        let result = self.try_reload().await.map_err(|error| format!("{error:#}"));
+        let result = self
+            .try_reload()
+            .await
+            .map_err(|error| format!("{error:#}"));
         match &result {
             Ok(()) => info!("reloaded the configuration"),
             Err(error) => error!("reload failed, and nothing changed: {error}"),
         }
         self.lifecycle.send_modify(|lifecycle| {
-            lifecycle.last_reload = Some(Reload { at: SystemTime::now(), error: result.clone().err() });
-            *if result.is_ok() { &mut lifecycle.reloads_succeeded } else { &mut lifecycle.reloads_failed } += 1;
+            lifecycle.last_reload = Some(Reload {
+                at: SystemTime::now(),
+                error: result.clone().err(),
+            });
+            *if result.is_ok() {
+                &mut lifecycle.reloads_succeeded
+            } else {
+                &mut lifecycle.reloads_failed
+            } += 1;
         });
         systemd::notify(&[NotifyState::Ready]);
         result
     }
 
     async fn try_reload(&mut self) -> anyhow::Result<()> {
-        let config = self.source.as_ref().context("this gateway has no configuration to read again")?.load()?;
+        let config = self
+            .source
+            .as_ref()
+            .context("this gateway has no configuration to read again")?
+            .load()?;
         reload::check_applicable(&self.config.borrow(), &config)?;
         let (plan, watch_plan) = (health::prepare(&config)?, WatchPlan::new(&config)?);
         let credentials = Credentials::load(&config.encrypted)?;
@@ -324,7 +402,10 @@ impl Daemon {
         let change = self.listening.prepare(&config.server, &local).await?;
 
         // Nothing below can fail.
-        config.warnings().iter().for_each(|warning| warn!("{warning}"));
+        config
+            .warnings()
+            .iter()
+            .for_each(|warning| warn!("{warning}"));
         let config = Arc::new(config);
         self.monitor.apply(plan);
         self.watcher.set_plan(watch_plan);
@@ -336,7 +417,12 @@ impl Daemon {
         if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
             listeners.apply(&config, credentials);
         }
-        self.grace_ends = self.lifecycle.borrow().readiness.ready.then(|| Instant::now() + RELOAD_GRACE);
+        self.grace_ends = self
+            .lifecycle
+            .borrow()
+            .readiness
+            .ready
+            .then(|| Instant::now() + RELOAD_GRACE);
         self.publish().await;
         self.listening.commit(change).await;
         self.check_vips();
@@ -349,9 +435,18 @@ impl Daemon {
             return;
         }
         let drain = self.config.borrow().server.drain;
-        info!("draining: unready, but answering for {}", humantime::format_duration(drain));
-        let allowance = (drain + FINISH_LIMIT).as_micros().try_into().unwrap_or(u32::MAX);
-        systemd::notify(&[NotifyState::Stopping, NotifyState::ExtendTimeoutUsec(allowance)]);
+        info!(
+            "draining: unready, but answering for {}",
+            humantime::format_duration(drain)
+        );
+        let allowance = (drain + FINISH_LIMIT)
+            .as_micros()
+            .try_into()
+            .unwrap_or(u32::MAX);
+        systemd::notify(&[
+            NotifyState::Stopping,
+            NotifyState::ExtendTimeoutUsec(allowance),
+        ]);
         self.drain_ends = Some(Instant::now() + drain);
         self.publish().await;
     }
@@ -360,32 +455,60 @@ impl Daemon {
         drop(self.reloads);
         // First, so that whatever the table was overriding takes the traffic while this process can still answer.
         self.table.stop(exit == Exit::Stop).await;
-        let longest_deadline = self.config.borrow().zones.iter().map(|zone| zone.deadline).max().unwrap_or_default();
+        let longest_deadline = self
+            .config
+            .borrow()
+            .zones
+            .iter()
+            .map(|zone| zone.deadline)
+            .max()
+            .unwrap_or_default();
         let finish_workers = async {
             if let Some(encrypted) = self.encrypted {
                 encrypted.finish(longest_deadline).await;
             }
             self.listening.stop_accepting();
-            if time::timeout(FINISH_LIMIT, self.gateway.workers.finish()).await.is_err() {
+            if time::timeout(FINISH_LIMIT, self.gateway.workers.finish())
+                .await
+                .is_err()
+            {
                 warn!("a worker did not finish its queries");
             }
         };
         self.gateway.saved_answers.save_around(finish_workers).await;
         self.tasks.shutdown().await;
         self.operations.stop(exit == Exit::Restart).await;
-        info!("{}", if exit == Exit::Stop { "stopped" } else { "stopped for a restart" });
+        info!(
+            "{}",
+            if exit == Exit::Stop {
+                "stopped"
+            } else {
+                "stopped for a restart"
+            }
+        );
     }
 }
 
 /// Host names take a moment to resolve, and until then their zone could only give SERVFAIL.
 async fn wait_for_backends(zones: &watch::Receiver<Arc<Vec<ZoneReport>>>) {
     let settled = |zone: &ZoneReport| !zone.backends.is_empty() || !zone.notes.is_empty();
-    let _ = time::timeout(FIRST_VERDICT_WAIT, zones.clone().wait_for(|zones| zones.iter().all(settled))).await;
+    let _ = time::timeout(
+        FIRST_VERDICT_WAIT,
+        zones.clone().wait_for(|zones| zones.iter().all(settled)),
+    )
+    .await;
 }
 
 /// Ends when every zone has a source of answers: a usable backend, or else the saved ones.
-async fn wait_for_answers(saved_answers: &SavedAnswers, zones: &watch::Receiver<Arc<Vec<ZoneReport>>>) {
-    let has_backend = |zone: &ZoneReport| zone.backends.iter().any(|backend| backend.health.is_usable());
+async fn wait_for_answers(
+    saved_answers: &SavedAnswers,
+    zones: &watch::Receiver<Arc<Vec<ZoneReport>>>,
+) {
+    let has_backend = |zone: &ZoneReport| {
+        zone.backends
+            .iter()
+            .any(|backend| backend.health.is_usable())
+    };
     let mut zones = zones.clone();
     tokio::select! {
         () = saved_answers.idle() => {}
@@ -403,9 +526,14 @@ async fn pass_on_first_verdicts(
 ) {
     loop {
         let reports = zones.borrow_and_update().clone();
-        workers.set_policy(interventions.applied_to(snapshot::policy(config, &reports))).await;
+        workers
+            .set_policy(interventions.applied_to(snapshot::policy(config, &reports)))
+            .await;
         let is_ready = readiness::assess(config, &reports, false, false).ready;
-        if is_ready || !reports.iter().any(readiness::is_undecided) || zones.changed().await.is_err() {
+        if is_ready
+            || !reports.iter().any(readiness::is_undecided)
+            || zones.changed().await.is_err()
+        {
             return;
         }
     }
@@ -422,7 +550,11 @@ fn optional_if<T>(is_default: bool, result: anyhow::Result<T>) -> anyhow::Result
     }
 }
 
-async fn bind_all(listening: &mut Listening, addresses: &[SocketAddr], key: &str) -> anyhow::Result<Vec<TcpListener>> {
+async fn bind_all(
+    listening: &mut Listening,
+    addresses: &[SocketAddr],
+    key: &str,
+) -> anyhow::Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     for &address in addresses {
         listeners.push(listening.other_listener(address, key).await?);

@@ -51,13 +51,24 @@ pub fn parse_name(text: &str) -> Result<Vec<Vec<u8>>, String> {
                 labels.push(std::mem::take(&mut label));
                 rest
             }
-            [b'\\', a @ b'0'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', rest @ ..] => {
-                let value = [a, b, c].iter().fold(0, |value, &&digit| value * 10 + u16::from(digit - b'0'));
+            [
+                b'\\',
+                a @ b'0'..=b'9',
+                b @ b'0'..=b'9',
+                c @ b'0'..=b'9',
+                rest @ ..,
+            ] => {
+                let value = [a, b, c]
+                    .iter()
+                    .fold(0, |value, &&digit| value * 10 + u16::from(digit - b'0'));
                 label.push(u8::try_from(value).map_err(|_| format!("\\{value} is not a byte"))?);
                 rest
             }
             [b'\\'] | [b'\\', b'0'..=b'9', ..] => {
-                return Err("a backslash needs three decimal digits, or one other character, after it".into());
+                return Err(
+                    "a backslash needs three decimal digits, or one other character, after it"
+                        .into(),
+                );
             }
             [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
                 label.push(*byte);
@@ -82,7 +93,12 @@ pub fn parse_name(text: &str) -> Result<Vec<Vec<u8>>, String> {
 
 /// What [`parse_name`] gave, in wire form and lower case.
 pub fn wire_name(labels: &[Vec<u8>]) -> Vec<u8> {
-    labels.iter().flat_map(|label| [vec![label.len() as u8], label.to_ascii_lowercase()]).flatten().chain([0]).collect()
+    labels
+        .iter()
+        .flat_map(|label| [vec![label.len() as u8], label.to_ascii_lowercase()])
+        .flatten()
+        .chain([0])
+        .collect()
 }
 
 pub fn type_text(qtype: u16) -> String {
@@ -105,15 +121,28 @@ pub fn rcode_text(rcode: u16) -> String {
 }
 
 pub fn known_rcode(rcode: u16) -> Option<&'static str> {
-    RCODES.iter().find(|(code, _)| *code == rcode).map(|&(_, name)| name)
+    RCODES
+        .iter()
+        .find(|(code, _)| *code == rcode)
+        .map(|&(_, name)| name)
 }
 
 pub fn parse_rcode(text: &str) -> Result<u16, String> {
     let text = text.to_ascii_uppercase();
     let number = text.strip_prefix("RCODE").unwrap_or(&text).parse().ok();
     number
-        .or_else(|| RCODES.iter().find(|(_, name)| *name == text).map(|(code, _)| *code))
-        .ok_or_else(|| format!("expected a number or one of {}", RCODES.map(|(_, name)| name).join(", ")))
+        .or_else(|| {
+            RCODES
+                .iter()
+                .find(|(_, name)| *name == text)
+                .map(|(code, _)| *code)
+        })
+        .ok_or_else(|| {
+            format!(
+                "expected a number or one of {}",
+                RCODES.map(|(_, name)| name).join(", ")
+            )
+        })
 }
 
 /// Others' text on one line, with control and invisible characters spelled out.
@@ -157,14 +186,30 @@ mod tests {
     #[test]
     fn reads_names_as_people_type_them() {
         assert_eq!(parse_name("web.consul."), parse_name("web.consul"));
-        assert_eq!(parse_name(r"a\.b.\027"), Ok(vec![b"a.b".to_vec(), vec![0x1b]]));
-        for bad in ["", "a..b", ".a", "a..", r"a\", r"a\25", r"a\256", &"x".repeat(64), &"abc.".repeat(64)] {
+        assert_eq!(
+            parse_name(r"a\.b.\027"),
+            Ok(vec![b"a.b".to_vec(), vec![0x1b]])
+        );
+        for bad in [
+            "",
+            "a..b",
+            ".a",
+            "a..",
+            r"a\",
+            r"a\25",
+            r"a\256",
+            &"x".repeat(64),
+            &"abc.".repeat(64),
+        ] {
             assert!(parse_name(bad).is_err(), "{bad}");
         }
     }
 
     #[test]
     fn spells_out_what_a_terminal_would_obey() {
-        assert_eq!(printable("\x1b[2J\n\u{9b}\u{202e}\"é\""), r#"\u{1b}[2J\n\u{9b}\u{202e}"é""#);
+        assert_eq!(
+            printable("\x1b[2J\n\u{9b}\u{202e}\"é\""),
+            r#"\u{1b}[2J\n\u{9b}\u{202e}"é""#
+        );
     }
 }

@@ -35,16 +35,32 @@ impl KeepAlive {
     }
 
     fn response(&mut self) -> (u16, String) {
-        let head: Vec<_> = (&mut self.0).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).expect("a response");
+        let head: Vec<_> = (&mut self.0)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let length = head
+            .iter()
+            .find_map(|line| line.strip_prefix("content-length: "))
+            .expect("a response");
         let mut body = vec![0; length.parse().unwrap()];
         self.0.read_exact(&mut body).unwrap();
-        (head[0].split(' ').nth(1).unwrap().parse().unwrap(), String::from_utf8(body).unwrap())
+        (
+            head[0].split(' ').nth(1).unwrap().parse().unwrap(),
+            String::from_utf8(body).unwrap(),
+        )
     }
 
     fn wait_closed(&mut self) {
-        let end = self.0.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
-        assert!(matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)), "still open: {end:?}");
+        let end = self
+            .0
+            .read_to_end(&mut Vec::new())
+            .map_err(|error| error.kind());
+        assert!(
+            matches!(end, Ok(_) | Err(ErrorKind::ConnectionReset)),
+            "still open: {end:?}"
+        );
     }
 }
 
@@ -56,13 +72,25 @@ fn start(settings: &str) -> (Backend, Gateway) {
 
 /// Holds one thread at its next system call, until the result is dropped.
 fn hold_thread(gateway: &Gateway, name: &str) -> Process {
-    let has_name =
-        |thread: &fs::DirEntry| fs::read_to_string(thread.path().join("comm")).is_ok_and(|it| it.trim() == name);
-    let threads = || fs::read_dir(format!("/proc/{}/task", gateway.process().pid())).unwrap().flatten();
+    let has_name = |thread: &fs::DirEntry| {
+        fs::read_to_string(thread.path().join("comm")).is_ok_and(|it| it.trim() == name)
+    };
+    let threads = || {
+        fs::read_dir(format!("/proc/{}/task", gateway.process().pid()))
+            .unwrap()
+            .flatten()
+    };
     let thread = wait_for("the thread", || threads().find(has_name));
     let (mut strace, log) = (command(&[], "strace"), gateway.dir().join("strace.log"));
-    let hold = Process::spawn(strace.args(["-e", "inject=all:delay_enter=60s", "-p"]).arg(thread.file_name()), &log);
-    wait_until("strace to attach", || fs::read_to_string(&log).unwrap().contains("attached"));
+    let hold = Process::spawn(
+        strace
+            .args(["-e", "inject=all:delay_enter=60s", "-p"])
+            .arg(thread.file_name()),
+        &log,
+    );
+    wait_until("strace to attach", || {
+        fs::read_to_string(&log).unwrap().contains("attached")
+    });
     hold
 }
 
@@ -74,9 +102,20 @@ fn readiness_follows_the_backends_and_liveness_does_not() {
     assert_eq!(gateway.get("/live").status, 200);
     assert_eq!(gateway.get("/serving").status, 200);
     let status = gateway.status();
-    assert_eq!((&status["ready"], &status["live"]), (&false.into(), &true.into()));
-    assert!(gateway.get("/ready").body.contains(status["reason"].as_str().unwrap()));
-    assert_eq!(gateway.metric("dnsgate_zone_backends", &[("state", "down")]), 1.0);
+    assert_eq!(
+        (&status["ready"], &status["live"]),
+        (&false.into(), &true.into())
+    );
+    assert!(
+        gateway
+            .get("/ready")
+            .body
+            .contains(status["reason"].as_str().unwrap())
+    );
+    assert_eq!(
+        gateway.metric("dnsgate_zone_backends", &[("state", "down")]),
+        1.0
+    );
     backend.heal();
     gateway.wait_ready();
     assert_eq!(gateway.metric("dnsgate_ready", &[]), 1.0);
@@ -94,7 +133,10 @@ fn a_stuck_worker_fails_liveness_and_withholds_its_counts() {
     gateway.wait_http("/live", 503);
     assert_eq!(gateway.status()["live"], false);
     let page = gateway.get("/metrics").body;
-    assert!(page.contains("\ndnsgate_live 0\n") && !page.contains("dnsgate_queries_total"), "{page}");
+    assert!(
+        page.contains("\ndnsgate_live 0\n") && !page.contains("dnsgate_queries_total"),
+        "{page}"
+    );
     drop(hold);
     gateway.wait_live();
     assert_eq!(gateway.metric("dnsgate_queries_total", &[]), 1.0);
@@ -107,10 +149,19 @@ fn a_keep_alive_connection_sees_a_drain_while_dns_still_answers() {
     assert_eq!(checker.get("/ready").0, 200);
     assert_eq!(checker.get("/serving").0, 200);
     gateway.signal("TERM");
-    wait_until("503 on the same connection", || checker.get("/ready").0 == 503);
+    wait_until("503 on the same connection", || {
+        checker.get("/ready").0 == 503
+    });
     assert_eq!(checker.get("/serving").0, 503);
     assert_eq!(checker.get("/live").0, 200);
-    assert_eq!(gateway.udp().ask("web.service.consul", RecordType::A).addresses().len(), 1);
+    assert_eq!(
+        gateway
+            .udp()
+            .ask("web.service.consul", RecordType::A)
+            .addresses()
+            .len(),
+        1
+    );
     assert_eq!(gateway.metric("dnsgate_draining", &[]), 1.0);
 }
 
@@ -120,24 +171,49 @@ fn status_counts_queries_and_shows_no_name_or_client() {
     dead.kill();
     let gateway = Gateway::start(&zone("consul", &[good.addr, dead.addr]));
     let source = Loopback::reserve();
-    for name in ["secret.service.consul", "missing-secret.service.consul", "secret.example"] {
+    for name in [
+        "secret.service.consul",
+        "missing-secret.service.consul",
+        "secret.example",
+    ] {
         gateway.udp().source(source.ip).ask(name, RecordType::A);
     }
     let status = gateway.status();
     assert_eq!(status["traffic"]["queries"], 3);
-    assert_eq!(status["traffic"]["rcodes"], serde_json::json!({"NOERROR": 1, "NXDOMAIN": 1, "REFUSED": 1}));
-    assert_eq!(status["zones"][0]["traffic"]["outcomes"], serde_json::json!({"forwarded": 2}));
-    let (good, dead) = (gateway.wait_state(good.addr, "good"), gateway.wait_state(dead.addr, "down"));
-    assert_eq!((good["share"].as_f64(), dead["share"].as_f64()), (Some(1.0), Some(0.0)));
+    assert_eq!(
+        status["traffic"]["rcodes"],
+        serde_json::json!({"NOERROR": 1, "NXDOMAIN": 1, "REFUSED": 1})
+    );
+    assert_eq!(
+        status["zones"][0]["traffic"]["outcomes"],
+        serde_json::json!({"forwarded": 2})
+    );
+    let (good, dead) = (
+        gateway.wait_state(good.addr, "good"),
+        gateway.wait_state(dead.addr, "down"),
+    );
+    assert_eq!(
+        (good["share"].as_f64(), dead["share"].as_f64()),
+        (Some(1.0), Some(0.0))
+    );
     assert!(good["latency_seconds"].as_f64().unwrap() > 0.0);
     assert!(!dead["reason"].as_str().unwrap().is_empty());
 
     let reference = include_str!("../docs/metrics.md");
-    for field in [&status, &status["zones"][0], &good].iter().flat_map(|object| object.as_object().unwrap().keys()) {
-        assert!(reference.contains(&format!("`{field}`")), "docs/metrics.md does not describe {field}");
+    for field in [&status, &status["zones"][0], &good]
+        .iter()
+        .flat_map(|object| object.as_object().unwrap().keys())
+    {
+        assert!(
+            reference.contains(&format!("`{field}`")),
+            "docs/metrics.md does not describe {field}"
+        );
     }
     for page in [gateway.get("/status").body, gateway.get("/metrics").body] {
-        assert!(!page.contains("secret") && !page.contains(&format!("{}:", source.ip)), "{page}");
+        assert!(
+            !page.contains("secret") && !page.contains(&format!("{}:", source.ip)),
+            "{page}"
+        );
     }
 }
 
@@ -148,11 +224,18 @@ fn only_reading_is_offered() {
         let head = http(gateway.admin, "HEAD", path, "").unwrap();
         assert_eq!((head.status, head.body.as_str()), (200, ""));
         for method in ["POST", "PUT", "DELETE"] {
-            assert_eq!(http(gateway.admin, method, path, "").unwrap().status, 405, "{method} {path}");
+            assert_eq!(
+                http(gateway.admin, method, path, "").unwrap().status,
+                405,
+                "{method} {path}"
+            );
         }
     }
     let lost = gateway.get("/healthz");
-    assert!(lost.status == 404 && lost.body.contains("/ready"), "{lost:?}");
+    assert!(
+        lost.status == 404 && lost.body.contains("/ready"),
+        "{lost:?}"
+    );
 
     let mut garbled = KeepAlive::open(gateway.admin);
     garbled.write("\x16\x03\x01 not HTTP\r\n\r\n");
@@ -169,12 +252,28 @@ fn the_allow_list_is_its_own_and_a_reload_applies_it_to_open_connections() {
     let mut connection = KeepAlive::open_from(stranger.ip, gateway.admin);
     assert_eq!(connection.get("/status").0, 200);
 
-    gateway.write_config(&format!("[admin]\nallow = [\"127.0.0.1/32\"]\n{}", zone("consul", &[backend.addr])));
+    gateway.write_config(&format!(
+        "[admin]\nallow = [\"127.0.0.1/32\"]\n{}",
+        zone("consul", &[backend.addr])
+    ));
     gateway.signal("HUP");
-    let refusal = wait_for("a refusal", || Some(connection.get("/status")).filter(|(status, _)| *status != 200));
-    assert_eq!(refusal, (403, format!("{} is not in admin.allow\n", stranger.ip)));
+    let refusal = wait_for("a refusal", || {
+        Some(connection.get("/status")).filter(|(status, _)| *status != 200)
+    });
+    assert_eq!(
+        refusal,
+        (403, format!("{} is not in admin.allow\n", stranger.ip))
+    );
     connection.wait_closed();
-    assert_eq!(gateway.udp().source(stranger.ip).ask("web.service.consul", RecordType::A).addresses().len(), 1);
+    assert_eq!(
+        gateway
+            .udp()
+            .source(stranger.ip)
+            .ask("web.service.consul", RecordType::A)
+            .addresses()
+            .len(),
+        1
+    );
 
     let mut checker = KeepAlive::open(gateway.admin);
     let mut strangers = Vec::new();
@@ -182,7 +281,10 @@ fn the_allow_list_is_its_own_and_a_reload_applies_it_to_open_connections() {
         strangers.extend((0..40).map(|_| KeepAlive::open_from(stranger.ip, gateway.admin)));
         assert_eq!(checker.get("/ready").0, 200);
     }
-    assert!(!gateway.log().contains("at the cap"), "strangers took the place of listed clients");
+    assert!(
+        !gateway.log().contains("at the cap"),
+        "strangers took the place of listed clients"
+    );
 }
 
 #[test]
@@ -199,7 +301,13 @@ fn hoarded_connections_make_room_for_a_health_check() {
         assert_eq!(checker.get("/ready").0, 200);
     }
     assert!(descriptors() < before + 300.0);
-    assert_eq!(gateway.log().matches("at the cap of 256 connections").count(), 1);
+    assert_eq!(
+        gateway
+            .log()
+            .matches("at the cap of 256 connections")
+            .count(),
+        1
+    );
 }
 
 #[test]
@@ -210,16 +318,26 @@ fn a_health_check_passes_scrapes_that_cannot_be_answered_yet() {
     let (_backend, gateway) = start("");
     let hold = hold_thread(&gateway, "pages");
     let mut scrapes: Vec<_> = (0..250).map(|_| KeepAlive::open(gateway.admin)).collect();
-    scrapes.iter_mut().for_each(|scrape| scrape.write("GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n"));
-    assert_eq!(["/ready", "/serving", "/live"].map(|path| gateway.get(path).status), [200; 3]);
+    scrapes
+        .iter_mut()
+        .for_each(|scrape| scrape.write("GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n"));
+    assert_eq!(
+        ["/ready", "/serving", "/live"].map(|path| gateway.get(path).status),
+        [200; 3]
+    );
     drop(hold);
-    assert!(scrapes.iter_mut().all(|scrape| scrape.response().1.contains("\ndnsgate_live 1\n")));
+    assert!(
+        scrapes
+            .iter_mut()
+            .all(|scrape| scrape.response().1.contains("\ndnsgate_live 1\n"))
+    );
 }
 
 #[test]
 fn idle_and_trickling_connections_are_closed() {
     let (_backend, gateway) = start("");
-    let [mut silent, mut finished, mut trickling, mut checker] = [(); 4].map(|()| KeepAlive::open(gateway.admin));
+    let [mut silent, mut finished, mut trickling, mut checker] =
+        [(); 4].map(|()| KeepAlive::open(gateway.admin));
     assert_eq!(finished.get("/live").0, 200);
     trickling.write("GET /ready HTTP/1.1\r\nCookie: ");
     wait_until("the trickle to be cut off", || {

@@ -26,16 +26,24 @@ fn assert_promtool_accepts(gateway: &Gateway) {
     let page = gateway.get("/metrics").body;
     fs::write(&path, &page).unwrap();
     let checked = run(promtool(&["check", "metrics"]).stdin(fs::File::open(path).unwrap()));
-    assert!(checked.success() && checked.stdout.is_empty() && checked.stderr.is_empty(), "{checked}");
+    assert!(
+        checked.success() && checked.stdout.is_empty() && checked.stderr.is_empty(),
+        "{checked}"
+    );
     let mut seen = BTreeSet::new();
     for series in series(&page) {
-        assert!(series.starts_with("dnsgate_") && seen.insert(series), "misnamed or repeated: {series}");
+        assert!(
+            series.starts_with("dnsgate_") && seen.insert(series),
+            "misnamed or repeated: {series}"
+        );
     }
 }
 
 /// Each sample's name and labels.
 fn series(page: &str) -> impl Iterator<Item = &str> {
-    page.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap().0)
+    page.lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.rsplit_once(' ').unwrap().0)
 }
 
 /// Each metric's type and label names.
@@ -47,17 +55,24 @@ fn exported(page: &str) -> Families<'_> {
         let (heading, samples) = family.split_once('\n').unwrap();
         let (name, kind) = heading.split_once(' ').unwrap();
         let pairs = series(samples).flat_map(|series| series.split(['{', ',']).skip(1));
-        let labels = pairs.map(|pair| pair.split_once('=').unwrap().0).filter(|&label| label != "le");
+        let labels = pairs
+            .map(|pair| pair.split_once('=').unwrap().0)
+            .filter(|&label| label != "le");
         families.insert(name, (kind, labels.collect()));
     }
     families
 }
 
 fn documented() -> Families<'static> {
-    let rows = REFERENCE.lines().filter(|line| line.starts_with("| `dnsgate_"));
+    let rows = REFERENCE
+        .lines()
+        .filter(|line| line.starts_with("| `dnsgate_"));
     rows.map(|row| {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        (cells[1].trim_matches('`'), (cells[2], cells[3].split('`').skip(1).step_by(2).collect()))
+        (
+            cells[1].trim_matches('`'),
+            (cells[2], cells[3].split('`').skip(1).step_by(2).collect()),
+        )
     })
     .collect()
 }
@@ -66,8 +81,14 @@ fn documented() -> Families<'static> {
 fn selectors(text: &str) -> impl Iterator<Item = &str> {
     text.match_indices("dnsgate_").map(|(start, _)| {
         let rest = &text[start..];
-        let name = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len());
-        if rest[name..].starts_with('{') { &rest[..=rest.find('}').unwrap()] } else { &rest[..name] }
+        let name = rest
+            .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .unwrap_or(rest.len());
+        if rest[name..].starts_with('{') {
+            &rest[..=rest.find('}').unwrap()]
+        } else {
+            &rest[..name]
+        }
     })
 }
 
@@ -87,20 +108,40 @@ impl Prometheus {
         let address = SocketAddr::new(gateway.addr.ip(), 19_090);
         let mut prometheus = command(&[], "prometheus");
         prometheus.args(["--config.file=prometheus.yml", "--storage.tsdb.path=series"]);
-        prometheus.arg(format!("--web.listen-address={address}")).current_dir(gateway.dir());
+        prometheus
+            .arg(format!("--web.listen-address={address}"))
+            .current_dir(gateway.dir());
         let process = Process::spawn(&mut prometheus, &gateway.dir().join("prometheus.log"));
-        wait_until("Prometheus", || http(address, "GET", "/-/ready", "").is_ok_and(|reply| reply.status == 200));
-        Self { address, _process: process }
+        wait_until("Prometheus", || {
+            http(address, "GET", "/-/ready", "").is_ok_and(|reply| reply.status == 200)
+        });
+        Self {
+            address,
+            _process: process,
+        }
     }
 
     /// Waits until the expression gives series, every one of them a number, and returns their labels.
     #[track_caller]
     fn wait_for_data(&self, expression: &str) -> Vec<Value> {
-        let query = url::form_urlencoded::Serializer::new(String::new()).append_pair("query", expression).finish();
+        let query = url::form_urlencoded::Serializer::new(String::new())
+            .append_pair("query", expression)
+            .finish();
         wait_for(&format!("data for {expression}"), || {
-            let reply = http(self.address, "GET", &format!("/api/v1/query?{query}"), "").unwrap().json();
-            let result = reply["data"]["result"].as_array().unwrap_or_else(|| panic!("{expression}: {reply}"));
-            let is_number = |series: &Value| series["value"][1].as_str().unwrap().parse::<f64>().unwrap().is_finite();
+            let reply = http(self.address, "GET", &format!("/api/v1/query?{query}"), "")
+                .unwrap()
+                .json();
+            let result = reply["data"]["result"]
+                .as_array()
+                .unwrap_or_else(|| panic!("{expression}: {reply}"));
+            let is_number = |series: &Value| {
+                series["value"][1]
+                    .as_str()
+                    .unwrap()
+                    .parse::<f64>()
+                    .unwrap()
+                    .is_finite()
+            };
             let labels = result.iter().map(|series| series["metric"].clone());
             (!result.is_empty() && result.iter().all(is_number)).then(|| labels.collect())
         })
@@ -108,23 +149,45 @@ impl Prometheus {
 }
 
 fn assert_dashboard_has_data(prometheus: &Prometheus) {
-    let dashboard: Value = serde_json::from_str(include_str!("../packaging/monitoring/dashboard.json")).unwrap();
+    let dashboard: Value =
+        serde_json::from_str(include_str!("../packaging/monitoring/dashboard.json")).unwrap();
     let mut substitutions = vec![("$__rate_interval".to_owned(), "1m")];
-    for variable in dashboard["templating"]["list"].as_array().unwrap().iter().filter(|it| it["type"] == "query") {
-        let call = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
+    for variable in dashboard["templating"]["list"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["type"] == "query")
+    {
+        let call = variable["query"]
+            .as_str()
+            .unwrap()
+            .strip_prefix("label_values(")
+            .unwrap();
         let (metric, label) = call.trim_end_matches(')').split_once(", ").unwrap();
         prometheus.wait_for_data(&format!("{metric}{{{label}!=\"\"}}"));
-        substitutions
-            .push((format!("${}", variable["name"].as_str().unwrap()), variable["allValue"].as_str().unwrap()));
+        substitutions.push((
+            format!("${}", variable["name"].as_str().unwrap()),
+            variable["allValue"].as_str().unwrap(),
+        ));
     }
-    for panel in dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row") {
+    for panel in dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|panel| panel["type"] != "row")
+    {
         for target in panel["targets"].as_array().unwrap() {
             let written = target["expr"].as_str().unwrap().to_owned();
-            let expression = substitutions.iter().fold(written, |text, (name, value)| text.replace(name, value));
+            let expression = substitutions
+                .iter()
+                .fold(written, |text, (name, value)| text.replace(name, value));
             let found = prometheus.wait_for_data(&expression);
             for placeholder in target["legendFormat"].as_str().unwrap().split("{{").skip(1) {
                 let (label, _) = placeholder.split_once("}}").unwrap();
-                assert!(found.iter().all(|labels| labels[label].is_string()), "no {label} in {expression}");
+                assert!(
+                    found.iter().all(|labels| labels[label].is_string()),
+                    "no {label} in {expression}"
+                );
             }
         }
     }
@@ -138,7 +201,9 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
     in_own_network(|| {
         let ports = json!({ "serf_wan": 18_302 });
         let mut remote = Consul::dev(json!({ "datacenter": "dc2", "ports": ports }));
-        let consul = Consul::dev(json!({ "ports": ports, "retry_join_wan": [format!("{}:18302", remote.ip)] }));
+        let consul = Consul::dev(
+            json!({ "ports": ports, "retry_join_wan": [format!("{}:18302", remote.ip)] }),
+        );
         consul.register("web", "node1", "10.1.0.1", &[]);
         let gateway = Gateway::new(&format!(
             "[server]\nvips = [\"127.0.0.100\"]\ncloud_ranges = [\"127.0.0.0/8\"]\n[nftables]\nenabled = true\n\
@@ -149,7 +214,11 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
             consul.http()
         ));
         let request = "req -x509 -nodes -days 20 -subj /CN=gateway -keyout key.pem -out cert.pem";
-        run_ok(command(&[], "openssl").args(request.split(' ')).current_dir(gateway.dir()));
+        run_ok(
+            command(&[], "openssl")
+                .args(request.split(' '))
+                .current_dir(gateway.dir()),
+        );
         let gateway = gateway.spawned();
         gateway.wait_ready();
         let prometheus = Prometheus::scraping(&gateway);
@@ -159,8 +228,14 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         }
         prometheus.wait_for_data("up{job=\"dnsgate\"} == 1");
 
-        let names = ["web.service.consul", "nothing.service.consul", "example.com"];
-        let load = Load::start(gateway.udp(), 100, move |index| names[index % names.len()].into());
+        let names = [
+            "web.service.consul",
+            "nothing.service.consul",
+            "example.com",
+        ];
+        let load = Load::start(gateway.udp(), 100, move |index| {
+            names[index % names.len()].into()
+        });
         assert_dashboard_has_data(&prometheus);
         load.stop();
         assert_promtool_accepts(&gateway);
@@ -168,10 +243,15 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         let page = gateway.get("/metrics").body;
         let (exported, documented) = (exported(&page), documented());
         for name in exported.keys().chain(documented.keys()) {
-            assert_eq!(exported.get(name), documented.get(name), "{name}, as exported and in docs/metrics.md");
+            assert_eq!(
+                exported.get(name),
+                documented.get(name),
+                "{name}, as exported and in docs/metrics.md"
+            );
         }
 
-        prometheus.wait_for_data("ALERTS{alertname=\"DnsgateCertificateExpiring\", role=\"encrypted\"}");
+        prometheus
+            .wait_for_data("ALERTS{alertname=\"DnsgateCertificateExpiring\", role=\"encrypted\"}");
         remote.kill();
         prometheus.wait_for_data("ALERTS{alertname=\"DnsgateDatacenterDown\", datacenter=\"dc2\"}");
         consul.signal("STOP");
@@ -182,22 +262,42 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
 #[test]
 fn the_reference_names_every_metric_and_outcome() {
     let backend = Backend::start();
-    let page = Gateway::start(&zone("consul", &[backend.addr])).get("/metrics").body;
-    assert_eq!(Vec::from_iter(exported(&page).keys()), Vec::from_iter(documented().keys()));
-    for outcome in page.split("outcome=\"").skip(1).map(|rest| rest.split('"').next().unwrap()) {
-        assert!(REFERENCE.contains(&format!("| `{outcome}` |")), "docs/metrics.md lacks the outcome {outcome}");
+    let page = Gateway::start(&zone("consul", &[backend.addr]))
+        .get("/metrics")
+        .body;
+    assert_eq!(
+        Vec::from_iter(exported(&page).keys()),
+        Vec::from_iter(documented().keys())
+    );
+    for outcome in page
+        .split("outcome=\"")
+        .skip(1)
+        .map(|rest| rest.split('"').next().unwrap())
+    {
+        assert!(
+            REFERENCE.contains(&format!("| `{outcome}` |")),
+            "docs/metrics.md lacks the outcome {outcome}"
+        );
     }
 }
 
 #[test]
 fn every_alert_has_a_runbook_entry_and_passes_its_cases() {
     let after = |text: &'static str, prefix| -> BTreeSet<_> {
-        text.lines().filter_map(|line| line.trim_start().strip_prefix(prefix)).collect()
+        text.lines()
+            .filter_map(|line| line.trim_start().strip_prefix(prefix))
+            .collect()
     };
     let alerts = after(ALERTS, "- alert: ");
     assert!(!alerts.is_empty());
     assert_eq!(alerts, after(include_str!("../docs/alerts.md"), "### "));
-    assert_eq!(alerts, after(include_str!("../packaging/monitoring/alerts.test.yml"), "- alertname: "));
+    assert_eq!(
+        alerts,
+        after(
+            include_str!("../packaging/monitoring/alerts.test.yml"),
+            "- alertname: "
+        )
+    );
     if require(&["promtool"]) {
         run_ok(&mut promtool(&["check", "rules", "alerts.yml"]));
         run_ok(&mut promtool(&["test", "rules", "alerts.test.yml"]));
@@ -215,23 +315,69 @@ fn each_query_is_counted_once_under_its_labels() {
     let gateway = Gateway::start(&zone("consul", &[backend.addr]));
     let (udp, tcp) = (gateway.udp(), gateway.tcp());
     let cases = [
-        (udp, "kept.service.consul", RecordType::A, ["consul", "udp", "A", "NOERROR", "forwarded"]),
-        (tcp, "kept.service.consul", RecordType::A, ["consul", "tcp", "A", "NOERROR", "cached"]),
-        (udp, "missing.service.consul", RecordType::SRV, ["consul", "udp", "SRV", "NXDOMAIN", "forwarded"]),
-        (udp, "broken.service.consul", RecordType::AAAA, ["consul", "udp", "AAAA", "SERVFAIL", "backend_error"]),
-        (tcp, "web.service.consul", RecordType::Unknown(65_280), ["consul", "tcp", "other", "NOERROR", "forwarded"]),
-        (udp, "example.com", RecordType::A, ["", "udp", "A", "REFUSED", "no_zone"]),
+        (
+            udp,
+            "kept.service.consul",
+            RecordType::A,
+            ["consul", "udp", "A", "NOERROR", "forwarded"],
+        ),
+        (
+            tcp,
+            "kept.service.consul",
+            RecordType::A,
+            ["consul", "tcp", "A", "NOERROR", "cached"],
+        ),
+        (
+            udp,
+            "missing.service.consul",
+            RecordType::SRV,
+            ["consul", "udp", "SRV", "NXDOMAIN", "forwarded"],
+        ),
+        (
+            udp,
+            "broken.service.consul",
+            RecordType::AAAA,
+            ["consul", "udp", "AAAA", "SERVFAIL", "backend_error"],
+        ),
+        (
+            tcp,
+            "web.service.consul",
+            RecordType::Unknown(65_280),
+            ["consul", "tcp", "other", "NOERROR", "forwarded"],
+        ),
+        (
+            udp,
+            "example.com",
+            RecordType::A,
+            ["", "udp", "A", "REFUSED", "no_zone"],
+        ),
     ];
     for (client, name, qtype, values) in cases {
         client.ask(name, qtype);
-        let labels: Vec<_> = ["zone", "transport", "type", "rcode", "outcome"].into_iter().zip(values).collect();
-        assert_eq!(gateway.metric("dnsgate_queries_total", &labels), 1.0, "{labels:?}");
+        let labels: Vec<_> = ["zone", "transport", "type", "rcode", "outcome"]
+            .into_iter()
+            .zip(values)
+            .collect();
+        assert_eq!(
+            gateway.metric("dnsgate_queries_total", &labels),
+            1.0,
+            "{labels:?}"
+        );
     }
     assert_eq!(gateway.metric("dnsgate_queries_total", &[]), 6.0);
     assert_eq!(gateway.metric("dnsgate_outcomes_total", &[]), 6.0);
-    assert_eq!(gateway.metric("dnsgate_query_duration_seconds_count", &[("zone", "consul")]), 5.0);
+    assert_eq!(
+        gateway.metric(
+            "dnsgate_query_duration_seconds_count",
+            &[("zone", "consul")]
+        ),
+        5.0
+    );
     assert_eq!(gateway.metric("dnsgate_flights_total", &[]), 4.0);
-    assert_eq!(gateway.metric("dnsgate_backend_attempts_total", &[]), backend.queries() as f64);
+    assert_eq!(
+        gateway.metric("dnsgate_backend_attempts_total", &[]),
+        backend.queries() as f64
+    );
     assert_eq!(gateway.metric("dnsgate_tcp_connections_total", &[]), 2.0);
 }
 
@@ -252,36 +398,62 @@ fn no_name_or_type_that_a_client_chooses_reaches_a_label() {
     }
     assert_eq!(series_count(), before + 1);
     assert_promtool_accepts(&gateway);
-    assert!(!gateway.get("/metrics").body.contains("odd") && !gateway.get("/status").body.contains("odd"));
+    assert!(
+        !gateway.get("/metrics").body.contains("odd")
+            && !gateway.get("/status").body.contains("odd")
+    );
 }
 
 #[test]
 fn a_reload_keeps_counts_and_drops_the_series_of_what_it_removes() {
     let [kept, removed] = Backend::several();
-    let gateway = Gateway::start(&(zone("consul", &[kept.addr, removed.addr]) + &zone("gone", &[removed.addr])));
+    let gateway = Gateway::start(
+        &(zone("consul", &[kept.addr, removed.addr]) + &zone("gone", &[removed.addr])),
+    );
     gateway.wait_all_good();
-    for name in ["a.service.consul", "b.service.consul", "c.service.consul", "a.service.gone"] {
+    for name in [
+        "a.service.consul",
+        "b.service.consul",
+        "c.service.consul",
+        "a.service.gone",
+    ] {
         gateway.udp().ask(name, RecordType::A);
     }
-    let attempts = || gateway.metric("dnsgate_backend_attempts_total", &[("backend", &kept.addr.to_string())]);
+    let attempts = || {
+        gateway.metric(
+            "dnsgate_backend_attempts_total",
+            &[("backend", &kept.addr.to_string())],
+        )
+    };
     let attempts_before = attempts();
     let mentions = || {
         let page = gateway.get("/metrics").body;
-        [page.contains("\"gone\""), page.contains(&removed.addr.to_string())]
+        [
+            page.contains("\"gone\""),
+            page.contains(&removed.addr.to_string()),
+        ]
     };
     assert_eq!(mentions(), [true; 2]);
 
     gateway.write_config("no_such_key = true");
     gateway.signal("HUP");
-    wait_until("the reload to fail", || gateway.metric("dnsgate_last_reload_successful", &[]) == 0.0);
+    wait_until("the reload to fail", || {
+        gateway.metric("dnsgate_last_reload_successful", &[]) == 0.0
+    });
     gateway.write_config(&zone("consul", &[kept.addr]));
     run_ok(&mut gateway.command(&["reload"]));
 
     assert_eq!(mentions(), [false; 2]);
-    assert_eq!(gateway.metric("dnsgate_queries_total", &[("zone", "consul")]), 3.0);
+    assert_eq!(
+        gateway.metric("dnsgate_queries_total", &[("zone", "consul")]),
+        3.0
+    );
     assert_eq!(attempts(), attempts_before);
     assert_eq!(gateway.metric("dnsgate_last_reload_successful", &[]), 1.0);
     for result in ["success", "failure"] {
-        assert_eq!(gateway.metric("dnsgate_reloads_total", &[("result", result)]), 1.0);
+        assert_eq!(
+            gateway.metric("dnsgate_reloads_total", &[("result", result)]),
+            1.0
+        );
     }
 }

@@ -31,7 +31,13 @@ impl HostStatus {
 
     /// One line for each problem of this host, with its remedy.
     pub fn problems(&self) -> Vec<String> {
-        let line = |Shortage { reason, remedy, count, last, .. }: &Shortage| {
+        let line = |Shortage {
+                        reason,
+                        remedy,
+                        count,
+                        last,
+                        ..
+                    }: &Shortage| {
             let last = humantime::format_rfc3339_seconds(*last);
             format!("{reason} (failures: {count}, the last at {last}); {remedy}")
         };
@@ -39,6 +45,11 @@ impl HostStatus {
             let count = self.log_lines_dropped;
             format!("log lines dropped since the start: {count}; check the journal, or whatever reads standard error")
         });
-        self.shortages.iter().map(line).chain(self.lowered_caps.clone()).chain(dropped).collect()
+        self.shortages
+            .iter()
+            .map(line)
+            .chain(self.lowered_caps.clone())
+            .chain(dropped)
+            .collect()
     }
 }

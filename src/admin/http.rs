@@ -34,7 +34,8 @@ const ROUTES: &str = "dnsgate serves /ready, /serving, /live, /status and /metri
 
 /// Serves until dropped. The listener must be non-blocking.
 pub async fn serve(listener: std::net::TcpListener, gateway: Gateway) {
-    let started = TcpListener::from_std(listener).and_then(|listener| Ok((listener, pages::start(gateway.clone())?)));
+    let started = TcpListener::from_std(listener)
+        .and_then(|listener| Ok((listener, pages::start(gateway.clone())?)));
     let (listener, (metrics, status)) = match started {
         Ok(started) => started,
         Err(error) => {
@@ -51,23 +52,42 @@ pub async fn serve(listener: std::net::TcpListener, gateway: Gateway) {
         .route("/metrics", get(|| page(metrics, metrics::CONTENT_TYPE)))
         .fallback((StatusCode::NOT_FOUND, ROUTES))
         .with_state(gateway.clone());
-    let serve_client = |stream, client, permit| serve_client(stream, client, permit, gateway.clone(), routes.clone());
-    gateway.connections.admin.serve(listener, std::future::pending(), serve_client).await;
+    let serve_client = |stream, client, permit| {
+        serve_client(stream, client, permit, gateway.clone(), routes.clone())
+    };
+    gateway
+        .connections
+        .admin
+        .serve(listener, std::future::pending(), serve_client)
+        .await;
 }
 
-async fn serve_client(stream: TcpStream, client: SocketAddr, permit: Permit, gateway: Gateway, routes: Router) {
+async fn serve_client(
+    stream: TcpStream,
+    client: SocketAddr,
+    permit: Permit,
+    gateway: Gateway,
+    routes: Router,
+) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|request| async {
         // Asked for each request, so that a reload also binds connections that are already open.
         if !is_allowed(&gateway, client.ip()) {
             let refusal = format!("{} is not in admin.allow\n", client.ip());
-            return Ok((StatusCode::FORBIDDEN, [(header::CONNECTION, "close")], refusal).into_response());
+            return Ok((
+                StatusCode::FORBIDDEN,
+                [(header::CONNECTION, "close")],
+                refusal,
+            )
+                .into_response());
         }
         permit.during(routes.call(request)).await
     });
     let mut http = http1::Builder::new();
     // The permit keeps the time. Half-closing lets `printf ... | nc` serve as a health check.
-    http.header_read_timeout(None).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+    http.header_read_timeout(None)
+        .half_close(true)
+        .max_buf_size(MAX_REQUEST_BYTES);
     tokio::select! {
         // A broken connection is the client's own affair.
         _ = http.serve_connection(TokioIo::new(stream), service) => {}
@@ -77,7 +97,13 @@ async fn serve_client(stream: TcpStream, client: SocketAddr, permit: Permit, gat
 }
 
 fn is_allowed(gateway: &Gateway, client: IpAddr) -> bool {
-    gateway.config.borrow().admin.allow.iter().any(|network| network.contains(&client))
+    gateway
+        .config
+        .borrow()
+        .admin
+        .allow
+        .iter()
+        .any(|network| network.contains(&client))
 }
 
 async fn ready(State(gateway): State<Gateway>) -> Response {
@@ -85,14 +111,22 @@ async fn ready(State(gateway): State<Gateway>) -> Response {
     if readiness.ready {
         format!("ready: {}\n", readiness.reason).into_response()
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {}\n", readiness.reason)).into_response()
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("not ready: {}\n", readiness.reason),
+        )
+            .into_response()
     }
 }
 
 /// These routes start after the workers, so any reply but during a drain means that queries are answered.
 async fn serving(State(gateway): State<Gateway>) -> Response {
     if gateway.lifecycle.borrow().readiness.draining {
-        (StatusCode::SERVICE_UNAVAILABLE, "not serving: draining before a stop\n").into_response()
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not serving: draining before a stop\n",
+        )
+            .into_response()
     } else {
         "serving\n".into_response()
     }
@@ -101,7 +135,11 @@ async fn serving(State(gateway): State<Gateway>) -> Response {
 async fn live(State(gateway): State<Gateway>) -> Response {
     match gateway.workers.stats().await {
         Some(_) => "live\n".into_response(),
-        None => (StatusCode::SERVICE_UNAVAILABLE, "not live: a worker is stuck; restart dnsgate\n").into_response(),
+        None => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not live: a worker is stuck; restart dnsgate\n",
+        )
+            .into_response(),
     }
 }
 

@@ -28,14 +28,23 @@ impl Page {
 
 /// The metrics and the status. The thread ends when both are dropped.
 pub(super) fn start(gateway: Gateway) -> io::Result<(Page, Page)> {
-    let ((metrics, scrapes), (status, requests)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let runtime = runtime::Builder::new_current_thread().enable_time().build()?;
+    let ((metrics, scrapes), (status, requests)) =
+        (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?;
     let serve = || async move {
         let metrics = async || metrics::render(&gateway).await.into();
-        let status = async || serde_json::to_vec(&Status::collect(&gateway).await).unwrap_or_default().into();
+        let status = async || {
+            serde_json::to_vec(&Status::collect(&gateway).await)
+                .unwrap_or_default()
+                .into()
+        };
         tokio::join!(answer(scrapes, metrics), answer(requests, status));
     };
-    thread::Builder::new().name("pages".into()).spawn(move || runtime.block_on(serve()))?;
+    thread::Builder::new()
+        .name("pages".into())
+        .spawn(move || runtime.block_on(serve()))?;
     Ok((Page(metrics), Page(status)))
 }
 
@@ -44,6 +53,8 @@ async fn answer(mut requests: mpsc::UnboundedReceiver<Request>, write: impl Asyn
     let mut waiting = Vec::new();
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         let page = write().await;
-        waiting.drain(..).for_each(|request| drop(request.send(page.clone())));
+        waiting
+            .drain(..)
+            .for_each(|request| drop(request.send(page.clone())));
     }
 }

@@ -151,18 +151,35 @@ impl Status {
         let lifecycle = gateway.lifecycle.borrow().clone();
 
         let mut latency = Histogram::default();
-        stats.zones.values().for_each(|zone| latency.merge(&zone.latency));
-        let queries = stats.zones.values().flat_map(|zone| &zone.queries).chain(&stats.zoneless);
-        let (unused, interventions) = (ZoneStats::default(), gateway.operations.operator.in_force());
+        stats
+            .zones
+            .values()
+            .for_each(|zone| latency.merge(&zone.latency));
+        let queries = stats
+            .zones
+            .values()
+            .flat_map(|zone| &zone.queries)
+            .chain(&stats.zoneless);
+        let (unused, interventions) =
+            (ZoneStats::default(), gateway.operations.operator.in_force());
         let watches = gateway.watches.borrow().clone();
         let zone = |report: &ZoneReport| {
             let watch = watches.iter().find(|watch| watch.zone == report.name);
-            ZoneStatus::new(report, watch, stats.zones.get(&report.name).unwrap_or(&unused), &interventions, now)
+            ZoneStatus::new(
+                report,
+                watch,
+                stats.zones.get(&report.name).unwrap_or(&unused),
+                &interventions,
+                now,
+            )
         };
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             started: lifecycle.started,
-            uptime_seconds: now.duration_since(lifecycle.started).unwrap_or_default().as_secs_f64(),
+            uptime_seconds: now
+                .duration_since(lifecycle.started)
+                .unwrap_or_default()
+                .as_secs_f64(),
             ready: lifecycle.readiness.ready,
             draining: lifecycle.readiness.draining,
             reason: lifecycle.readiness.reason,
@@ -195,10 +212,17 @@ impl ZoneStatus {
         now: SystemTime,
     ) -> Self {
         let unused = BackendStats::default();
-        let backends =
-            report.backends.iter().map(|report| (report, stats.backends.get(&report.address).unwrap_or(&unused)));
+        let backends = report.backends.iter().map(|report| {
+            (
+                report,
+                stats.backends.get(&report.address).unwrap_or(&unused),
+            )
+        });
         let all_wins: u64 = backends.clone().map(|(_, stats)| stats.counters.wins).sum();
-        let recent_wins: u64 = backends.clone().map(|(_, stats)| stats.counters.recent_wins).sum();
+        let recent_wins: u64 = backends
+            .clone()
+            .map(|(_, stats)| stats.counters.recent_wins)
+            .sum();
         let share = |stats: &BackendStats| match (recent_wins, all_wins) {
             (0, 0) => None,
             (0, _) => Some(stats.counters.wins as f64 / all_wins as f64),
@@ -211,7 +235,9 @@ impl ZoneStatus {
             watch: watch.map(|watch| WatchStatus::new(watch, &traffic)),
             traffic,
             backends: backends
-                .map(|(report, stats)| BackendStatus::new(report, stats, share(stats), interventions, now))
+                .map(|(report, stats)| {
+                    BackendStatus::new(report, stats, share(stats), interventions, now)
+                })
                 .collect(),
         }
     }
@@ -225,7 +251,8 @@ impl WatchStatus {
             reason: report.reason.clone(),
             remedy: report.remedy.map(String::from),
             since: report.since,
-            spared: (traffic.queries > 0).then(|| traffic.outcome(Outcome::Watched) as f64 / traffic.queries as f64),
+            spared: (traffic.queries > 0)
+                .then(|| traffic.outcome(Outcome::Watched) as f64 / traffic.queries as f64),
         }
     }
 }
@@ -249,9 +276,16 @@ impl BackendStatus {
             reason: report.reason.clone(),
             remedy: report.remedy.clone(),
             since: report.since,
-            seconds_in_state: now.duration_since(report.since).unwrap_or_default().as_secs(),
+            seconds_in_state: now
+                .duration_since(report.since)
+                .unwrap_or_default()
+                .as_secs(),
             blamed: stats.blamed.map(String::from),
-            latency_seconds: stats.recent_latency.or(report.probe_latency).as_ref().map(Duration::as_secs_f64),
+            latency_seconds: stats
+                .recent_latency
+                .or(report.probe_latency)
+                .as_ref()
+                .map(Duration::as_secs_f64),
             staleness_seconds: report.staleness.as_ref().map(Duration::as_secs_f64),
             share,
             attempts: stats.counters.attempts,
@@ -263,16 +297,28 @@ impl BackendStatus {
 }
 
 impl Traffic {
-    fn new<'a>(queries: impl Iterator<Item = (&'a QueryLabels, &'a u64)>, latency: &Histogram) -> Self {
+    fn new<'a>(
+        queries: impl Iterator<Item = (&'a QueryLabels, &'a u64)>,
+        latency: &Histogram,
+    ) -> Self {
         let mut traffic = Self::default();
         for (labels, count) in queries {
             traffic.queries += count;
-            *traffic.outcomes.entry(labels.outcome.as_str().into()).or_default() += count;
+            *traffic
+                .outcomes
+                .entry(labels.outcome.as_str().into())
+                .or_default() += count;
             if labels.outcome != Outcome::Ignored {
-                *traffic.rcodes.entry(rcode_name(labels.rcode).into()).or_default() += count;
+                *traffic
+                    .rcodes
+                    .entry(rcode_name(labels.rcode).into())
+                    .or_default() += count;
             }
         }
-        traffic.latency.bounds_seconds = LATENCY_BOUNDS_MICROS.iter().map(|&micros| micros as f64 / 1e6).collect();
+        traffic.latency.bounds_seconds = LATENCY_BOUNDS_MICROS
+            .iter()
+            .map(|&micros| micros as f64 / 1e6)
+            .collect();
         traffic.latency.counts = latency.buckets.to_vec();
         traffic
     }
@@ -288,8 +334,12 @@ impl Traffic {
     /// What happened after an earlier reading. A count that went back, as at a restart, reads zero.
     pub fn since(&self, earlier: &Self) -> Self {
         let subtract = |later: &BTreeMap<String, u64>, earlier: &BTreeMap<String, u64>| {
-            let rise = |key, count: &u64| count.saturating_sub(earlier.get(key).copied().unwrap_or(0));
-            later.iter().map(|(key, count)| (key.clone(), rise(key, count))).collect()
+            let rise =
+                |key, count: &u64| count.saturating_sub(earlier.get(key).copied().unwrap_or(0));
+            later
+                .iter()
+                .map(|(key, count)| (key.clone(), rise(key, count)))
+                .collect()
         };
         let mut latency = self.latency.clone();
         for (count, before) in latency.counts.iter_mut().zip(&earlier.latency.counts) {
@@ -329,7 +379,10 @@ mod tests {
     use super::*;
 
     fn latency(counts: [u64; 3]) -> Latency {
-        Latency { bounds_seconds: vec![1.0, 3.0], counts: counts.to_vec() }
+        Latency {
+            bounds_seconds: vec![1.0, 3.0],
+            counts: counts.to_vec(),
+        }
     }
 
     #[test]

@@ -57,17 +57,39 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// A server that restarts may leave the catalog for a while, so a drained address that is no backend is waited for.
-async fn wait_until_good(client: &Client, address: BackendAddress, limit: Duration) -> anyhow::Result<()> {
+async fn wait_until_good(
+    client: &Client,
+    address: BackendAddress,
+    limit: Duration,
+) -> anyhow::Result<()> {
     let deadline = Instant::now() + limit;
     loop {
         let status = client.status().await?;
         let backends = status.zones.iter().flat_map(|zone| &zone.backends);
-        let backends: Vec<_> = backends.filter(|backend| address.matches(backend.address)).collect();
-        let is_drained = status.operation.drains.iter().any(|drain| address.matches(drain.address));
-        let trouble = match backends.iter().find(|backend| backend.state != "good" || backend.away) {
-            Some(it) if it.state == "good" => format!("{} has not caught up since it was away", it.address),
-            Some(it) => format!("{} is still {}: {}", it.address, it.state, printable(&it.reason)),
-            None if backends.is_empty() && is_drained => format!("{address} is not among the backends"),
+        let backends: Vec<_> = backends
+            .filter(|backend| address.matches(backend.address))
+            .collect();
+        let is_drained = status
+            .operation
+            .drains
+            .iter()
+            .any(|drain| address.matches(drain.address));
+        let trouble = match backends
+            .iter()
+            .find(|backend| backend.state != "good" || backend.away)
+        {
+            Some(it) if it.state == "good" => {
+                format!("{} has not caught up since it was away", it.address)
+            }
+            Some(it) => format!(
+                "{} is still {}: {}",
+                it.address,
+                it.state,
+                printable(&it.reason)
+            ),
+            None if backends.is_empty() && is_drained => {
+                format!("{address} is not among the backends")
+            }
             None => return Ok(()),
         };
         if Instant::now() >= deadline {

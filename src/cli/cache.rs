@@ -52,7 +52,11 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
             let mut answers = client.list_cache(or_root(name)).await?;
             answers.sort_unstable_by(|a, b| (&a.name, &a.qtype).cmp(&(&b.name, &b.qtype)));
             let out = &mut anstream::stdout().lock();
-            if json { write_json(out, &answers) } else { write_list(out, &answers) }?;
+            if json {
+                write_json(out, &answers)
+            } else {
+                write_list(out, &answers)
+            }?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -64,9 +68,27 @@ fn write_list(out: &mut impl Write, answers: &[CachedAnswer]) -> io::Result<()> 
     }
     let mut table = Table::default();
     table.row(BOLD, ["NAME", "TYPE", "STATE", "AGE", "BACKEND", "ANSWER"]);
-    for answer @ CachedAnswer { name, qtype, state, age_seconds, backend, .. } in answers {
+    for answer @ CachedAnswer {
+        name,
+        qtype,
+        state,
+        age_seconds,
+        backend,
+        ..
+    } in answers
+    {
         let age = age(Duration::try_from_secs_f64(*age_seconds).unwrap_or_default());
-        table.row(PLAIN, [name, qtype, state, &age, &backend.to_string(), &summary(answer)]);
+        table.row(
+            PLAIN,
+            [
+                name,
+                qtype,
+                state,
+                &age,
+                &backend.to_string(),
+                &summary(answer),
+            ],
+        );
     }
     table.write(out)
 }
@@ -76,6 +98,10 @@ fn summary(CachedAnswer { rcode, records, .. }: &CachedAnswer) -> String {
         0 if rcode == "NOERROR" => "no record of this type".into(),
         0 => rcode.clone(),
         1..=SHOWN_RECORDS => records.join(", "),
-        count => format!("{}, and {} more", records[..SHOWN_RECORDS].join(", "), count - SHOWN_RECORDS),
+        count => format!(
+            "{}, and {} more",
+            records[..SHOWN_RECORDS].join(", "),
+            count - SHOWN_RECORDS
+        ),
     }
 }

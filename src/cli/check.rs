@@ -19,7 +19,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     // A failed copy or template leaves an empty file, which is valid.
     let drop_ins = source.drop_in_paths()?;
     let only_file = source.path().filter(|_| drop_ins.is_empty());
-    let empty = only_file.filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0));
+    let empty = only_file.filter(|path| {
+        path.metadata()
+            .is_ok_and(|file| file.is_file() && file.len() == 0)
+    });
     let empty = empty.map(|path| format!("{} is empty, so the defaults apply", path.display()));
     for warning in empty.into_iter().chain(config.warnings()) {
         writeln!(io::stderr(), "warning: {warning}")?;
@@ -32,7 +35,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     match source.path() {
         Some(path) => writeln!(out, "{} is valid", path.display())?,
         None if !drop_ins.is_empty() => writeln!(out, "the configuration is valid")?,
-        None => writeln!(out, "the configuration is valid (there is no file, so defaults and variables apply)")?,
+        None => writeln!(
+            out,
+            "the configuration is valid (there is no file, so defaults and variables apply)"
+        )?,
     }
     for path in drop_ins {
         writeln!(out, "  with {}", path.display().to_string().escape_debug())?;
@@ -40,7 +46,11 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     for zone in &config.zones {
         let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();
         let discovers = zone.consul.as_ref().is_some_and(|consul| consul.discover);
-        let more = if discovers { ", and the servers in Consul's catalog" } else { "" };
+        let more = if discovers {
+            ", and the servers in Consul's catalog"
+        } else {
+            ""
+        };
         writeln!(out, "  zone {}: {}{more}", zone.name, backends.join(", "))?;
         for alias in &zone.aliases {
             writeln!(out, "    also as {alias}")?;
@@ -50,7 +60,14 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     if !config.records.is_empty() {
-        writeln!(out, "  fixed records: {}", config.record_sets().map(|set| set.data().len()).sum::<usize>())?;
+        writeln!(
+            out,
+            "  fixed records: {}",
+            config
+                .record_sets()
+                .map(|set| set.data().len())
+                .sum::<usize>()
+        )?;
     }
     Ok(ExitCode::SUCCESS)
 }

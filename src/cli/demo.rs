@@ -25,10 +25,16 @@ const DNS_PORT: u16 = 8053;
 const ADMIN_PORT: u16 = 8153;
 const BACKEND_PORTS: [u16; 3] = [8651, 8652, 8653];
 const COMMANDS: [[&str; 2]; 5] = [
-    ["down 1", "close backend 1's port (there are 1, 2 and 3, and all)"],
+    [
+        "down 1",
+        "close backend 1's port (there are 1, 2 and 3, and all)",
+    ],
     ["freeze 1", "make it hang"],
     ["up 1", "bring it back"],
-    ["load", "start or stop a trickle of queries, for top and tail to show"],
+    [
+        "load",
+        "start or stop a trickle of queries, for top and tail to show",
+    ],
     ["quit", "or Ctrl-C"],
 ];
 
@@ -40,7 +46,10 @@ pub struct Args {
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let folder = tempfile::Builder::new().prefix("dnsgate-").tempdir().context("cannot make a folder; set TMPDIR")?;
+    let folder = tempfile::Builder::new()
+        .prefix("dnsgate-")
+        .tempdir()
+        .context("cannot make a folder; set TMPDIR")?;
     let mut backends = Vec::new();
     for port in BACKEND_PORTS {
         backends.push(Backend::start(port).await?);
@@ -49,11 +58,27 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let socket = config.admin.socket.clone();
     logging::init(&config.log);
     let daemon = Daemon::start(config, None).await?;
-    let dns = *daemon.dns_addresses().first().context("the gateway has no listener")?;
+    let dns = *daemon
+        .dns_addresses()
+        .first()
+        .context("the gateway has no listener")?;
     let (admin, mut zones) = (daemon.admin_address(), daemon.gateway().zones);
     let guide = async {
-        zones.wait_for(|zones| zones.iter().flat_map(|zone| &zone.backends).all(|b| b.health.is_usable())).await?;
-        Demo { dns, backends, load: None }.attend(admin, &socket).await
+        zones
+            .wait_for(|zones| {
+                zones
+                    .iter()
+                    .flat_map(|zone| &zone.backends)
+                    .all(|b| b.health.is_usable())
+            })
+            .await?;
+        Demo {
+            dns,
+            backends,
+            load: None,
+        }
+        .attend(admin, &socket)
+        .await
     };
     tokio::select! {
         result = daemon.run() => result?,
@@ -63,18 +88,46 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Only `--config` is read, and only its tuning: the demo must never touch what a real gateway on this host uses.
-async fn configure(source: &Source, port: Option<u16>, backends: &[Backend], folder: &Path) -> anyhow::Result<Config> {
+async fn configure(
+    source: &Source,
+    port: Option<u16>,
+    backends: &[Backend],
+    folder: &Path,
+) -> anyhow::Result<Config> {
     let mut config = Config::default();
     if source.file.is_some() {
-        let Config { health, cache, limits, rate_limit, log, .. } = source.load()?;
-        config = Config { health, cache, limits, rate_limit, log, ..config };
+        let Config {
+            health,
+            cache,
+            limits,
+            rate_limit,
+            log,
+            ..
+        } = source.load()?;
+        config = Config {
+            health,
+            cache,
+            limits,
+            rate_limit,
+            log,
+            ..config
+        };
     }
     // The first backend holds its port alone, so of two demos started together only one tries for the usual ports.
     let first_demo = backends[0].address().port() == BACKEND_PORTS[0];
-    let usual_or_any = async |usual| if first_demo && is_free(usual).await { usual } else { 0 };
+    let usual_or_any = async |usual| {
+        if first_demo && is_free(usual).await {
+            usual
+        } else {
+            0
+        }
+    };
     let port = match port {
         Some(port) => {
-            ensure!(is_free(port).await, "port {port} is busy or needs root; give another, or leave out --port");
+            ensure!(
+                is_free(port).await,
+                "port {port} is busy or needs root; give another, or leave out --port"
+            );
             port
         }
         None => usual_or_any(DNS_PORT).await,
@@ -84,8 +137,11 @@ async fn configure(source: &Source, port: Option<u16>, backends: &[Backend], fol
     config.server.state_dir = folder.into();
     config.admin.listen = (Ipv4Addr::LOCALHOST, usual_or_any(ADMIN_PORT).await).into();
     config.admin.socket = folder.join("sock");
-    let spec =
-        |address: SocketAddr| BackendSpec::Address { ip: address.ip(), interface: None, port: Some(address.port()) };
+    let spec = |address: SocketAddr| BackendSpec::Address {
+        ip: address.ip(),
+        interface: None,
+        port: Some(address.port()),
+    };
     config.zones[0].backends = backends.iter().map(Backend::address).map(spec).collect();
     Ok(config)
 }
@@ -99,7 +155,10 @@ struct Demo {
 impl Demo {
     /// Obeys commands until `quit`. The end of the input ends nothing, so the demo can run unattended.
     async fn attend(mut self, admin: SocketAddr, socket: &Path) -> anyhow::Result<()> {
-        let (mut toggle, mut hangup) = (signal(SignalKind::user_defined1())?, signal(SignalKind::hangup())?);
+        let (mut toggle, mut hangup) = (
+            signal(SignalKind::user_defined1())?,
+            signal(SignalKind::hangup())?,
+        );
         let on_terminal = io::stdin().is_terminal();
         // An answer in the store, for when every backend is taken down.
         Burst::send(self.dns).await?;
@@ -120,36 +179,71 @@ impl Demo {
                 ["freeze", which] => self.set(which, Some(Condition::Frozen)).await,
                 ["up", which] => self.set(which, Some(Condition::Up)).await,
                 [which] if which.parse::<usize>().is_ok() => self.set(which, None).await,
-                _ => Ok(format!("the commands are: {}", COMMANDS.map(|[command, _]| command).join(", "))),
+                _ => Ok(format!(
+                    "the commands are: {}",
+                    COMMANDS.map(|[command, _]| command).join(", ")
+                )),
             };
-            let _ = writeln!(io::stdout(), "{}", said.unwrap_or_else(|error| format!("{error:#}")));
+            let _ = writeln!(
+                io::stdout(),
+                "{}",
+                said.unwrap_or_else(|error| format!("{error:#}"))
+            );
         }
     }
 
     fn introduce(&self, out: &mut impl Write, admin: SocketAddr, socket: &Path) -> io::Result<()> {
-        let addresses: Vec<_> = self.backends.iter().map(|backend| backend.address().to_string()).collect();
+        let addresses: Vec<_> = self
+            .backends
+            .iter()
+            .map(|backend| backend.address().to_string())
+            .collect();
         writeln!(out, "\n{BOLD}dnsgate is answering at {}{BOLD:#}", self.dns)?;
         writeln!(out, "Its built-in backends are {}.", addresses.join(", "))?;
 
         writeln!(out, "\n{BOLD}In another terminal, ask it:{BOLD:#}")?;
-        for question in
-            ["web.service.consul", "web.service.consul SRV", "primary.db.service.consul", "worker.service.consul"]
-        {
-            writeln!(out, "  dig @{} -p {} {question} +short", self.dns.ip(), self.dns.port())?;
+        for question in [
+            "web.service.consul",
+            "web.service.consul SRV",
+            "primary.db.service.consul",
+            "worker.service.consul",
+        ] {
+            writeln!(
+                out,
+                "  dig @{} -p {} {question} +short",
+                self.dns.ip(),
+                self.dns.port()
+            )?;
         }
         writeln!(out, "\n{BOLD}Look inside it:{BOLD:#}")?;
-        let program = shell_word(&std::env::args_os().next().unwrap_or_else(|| "dnsgate".into()).to_string_lossy());
+        let program = shell_word(
+            &std::env::args_os()
+                .next()
+                .unwrap_or_else(|| "dnsgate".into())
+                .to_string_lossy(),
+        );
         for command in ["status", "top", "tail", "trace web.service.consul"] {
-            writeln!(out, "  {program} {command} --socket {}", shell_word(&socket.to_string_lossy()))?;
+            writeln!(
+                out,
+                "  {program} {command} --socket {}",
+                shell_word(&socket.to_string_lossy())
+            )?;
         }
         writeln!(out, "  curl http://{admin}/metrics")?;
-        writeln!(out, "\n{BOLD}Type here to break it, and see that no query fails:{BOLD:#}")?;
+        writeln!(
+            out,
+            "\n{BOLD}Type here to break it, and see that no query fails:{BOLD:#}"
+        )?;
         let mut commands = Table::default();
         for [command, effect] in COMMANDS {
             commands.row(PLAIN, ["", command, effect]);
         }
         commands.write(out)?;
-        writeln!(out, "From elsewhere, `kill -USR1 {}` takes backend 1 down, or brings it back.\n", std::process::id())
+        writeln!(
+            out,
+            "From elsewhere, `kill -USR1 {}` takes backend 1 down, or brings it back.\n",
+            std::process::id()
+        )
     }
 
     /// Without a condition, takes the backend down or brings it back. Then tries the gateway.
@@ -157,13 +251,25 @@ impl Demo {
         let mut said = String::new();
         for (number, backend) in (1..).zip(&mut self.backends) {
             if which == "all" || which.parse() == Ok(number) {
-                let toggled = if backend.condition() == Condition::Up { Condition::Down } else { Condition::Up };
+                let toggled = if backend.condition() == Condition::Up {
+                    Condition::Down
+                } else {
+                    Condition::Up
+                };
                 backend.set(condition.unwrap_or(toggled)).await?;
-                said += &format!("backend {number} ({}) is {}\n", backend.address(), backend.condition().as_str());
+                said += &format!(
+                    "backend {number} ({}) is {}\n",
+                    backend.address(),
+                    backend.condition().as_str()
+                );
             }
         }
         ensure!(!said.is_empty(), "the backends are 1, 2 and 3, or all");
-        let Burst { answered, stale, slowest_seconds } = Burst::send(self.dns).await?;
+        let Burst {
+            answered,
+            stale,
+            slowest_seconds,
+        } = Burst::send(self.dns).await?;
         said += &format!(
             "  {answered} of {} queries answered, the slowest in {}",
             Burst::QUERIES,
@@ -192,19 +298,30 @@ fn input_lines(on_terminal: bool) -> mpsc::Receiver<String> {
         while on_terminal && in_background() {
             std::thread::sleep(Duration::from_millis(500));
         }
-        io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.blocking_send(line))
+        io::stdin()
+            .lines()
+            .map_while(Result::ok)
+            .try_for_each(|line| sender.blocking_send(line))
     });
     lines
 }
 
 fn in_background() -> bool {
     let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
-    let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+    let fields: Vec<_> = stat
+        .rsplit(')')
+        .next()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect();
     matches!(fields[..], [_, _, group, _, _, foreground, ..] if foreground != "-1" && foreground != group)
 }
 
 fn shell_word(text: &str) -> String {
-    match text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
+    match text
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
+    {
         true => text.into(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
     }

@@ -23,16 +23,33 @@ pub struct Args {
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let findings = doctor::examine(&source).await;
-    let count = |level| findings.iter().filter(|finding| finding.status == level).count();
+    let count = |level| {
+        findings
+            .iter()
+            .filter(|finding| finding.status == level)
+            .count()
+    };
     let (failures, warnings) = (count(Level::Failure), count(Level::Warning));
     let mut out = anstream::stdout().lock();
     let printed = if args.json {
-        writeln!(out, "{:#}", json!({ "failures": failures, "warnings": warnings, "findings": findings }))
+        writeln!(
+            out,
+            "{:#}",
+            json!({ "failures": failures, "warnings": warnings, "findings": findings })
+        )
     } else {
-        findings.iter().try_for_each(|finding| print(&mut out, finding)).and_then(|()| {
-            let plural = |count| if count == 1 { "" } else { "s" };
-            writeln!(out, "\n{failures} failure{}, {warnings} warning{}", plural(failures), plural(warnings))
-        })
+        findings
+            .iter()
+            .try_for_each(|finding| print(&mut out, finding))
+            .and_then(|()| {
+                let plural = |count| if count == 1 { "" } else { "s" };
+                writeln!(
+                    out,
+                    "\n{failures} failure{}, {warnings} warning{}",
+                    plural(failures),
+                    plural(warnings)
+                )
+            })
     };
     // The verdict stands even if nobody read it all.
     if failures > 0 {
@@ -49,15 +66,28 @@ fn print(out: &mut impl Write, finding: &Finding) -> io::Result<()> {
         Level::Failure => AnsiColor::Red.on_default().bold(),
     };
     let (level, step) = (finding.status.name(), finding.step);
-    writeln!(out, "{style}{level:LEVEL_WIDTH$}{style:#}{step:STEP_WIDTH$}{}", indented(&finding.message))?;
+    writeln!(
+        out,
+        "{style}{level:LEVEL_WIDTH$}{style:#}{step:STEP_WIDTH$}{}",
+        indented(&finding.message)
+    )?;
     match &finding.remedy {
-        Some(remedy) => writeln!(out, "{:1$}fix: {2}", "", LEVEL_WIDTH + STEP_WIDTH, indented(remedy)),
+        Some(remedy) => writeln!(
+            out,
+            "{:1$}fix: {2}",
+            "",
+            LEVEL_WIDTH + STEP_WIDTH,
+            indented(remedy)
+        ),
         None => Ok(()),
     }
 }
 
 /// Names of processes, tables and nodes are other people's text, which must not steer the terminal.
 fn indented(text: &str) -> String {
-    let lines: Vec<_> = text.lines().map(|line| line.replace(char::is_control, "\u{fffd}")).collect();
+    let lines: Vec<_> = text
+        .lines()
+        .map(|line| line.replace(char::is_control, "\u{fffd}"))
+        .collect();
     lines.join(&format!("\n{:1$}", "", LEVEL_WIDTH + STEP_WIDTH))
 }

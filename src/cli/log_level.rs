@@ -35,7 +35,19 @@ impl clap::ValueEnum for LogLevel {
     }
 }
 
-pub async fn execute(source: Source, Args { level, duration, remote }: Args) -> anyhow::Result<ExitCode> {
-    write_receipt(&remote.client(&source)?.act(Action::SetLogLevel { level, duration }).await?)?;
+pub async fn execute(
+    source: Source,
+    Args {
+        level,
+        duration,
+        remote,
+    }: Args,
+) -> anyhow::Result<ExitCode> {
+    write_receipt(
+        &remote
+            .client(&source)?
+            .act(Action::SetLogLevel { level, duration })
+            .await?,
+    )?;
     Ok(ExitCode::SUCCESS)
 }

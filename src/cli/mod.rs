@@ -73,12 +73,19 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // Fails only if a provider is already installed.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere with a C compiler")]
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but builds anywhere with a C compiler"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     match execute(cli) {
         Ok(code) => code,
         // The reader of a pipe, such as `head`, has seen enough.
-        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -87,8 +94,13 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
-    let source = Source { file: cli.config, ..Source::default() };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let source = Source {
+        file: cli.config,
+        ..Source::default()
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(async {
         match cli.command {
             Command::Run(args) => run::execute(source, args).await,

@@ -62,7 +62,11 @@ async fn show(config: &Config, nft: &Nft, bypass: bool, json: bool) -> anyhow::R
     if !config.nftables.enabled && !bypass {
         eprintln!("note: nftables.enabled is false, so `dnsgate run` does not install this table");
     }
-    Ok(if json { format!("{:#}", table.replacement(Anything)) } else { table.to_string() })
+    Ok(if json {
+        format!("{:#}", table.replacement(Anything))
+    } else {
+        table.to_string()
+    })
 }
 
 async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
@@ -71,7 +75,9 @@ async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
         nft.install(&plan.handover, Anything).await?;
         tokio::time::sleep(HANDOVER).await;
         if !gateway_port_is_open(config, &sockets::listeners()?) {
-            eprintln!("warning: no redirect serves DNS now, and nothing listens on server.listen; start the gateway");
+            eprintln!(
+                "warning: no redirect serves DNS now, and nothing listens on server.listen; start the gateway"
+            );
         }
     }
     nft.install(&plan.serving, Anything).await?;
@@ -79,18 +85,33 @@ async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
 }
 
 async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
-    let Some(found) = nft.ours().await? else { return Ok("there is no table inet dnsgate".into()) };
+    let Some(found) = nft.ours().await? else {
+        return Ok("there is no table inet dnsgate".into());
+    };
     nft.remove(Anything).await?;
     if config.nftables.enabled && gateway_port_is_open(config, &sockets::listeners()?) {
-        eprintln!("note: a running gateway puts its table back; set nftables.enabled = false and reload to end that");
+        eprintln!(
+            "note: a running gateway puts its table back; set nftables.enabled = false and reload to end that"
+        );
     }
-    Ok(format!("removed table inet dnsgate{}", if found.mode() == Mode::Bypass { ", a bypass" } else { "" }))
+    Ok(format!(
+        "removed table inet dnsgate{}",
+        if found.mode() == Mode::Bypass {
+            ", a bypass"
+        } else {
+            ""
+        }
+    ))
 }
 
 async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let port = consul_port(config)?;
     let listeners = sockets::listeners().context("cannot list this host's sockets")?;
-    let on_port: Vec<_> = listeners.iter().map(|one| one.address).filter(|address| address.port() == port).collect();
+    let on_port: Vec<_> = listeners
+        .iter()
+        .map(|one| one.address)
+        .filter(|address| address.port() == port)
+        .collect();
     if on_port.iter().all(|address| address.ip().is_loopback()) {
         let problem = match on_port.first() {
             Some(address) => format!(
@@ -100,32 +121,46 @@ async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
             None => format!("nothing on this host listens on port {port}; start Consul"),
         };
         if gateway_port_is_open(config, &listeners) {
-            bail!("a bypass would cut off the DNS that is being served, so nothing was changed: {problem}");
+            bail!(
+                "a bypass would cut off the DNS that is being served, so nothing was changed: {problem}"
+            );
         }
         eprintln!("warning: {problem}");
     }
-    nft.install(&firewall::bypass(config, port), Anything).await?;
+    nft.install(&firewall::bypass(config, port), Anything)
+        .await?;
     let end = if config.nftables.enabled {
         "the next `dnsgate run` or `dnsgate nft apply`"
     } else {
         "`dnsgate nft remove` (nftables.enabled is false, so `dnsgate run` leaves it alone)"
     };
-    Ok(format!("DNS from server.allow goes straight to Consul on port {port}, until {end}"))
+    Ok(format!(
+        "DNS from server.allow goes straight to Consul on port {port}, until {end}"
+    ))
 }
 
 fn gateway_port_is_open(config: &Config, listeners: &[Listener]) -> bool {
-    config.server.listen.iter().any(|&address| listeners.iter().any(|listener| listener.overlaps(address)))
+    config
+        .server
+        .listen
+        .iter()
+        .any(|&address| listeners.iter().any(|listener| listener.overlaps(address)))
 }
 
 /// The DNS port of the Consul backend on this host, else of the first one, since agents usually share a port.
 fn consul_port(config: &Config) -> anyhow::Result<u16> {
     let local = LocalAddresses::read().unwrap_or_default();
-    let backends = config.zones.iter().filter(|zone| zone.kind == ZoneKind::Consul).flat_map(|zone| &zone.backends);
+    let backends = config
+        .zones
+        .iter()
+        .filter(|zone| zone.kind == ZoneKind::Consul)
+        .flat_map(|zone| &zone.backends);
     let ports = backends.map(|backend| match *backend {
         BackendSpec::Address { ip, port, .. } => (local.contains(ip), port),
         BackendSpec::Host { port, .. } => (false, port),
     });
-    let (_, port) =
-        ports.min_by_key(|&(is_local, _)| !is_local).context("no zone has a Consul backend to bypass to")?;
+    let (_, port) = ports
+        .min_by_key(|&(is_local, _)| !is_local)
+        .context("no zone has a Consul backend to bypass to")?;
     Ok(port.unwrap_or(ZoneKind::Consul.default_port()))
 }

@@ -58,15 +58,41 @@ enum Command {
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     match args.command {
-        Command::Set { name, rtype, values, duration, ttl } => {
-            let values = if rtype == FixedType::Srv { join_srv_fields(values) } else { values };
-            write_receipt(&client.act(Action::SetOverride { name, rtype, values, ttl, duration }).await?)?;
+        Command::Set {
+            name,
+            rtype,
+            values,
+            duration,
+            ttl,
+        } => {
+            let values = if rtype == FixedType::Srv {
+                join_srv_fields(values)
+            } else {
+                values
+            };
+            write_receipt(
+                &client
+                    .act(Action::SetOverride {
+                        name,
+                        rtype,
+                        values,
+                        ttl,
+                        duration,
+                    })
+                    .await?,
+            )?;
         }
-        Command::Remove { name, rtype } => write_receipt(&client.act(Action::RemoveOverride { name, rtype }).await?)?,
+        Command::Remove { name, rtype } => {
+            write_receipt(&client.act(Action::RemoveOverride { name, rtype }).await?)?
+        }
         Command::List { json } => {
             let overrides = client.status().await?.operation.overrides;
             let out = &mut anstream::stdout().lock();
-            if json { write_json(out, &overrides) } else { write_list(out, &overrides) }?;
+            if json {
+                write_json(out, &overrides)
+            } else {
+                write_list(out, &overrides)
+            }?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -75,10 +101,16 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 /// An SRV value that was typed without quotes arrives as four arguments.
 fn join_srv_fields(values: Vec<String>) -> Vec<String> {
     const FIELDS: usize = 4;
-    if values.iter().any(|value| value.contains(char::is_whitespace)) {
+    if values
+        .iter()
+        .any(|value| value.contains(char::is_whitespace))
+    {
         return values;
     }
-    values.chunks(FIELDS).map(|fields| fields.join(" ")).collect()
+    values
+        .chunks(FIELDS)
+        .map(|fields| fields.join(" "))
+        .collect()
 }
 
 fn write_list(out: &mut impl Write, overrides: &[Override]) -> io::Result<()> {

@@ -13,7 +13,9 @@ pub struct Args {
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     match args.remote.client(&source)?.reload().await {
-        Err(ClientError::Refused(why)) => bail!("the reload failed, and the gateway keeps its configuration: {why}"),
+        Err(ClientError::Refused(why)) => {
+            bail!("the reload failed, and the gateway keeps its configuration: {why}")
+        }
         result => result?,
     }
     writeln!(std::io::stdout(), "reloaded")?;

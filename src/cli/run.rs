@@ -21,7 +21,11 @@ pub struct Args {
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let source = Source { listen: args.listen, backends: args.backend, ..source };
+    let source = Source {
+        listen: args.listen,
+        backends: args.backend,
+        ..source
+    };
     let config = match source.load() {
         Ok(config) => config,
         Err(error) => {

@@ -51,18 +51,27 @@ type Labels = Vec<Vec<u8>>;
 
 fn parse_network(text: &str) -> Result<IpNet, &'static str> {
     let address = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
-    address.or_else(|_| text.parse()).map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/8")
+    address
+        .or_else(|_| text.parse())
+        .map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/8")
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let filter = Filter { names: args.name, clients: args.client, types: args.qtype, rcodes: args.rcode };
+    let filter = Filter {
+        names: args.name,
+        clients: args.client,
+        types: args.qtype,
+        rcodes: args.rcode,
+    };
     let mut batches = args.remote.client(&source)?.tail(filter).await?;
     writeln!(io::stderr(), "watching queries; Ctrl-C stops")?;
     let mut wanted = args.count.unwrap_or(usize::MAX);
     let (mut unreported, mut reported_at) = (0, None::<Instant>);
     while wanted > 0 {
         // A count of skipped queries that was held back must come out even if the traffic stops.
-        let batch = timeout(DROP_NOTICE_INTERVAL, batches.next()).await.unwrap_or_else(|_| Ok(Batch::default()))?;
+        let batch = timeout(DROP_NOTICE_INTERVAL, batches.next())
+            .await
+            .unwrap_or_else(|_| Ok(Batch::default()))?;
         let mut lines = Vec::new();
         for query in batch.queries.iter().take(wanted) {
             if args.json {
@@ -75,7 +84,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         anstream::stdout().lock().write_all(&lines)?;
         unreported += batch.dropped;
         if unreported > 0 && reported_at.is_none_or(|at| at.elapsed() >= DROP_NOTICE_INTERVAL) {
-            writeln!(io::stderr(), "skipped {unreported} queries: they came faster than they could be shown")?;
+            writeln!(
+                io::stderr(),
+                "skipped {unreported} queries: they came faster than they could be shown"
+            )?;
             (unreported, reported_at) = (0, Some(Instant::now()));
         }
     }
@@ -84,16 +96,23 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 
 /// What matters most comes first, to fit 80 columns.
 fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
-    let [name, qtype, rcode] = [&query.name, &query.qtype, &query.rcode].map(|text| text.as_deref().unwrap_or("-"));
+    let [name, qtype, rcode] =
+        [&query.name, &query.qtype, &query.rcode].map(|text| text.as_deref().unwrap_or("-"));
     let style = match rcode {
         "NOERROR" if query.outcome != Outcome::Stale.as_str() => PLAIN,
         "NOERROR" | "NXDOMAIN" => WARNING,
         _ => BAD,
     };
     let time = query.time.split_once('T').map_or("", |(_, time)| time);
-    let QueryRecord { transport, outcome, .. } = query;
+    let QueryRecord {
+        transport, outcome, ..
+    } = query;
     let (client, took) = (query.client.ip(), latency(query.seconds));
-    let records = format!("{}{}", query.answers, if query.truncated { "+" } else { "" });
+    let records = format!(
+        "{}{}",
+        query.answers,
+        if query.truncated { "+" } else { "" }
+    );
     write!(
         out,
         "{style}{time} {client:15} {rcode:8} {qtype:4} {name:30} {records:>3} {took:>6} {transport} {outcome}"

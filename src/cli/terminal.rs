@@ -29,7 +29,8 @@ impl Table {
     pub fn row<T: AsRef<str>>(&mut self, style: Style, cells: impl IntoIterator<Item = T>) {
         // A mark in a first column tells a row from the wrapped rest of the one before.
         let cells = cells.into_iter().map(|cell| printable(cell.as_ref()));
-        self.cells.add_row(std::iter::once("|".to_owned()).chain(cells));
+        self.cells
+            .add_row(std::iter::once("|".to_owned()).chain(cells));
         self.styles.push(style);
     }
 
@@ -37,15 +38,31 @@ impl Table {
         self.cells.load_style(presets::NOTHING);
         let columns = self.cells.column_count();
         for column in self.cells.column_iter_mut() {
-            column.set_padding((0, if (1..columns - 1).contains(&column.index) { 2 } else { 0 }));
+            column.set_padding((
+                0,
+                if (1..columns - 1).contains(&column.index) {
+                    2
+                } else {
+                    0
+                },
+            ));
             if column.index + 1 < columns {
                 column.set_constraint(ColumnConstraint::ContentWidth);
             }
         }
         let widths = self.cells.column_max_content_widths();
-        let fixed: usize = widths.iter().rev().skip(1).map(|&width| usize::from(width) + 2).sum();
-        if let Some(width) = terminal_width().filter(|&width| usize::from(width) >= fixed + NARROWEST_WRAP) {
-            self.cells.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+        let fixed: usize = widths
+            .iter()
+            .rev()
+            .skip(1)
+            .map(|&width| usize::from(width) + 2)
+            .sum();
+        if let Some(width) =
+            terminal_width().filter(|&width| usize::from(width) >= fixed + NARROWEST_WRAP)
+        {
+            self.cells
+                .set_content_arrangement(ContentArrangement::Dynamic)
+                .set_width(width);
         }
         let (mut styles, mut style) = (self.styles.into_iter(), PLAIN);
         for line in self.cells.lines() {
@@ -63,7 +80,11 @@ impl Table {
 const NARROWEST_WRAP: usize = 20;
 
 fn terminal_width() -> Option<u16> {
-    io::stdout().is_terminal().then(ratatui::crossterm::terminal::size)?.ok().map(|(columns, _)| columns)
+    io::stdout()
+        .is_terminal()
+        .then(ratatui::crossterm::terminal::size)?
+        .ok()
+        .map(|(columns, _)| columns)
 }
 
 pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
@@ -71,8 +92,11 @@ pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()
 }
 
 pub fn write_receipt(Receipt { done, warnings }: &Receipt) -> io::Result<()> {
-    done.iter().try_for_each(|line| writeln!(io::stdout(), "{}", printable(line)))?;
-    warnings.iter().try_for_each(|line| writeln!(io::stderr(), "warning: {}", printable(line)))
+    done.iter()
+        .try_for_each(|line| writeln!(io::stdout(), "{}", printable(line)))?;
+    warnings
+        .iter()
+        .try_for_each(|line| writeln!(io::stderr(), "warning: {}", printable(line)))
 }
 
 pub fn latency(seconds: f64) -> String {

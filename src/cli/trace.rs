@@ -47,7 +47,11 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         Ok(address) => (name_text(Name::from(address).iter()), RecordType::PTR),
         Err(_) => (args.name, RecordType::A),
     };
-    let question = Question { name, qtype: args.qtype.unwrap_or(usual_type.into()), client: args.client };
+    let question = Question {
+        name,
+        qtype: args.qtype.unwrap_or(usual_type.into()),
+        client: args.client,
+    };
     let client = args.remote.client(&source)?;
     // A frozen gateway shows in seconds here, but only after a trace's long wait below.
     let traced = async {
@@ -56,32 +60,63 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     };
     let trace = match traced.await {
         Ok(trace) => trace,
-        Err(error) if matches!(error, ClientError::Refused(_)) || !args.remote.is_configured_by(&source) => {
+        Err(error)
+            if matches!(error, ClientError::Refused(_))
+                || !args.remote.is_configured_by(&source) =>
+        {
             return Err(error.into());
         }
         Err(error) => {
-            writeln!(io::stderr(), "note: {error}.\nTracing from the configuration instead, without the store.\n")?;
+            writeln!(
+                io::stderr(),
+                "note: {error}.\nTracing from the configuration instead, without the store.\n"
+            )?;
             Trace::outside(&source.load()?, &question).await?
         }
     };
     let out = &mut anstream::stdout().lock();
     let most = if args.all { usize::MAX } else { MAX_RECORDS };
-    if args.json { write_json(out, &trace) } else { write_text(out, &trace, most) }?;
+    if args.json {
+        write_json(out, &trace)
+    } else {
+        write_text(out, &trace, most)
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()> {
-    let zone = trace.zone.as_ref().map_or_else(|| "no zone".into(), |zone| format!("zone {zone}"));
-    writeln!(out, "{BOLD}{} {}{BOLD:#}, in {zone}\n", trace.name, trace.qtype)?;
+    let zone = trace
+        .zone
+        .as_ref()
+        .map_or_else(|| "no zone".into(), |zone| format!("zone {zone}"));
+    writeln!(
+        out,
+        "{BOLD}{} {}{BOLD:#}, in {zone}\n",
+        trace.name, trace.qtype
+    )?;
 
-    let mut sources = Sources { table: Table::default(), consensus: trace.consensus(), shown: false, most };
-    sources.table.row(BOLD, ["", "SOURCE", "STATE", "TIME", "RCODE", "RECORDS"]);
+    let mut sources = Sources {
+        table: Table::default(),
+        consensus: trace.consensus(),
+        shown: false,
+        most,
+    };
+    sources
+        .table
+        .row(BOLD, ["", "SOURCE", "STATE", "TIME", "RCODE", "RECORDS"]);
     for backend in &trace.backends {
-        sources.exchange(&backend.address.to_string(), &backend.state, &backend.exchange);
+        sources.exchange(
+            &backend.address.to_string(),
+            &backend.state,
+            &backend.exchange,
+        );
     }
     match &trace.stored {
         Some(stored) => {
-            let when = format!("{} ago", age(Duration::try_from_secs_f64(stored.age_seconds).unwrap_or_default()));
+            let when = format!(
+                "{} ago",
+                age(Duration::try_from_secs_f64(stored.age_seconds).unwrap_or_default())
+            );
             let state = match (stored.watched, stored.fresh) {
                 (true, _) => "watched",
                 (false, true) => "fresh",
@@ -104,9 +139,18 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
             Severity::Note if index == 0 => (GOOD, "ok:"),
             Severity::Note => (PLAIN, "note:"),
         };
-        diagnosis.row(if index == 0 { style.bold() } else { style }, [label, &finding.text]);
-        finding.details.iter().for_each(|detail| diagnosis.row(PLAIN, ["", &format!("- {detail}")]));
-        finding.remedy.iter().for_each(|remedy| diagnosis.row(PLAIN, ["  to do:", remedy]));
+        diagnosis.row(
+            if index == 0 { style.bold() } else { style },
+            [label, &finding.text],
+        );
+        finding
+            .details
+            .iter()
+            .for_each(|detail| diagnosis.row(PLAIN, ["", &format!("- {detail}")]));
+        finding
+            .remedy
+            .iter()
+            .for_each(|remedy| diagnosis.row(PLAIN, ["  to do:", remedy]));
     }
     diagnosis.write(out)
 }
@@ -120,22 +164,48 @@ struct Sources<'a> {
 }
 
 impl Sources<'_> {
-    fn exchange(&mut self, source: &str, state: &str, Exchange { seconds, answer, error }: &Exchange) {
+    fn exchange(
+        &mut self,
+        source: &str,
+        state: &str,
+        Exchange {
+            seconds,
+            answer,
+            error,
+        }: &Exchange,
+    ) {
         let time = latency(*seconds);
         match answer {
             Some(answer) => self.answer([source, state, &time], answer, error.as_deref()),
-            None => self.table.row(BAD, ["!", source, state, &time, "-", error.as_deref().unwrap_or_default()]),
+            None => self.table.row(
+                BAD,
+                [
+                    "!",
+                    source,
+                    state,
+                    &time,
+                    "-",
+                    error.as_deref().unwrap_or_default(),
+                ],
+            ),
         }
     }
 
     fn answer(&mut self, [source, state, time]: [&str; 3], answer: &Answer, caveat: Option<&str>) {
-        let dissent = self.consensus.filter(|consensus| !answer.agrees_with(consensus));
+        let dissent = self
+            .consensus
+            .filter(|consensus| !answer.agrees_with(consensus));
         let mut lines = match dissent {
-            Some(consensus) if !answer.records.is_empty() && !consensus.records.is_empty() => {
-                [self.only_in(answer, consensus, "extra"), self.only_in(consensus, answer, "lacks")].concat()
-            }
+            Some(consensus) if !answer.records.is_empty() && !consensus.records.is_empty() => [
+                self.only_in(answer, consensus, "extra"),
+                self.only_in(consensus, answer, "lacks"),
+            ]
+            .concat(),
             None if self.shown && answer.records.len() > 1 => {
-                vec![format!("the same {}", counted(answer.records.len(), "record"))]
+                vec![format!(
+                    "the same {}",
+                    counted(answer.records.len(), "record")
+                )]
             }
             _ => self.capped(answer.records.clone()),
         };
@@ -150,13 +220,29 @@ impl Sources<'_> {
             Some(_) => WARNING,
             None => PLAIN,
         };
-        let (first, rest) = lines.split_first().map_or(("none", &[][..]), |(first, rest)| (first, rest));
-        self.table.row(style, [if dissent.is_some() { "!" } else { "" }, source, state, time, &answer.rcode, first]);
-        rest.iter().for_each(|line| self.table.row(style, ["", "", "", "", "", line]));
+        let (first, rest) = lines
+            .split_first()
+            .map_or(("none", &[][..]), |(first, rest)| (first, rest));
+        self.table.row(
+            style,
+            [
+                if dissent.is_some() { "!" } else { "" },
+                source,
+                state,
+                time,
+                &answer.rcode,
+                first,
+            ],
+        );
+        rest.iter()
+            .for_each(|line| self.table.row(style, ["", "", "", "", "", line]));
     }
 
     fn only_in(&self, answer: &Answer, other: &Answer, label: &str) -> Vec<String> {
-        let records = answer.records.iter().filter(|record| other.records.binary_search(record).is_err());
+        let records = answer
+            .records
+            .iter()
+            .filter(|record| other.records.binary_search(record).is_err());
         self.capped(records.map(|record| format!("{label} {record}")).collect())
     }
 

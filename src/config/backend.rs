@@ -10,8 +10,7 @@ use url::Host;
 
 use crate::policy::DomainName;
 
-const EXPECTED: &str =
-    "write one address or host name, such as \"10.0.0.5\", \"[fd00::5]:8600\" or \"consul.example.com:8600\"";
+const EXPECTED: &str = "write one address or host name, such as \"10.0.0.5\", \"[fd00::5]:8600\" or \"consul.example.com:8600\"";
 
 /// A backend as the operator wrote it. Without a port, the zone's kind supplies one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +40,9 @@ impl FromStr for BackendSpec {
         }
         let (host, port) = match text.rsplit_once(':').filter(|_| parse_ip(text).is_none()) {
             Some((host, port)) => {
-                let port = port.parse::<NonZeroU16>().map_err(|_| format!("the port is not 1 to 65535; {EXPECTED}"))?;
+                let port = port
+                    .parse::<NonZeroU16>()
+                    .map_err(|_| format!("the port is not 1 to 65535; {EXPECTED}"))?;
                 (host, Some(port.get()))
             }
             None => (text, None),
@@ -49,7 +50,9 @@ impl FromStr for BackendSpec {
         // The C library takes "0", "0x0" and "0.0" for addresses, as URLs do, so they are not host names.
         let loose_ip = match Host::parse(host) {
             Ok(Host::Ipv4(ip)) => Some(ip.into()),
-            Err(_) if host.chars().all(|c| c.is_ascii_digit() || c == '.') => return Err(EXPECTED.into()),
+            Err(_) if host.chars().all(|c| c.is_ascii_digit() || c == '.') => {
+                return Err(EXPECTED.into());
+            }
             _ => None,
         };
         match (parse_ip(host), loose_ip) {
@@ -60,10 +63,19 @@ impl FromStr for BackendSpec {
             (Some(ip), _) if ip.is_multicast() || ip == Ipv4Addr::BROADCAST => {
                 Err(format!("{ip} is not one host; {EXPECTED}"))
             }
-            (Some(ip), _) => Ok(Self::Address { ip, interface: None, port }),
-            (None, Some(_)) => Err("write an IPv4 address as four decimal numbers with no leading zeros".into()),
+            (Some(ip), _) => Ok(Self::Address {
+                ip,
+                interface: None,
+                port,
+            }),
+            (None, Some(_)) => {
+                Err("write an IPv4 address as four decimal numbers with no leading zeros".into())
+            }
             (None, None) if host.contains(['[', ':']) => Err(EXPECTED.into()),
-            (None, None) => Ok(Self::Host { name: host.parse()?, port }),
+            (None, None) => Ok(Self::Host {
+                name: host.parse()?,
+                port,
+            }),
         }
     }
 }
@@ -71,20 +83,31 @@ impl FromStr for BackendSpec {
 /// `fe80::1%eth0` or `[fe80::1%eth0]:53` (RFC 4007 section 11), cut at the `%`.
 fn scoped(address: &str, rest: &str) -> Result<BackendSpec, String> {
     let (name, after) = rest.split_at(rest.find(']').unwrap_or(rest.len()));
-    let is_name =
-        (1..libc::IFNAMSIZ).contains(&name.len()) && !name.contains(|c: char| c.is_control() || "%:".contains(c));
+    let is_name = (1..libc::IFNAMSIZ).contains(&name.len())
+        && !name.contains(|c: char| c.is_control() || "%:".contains(c));
     let unscoped = (is_name && !after.contains('%')).then(|| format!("{address}{after}").parse());
     match unscoped.transpose()? {
-        Some(BackendSpec::Address { ip: IpAddr::V6(ip), port, .. }) if ip.is_unicast_link_local() => {
-            Ok(BackendSpec::Address { ip: ip.into(), interface: Some(name.into()), port })
-        }
-        _ => Err("only a link-local IPv6 address takes an interface, as in \"[fe80::1%eth0]:53\"".into()),
+        Some(BackendSpec::Address {
+            ip: IpAddr::V6(ip),
+            port,
+            ..
+        }) if ip.is_unicast_link_local() => Ok(BackendSpec::Address {
+            ip: ip.into(),
+            interface: Some(name.into()),
+            port,
+        }),
+        _ => Err(
+            "only a link-local IPv6 address takes an interface, as in \"[fe80::1%eth0]:53\"".into(),
+        ),
     }
 }
 
 /// An address, which may stand in brackets. An IPv4-mapped one becomes IPv4.
 pub(super) fn parse_ip(text: &str) -> Option<IpAddr> {
-    let bare = text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text);
+    let bare = text
+        .strip_prefix('[')
+        .and_then(|inner| inner.strip_suffix(']'))
+        .unwrap_or(text);
     bare.parse().ok().map(|ip: IpAddr| ip.to_canonical())
 }
 
@@ -105,11 +128,26 @@ impl From<BackendSpec> for String {
 impl fmt::Display for BackendSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Address { ip, interface: Some(name), port: Some(port) } => write!(f, "[{ip}%{name}]:{port}"),
-            Self::Address { ip, interface: Some(name), port: None } => write!(f, "{ip}%{name}"),
-            Self::Address { ip, port: Some(port), .. } => SocketAddr::new(*ip, *port).fmt(f),
+            Self::Address {
+                ip,
+                interface: Some(name),
+                port: Some(port),
+            } => write!(f, "[{ip}%{name}]:{port}"),
+            Self::Address {
+                ip,
+                interface: Some(name),
+                port: None,
+            } => write!(f, "{ip}%{name}"),
+            Self::Address {
+                ip,
+                port: Some(port),
+                ..
+            } => SocketAddr::new(*ip, *port).fmt(f),
             Self::Address { ip, port: None, .. } => ip.fmt(f),
-            Self::Host { name, port: Some(port) } => write!(f, "{name}:{port}"),
+            Self::Host {
+                name,
+                port: Some(port),
+            } => write!(f, "{name}:{port}"),
             Self::Host { name, port: None } => name.fmt(f),
         }
     }

@@ -26,19 +26,34 @@ impl DropIns {
     pub fn beside(main_file: &Path) -> anyhow::Result<Self> {
         let folder = main_file.with_extension("d");
         let mut paths = list(&folder).map_err(|error| {
-            anyhow!("cannot read the folder {}: {error}; let this user read it, or use sudo", folder.display())
+            anyhow!(
+                "cannot read the folder {}: {error}; let this user read it, or use sudo",
+                folder.display()
+            )
         })?;
         paths.sort();
         let mut found = Self::default();
         for path in paths {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-            if LEFTOVER_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || path.is_dir() {
+            let name = path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .to_ascii_lowercase();
+            if LEFTOVER_PREFIXES
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+                || path.is_dir()
+            {
                 continue;
             }
             if name.ends_with(".toml") {
                 // Opening one would wait for a writer, and hold up a reload for ever.
                 let is_pipe = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
-                ensure!(!is_pipe, "{:?} is a pipe; a drop-in must be a file", path.display());
+                ensure!(
+                    !is_pipe,
+                    "{:?} is a pipe; a drop-in must be a file",
+                    path.display()
+                );
                 found.files.push(path);
             } else if MISTAKEN_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
                 found.misnamed.push(path);
@@ -51,7 +66,9 @@ impl DropIns {
 fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(folder) {
         Ok(entries) => entries.map(|entry| Ok(entry?.path())).collect(),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(Vec::new()),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Vec::new())
+        }
         Err(error) => Err(error),
     }
 }

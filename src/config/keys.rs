@@ -21,12 +21,19 @@ fn flatten(table: &str, keys: &[Key]) -> Vec<(String, Key)> {
 
 /// The dotted path of `name` in `table`. The top level is "".
 pub(super) fn join(table: &str, name: &str) -> String {
-    if table.is_empty() { name.into() } else { format!("{table}.{name}") }
+    if table.is_empty() {
+        name.into()
+    } else {
+        format!("{table}.{name}")
+    }
 }
 
 /// The tables that may be written many times, as `[[name]]`.
 pub(super) fn repeated() -> impl Iterator<Item = &'static str> {
-    Config::KEYS.iter().filter(|key| matches!(key.kind, Kind::Tables(_))).map(|key| key.name)
+    Config::KEYS
+        .iter()
+        .filter(|key| matches!(key.kind, Kind::Tables(_)))
+        .map(|key| key.name)
 }
 
 pub(super) fn repeats(table: &str) -> bool {
@@ -40,7 +47,11 @@ pub(super) fn singular(table: &str) -> &str {
 
 /// How a table's heading is written in a file.
 pub(super) fn heading(table: &str) -> String {
-    if repeats(table) { format!("[[{table}]]") } else { format!("[{table}]") }
+    if repeats(table) {
+        format!("[[{table}]]")
+    } else {
+        format!("[{table}]")
+    }
 }
 
 /// The likely fix for a key that `table` does not have.
@@ -53,7 +64,9 @@ pub(super) fn advise_on_unknown(table: &str, keys: &[Key], name: &str) -> String
     if name == "consul" {
         return "write [zones.consul], below the [[zones]] that it belongs to".into();
     }
-    let homes = KEYS.iter().filter_map(|(key, _)| key.rsplit_once('.').filter(|(_, last)| *last == name));
+    let homes = KEYS
+        .iter()
+        .filter_map(|(key, _)| key.rsplit_once('.').filter(|(_, last)| *last == name));
     let homes: Vec<_> = homes.map(|(home, _)| heading(home)).collect();
     match closest(&name, &members) {
         Some(member) if member == name || homes.is_empty() => format!("did you mean {member}?"),

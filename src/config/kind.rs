@@ -27,12 +27,23 @@ pub struct Key {
 impl Key {
     pub(super) const fn new(field: &'static str, kind: Kind) -> Self {
         // A field that is named after a keyword has the prefix "r#".
-        let name = if let [b'r', b'#', ..] = field.as_bytes() { field.split_at(2).1 } else { field };
-        Self { name, kind, needs_restart: false }
+        let name = if let [b'r', b'#', ..] = field.as_bytes() {
+            field.split_at(2).1
+        } else {
+            field
+        };
+        Self {
+            name,
+            kind,
+            needs_restart: false,
+        }
     }
 
     pub(super) const fn needs_restart(self) -> Self {
-        Self { needs_restart: true, ..self }
+        Self {
+            needs_restart: true,
+            ..self
+        }
     }
 }
 
@@ -75,7 +86,9 @@ impl Kind {
         match self {
             Self::Number(least, most) => Some(format!("{least} to {most}")),
             Self::Time(least, most) => Some(format!("{} to {}", time(least), time(most))),
-            Self::Size(least, most) => Some(format!("{} to {}", format_size(least), format_size(most))),
+            Self::Size(least, most) => {
+                Some(format!("{} to {}", format_size(least), format_size(most)))
+            }
             Self::Choice(choices) => Some(choices.join(", ")),
             _ => None,
         }
@@ -90,14 +103,28 @@ impl Kind {
             Value::String(_, text) => text.trim().to_owned(),
             Value::Bool(_, on) => on.to_string(),
             Value::Num(..) => super::problem::show(value),
-            Value::Array(..) => return Err(format!("this takes one value, not a list; {}", self.advice())),
+            Value::Array(..) => {
+                return Err(format!(
+                    "this takes one value, not a list; {}",
+                    self.advice()
+                ));
+            }
             _ => return Err(self.advice()),
         };
         match self {
-            Self::Switch => Value::from(text).to_bool_lossy().map(Value::from).ok_or_else(|| self.advice()),
-            Self::Number(least, most) => self.within(text.parse().ok(), least, most).map(Value::from),
-            Self::Backend => text.parse::<BackendSpec>().map(|backend| backend.to_string().into()),
-            Self::Name if matches!(value, Value::String(..)) => read_name(&text).map(|name| name.to_string().into()),
+            Self::Switch => Value::from(text)
+                .to_bool_lossy()
+                .map(Value::from)
+                .ok_or_else(|| self.advice()),
+            Self::Number(least, most) => {
+                self.within(text.parse().ok(), least, most).map(Value::from)
+            }
+            Self::Backend => text
+                .parse::<BackendSpec>()
+                .map(|backend| backend.to_string().into()),
+            Self::Name if matches!(value, Value::String(..)) => {
+                read_name(&text).map(|name| name.to_string().into())
+            }
             Self::Path | Self::Program if !matches!(value, Value::String(..)) => Err(self.advice()),
             _ => self.read_text(&text, folder).map(Value::from),
         }
@@ -107,16 +134,23 @@ impl Kind {
         let is_word = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
         let read = match self {
             Self::Time(..) if text.parse::<f64>().is_ok_and(|number| number > 0.0) => {
-                return Err(format!("a duration needs a unit; write \"{text}s\" or \"{text}ms\""));
+                return Err(format!(
+                    "a duration needs a unit; write \"{text}s\" or \"{text}ms\""
+                ));
             }
             Self::Time(least, most) => {
                 let time = self.within(humantime::parse_duration(text).ok(), least, most)?;
                 Some(humantime::format_duration(time).to_string())
             }
-            Self::Size(least, most) => Some(format_size(self.within(text.parse().ok(), least, most)?)),
+            Self::Size(least, most) => {
+                Some(format_size(self.within(text.parse().ok(), least, most)?))
+            }
             Self::Choice(choices) => {
-                let chosen = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text));
-                if let (None, Some(likely)) = (chosen, closest(&text.to_ascii_lowercase(), choices)) {
+                let chosen = choices
+                    .iter()
+                    .find(|choice| choice.eq_ignore_ascii_case(text));
+                if let (None, Some(likely)) = (chosen, closest(&text.to_ascii_lowercase(), choices))
+                {
                     return Err(format!("did you mean {likely:?}?"));
                 }
                 chosen.map(ToString::to_string)
@@ -128,8 +162,11 @@ impl Kind {
             Self::Text => Some(text.into()),
             Self::SocketUrl => read_socket_url(text),
             Self::Url => read_url(text)?,
-            Self::UrlPath => (is_word && text.starts_with('/') && !text.contains(['?', '#'])).then(|| text.into()),
-            Self::Path | Self::Program if text.is_empty() || text.contains(char::is_control) => None,
+            Self::UrlPath => (is_word && text.starts_with('/') && !text.contains(['?', '#']))
+                .then(|| text.into()),
+            Self::Path | Self::Program if text.is_empty() || text.contains(char::is_control) => {
+                None
+            }
             Self::Path | Self::Program if text.starts_with("~/") => {
                 return Err("~ is not expanded; write the whole path".into());
             }
@@ -157,19 +194,34 @@ impl Kind {
             Self::Time(..) => format!("write a duration from {range}, with a unit: ms, s, m or h"),
             Self::Size(..) => format!("write a size from {range}, with a unit: KiB, MiB or GiB"),
             Self::Choice(_) => format!("write one of {range}"),
-            Self::Address => "write one host's IP address, with no port or prefix, such as \"10.0.0.100\"".into(),
-            Self::Listener(port) => {
-                format!("write an IP address and a port up to 65535, such as \"0.0.0.0:{port}\" or \"[::1]:{port}\"")
+            Self::Address => {
+                "write one host's IP address, with no port or prefix, such as \"10.0.0.100\"".into()
             }
-            Self::Network => "write a network such as \"10.0.0.0/8\" or \"fd00::/8\", or one address".into(),
+            Self::Listener(port) => {
+                format!(
+                    "write an IP address and a port up to 65535, such as \"0.0.0.0:{port}\" or \"[::1]:{port}\""
+                )
+            }
+            Self::Network => {
+                "write a network such as \"10.0.0.0/8\" or \"fd00::/8\", or one address".into()
+            }
             Self::Backend => "write an address or a host name, such as \"10.0.0.5:8600\"".into(),
             Self::Name => "write a domain name in quotes, such as \"dc1.consul\"".into(),
-            Self::Word => format!("write a name with no spaces, in at most {LONGEST_WORD} ASCII characters"),
+            Self::Word => {
+                format!("write a name with no spaces, in at most {LONGEST_WORD} ASCII characters")
+            }
             Self::Text => "write text in quotes".into(),
-            Self::SocketUrl => "write a socket such as \"unix:///run/dnstap.sock\" or \"tcp://10.0.0.9:6000\"".into(),
-            Self::Pairs => "write names and values in braces, such as { zone = \"europe-west1-b\" }".into(),
+            Self::SocketUrl => {
+                "write a socket such as \"unix:///run/dnstap.sock\" or \"tcp://10.0.0.9:6000\""
+                    .into()
+            }
+            Self::Pairs => {
+                "write names and values in braces, such as { zone = \"europe-west1-b\" }".into()
+            }
             Self::Table(_) | Self::Tables(_) => "write a table".into(),
-            Self::Url => "write an http, https or unix URL, such as \"http://127.0.0.1:8500\"".into(),
+            Self::Url => {
+                "write an http, https or unix URL, such as \"http://127.0.0.1:8500\"".into()
+            }
             Self::UrlPath => "write a path that starts with a slash, such as \"/dns-query\"".into(),
             Self::Path | Self::Program => "write a path in quotes".into(),
             Self::List(item) => item.advice(),
@@ -179,9 +231,16 @@ impl Kind {
 
 /// The size in the largest unit that divides it, so that it reads back unchanged.
 pub(super) fn format_size(size: ByteSize) -> String {
-    let units = [(bytesize::GIB, "GiB"), (bytesize::MIB, "MiB"), (bytesize::KIB, "KiB")];
+    let units = [
+        (bytesize::GIB, "GiB"),
+        (bytesize::MIB, "MiB"),
+        (bytesize::KIB, "KiB"),
+    ];
     let bytes = size.as_u64();
-    let (unit, name) = units.into_iter().find(|&(unit, _)| bytes > 0 && bytes.is_multiple_of(unit)).unwrap_or((1, "B"));
+    let (unit, name) = units
+        .into_iter()
+        .find(|&(unit, _)| bytes > 0 && bytes.is_multiple_of(unit))
+        .unwrap_or((1, "B"));
     format!("{}{name}", bytes / unit)
 }
 
@@ -190,7 +249,11 @@ fn read_name(text: &str) -> Result<DomainName, String> {
         return Err(advise_on_reverse_name(network));
     }
     // The problem's line shows the value already.
-    let why = |error: String| error.trim_start_matches(&format!("{text:?} is ")).to_owned();
+    let why = |error: String| {
+        error
+            .trim_start_matches(&format!("{text:?} is "))
+            .to_owned()
+    };
     text.parse().map_err(|error| match url::Host::parse(text) {
         Ok(ascii) if !text.is_ascii() => format!("{}; in ASCII it is \"{ascii}\"", why(error)),
         _ => why(error),
@@ -210,12 +273,22 @@ fn advise_on_reverse_name(network: IpNet) -> String {
     let labels = network.prefix_len().div_ceil(label_bits);
     let reverse = |address: IpAddr| {
         const SUFFIX_LABELS: usize = 2;
-        let name = hickory_proto::rr::Name::from(address).trim_to(usize::from(labels) + SUFFIX_LABELS).to_ascii();
+        let name = hickory_proto::rr::Name::from(address)
+            .trim_to(usize::from(labels) + SUFFIX_LABELS)
+            .to_ascii();
         name.trim_end_matches('.').to_owned()
     };
     let (first, last) = (reverse(network.network()), reverse(network.broadcast()));
-    let what = if network.prefix_len() == network.max_prefix_len() { "an address" } else { "a network" };
-    let names = if first == last { format!("{first:?}") } else { format!("one for each of {first:?} to {last:?}") };
+    let what = if network.prefix_len() == network.max_prefix_len() {
+        "an address"
+    } else {
+        "a network"
+    };
+    let names = if first == last {
+        format!("{first:?}")
+    } else {
+        format!("one for each of {first:?} to {last:?}")
+    };
     format!("this is {what}, not a domain name; for its reverse lookups write {names}")
 }
 
@@ -224,14 +297,21 @@ fn is_one_host(ip: &IpAddr) -> bool {
 }
 
 fn read_listener(text: &str, default_port: u16) -> Option<SocketAddr> {
-    let mut address = text.parse().ok().or_else(|| Some(SocketAddr::new(parse_ip(text)?, default_port)))?;
+    let mut address = text
+        .parse()
+        .ok()
+        .or_else(|| Some(SocketAddr::new(parse_ip(text)?, default_port)))?;
     address.set_ip(address.ip().to_canonical());
     (!address.ip().is_multicast()).then_some(address)
 }
 
 fn read_network(text: &str) -> Option<IpNet> {
     const MAPPED_PREFIX: u8 = 96;
-    let network = text.parse::<IpNet>().ok().or_else(|| parse_ip(text).map(IpNet::from))?.trunc();
+    let network = text
+        .parse::<IpNet>()
+        .ok()
+        .or_else(|| parse_ip(text).map(IpNet::from))?
+        .trunc();
     // Clients are compared in their IPv4 form, which a mapped network would never match.
     match network.addr().to_canonical() {
         ip if ip == network.addr() => Some(network),
@@ -240,22 +320,42 @@ fn read_network(text: &str) -> Option<IpNet> {
 }
 
 fn read_socket_url(text: &str) -> Option<String> {
-    let implied_scheme = if text.starts_with('/') { "unix://" } else { "tcp://" };
-    let url = url::Url::parse(&format!("{}{text}", if text.contains(":/") { "" } else { implied_scheme })).ok()?;
+    let implied_scheme = if text.starts_with('/') {
+        "unix://"
+    } else {
+        "tcp://"
+    };
+    let url = url::Url::parse(&format!(
+        "{}{text}",
+        if text.contains(":/") {
+            ""
+        } else {
+            implied_scheme
+        }
+    ))
+    .ok()?;
     let has_path = !matches!(url.path(), "" | "/");
     let is_complete = match url.scheme() {
         "unix" => !url.has_host() && has_path,
         "tcp" => url.port().is_some_and(|port| port != 0) && !has_path,
         _ => false,
     };
-    let has_extras = !url.username().is_empty() || url.password().is_some() || url.query().is_some();
+    let has_extras =
+        !url.username().is_empty() || url.password().is_some() || url.query().is_some();
     (is_complete && !has_extras).then(|| url.into())
 }
 
 fn read_url(text: &str) -> Result<Option<String>, String> {
     // Consul's own tools take a bare host and port.
-    let text = if text.contains("://") { text.into() } else { format!("http://{text}") };
-    let Some(url) = url::Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "unix")) else {
+    let text = if text.contains("://") {
+        text.into()
+    } else {
+        format!("http://{text}")
+    };
+    let Some(url) = url::Url::parse(&text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https" | "unix"))
+    else {
         return Ok(None);
     };
     if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {

@@ -36,8 +36,14 @@ impl Source {
     /// The file that [`Source::load`] reads, if any.
     pub fn path(&self) -> Option<PathBuf> {
         // A default file that cannot be reached is an error to report, not a reason to use the defaults.
-        let is_absent = |path: &&Path| path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
-        self.file.as_deref().or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|path| !is_absent(path))).map(Into::into)
+        let is_absent = |path: &&Path| {
+            path.symlink_metadata()
+                .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        };
+        self.file
+            .as_deref()
+            .or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|path| !is_absent(path)))
+            .map(Into::into)
     }
 
     /// The drop-in files that [`Source::load`] reads after that, in order.
@@ -61,7 +67,9 @@ impl Source {
         self.apply_flags(&mut config, &mut merged)?;
         let problems = validate::conflicts(&config);
         if !problems.is_empty() {
-            return Err(refuse(problems.iter().map(|problem| merged.describe(problem))));
+            return Err(refuse(
+                problems.iter().map(|problem| merged.describe(problem)),
+            ));
         }
         config.source_warnings = warnings::of_sources(&config, &merged, &drop_ins);
         Ok(config)
@@ -69,10 +77,22 @@ impl Source {
 
     /// Reads `[admin]` alone, past any fault, so that a running gateway is found even after a file was broken.
     pub fn load_admin(&self) -> anyhow::Result<AdminConfig> {
-        let mut files = Vec::from_iter(self.path().map(|path| File::open_for("admin", &path)).transpose()?);
+        let mut files = Vec::from_iter(
+            self.path()
+                .map(|path| File::open_for("admin", &path))
+                .transpose()?,
+        );
         let drop_ins = self.drop_in_paths().unwrap_or_default();
-        files.extend(drop_ins.iter().filter_map(|path| File::open_for("admin", path).ok()));
-        Ok(Merged::read(files)?.table("admin").map(Value::deserialize).transpose()?.unwrap_or_default())
+        files.extend(
+            drop_ins
+                .iter()
+                .filter_map(|path| File::open_for("admin", path).ok()),
+        );
+        Ok(Merged::read(files)?
+            .table("admin")
+            .map(Value::deserialize)
+            .transpose()?
+            .unwrap_or_default())
     }
 
     fn apply_flags(&self, config: &mut Config, merged: &mut Merged) -> anyhow::Result<()> {
@@ -82,8 +102,9 @@ impl Source {
         }
         if !self.backends.is_empty() {
             let count = config.zones.len();
-            let candidates: Vec<_> =
-                (0..count).filter(|&at| count == 1 || config.zones[at].kind == ZoneKind::Consul).collect();
+            let candidates: Vec<_> = (0..count)
+                .filter(|&at| count == 1 || config.zones[at].kind == ZoneKind::Consul)
+                .collect();
             let [index] = candidates[..] else {
                 bail!(
                     "--backend does not say which of the {count} zones it is for; \
@@ -92,7 +113,10 @@ impl Source {
                 );
             };
             config.zones[index].backends.clone_from(&self.backends);
-            merged.note_override(KeyPath::dotted(&format!("zones.{index}.backends")), "--backend".into());
+            merged.note_override(
+                KeyPath::dotted(&format!("zones.{index}.backends")),
+                "--backend".into(),
+            );
         }
         Ok(())
     }

@@ -46,22 +46,37 @@ impl Merged {
     }
 
     fn count(&self, table: &str) -> Option<usize> {
-        self.settings.get(table).and_then(Value::as_dict).map(Dict::len)
+        self.settings
+            .get(table)
+            .and_then(Value::as_dict)
+            .map(Dict::len)
     }
 
     /// So that the next file's zones and records are added, where a variable's would change those that are there.
     fn number_after_earlier_files(&mut self, table: &str, layer: &mut Layer) {
-        let Some(Value::Dict(_, items)) = layer.settings.get_mut(table) else { return };
+        let Some(Value::Dict(_, items)) = layer.settings.get_mut(table) else {
+            return;
+        };
         let (first, table) = (self.count(table).unwrap_or(0), KeyPath::dotted(table));
         for (own_index, item) in std::mem::take(items) {
-            let index = own_index.parse().map_or(own_index.clone(), |own| first.saturating_add(own).to_string());
-            self.homes.insert(table.child(&index), (self.files.len(), table.child(own_index)));
+            let index = own_index.parse().map_or(own_index.clone(), |own| {
+                first.saturating_add(own).to_string()
+            });
+            self.homes.insert(
+                table.child(&index),
+                (self.files.len(), table.child(own_index)),
+            );
             items.insert(index, item);
         }
     }
 
     fn add(&mut self, layer: Layer, place: impl Fn(&Problem) -> String) {
-        self.problems.extend(layer.problems.iter().map(|problem| problem.describe(&place(problem))));
+        self.problems.extend(
+            layer
+                .problems
+                .iter()
+                .map(|problem| problem.describe(&place(problem))),
+        );
         merge(&mut self.settings, layer.settings);
     }
 
@@ -75,12 +90,16 @@ impl Merged {
 
     /// Whether a zone's key was written, rather than left to its default.
     pub fn zone_has(&self, index: usize, key: &str) -> bool {
-        self.table("zones").and_then(|zones| zones.find_ref(&format!("{index}.{key}"))).is_some()
+        self.table("zones")
+            .and_then(|zones| zones.find_ref(&format!("{index}.{key}")))
+            .is_some()
     }
 
     /// Whether it is drop-ins that replace the default zone.
     pub fn has_zones_only_in_drop_ins(&self) -> bool {
-        self.homes.get(&KeyPath::dotted("zones.0")).is_some_and(|&(file, _)| self.files[file].is_drop_in)
+        self.homes
+            .get(&KeyPath::dotted("zones.0"))
+            .is_some_and(|&(file, _)| self.files[file].is_drop_in)
     }
 
     pub fn extract(&self) -> anyhow::Result<Config> {
@@ -89,11 +108,21 @@ impl Merged {
         }
         let mut settings = self.settings.clone();
         for table in keys::repeated() {
-            let Some(mut items) = settings.remove(table).and_then(Value::into_dict) else { continue };
-            let in_order: Vec<_> = (0_usize..).map_while(|index| items.remove(&index.to_string())).collect();
+            let Some(mut items) = settings.remove(table).and_then(Value::into_dict) else {
+                continue;
+            };
+            let in_order: Vec<_> = (0_usize..)
+                .map_while(|index| items.remove(&index.to_string()))
+                .collect();
             if let Some(stray) = items.into_keys().next() {
-                let ((place, _), item) = (self.locate(&KeyPath::dotted(table).child(&stray)), keys::singular(table));
-                bail!("{place}: {item} {stray} is set but {item} {} is not; {table} count from 0", in_order.len());
+                let ((place, _), item) = (
+                    self.locate(&KeyPath::dotted(table).child(&stray)),
+                    keys::singular(table),
+                );
+                bail!(
+                    "{place}: {item} {stray} is set but {item} {} is not; {table} count from 0",
+                    in_order.len()
+                );
             }
             settings.insert(table.into(), in_order.into());
         }
@@ -103,14 +132,25 @@ impl Merged {
     /// A problem of the merged configuration, in the terms of the source that it comes from.
     pub fn describe(&self, problem: &Problem) -> String {
         let (place, path) = self.locate(&problem.path);
-        let other = problem.other.as_ref().map(|other| format!(" (the other: {})", self.locate(other).0));
+        let other = problem
+            .other
+            .as_ref()
+            .map(|other| format!(" (the other: {})", self.locate(other).0));
         let advice = format!("{}{}", problem.advice, other.unwrap_or_default());
-        Problem { path, value: problem.value.clone(), advice, other: None }.describe(&place)
+        Problem {
+            path,
+            value: problem.value.clone(),
+            advice,
+            other: None,
+        }
+        .describe(&place)
     }
 
     /// The place that set `path`, and the path that it has there.
     fn locate(&self, path: &KeyPath) -> (String, KeyPath) {
-        let overlaps = |(replaced, _): &&(KeyPath, _)| path.starts_with(replaced) || replaced.starts_with(path);
+        let overlaps = |(replaced, _): &&(KeyPath, _)| {
+            path.starts_with(replaced) || replaced.starts_with(path)
+        };
         if let Some((_, name)) = self.overrides.iter().rev().find(overlaps) {
             return (name.clone(), path.clone());
         }
@@ -122,8 +162,13 @@ impl Merged {
             return (self.files[*file].place_of(&own_path), own_path);
         }
         let last_with = |path: &KeyPath| self.files.iter().rfind(|file| file.has(path));
-        let file = last_with(&head).or_else(|| last_with(&KeyPath::dotted(&head.0[0]))).or(self.files.first());
-        (file.map_or("by default".into(), |file| file.place_of(path)), path.clone())
+        let file = last_with(&head)
+            .or_else(|| last_with(&KeyPath::dotted(&head.0[0])))
+            .or(self.files.first());
+        (
+            file.map_or("by default".into(), |file| file.place_of(path)),
+            path.clone(),
+        )
     }
 }
 

@@ -11,13 +11,20 @@ use crate::policy::{DomainName, FixedType, RecordError, RecordSet};
 impl Config {
     /// One for each `[[records]]` table. A loaded configuration has none that is invalid.
     pub fn record_sets(&self) -> impl Iterator<Item = RecordSet> {
-        self.records.iter().filter_map(|record| record.parse()?.ok())
+        self.records
+            .iter()
+            .filter_map(|record| record.parse()?.ok())
     }
 }
 
 impl RecordConfig {
     fn parse(&self) -> Option<Result<RecordSet, RecordError>> {
-        Some(RecordSet::parse(self.name.clone()?, self.r#type, &self.values, self.ttl))
+        Some(RecordSet::parse(
+            self.name.clone()?,
+            self.r#type,
+            &self.values,
+            self.ttl,
+        ))
     }
 }
 
@@ -40,7 +47,11 @@ fn check_suffixes(config: &Config, problems: &mut Vec<Problem>) {
         let at = key("zones", index, "name");
         if let Some(other) = taken.insert(&zone.name, at.clone()) {
             let advice = "an earlier zone has this name; rename this one, or list all the backends in one zone";
-            problems.push(Problem::new(at, advice).with_text(&zone.name).against(other));
+            problems.push(
+                Problem::new(at, advice)
+                    .with_text(&zone.name)
+                    .against(other),
+            );
         }
     }
     for (index, zone) in config.zones.iter().enumerate() {
@@ -48,28 +59,47 @@ fn check_suffixes(config: &Config, problems: &mut Vec<Problem>) {
             let at = key("zones", index, "aliases").child(position);
             let refuse = |advice| Problem::new(at.clone(), advice).with_text(alias);
             if alias.is_root() || zone.name.is_root() {
-                problems.push(refuse("an alias stands for a suffix, and \".\" is none; remove it"));
+                problems.push(refuse(
+                    "an alias stands for a suffix, and \".\" is none; remove it",
+                ));
             } else if let Some(other) = taken.insert(alias, at.clone()) {
-                problems.push(refuse("a zone or an alias has this name already; remove one").against(other));
+                problems.push(
+                    refuse("a zone or an alias has this name already; remove one").against(other),
+                );
             }
         }
     }
 }
 
 fn check_fallbacks(config: &Config, problems: &mut Vec<Problem>) {
-    let indexes: HashMap<_, _> = config.zones.iter().enumerate().map(|(index, zone)| (&zone.name, index)).collect();
+    let indexes: HashMap<_, _> = config
+        .zones
+        .iter()
+        .enumerate()
+        .map(|(index, zone)| (&zone.name, index))
+        .collect();
     let mut links = Vec::new();
     for (index, zone) in config.zones.iter().enumerate() {
-        let Some(fallback) = &zone.fallback else { continue };
+        let Some(fallback) = &zone.fallback else {
+            continue;
+        };
         links.push((zone.name.clone(), fallback.clone()));
         if !indexes.contains_key(fallback) {
-            let advice = "no zone has this name; write the name of another [[zones]] table, or add one";
-            problems.push(Problem::new(key("zones", index, "fallback"), advice).with_text(fallback));
+            let advice =
+                "no zone has this name; write the name of another [[zones]] table, or add one";
+            problems
+                .push(Problem::new(key("zones", index, "fallback"), advice).with_text(fallback));
         }
     }
     for cycle in cycles(&links) {
-        let advice = format!("the fallbacks form a cycle, {}; remove one", show_cycle(&cycle));
-        problems.push(Problem::new(key("zones", indexes[cycle[0]], "fallback"), advice));
+        let advice = format!(
+            "the fallbacks form a cycle, {}; remove one",
+            show_cycle(&cycle)
+        );
+        problems.push(Problem::new(
+            key("zones", indexes[cycle[0]], "fallback"),
+            advice,
+        ));
     }
 }
 
@@ -80,7 +110,12 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
         let at = |name| key("records", index, name);
         let set = match record.parse() {
             Some(Ok(set)) => set,
-            Some(Err(RecordError::BadValue { index, value, rtype, advice })) => {
+            Some(Err(RecordError::BadValue {
+                index,
+                value,
+                rtype,
+                advice,
+            })) => {
                 let advice = format!("not valid for the type {rtype}; {advice}");
                 problems.push(Problem::new(at("values").child(index), advice).with_text(value));
                 continue;
@@ -90,27 +125,52 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
                 continue;
             }
             None => {
-                problems.push(Problem::new(at("name"), "a record needs a name, such as \"db.service.consul\""));
+                problems.push(Problem::new(
+                    at("name"),
+                    "a record needs a name, such as \"db.service.consul\"",
+                ));
                 continue;
             }
         };
         links.extend(set.target().map(|target| (set.name().clone(), target)));
         let refuse = |advice| Problem::new(at("name"), advice).with_text(set.name());
-        let (first, sets) = by_name.entry(set.name().clone()).or_insert((index, Vec::new()));
+        let (first, sets) = by_name
+            .entry(set.name().clone())
+            .or_insert((index, Vec::new()));
         let other = key("records", *first, "name");
         let is_cname = |set: &RecordSet| set.rtype() == FixedType::Cname;
-        if let Some(same_type) = sets.iter_mut().find(|earlier| earlier.rtype() == set.rtype()) {
-            problems.extend(same_type.extend(&set).err().map(|error| refuse(error.to_string()).against(other)));
-        } else if sets.first().is_some_and(|earlier| is_cname(earlier) || is_cname(&set)) {
+        if let Some(same_type) = sets
+            .iter_mut()
+            .find(|earlier| earlier.rtype() == set.rtype())
+        {
+            problems.extend(
+                same_type
+                    .extend(&set)
+                    .err()
+                    .map(|error| refuse(error.to_string()).against(other)),
+            );
+        } else if sets
+            .first()
+            .is_some_and(|earlier| is_cname(earlier) || is_cname(&set))
+        {
             // RFC 1034 section 3.6.2.
-            problems.push(refuse("a name with a CNAME can have no other record; remove one".into()).against(other));
+            problems.push(
+                refuse("a name with a CNAME can have no other record; remove one".into())
+                    .against(other),
+            );
         } else {
             sets.push(set);
         }
     }
     for cycle in cycles(&links) {
-        let advice = format!("the CNAMEs form a cycle, {}; point one elsewhere", show_cycle(&cycle));
-        problems.push(Problem::new(key("records", by_name[cycle[0]].0, "values"), advice));
+        let advice = format!(
+            "the CNAMEs form a cycle, {}; point one elsewhere",
+            show_cycle(&cycle)
+        );
+        problems.push(Problem::new(
+            key("records", by_name[cycle[0]].0, "values"),
+            advice,
+        ));
     }
 }
 
@@ -133,5 +193,8 @@ fn show_cycle(cycle: &[&DomainName]) -> String {
     /// Enough to recognise it on one line.
     const SHOWN: usize = 8;
     let names = cycle.iter().cycle().take(SHOWN.min(cycle.len() + 1));
-    names.map(|name| format!("\"{name}\"")).collect::<Vec<_>>().join(" -> ")
+    names
+        .map(|name| format!("\"{name}\""))
+        .collect::<Vec<_>>()
+        .join(" -> ")
 }

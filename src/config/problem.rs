@@ -49,11 +49,19 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn new(path: KeyPath, advice: impl Into<String>) -> Self {
-        Self { path, value: None, advice: advice.into(), other: None }
+        Self {
+            path,
+            value: None,
+            advice: advice.into(),
+            other: None,
+        }
     }
 
     pub fn against(self, other: KeyPath) -> Self {
-        Self { other: Some(other), ..self }
+        Self {
+            other: Some(other),
+            ..self
+        }
     }
 
     pub fn with_text(self, value: impl ToString) -> Self {
@@ -86,7 +94,10 @@ pub(super) fn show(value: &Value) -> String {
         Value::Bool(_, on) => on.to_string(),
         Value::Num(_, Num::F64(number)) => number.to_string(),
         Value::Num(..) => serde_json::to_string(value).unwrap_or_default(),
-        Value::Array(_, items) => format!("[{}]", items.iter().map(show).collect::<Vec<_>>().join(", ")),
+        Value::Array(_, items) => format!(
+            "[{}]",
+            items.iter().map(show).collect::<Vec<_>>().join(", ")
+        ),
         Value::Dict(..) | Value::Empty(..) => "{...}".into(),
     }
 }
@@ -94,13 +105,20 @@ pub(super) fn show(value: &Value) -> String {
 /// Whether text looks like a credential or its key, and so must not be repeated.
 pub(super) fn may_hold_secret(text: &str) -> bool {
     let text = text.to_ascii_lowercase();
-    let has_userinfo = text.split_once('@').is_some_and(|(before, _)| before.contains(':'));
-    has_userinfo || ["token", "secret", "password"].iter().any(|word| text.contains(word))
+    let has_userinfo = text
+        .split_once('@')
+        .is_some_and(|(before, _)| before.contains(':'));
+    has_userinfo
+        || ["token", "secret", "password"]
+            .iter()
+            .any(|word| text.contains(word))
 }
 
 pub(super) fn clip(text: &str) -> String {
     const LONGEST: usize = 100;
-    text.char_indices().nth(LONGEST).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+    text.char_indices()
+        .nth(LONGEST)
+        .map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// Spells out control characters, and invisible ones such as a pasted no-break space.

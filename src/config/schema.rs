@@ -21,14 +21,22 @@ use super::{
 };
 use crate::policy::{DomainName, FixedType, Oversize, Strategy, ZoneKind};
 
-const PRIVATE_RANGES: &[&str] =
-    &["127.0.0.0/8", "::1/128", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
+const PRIVATE_RANGES: &[&str] = &[
+    "127.0.0.0/8",
+    "::1/128",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "fc00::/7",
+];
 /// A host that gives its containers such an address for DNS also asks from it.
 const LINK_LOCAL_RANGES: &[&str] = &["169.254.0.0/16", "fe80::/10"];
 /// Where Cloud DNS forwards from.
 const CLOUD_DNS_RANGES: &[&str] = &["35.199.192.0/19"];
 /// Where Google's load balancer and autohealing checks come from.
-pub const HEALTH_CHECK_RANGES: &[&str] = &["35.191.0.0/16", "130.211.0.0/22", "2600:2d00:1:b029::/64"];
+pub const HEALTH_CHECK_RANGES: &[&str] =
+    &["35.191.0.0/16", "130.211.0.0/22", "2600:2d00:1:b029::/64"];
 
 const NETWORKS: Kind = List(&Network);
 const COUNT: Kind = Number(1, 1_000_000);
@@ -308,7 +316,11 @@ const fn hours(count: u64) -> Duration {
 }
 
 fn networks(groups: &[&[&str]]) -> Vec<IpNet> {
-    groups.concat().iter().map(|text| text.parse().expect("a valid network")).collect()
+    groups
+        .concat()
+        .iter()
+        .map(|text| text.parse().expect("a valid network"))
+        .collect()
 }
 
 fn exact_size<S: Serializer>(size: &ByteSize, serializer: S) -> Result<S::Ok, S::Error> {

@@ -38,9 +38,20 @@ impl ZoneConfig {
 
 pub(super) fn conflicts(config: &Config) -> Vec<Problem> {
     let local = LazyCell::new(LocalAddresses::read);
-    let is_local = |ip: IpAddr| ip.is_loopback() || local.as_ref().is_ok_and(|local| local.contains(ip));
-    let zones = config.zones.iter().flat_map(ZoneConfig::suffixes).map(|name| (name.wire(), name)).collect();
-    let mut rules = Rules { config, zones, is_local: &is_local, problems: Vec::new() };
+    let is_local =
+        |ip: IpAddr| ip.is_loopback() || local.as_ref().is_ok_and(|local| local.contains(ip));
+    let zones = config
+        .zones
+        .iter()
+        .flat_map(ZoneConfig::suffixes)
+        .map(|name| (name.wire(), name))
+        .collect();
+    let mut rules = Rules {
+        config,
+        zones,
+        is_local: &is_local,
+        problems: Vec::new(),
+    };
     rules.server();
     rules.listeners();
     rules.zones();
@@ -60,42 +71,77 @@ struct Rules<'a> {
 
 impl Rules<'_> {
     fn server(&mut self) {
-        let Config { server, admin, cache, .. } = self.config;
+        let Config {
+            server,
+            admin,
+            cache,
+            ..
+        } = self.config;
         if server.listen.is_empty() {
-            self.refuse("server.listen", "the list is empty; name an address such as \"0.0.0.0:53\"");
+            self.refuse(
+                "server.listen",
+                "the list is empty; name an address such as \"0.0.0.0:53\"",
+            );
         }
         if server.allow.is_empty() {
-            self.refuse("server.allow", "an empty list refuses every client; name networks such as \"10.0.0.0/8\"");
+            self.refuse(
+                "server.allow",
+                "an empty list refuses every client; name networks such as \"10.0.0.0/8\"",
+            );
         }
         if admin.socket.as_os_str().len() > LONGEST_SOCKET_PATH {
-            let advice = format!("a socket's path holds at most {LONGEST_SOCKET_PATH} bytes; choose a shorter one");
+            let advice = format!(
+                "a socket's path holds at most {LONGEST_SOCKET_PATH} bytes; choose a shorter one"
+            );
             self.refuse_value("admin.socket", admin.socket.display(), advice);
         }
         if cache.enabled && cache.size < SMALLEST_CACHE {
-            let advice =
-                format!("too small; write at least \"{}\", or set enabled = false", format_size(SMALLEST_CACHE));
+            let advice = format!(
+                "too small; write at least \"{}\", or set enabled = false",
+                format_size(SMALLEST_CACHE)
+            );
             self.refuse_value("cache.size", format_size(cache.size), advice);
         }
     }
 
     /// Every listener takes a TCP port, so no two may overlap.
     fn listeners(&mut self) {
-        let Config { server, admin, encrypted, .. } = self.config;
+        let Config {
+            server,
+            admin,
+            encrypted,
+            ..
+        } = self.config;
         let lists = [
             ("server.listen", &server.listen),
             ("encrypted.tls_listen", &encrypted.tls_listen),
             ("encrypted.https_listen", &encrypted.https_listen),
         ];
         let listed = lists.into_iter().flat_map(|(key, list)| {
-            list.iter().enumerate().map(move |(index, &address)| (format!("{key}.{index}"), address))
+            list.iter()
+                .enumerate()
+                .map(move |(index, &address)| (format!("{key}.{index}"), address))
         });
         let mut by_port = HashMap::<_, HashMap<IpAddr, (String, SocketAddr)>>::new();
-        for (key, address) in listed.chain([("admin.listen".into(), admin.listen)]).filter(|(_, at)| at.port() != 0) {
-            let (ip, taken) = (address.ip(), by_port.entry((address.is_ipv4(), address.port())).or_default());
-            let first = taken.values().next().filter(|(_, other)| ip.is_unspecified() || other.ip().is_unspecified());
+        for (key, address) in listed
+            .chain([("admin.listen".into(), admin.listen)])
+            .filter(|(_, at)| at.port() != 0)
+        {
+            let (ip, taken) = (
+                address.ip(),
+                by_port
+                    .entry((address.is_ipv4(), address.port()))
+                    .or_default(),
+            );
+            let first = taken
+                .values()
+                .next()
+                .filter(|(_, other)| ip.is_unspecified() || other.ip().is_unspecified());
             if let Some((other_key, other)) = first.or_else(|| taken.get(&ip)) {
-                let advice =
-                    format!("{} already takes {other}; remove one, or change its port", KeyPath::dotted(other_key));
+                let advice = format!(
+                    "{} already takes {other}; remove one, or change its port",
+                    KeyPath::dotted(other_key)
+                );
                 self.refuse_value(&key, address, advice);
             } else {
                 taken.insert(ip, (key, address));
@@ -105,7 +151,10 @@ impl Rules<'_> {
 
     fn zones(&mut self) {
         if self.config.zones.is_empty() {
-            self.refuse("zones", "with no zones every query is refused; add a [[zones]] table");
+            self.refuse(
+                "zones",
+                "with no zones every query is refused; add a [[zones]] table",
+            );
         }
         for (index, zone) in self.config.zones.iter().enumerate() {
             let key = format!("zones.{index}");
@@ -114,8 +163,14 @@ impl Rules<'_> {
                 self.refuse(&format!("{key}.allow"), advice);
             }
             let discovers = zone.consul.as_ref().is_some_and(|consul| consul.discover);
-            if !discovers && !zone.backends.is_empty() && zone.backends.iter().all(|backend| zone.excludes(backend)) {
-                self.refuse(&format!("{key}.exclude"), "this leaves the zone no backend; narrow it, or add a backend");
+            if !discovers
+                && !zone.backends.is_empty()
+                && zone.backends.iter().all(|backend| zone.excludes(backend))
+            {
+                self.refuse(
+                    &format!("{key}.exclude"),
+                    "this leaves the zone no backend; narrow it, or add a backend",
+                );
             }
             self.backends(&format!("{key}.backends"), zone);
             if let Some(consul) = &zone.consul {
@@ -126,14 +181,19 @@ impl Rules<'_> {
 
     fn backends(&mut self, key: &str, zone: &ZoneConfig) {
         if zone.backends.is_empty() {
-            self.refuse(key, "a zone needs at least one backend, such as \"10.0.0.5:8600\"");
+            self.refuse(
+                key,
+                "a zone needs at least one backend, such as \"10.0.0.5:8600\"",
+            );
         }
         for (index, backend) in zone.backends.iter().enumerate() {
             let (BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) = backend;
             let port = port.unwrap_or(zone.kind.default_port());
             let advice = match backend {
                 // A host on one link may have the address that this host has on another.
-                BackendSpec::Address { interface: Some(_), .. } => None,
+                BackendSpec::Address {
+                    interface: Some(_), ..
+                } => None,
                 BackendSpec::Address { ip, .. } => self.loops_back(SocketAddr::new(*ip, port)),
                 BackendSpec::Host { name, .. } if name.as_str() == "localhost" => {
                     self.loops_back((Ipv4Addr::LOCALHOST, port).into())
@@ -157,7 +217,9 @@ impl Rules<'_> {
     fn resolves_through_us(&self, host: &DomainName) -> Option<String> {
         let mut below_root = crate::wire::suffixes(host.wire()).filter(|suffix| suffix.len() > 1);
         let zone = below_root.find_map(|suffix| self.zones.get(suffix))?;
-        Some(format!("{host} lies in the zone \"{zone}\", so only this gateway could resolve it; use an IP address"))
+        Some(format!(
+            "{host} lies in the zone \"{zone}\", so only this gateway could resolve it; use an IP address"
+        ))
     }
 
     fn consul(&mut self, key: &str, kind: ZoneKind, consul: &ConsulConfig) {
@@ -165,7 +227,9 @@ impl Rules<'_> {
             self.refuse(key, "a zone of kind \"dns\" has no Consul API; remove this table, or set kind = \"consul\"");
         }
         if let Some(url) = &consul.http
-            && let Some(advice) = url.domain().and_then(|host| self.resolves_through_us(&host.parse().ok()?))
+            && let Some(advice) = url
+                .domain()
+                .and_then(|host| self.resolves_through_us(&host.parse().ok()?))
         {
             self.refuse_value(&format!("{key}.http"), url, advice);
         }
@@ -173,16 +237,29 @@ impl Rules<'_> {
 
     fn nftables(&mut self) {
         let nftables = &self.config.nftables;
-        if nftables.redirect && self.config.server.listen.iter().all(|listener| listener.port() == DNS_PORT) {
-            let advice =
-                "server.listen is on port 53 already; listen on another, such as \"0.0.0.0:5353\", or remove this key";
+        if nftables.redirect
+            && self
+                .config
+                .server
+                .listen
+                .iter()
+                .all(|listener| listener.port() == DNS_PORT)
+        {
+            let advice = "server.listen is on port 53 already; listen on another, such as \"0.0.0.0:5353\", or remove this key";
             self.refuse("nftables.redirect", advice);
         }
-        let Some(source) = nftables.rewrite_source else { return };
+        let Some(source) = nftables.rewrite_source else {
+            return;
+        };
         let family = if source.is_ipv4() { "IPv4" } else { "IPv6" };
         let clients = &nftables.rewrite_clients;
-        if !clients.iter().any(|network| network.addr().is_ipv4() == source.is_ipv4()) {
-            let advice = format!("nftables.rewrite_clients has no {family} network for this {family} address; add one");
+        if !clients
+            .iter()
+            .any(|network| network.addr().is_ipv4() == source.is_ipv4())
+        {
+            let advice = format!(
+                "nftables.rewrite_clients has no {family} network for this {family} address; add one"
+            );
             self.refuse_value("nftables.rewrite_source", source, advice);
         }
     }
@@ -197,16 +274,19 @@ impl Rules<'_> {
             ("key_file", "private key", &encrypted.key_file),
         ];
         for (key, content, _) in files.into_iter().filter(|(_, _, file)| file.is_none()) {
-            let advice = format!("encrypted listeners need a {content}; set this key to its PEM file");
+            let advice =
+                format!("encrypted listeners need a {content}; set this key to its PEM file");
             self.refuse(&format!("encrypted.{key}"), advice);
         }
     }
 
     fn refuse(&mut self, key: &str, advice: impl Into<String>) {
-        self.problems.push(Problem::new(KeyPath::dotted(key), advice));
+        self.problems
+            .push(Problem::new(KeyPath::dotted(key), advice));
     }
 
     fn refuse_value(&mut self, key: &str, value: impl ToString, advice: impl Into<String>) {
-        self.problems.push(Problem::new(KeyPath::dotted(key), advice).with_text(value));
+        self.problems
+            .push(Problem::new(KeyPath::dotted(key), advice).with_text(value));
     }
 }

@@ -15,40 +15,75 @@ const CONSUL_HTTP_PORTS: [u16; 2] = [8500, 8501];
 impl Config {
     /// Each doubtful setting, with its effect and the likely fix.
     pub fn warnings(&self) -> Vec<String> {
-        let Self { server, nftables, .. } = self;
+        let Self {
+            server, nftables, ..
+        } = self;
         let mut warnings = self.source_warnings.clone();
-        if let Some(everyone) = server.allow.iter().find(|network| network.prefix_len() == 0) {
-            warnings.push(format!("server.allow has {everyone}, which admits every client; list your own networks"));
+        if let Some(everyone) = server
+            .allow
+            .iter()
+            .find(|network| network.prefix_len() == 0)
+        {
+            warnings.push(format!(
+                "server.allow has {everyone}, which admits every client; list your own networks"
+            ));
         }
         let rules = [
             ("rewrite_source", nftables.rewrite_source.is_some()),
             ("drop_unlisted", nftables.drop_unlisted),
             ("redirect", nftables.redirect),
         ];
-        for (key, _) in rules.into_iter().filter(|&(_, is_set)| is_set && !nftables.enabled) {
-            warnings.push(format!("nftables.{key} makes no rule while nftables.enabled is false; set it to true"));
+        for (key, _) in rules
+            .into_iter()
+            .filter(|&(_, is_set)| is_set && !nftables.enabled)
+        {
+            warnings.push(format!(
+                "nftables.{key} makes no rule while nftables.enabled is false; set it to true"
+            ));
         }
         let allow = AccessList::new(&server.allow);
-        let rewritten = nftables.rewrite_clients.iter().filter(|_| nftables.rewrite_source.is_some());
+        let rewritten = nftables
+            .rewrite_clients
+            .iter()
+            .filter(|_| nftables.rewrite_source.is_some());
         for clients in rewritten.filter(|network| !allow.contains(network.addr())) {
-            warnings.push(format!("server.allow refuses {clients}, which is in nftables.rewrite_clients; add it"));
+            warnings.push(format!(
+                "server.allow refuses {clients}, which is in nftables.rewrite_clients; add it"
+            ));
         }
         for zone in &self.zones {
-            for backend in zone.backends.iter().filter(|_| zone.kind == ZoneKind::Consul) {
+            for backend in zone
+                .backends
+                .iter()
+                .filter(|_| zone.kind == ZoneKind::Consul)
+            {
                 let (BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) = backend;
                 if port.is_some_and(|port| CONSUL_HTTP_PORTS.contains(&port)) {
-                    warnings.push(format!("backend {backend} is on Consul's usual HTTP port; its DNS port is 8600"));
+                    warnings.push(format!(
+                        "backend {backend} is on Consul's usual HTTP port; its DNS port is 8600"
+                    ));
                 }
             }
             if !zone.min_ttl.is_zero() && !self.cache.enabled {
-                warnings.push(format!("min_ttl of zone \"{}\" has no effect while cache.enabled is false", zone.name));
+                warnings.push(format!(
+                    "min_ttl of zone \"{}\" has no effect while cache.enabled is false",
+                    zone.name
+                ));
             }
             if zone.consul.as_ref().is_some_and(|consul| consul.watch) && !self.cache.enabled {
-                warnings.push(format!("watch of zone \"{}\" has no effect while cache.enabled is false", zone.name));
+                warnings.push(format!(
+                    "watch of zone \"{}\" has no effect while cache.enabled is false",
+                    zone.name
+                ));
             }
-            let fallback = self.zones.iter().find(|other| Some(&other.name) == zone.fallback.as_ref());
+            let fallback = self
+                .zones
+                .iter()
+                .find(|other| Some(&other.name) == zone.fallback.as_ref());
             let is_clouds = |it: &&BackendSpec| matches!(it, BackendSpec::Address { ip, .. } if is_cloud_resolver(*ip));
-            if let Some(resolver) = fallback.and_then(|fallback| fallback.backends.iter().find(is_clouds)) {
+            if let Some(resolver) =
+                fallback.and_then(|fallback| fallback.backends.iter().find(is_clouds))
+            {
                 warnings.push(format!(
                     "zone \"{}\" falls back to the cloud's resolver {resolver}; if Cloud DNS forwards the zone here, \
                      its names loop and get SERVFAIL, so fall back to another resolver",
@@ -56,22 +91,35 @@ impl Config {
                 ));
             }
             for clients in zone.allow.iter().flatten() {
-                if !server.allow.iter().any(|admitted| admitted.contains(clients) || clients.contains(admitted)) {
+                if !server
+                    .allow
+                    .iter()
+                    .any(|admitted| admitted.contains(clients) || clients.contains(admitted))
+                {
                     let name = &zone.name;
-                    warnings
-                        .push(format!("server.allow refuses {clients}, which zone \"{name}\" allows; add it there"));
+                    warnings.push(format!(
+                        "server.allow refuses {clients}, which zone \"{name}\" allows; add it there"
+                    ));
                 }
             }
         }
         // A second zone on the same agents, such as a reverse zone, fails with them.
         let outlives = |consul: &ZoneConfig, other: &ZoneConfig| {
-            other.kind != ZoneKind::Consul || !other.backends.iter().any(|backend| consul.backends.contains(backend))
+            other.kind != ZoneKind::Consul
+                || !other
+                    .backends
+                    .iter()
+                    .any(|backend| consul.backends.contains(backend))
         };
         let consul_zone = self
             .zones
             .iter()
             .find(|zone| zone.kind == ZoneKind::Consul)
-            .filter(|consul| self.zones.iter().any(|other| other.name != consul.name && outlives(consul, other)));
+            .filter(|consul| {
+                self.zones
+                    .iter()
+                    .any(|other| other.name != consul.name && outlives(consul, other))
+            });
         if let Some(zone) = consul_zone.filter(|_| !self.zones.iter().any(|zone| zone.required)) {
             warnings.push(format!(
                 "no zone is required, so /ready stays 200 with all of Consul down while another zone has a backend; \
@@ -96,23 +144,45 @@ impl Config {
 pub(super) fn of_sources(config: &Config, merged: &Merged, drop_ins: &DropIns) -> Vec<String> {
     let mut warnings = Vec::new();
     for path in &drop_ins.misnamed {
-        warnings.push(printable(&format!("{} is not read; a drop-in's name ends in .toml", path.display())));
+        warnings.push(printable(&format!(
+            "{} is not read; a drop-in's name ends in .toml",
+            path.display()
+        )));
     }
-    if merged.has_zones_only_in_drop_ins() && config.zones.iter().all(|zone| zone.kind != ZoneKind::Consul) {
-        let warning =
-            "the drop-ins' zones replace the default zone \"consul\"; to keep it, add a [[zones]] table for it";
+    if merged.has_zones_only_in_drop_ins()
+        && config
+            .zones
+            .iter()
+            .all(|zone| zone.kind != ZoneKind::Consul)
+    {
+        let warning = "the drop-ins' zones replace the default zone \"consul\"; to keep it, add a [[zones]] table for it";
         warnings.push(warning.into());
     }
     let consul_zones = config.zones.iter().filter(|zone| looks_like_consul(zone));
-    let consul_backends: HashSet<_> = consul_zones.flat_map(|zone| &zone.backends).map(ToString::to_string).collect();
-    for (index, zone) in config.zones.iter().enumerate().filter(|&(index, _)| !merged.zone_has(index, "kind")) {
-        if !zone.backends.iter().all(|backend| consul_backends.contains(&backend.to_string())) {
+    let consul_backends: HashSet<_> = consul_zones
+        .flat_map(|zone| &zone.backends)
+        .map(ToString::to_string)
+        .collect();
+    for (index, zone) in config
+        .zones
+        .iter()
+        .enumerate()
+        .filter(|&(index, _)| !merged.zone_has(index, "kind"))
+    {
+        if !zone
+            .backends
+            .iter()
+            .all(|backend| consul_backends.contains(&backend.to_string()))
+        {
             let advice = format!(
                 "not set, so zone \"{}\" is taken for Consul, whose port is 8600; \
                  write kind = \"dns\" for an ordinary resolver, or kind = \"consul\"",
                 zone.name
             );
-            warnings.push(merged.describe(&Problem::new(KeyPath::dotted(&format!("zones.{index}.kind")), advice)));
+            warnings.push(merged.describe(&Problem::new(
+                KeyPath::dotted(&format!("zones.{index}.kind")),
+                advice,
+            )));
         }
     }
     warnings
@@ -124,7 +194,8 @@ fn looks_like_consul(zone: &ZoneConfig) -> bool {
         *port == Some(ZoneKind::Consul.default_port())
     };
     let has_consul_label = zone.name.as_str().split('.').any(|label| label == "consul");
-    let has_signs = zone.consul.is_some() || has_consul_label || zone.backends.iter().all(is_on_consul_port);
+    let has_signs =
+        zone.consul.is_some() || has_consul_label || zone.backends.iter().all(is_on_consul_port);
     zone.kind == ZoneKind::Consul && has_signs
 }
 
@@ -134,6 +205,7 @@ impl HealthConfig {
 
     /// The time between a backend's rounds, where `backends` is the sum over all zones.
     pub fn stretched_interval(&self, backends: usize) -> Duration {
-        self.interval.max(Self::ROUND_SPACING.saturating_mul(backends.try_into().unwrap_or(u32::MAX)))
+        self.interval
+            .max(Self::ROUND_SPACING.saturating_mul(backends.try_into().unwrap_or(u32::MAX)))
     }
 }

@@ -25,7 +25,10 @@ pub struct Position {
 impl Position {
     /// How many log entries lie between this position and a later one.
     pub fn distance_to(self, target: Self) -> u64 {
-        target.services.saturating_sub(self.services).max(target.checks.saturating_sub(self.checks))
+        target
+            .services
+            .saturating_sub(self.services)
+            .max(target.checks.saturating_sub(self.checks))
     }
 }
 
@@ -44,7 +47,11 @@ pub struct CatalogNode {
 impl CatalogNode {
     /// `None` for a host name, which the catalog also takes.
     pub fn ip(&self) -> Option<IpAddr> {
-        self.address.trim_matches(['[', ']']).parse().ok().map(|ip: IpAddr| ip.to_canonical())
+        self.address
+            .trim_matches(['[', ']'])
+            .parse()
+            .ok()
+            .map(|ip: IpAddr| ip.to_canonical())
     }
 
     pub fn meta(&self, key: &str) -> Option<&String> {
@@ -69,12 +76,18 @@ struct Check {
 
 impl ServerHealth {
     pub fn is_critical(&self) -> bool {
-        self.checks.iter().flatten().any(|check| check.status == "critical")
+        self.checks
+            .iter()
+            .flatten()
+            .any(|check| check.status == "critical")
     }
 
     /// Whether `consul maint -enable` was run on it.
     pub fn is_in_maintenance(&self) -> bool {
-        self.checks.iter().flatten().any(|check| check.id == "_node_maintenance")
+        self.checks
+            .iter()
+            .flatten()
+            .any(|check| check.id == "_node_maintenance")
     }
 }
 
@@ -106,7 +119,9 @@ impl Member {
     const ALIVE: u8 = 1;
 
     fn server(self) -> Option<GossipServer> {
-        let tags = self.tags.filter(|tags| tags.role.as_deref() == Some("consul"))?;
+        let tags = self
+            .tags
+            .filter(|tags| tags.role.as_deref() == Some("consul"))?;
         Some(GossipServer {
             rpc: SocketAddr::new(self.addr, tags.port?.parse().ok()?),
             alive: self.status == Self::ALIVE,
@@ -131,14 +146,22 @@ impl Client {
     }
 
     async fn position(&self, mode: &str, timeout: Duration) -> Result<Position, ApiError> {
-        let index = async |path| self.get::<IgnoredAny>(&format!("{path}&{mode}"), timeout).await?.required_index();
-        Ok(Position { services: index(SERVICES).await?, checks: index(CHECKS).await? })
+        let index = async |path| {
+            self.get::<IgnoredAny>(&format!("{path}&{mode}"), timeout)
+                .await?
+                .required_index()
+        };
+        Ok(Position {
+            services: index(SERVICES).await?,
+            checks: index(CHECKS).await?,
+        })
     }
 
     /// Keeps a request open for a while. It fails the moment that the agent's process ends.
     pub async fn hold(&self) -> Result<(), ApiError> {
         let never = i64::MAX.unsigned_abs();
-        self.get_blocking::<IgnoredAny>(&format!("{SERVICES}&stale"), never).await?;
+        self.get_blocking::<IgnoredAny>(&format!("{SERVICES}&stale"), never)
+            .await?;
         Ok(())
     }
 
@@ -149,30 +172,53 @@ impl Client {
 
     /// The servers in the catalog, when its index passes `index` or the wait ends.
     pub async fn servers_after(&self, index: u64) -> Result<Reply<Vec<CatalogNode>>, ApiError> {
-        self.get_blocking("/v1/catalog/service/consul?stale", index).await
+        self.get_blocking("/v1/catalog/service/consul?stale", index)
+            .await
     }
 
     /// The servers in the catalog, with their checks.
     pub async fn server_health(&self, timeout: Duration) -> Result<Vec<ServerHealth>, ApiError> {
-        Ok(self.get("/v1/health/service/consul?stale", timeout).await?.body)
+        Ok(self
+            .get("/v1/health/service/consul?stale", timeout)
+            .await?
+            .body)
     }
 
     /// The nodes that have one of these addresses.
-    pub async fn nodes_at(&self, addresses: &[IpAddr], timeout: Duration) -> Result<Vec<CatalogNode>, ApiError> {
+    pub async fn nodes_at(
+        &self,
+        addresses: &[IpAddr],
+        timeout: Duration,
+    ) -> Result<Vec<CatalogNode>, ApiError> {
         // One pattern, since Consul's parser takes time that grows steeply with the number of terms.
-        let patterns: Vec<_> = addresses.iter().map(|ip| ip.to_string().replace('.', "[.]")).collect();
+        let patterns: Vec<_> = addresses
+            .iter()
+            .map(|ip| ip.to_string().replace('.', "[.]"))
+            .collect();
         let filter = format!("Address matches \"^({})$\"", patterns.join("|"));
         let filter: String = byte_serialize(filter.as_bytes()).collect();
-        Ok(self.get(&format!("/v1/catalog/nodes?stale&filter={filter}"), timeout).await?.body)
+        Ok(self
+            .get(&format!("/v1/catalog/nodes?stale&filter={filter}"), timeout)
+            .await?
+            .body)
     }
 
     /// Why the agent cannot read from another datacenter, if it cannot. An error leaves that open.
-    pub async fn datacenter_outage(&self, name: &str, timeout: Duration) -> Result<Option<String>, ApiError> {
+    pub async fn datacenter_outage(
+        &self,
+        name: &str,
+        timeout: Duration,
+    ) -> Result<Option<String>, ApiError> {
         let name: String = byte_serialize(name.as_bytes()).collect();
-        match self.get::<IgnoredAny>(&format!("{SERVICES}&stale&dc={name}"), timeout).await {
+        match self
+            .get::<IgnoredAny>(&format!("{SERVICES}&stale&dc={name}"), timeout)
+            .await
+        {
             Ok(_) => Ok(None),
             Err(ApiError::Status { code: 500, text }) => Ok(Some(text)),
-            Err(ApiError::Timeout) if self.is_responsive(timeout).await => Ok(Some("its servers do not reply".into())),
+            Err(ApiError::Timeout) if self.is_responsive(timeout).await => {
+                Ok(Some("its servers do not reply".into()))
+            }
             Err(error) => Err(error),
         }
     }
@@ -189,7 +235,12 @@ impl Client {
 
     /// The leader's RPC address, if the agent can name one.
     pub async fn leader(&self, timeout: Duration) -> Result<Option<SocketAddr>, ApiError> {
-        Ok(self.get::<String>("/v1/status/leader", timeout).await?.body.parse().ok())
+        Ok(self
+            .get::<String>("/v1/status/leader", timeout)
+            .await?
+            .body
+            .parse()
+            .ok())
     }
 
     /// The datacenters that the agent knows, nearest first, so its own comes first.
@@ -199,23 +250,41 @@ impl Client {
 
     /// Whether the agent can name a leader.
     pub async fn has_leader(&self, timeout: Duration) -> Result<bool, ApiError> {
-        Ok(!self.get::<String>("/v1/status/leader", timeout).await?.body.is_empty())
+        Ok(!self
+            .get::<String>("/v1/status/leader", timeout)
+            .await?
+            .body
+            .is_empty())
     }
 
     /// The voters in Raft's configuration. There are none until a cluster has formed.
     pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
-        Ok(self.get::<Option<_>>("/v1/status/peers", timeout).await?.body.unwrap_or_default())
+        Ok(self
+            .get::<Option<_>>("/v1/status/peers", timeout)
+            .await?
+            .body
+            .unwrap_or_default())
     }
 
     /// Empty if the token may not read nodes.
     pub async fn gossip_servers(&self, timeout: Duration) -> Result<Vec<GossipServer>, ApiError> {
-        let members = self.get::<Option<Vec<Member>>>("/v1/agent/members", timeout).await?.body;
-        Ok(members.into_iter().flatten().filter_map(Member::server).collect())
+        let members = self
+            .get::<Option<Vec<Member>>>("/v1/agent/members", timeout)
+            .await?
+            .body;
+        Ok(members
+            .into_iter()
+            .flatten()
+            .filter_map(Member::server)
+            .collect())
     }
 
     /// Whether the process replies at all, on a page that needs neither a server nor a token.
     pub async fn is_responsive(&self, timeout: Duration) -> bool {
         let reply = self.get::<IgnoredAny>("/", timeout).await;
-        !matches!(reply, Err(ApiError::Timeout | ApiError::Closed | ApiError::Unreachable(_)))
+        !matches!(
+            reply,
+            Err(ApiError::Timeout | ApiError::Closed | ApiError::Unreachable(_))
+        )
     }
 }

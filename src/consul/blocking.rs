@@ -30,12 +30,17 @@ impl Pace {
     }
 
     pub fn with(burst: u32, refill: Duration, now: Instant) -> Self {
-        Self { burst, refill, full_at: now }
+        Self {
+            burst,
+            refill,
+            full_at: now,
+        }
     }
 
     /// How long it is until there is a token.
     pub fn delay(&self, now: Instant) -> Duration {
-        self.full_at.saturating_duration_since(now + self.refill * self.burst.saturating_sub(1))
+        self.full_at
+            .saturating_duration_since(now + self.refill * self.burst.saturating_sub(1))
     }
 
     /// Takes a token, and gives how long to wait before using it.
@@ -69,6 +74,9 @@ mod tests {
             now += wait;
             wait.as_secs()
         };
-        assert_eq!([0, 0, 0, 0, 60, 0, 0].map(&mut after), [0, 0, 2, 2, 0, 0, 2]);
+        assert_eq!(
+            [0, 0, 0, 0, 60, 0, 0].map(&mut after),
+            [0, 0, 2, 2, 0, 0, 2]
+        );
     }
 }

@@ -88,7 +88,10 @@ impl FailingChecks {
 
     /// What it took Consul to send.
     pub fn approximate_bytes(&self) -> usize {
-        self.checks.iter().map(|check| CHECK_BYTES + check.output.len()).sum()
+        self.checks
+            .iter()
+            .map(|check| CHECK_BYTES + check.output.len())
+            .sum()
     }
 }
 
@@ -142,7 +145,12 @@ struct ServerInstance {
 
 impl ServerInstance {
     fn version(&self) -> Option<Version> {
-        let mut numbers = self.service_meta.as_ref()?.get("version")?.split('.').map(|number| number.parse().ok());
+        let mut numbers = self
+            .service_meta
+            .as_ref()?
+            .get("version")?
+            .split('.')
+            .map(|number| number.parse().ok());
         numbers.next()?.zip(numbers.next()?)
     }
 }
@@ -150,32 +158,56 @@ impl ServerInstance {
 impl Client {
     /// The indexes of the agent's own copy of the catalog. The cost does not grow with the catalog.
     pub async fn indexes(&self, timeout: Duration) -> Result<Reply<Indexes>, ApiError> {
-        let read = async |path| self.get::<IgnoredAny>(&format!("{path}&stale"), timeout).await;
+        let read = async |path| {
+            self.get::<IgnoredAny>(&format!("{path}&stale"), timeout)
+                .await
+        };
         let (catalog, checks) = tokio::try_join!(read(SERVICES), read(CHECKS))?;
-        let indexes = Indexes { catalog: catalog.required_index()?, checks: checks.required_index()? };
+        let indexes = Indexes {
+            catalog: catalog.required_index()?,
+            checks: checks.required_index()?,
+        };
         Ok(checks.with_body(indexes))
     }
 
     pub async fn failing_checks(&self, timeout: Duration) -> Result<FailingChecks, ApiError> {
         let read = async |state| {
-            self.get::<Option<Vec<FailingCheck>>>(&format!("/v1/health/state/{state}?stale"), timeout).await
+            self.get::<Option<Vec<FailingCheck>>>(
+                &format!("/v1/health/state/{state}?stale"),
+                timeout,
+            )
+            .await
         };
         let (critical, warning) = tokio::try_join!(read("critical"), read("warning"))?;
         let index = critical.required_index()?.max(warning.required_index()?);
         let partial = critical.filtered_by_acls || warning.filtered_by_acls;
-        let mut checks: Vec<_> = [critical.body, warning.body].into_iter().flatten().flatten().collect();
+        let mut checks: Vec<_> = [critical.body, warning.body]
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect();
         checks.sort_unstable_by(|a, b| a.effect().cmp(&b.effect()));
-        Ok(FailingChecks { checks, index, partial })
+        Ok(FailingChecks {
+            checks,
+            index,
+            partial,
+        })
     }
 
     /// Returns when the table's index passes `index`, or the wait ends.
     pub async fn table_passes(&self, table: Table, index: u64) -> Result<(), ApiError> {
-        self.get_blocking::<IgnoredAny>(table.blocking_path(), index).await.map(drop)
+        self.get_blocking::<IgnoredAny>(table.blocking_path(), index)
+            .await
+            .map(drop)
     }
 
     /// It takes `agent:read`.
     pub async fn description(&self, timeout: Duration) -> Result<Description, ApiError> {
-        let AgentSelf { config, member, debug_config } = self.get("/v1/agent/self", timeout).await?.body;
+        let AgentSelf {
+            config,
+            member,
+            debug_config,
+        } = self.get("/v1/agent/self", timeout).await?.body;
         Ok(Description {
             datacenter: config.datacenter,
             advertised: member.addr,
@@ -186,8 +218,14 @@ impl Client {
     }
 
     /// One for each server that the token may see.
-    pub async fn server_versions(&self, timeout: Duration) -> Result<Vec<Option<Version>>, ApiError> {
-        let servers = self.get::<Vec<ServerInstance>>("/v1/catalog/service/consul?stale", timeout).await?.body;
+    pub async fn server_versions(
+        &self,
+        timeout: Duration,
+    ) -> Result<Vec<Option<Version>>, ApiError> {
+        let servers = self
+            .get::<Vec<ServerInstance>>("/v1/catalog/service/consul?stale", timeout)
+            .await?
+            .body;
         Ok(servers.iter().map(ServerInstance::version).collect())
     }
 }

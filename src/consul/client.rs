@@ -36,15 +36,30 @@ pub struct Client {
 impl Client {
     /// The agent at the configured URL. Reads the token and the certificates, and sends nothing.
     pub fn new(config: &ConsulConfig) -> anyhow::Result<Self> {
-        let settings = Settings::read(config, &|name| env::var(name).ok().filter(|value| !value.is_empty()))?;
+        let settings = Settings::read(config, &|name| {
+            env::var(name).ok().filter(|value| !value.is_empty())
+        })?;
         // An error means that a provider is installed already.
         #[expect(deprecated, reason = "ring is the one provider that is built in")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let location = settings.url.clone();
-        let name = settings.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
-        let connections = Connections::to(&location, settings.socket.as_ref(), name, settings.tls.as_ref())
-            .context("cannot use the certificates and key of [zones.consul]")?;
-        Ok(Self { settings: Arc::new(settings), connections, location, sends_token: true })
+        let name = settings
+            .tls
+            .as_ref()
+            .and_then(|tls| tls.server_name.as_deref());
+        let connections = Connections::to(
+            &location,
+            settings.socket.as_ref(),
+            name,
+            settings.tls.as_ref(),
+        )
+        .context("cannot use the certificates and key of [zones.consul]")?;
+        Ok(Self {
+            settings: Arc::new(settings),
+            connections,
+            location,
+            sends_token: true,
+        })
     }
 
     /// The agent at `ip`, with the configured scheme, port and credentials.
@@ -56,8 +71,17 @@ impl Client {
         // Only URLs that cannot have a host fail here, and ours has one.
         let _ = location.set_ip_host(ip);
         let tls = self.settings.tls.as_ref();
-        let connections = Connections::to(&location, None, tls.and(self.connections.server_name()), tls)?;
-        Ok(Self { connections, location, ..self.clone() })
+        let connections = Connections::to(
+            &location,
+            None,
+            tls.and(self.connections.server_name()),
+            tls,
+        )?;
+        Ok(Self {
+            connections,
+            location,
+            ..self.clone()
+        })
     }
 
     /// Whether this is the API of the agent whose DNS is at `ip`.
@@ -65,14 +89,19 @@ impl Client {
         match self.location.host() {
             Some(Host::Ipv4(own)) => own == ip,
             Some(Host::Ipv6(own)) => own == ip,
-            Some(Host::Domain(name)) => name == "localhost" && (ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST),
+            Some(Host::Domain(name)) => {
+                name == "localhost" && (ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST)
+            }
             None => false,
         }
     }
 
     /// The same agent asked with no token, so that it falls back on its default one.
     pub fn without_token(&self) -> Self {
-        Self { sends_token: false, ..self.clone() }
+        Self {
+            sends_token: false,
+            ..self.clone()
+        }
     }
 
     pub fn has_token(&self) -> bool {
@@ -90,20 +119,35 @@ impl Client {
 
     /// The certificate that the agent presents now, in DER, if the handshake succeeds.
     pub async fn presented_certificate(&self, timeout: Duration) -> Option<Vec<u8>> {
-        self.connections.presented_certificate(self.settings.tls.as_ref()?, timeout).await
+        self.connections
+            .presented_certificate(self.settings.tls.as_ref()?, timeout)
+            .await
     }
 
     /// Fetches JSON from a path with its query, such as `/v1/catalog/services?stale`.
     ///
     /// The timeout starts when the request is sent, which may be after other reads of this agent have ended.
-    pub async fn get<T: DeserializeOwned>(&self, path: &str, timeout: Duration) -> Result<Reply<T>, ApiError> {
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        timeout: Duration,
+    ) -> Result<Reply<T>, ApiError> {
         self.request(path.into(), timeout, false).await
     }
 
     /// The same, once the index passes `index` or the wait ends. It may join a query that is already waiting.
-    pub async fn get_blocking<T: DeserializeOwned>(&self, path: &str, index: u64) -> Result<Reply<T>, ApiError> {
+    pub async fn get_blocking<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        index: u64,
+    ) -> Result<Reply<T>, ApiError> {
         let separator = if path.contains('?') { '&' } else { '?' };
-        self.request(format!("{path}{separator}index={index}&wait={}s", WAIT.as_secs()), WAIT_LIMIT, true).await
+        self.request(
+            format!("{path}{separator}index={index}&wait={}s", WAIT.as_secs()),
+            WAIT_LIMIT,
+            true,
+        )
+        .await
     }
 
     async fn request<T: DeserializeOwned>(
@@ -113,10 +157,17 @@ impl Client {
         blocking: bool,
     ) -> Result<Reply<T>, ApiError> {
         let token = self.token().cloned();
-        let request = Request { path, token, basic_auth: self.settings.basic_auth.clone(), timeout, blocking };
+        let request = Request {
+            path,
+            token,
+            basic_auth: self.settings.basic_auth.clone(),
+            timeout,
+            blocking,
+        };
         let reply = self.connections.get(request).await?;
         let body = serde_json::from_slice(&reply.body);
-        Ok(reply.with_body(body.map_err(|error| ApiError::Malformed(printable(&error.to_string())))?))
+        Ok(reply
+            .with_body(body.map_err(|error| ApiError::Malformed(printable(&error.to_string())))?))
     }
 }
 
@@ -132,7 +183,9 @@ impl PartialEq for Client {
 impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.settings.socket {
-            Some(path) if self.location == self.settings.url => write!(f, "unix://{}", path.display()),
+            Some(path) if self.location == self.settings.url => {
+                write!(f, "unix://{}", path.display())
+            }
             _ => f.write_str(self.location.as_str().trim_end_matches('/')),
         }
     }

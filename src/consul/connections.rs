@@ -106,8 +106,13 @@ impl Connections {
             }
         }
         let mut base = endpoint.location.clone();
-        if endpoint.server_name.is_some() && base.set_host(endpoint.server_name.as_deref()).is_ok() {
-            let host = endpoint.location.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        if endpoint.server_name.is_some() && base.set_host(endpoint.server_name.as_deref()).is_ok()
+        {
+            let host = endpoint
+                .location
+                .host_str()
+                .unwrap_or_default()
+                .trim_matches(['[', ']']);
             builder = builder.dns_resolver(ResolveAs(host.into()));
         }
         let short_reads = Semaphore::new(MAX_SHORT_READS);
@@ -127,9 +132,25 @@ impl Connections {
 
     /// Asks over a new connection, since an open one may date from before the agent got another certificate.
     pub async fn presented_certificate(&self, tls: &Tls, timeout: Duration) -> Option<Vec<u8>> {
-        let url = format!("{}/v1/status/leader?stale", self.base.as_str().trim_end_matches('/'));
-        let response = Self::new(&self.endpoint, Some(tls)).ok()?.http.get(url).timeout(timeout).send().await.ok()?;
-        Some(response.extensions().get::<TlsInfo>()?.peer_certificate()?.to_vec())
+        let url = format!(
+            "{}/v1/status/leader?stale",
+            self.base.as_str().trim_end_matches('/')
+        );
+        let response = Self::new(&self.endpoint, Some(tls))
+            .ok()?
+            .http
+            .get(url)
+            .timeout(timeout)
+            .send()
+            .await
+            .ok()?;
+        Some(
+            response
+                .extensions()
+                .get::<TlsInfo>()?
+                .peer_certificate()?
+                .to_vec(),
+        )
     }
 
     /// Equal requests are sent once: a short read until it is sent, and a blocking query until it ends.
@@ -147,10 +168,21 @@ impl Connections {
             drop(joinable);
             connections.send(&request).await
         };
-        self.requests.run(request.clone(), |joinable| send(request, joinable)).await
+        self.requests
+            .run(request.clone(), |joinable| send(request, joinable))
+            .await
     }
 
-    async fn send(&self, Request { path, token, basic_auth, timeout, .. }: &Request) -> Outcome {
+    async fn send(
+        &self,
+        Request {
+            path,
+            token,
+            basic_auth,
+            timeout,
+            ..
+        }: &Request,
+    ) -> Outcome {
         let url = format!("{}{path}", self.base.as_str().trim_end_matches('/'));
         let mut request = self.http.get(url).timeout(*timeout);
         if let Some(token) = token {
@@ -163,7 +195,10 @@ impl Connections {
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             if bytes.len() + chunk.len() > MAX_BODY {
-                return Err(ApiError::Malformed(format!("it is larger than {} MiB", MAX_BODY >> 20)));
+                return Err(ApiError::Malformed(format!(
+                    "it is larger than {} MiB",
+                    MAX_BODY >> 20
+                )));
             }
             bytes.extend_from_slice(&chunk);
         }

@@ -39,15 +39,21 @@ impl ApiError {
             Self::Closed | Self::Timeout | Self::Unreachable(_) => {
                 "check the port in zones.consul.http, the agent's client_addr, and firewalls on that port"
             }
-            Self::Tls(_) => "check the scheme in zones.consul.http, ca_file, tls_server_name, cert_file and key_file",
-            Self::Denied(_) => "put a valid token with node:read and service:read in zones.consul.token_file",
+            Self::Tls(_) => {
+                "check the scheme in zones.consul.http, ca_file, tls_server_name, cert_file and key_file"
+            }
+            Self::Denied(_) => {
+                "put a valid token with node:read and service:read in zones.consul.token_file"
+            }
             Self::RateLimited(_) => {
                 "raise Consul's rate limit (limits.request_limits, rpc_rate or http_max_conns_per_client) or \
                  health.interval, and check any proxy before the agent"
             }
             Self::NotSent(lacking) => lacking.remedy(),
             Self::Status { code: 500.., .. } => "read the agent's log",
-            Self::Status { .. } | Self::Malformed(_) => "check the scheme and port in zones.consul.http",
+            Self::Status { .. } | Self::Malformed(_) => {
+                "check the scheme and port in zones.consul.http"
+            }
         }
     }
 
@@ -58,7 +64,10 @@ impl ApiError {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Self::RateLimited(format!("{} {text}", status.as_u16()).trim_end().into())
             }
-            _ => Self::Status { code: status.as_u16(), text },
+            _ => Self::Status {
+                code: status.as_u16(),
+                text,
+            },
         }
     }
 }
@@ -72,7 +81,9 @@ impl From<reqwest::Error> for ApiError {
             return Self::NotSent(lacking);
         }
         let outermost: &(dyn Error + 'static) = &error;
-        let root = iter::successors(Some(outermost), |&error| cause(error)).last().unwrap_or(outermost);
+        let root = iter::successors(Some(outermost), |&error| cause(error))
+            .last()
+            .unwrap_or(outermost);
         let text = printable(&root.to_string());
         match root.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => Self::Closed,
@@ -92,5 +103,8 @@ fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'stati
 
 /// A peer's text, made fit for one line of a log or a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().take(200).map(|c| if c.is_ascii_graphic() { c } else { ' ' }).collect()
+    text.chars()
+        .take(200)
+        .map(|c| if c.is_ascii_graphic() { c } else { ' ' })
+        .collect()
 }

@@ -20,11 +20,24 @@ impl<T> Reply<T> {
     }
 
     pub(super) fn required_index(&self) -> Result<u64, ApiError> {
-        self.index.ok_or_else(|| ApiError::Malformed("it has no X-Consul-Index".into()))
+        self.index
+            .ok_or_else(|| ApiError::Malformed("it has no X-Consul-Index".into()))
     }
 
     pub(super) fn with_body<U>(&self, body: U) -> Reply<U> {
-        let &Self { index, known_leader, last_contact, filtered_by_acls, .. } = self;
-        Reply { body, index, known_leader, last_contact, filtered_by_acls }
+        let &Self {
+            index,
+            known_leader,
+            last_contact,
+            filtered_by_acls,
+            ..
+        } = self;
+        Reply {
+            body,
+            index,
+            known_leader,
+            last_contact,
+            filtered_by_acls,
+        }
     }
 }

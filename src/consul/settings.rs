@@ -50,10 +50,21 @@ struct NamedFile {
 }
 
 impl NamedFile {
-    fn find(key: &str, value: &Option<PathBuf>, variable: &str, variables: Variables) -> Option<Self> {
+    fn find(
+        key: &str,
+        value: &Option<PathBuf>,
+        variable: &str,
+        variables: Variables,
+    ) -> Option<Self> {
         match value {
-            Some(path) => Some(Self { setting: format!("zones.consul.{key}"), path: path.clone() }),
-            None => variables(variable).map(|path| Self { setting: variable.into(), path: path.into() }),
+            Some(path) => Some(Self {
+                setting: format!("zones.consul.{key}"),
+                path: path.clone(),
+            }),
+            None => variables(variable).map(|path| Self {
+                setting: variable.into(),
+                path: path.into(),
+            }),
         }
     }
 
@@ -64,7 +75,9 @@ impl NamedFile {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned())
+    Ok(fs::read_to_string(path)?
+        .trim_start_matches('\u{feff}')
+        .to_owned())
 }
 
 impl Settings {
@@ -77,7 +90,10 @@ impl Settings {
         if socket.is_some() {
             url = "http://localhost:8500".parse()?;
         }
-        ensure!(matches!(url.scheme(), "http" | "https"), "{setting} must start with http://, https:// or unix://");
+        ensure!(
+            matches!(url.scheme(), "http" | "https"),
+            "{setting} must start with http://, https:// or unix://"
+        );
         ensure!(
             url.username().is_empty() && url.password().is_none(),
             "{setting} holds a user name or password; put them in CONSUL_HTTP_AUTH"
@@ -86,8 +102,16 @@ impl Settings {
             Some((user, password)) => (user.to_owned(), Some(password.to_owned())),
             None => (text, None),
         });
-        let tls = (url.scheme() == "https").then(|| Tls::read(config, variables)).transpose()?;
-        Ok(Self { url, socket, token: token(config, variables)?, basic_auth, tls })
+        let tls = (url.scheme() == "https")
+            .then(|| Tls::read(config, variables))
+            .transpose()?;
+        Ok(Self {
+            url,
+            socket,
+            token: token(config, variables)?,
+            basic_auth,
+            tls,
+        })
     }
 }
 
@@ -99,7 +123,9 @@ fn url_from(variables: Variables) -> Result<Url> {
     if flag("CONSUL_HTTP_SSL", variables)? == Some(true) {
         address = address.replacen("http://", "https://", 1);
     }
-    address.parse().context("CONSUL_HTTP_ADDR is not host:port or a URL")
+    address
+        .parse()
+        .context("CONSUL_HTTP_ADDR is not host:port or a URL")
 }
 
 fn flag(name: &str, variables: Variables) -> Result<Option<bool>> {
@@ -115,22 +141,34 @@ fn token(config: &ConsulConfig, variables: Variables) -> Result<Option<HeaderVal
     let parse = |text: &str| {
         let text = text.trim();
         ensure!(!text.is_empty(), "it is empty");
-        ensure!(text.chars().all(|c| c.is_ascii_graphic()), "it must hold the token's SecretID and nothing else");
+        ensure!(
+            text.chars().all(|c| c.is_ascii_graphic()),
+            "it must hold the token's SecretID and nothing else"
+        );
         let mut value = HeaderValue::from_str(text)?;
         value.set_sensitive(true);
         Ok(value)
     };
-    match NamedFile::find("token_file", &config.token_file, "CONSUL_HTTP_TOKEN_FILE", variables) {
+    match NamedFile::find(
+        "token_file",
+        &config.token_file,
+        "CONSUL_HTTP_TOKEN_FILE",
+        variables,
+    ) {
         Some(file) => file.parse(parse).map(Some),
-        None => {
-            variables("CONSUL_HTTP_TOKEN").map(|text| parse(&text)).transpose().context("cannot use CONSUL_HTTP_TOKEN")
-        }
+        None => variables("CONSUL_HTTP_TOKEN")
+            .map(|text| parse(&text))
+            .transpose()
+            .context("cannot use CONSUL_HTTP_TOKEN"),
     }
 }
 
 impl Tls {
     fn read(config: &ConsulConfig, variables: Variables) -> Result<Self> {
-        let server_name = config.tls_server_name.clone().or_else(|| variables("CONSUL_TLS_SERVER_NAME"));
+        let server_name = config
+            .tls_server_name
+            .clone()
+            .or_else(|| variables("CONSUL_TLS_SERVER_NAME"));
         if let Some(name) = &server_name {
             ensure!(
                 matches!(Host::parse(name), Ok(Host::Domain(_))),
@@ -143,18 +181,32 @@ impl Tls {
             authorities.extend(file.parse(|pem| certificates(pem, &mut digest))?);
             files.authorities.push(file.path);
         }
-        let own = NamedFile::find("cert_file", &config.cert_file, "CONSUL_CLIENT_CERT", variables);
+        let own = NamedFile::find(
+            "cert_file",
+            &config.cert_file,
+            "CONSUL_CLIENT_CERT",
+            variables,
+        );
         files.own = own.as_ref().map(|file| file.path.clone());
         let identity = identity(own, config, variables, &mut digest)?;
         let verify = flag("CONSUL_HTTP_SSL_VERIFY", variables)?.unwrap_or(true);
         (&server_name, verify, authorities.len()).hash(&mut digest);
-        Ok(Self { authorities, identity, files, server_name, verify, digest: digest.finish() })
+        Ok(Self {
+            authorities,
+            identity,
+            files,
+            server_name,
+            verify,
+            digest: digest.finish(),
+        })
     }
 }
 
 fn certificates(pem: &str, digest: &mut impl Hasher) -> Result<Vec<Certificate>> {
     pem.hash(digest);
-    let found = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|found| !found.is_empty());
+    let found = Certificate::from_pem_bundle(pem.as_bytes())
+        .ok()
+        .filter(|found| !found.is_empty());
     found.context("it holds no PEM certificate")
 }
 
@@ -162,15 +214,25 @@ fn authority_files(config: &ConsulConfig, variables: Variables) -> Result<Vec<Na
     if let Some(file) = NamedFile::find("ca_file", &config.ca_file, "CONSUL_CACERT", variables) {
         return Ok(vec![file]);
     }
-    let Some(folder) = variables("CONSUL_CAPATH") else { return Ok(Vec::new()) };
+    let Some(folder) = variables("CONSUL_CAPATH") else {
+        return Ok(Vec::new());
+    };
     let mut found = Vec::new();
-    for entry in fs::read_dir(&folder).with_context(|| format!("cannot list {folder} (CONSUL_CAPATH)"))? {
-        let file = NamedFile { setting: "CONSUL_CAPATH".into(), path: entry?.path() };
+    for entry in
+        fs::read_dir(&folder).with_context(|| format!("cannot list {folder} (CONSUL_CAPATH)"))?
+    {
+        let file = NamedFile {
+            setting: "CONSUL_CAPATH".into(),
+            path: entry?.path(),
+        };
         if file.path.is_file() {
             found.push(file);
         }
     }
-    ensure!(!found.is_empty(), "{folder} (CONSUL_CAPATH) holds no certificate");
+    ensure!(
+        !found.is_empty(),
+        "{folder} (CONSUL_CAPATH) holds no certificate"
+    );
     Ok(found)
 }
 
@@ -184,15 +246,25 @@ fn identity(
     match (certificate, key) {
         (None, None) => Ok(None),
         (Some(certificate), Some(key)) => {
-            let chain = certificate.parse(|pem| certificates(pem, digest).map(|_| pem.to_owned()))?;
+            let chain =
+                certificate.parse(|pem| certificates(pem, digest).map(|_| pem.to_owned()))?;
             let mut pair = |pem: &str| {
                 pem.hash(digest);
                 Identity::from_pem(format!("{chain}\n{pem}").as_bytes())
             };
-            key.parse(|pem| pair(pem).map_err(|_| anyhow!("it holds no unencrypted PEM private key"))).map(Some)
+            key.parse(|pem| {
+                pair(pem).map_err(|_| anyhow!("it holds no unencrypted PEM private key"))
+            })
+            .map(Some)
         }
-        (Some(only), None) => bail!("{} needs zones.consul.key_file or CONSUL_CLIENT_KEY", only.setting),
-        (None, Some(only)) => bail!("{} needs zones.consul.cert_file or CONSUL_CLIENT_CERT", only.setting),
+        (Some(only), None) => bail!(
+            "{} needs zones.consul.key_file or CONSUL_CLIENT_KEY",
+            only.setting
+        ),
+        (None, Some(only)) => bail!(
+            "{} needs zones.consul.cert_file or CONSUL_CLIENT_CERT",
+            only.setting
+        ),
     }
 }
 
@@ -201,17 +273,43 @@ mod tests {
     use super::*;
 
     fn read(config: &ConsulConfig, variables: &[(&str, &str)]) -> Result<Settings, String> {
-        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+        let lookup = |name: &str| {
+            variables
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| value.to_string())
+        };
         Settings::read(config, &lookup).map_err(|error| format!("{error:#}"))
     }
 
     #[test]
     fn the_address_takes_each_of_consuls_forms() {
-        let url = |variables: &[(&str, &str)]| read(&ConsulConfig::default(), variables).unwrap().url.to_string();
+        let url = |variables: &[(&str, &str)]| {
+            read(&ConsulConfig::default(), variables)
+                .unwrap()
+                .url
+                .to_string()
+        };
         assert_eq!(url(&[]), "http://127.0.0.1:8500/");
-        assert_eq!(url(&[("CONSUL_HTTP_ADDR", "agent:8501"), ("CONSUL_HTTP_SSL", "TRUE")]), "https://agent:8501/");
-        assert_eq!(url(&[("CONSUL_HTTP_ADDR", "https://[::1]:1"), ("CONSUL_HTTP_SSL", "0")]), "https://[::1]:1/");
-        let unix = read(&ConsulConfig::default(), &[("CONSUL_HTTP_ADDR", "unix:///run/consul.sock")]).unwrap();
+        assert_eq!(
+            url(&[
+                ("CONSUL_HTTP_ADDR", "agent:8501"),
+                ("CONSUL_HTTP_SSL", "TRUE")
+            ]),
+            "https://agent:8501/"
+        );
+        assert_eq!(
+            url(&[
+                ("CONSUL_HTTP_ADDR", "https://[::1]:1"),
+                ("CONSUL_HTTP_SSL", "0")
+            ]),
+            "https://[::1]:1/"
+        );
+        let unix = read(
+            &ConsulConfig::default(),
+            &[("CONSUL_HTTP_ADDR", "unix:///run/consul.sock")],
+        )
+        .unwrap();
         assert_eq!(unix.socket.unwrap(), Path::new("/run/consul.sock"));
     }
 
@@ -224,7 +322,14 @@ mod tests {
             token_file: Some(file.path().into()),
             ..ConsulConfig::default()
         };
-        let settings = read(&config, &[("CONSUL_HTTP_ADDR", "other:2"), ("CONSUL_HTTP_TOKEN", "other")]).unwrap();
+        let settings = read(
+            &config,
+            &[
+                ("CONSUL_HTTP_ADDR", "other:2"),
+                ("CONSUL_HTTP_TOKEN", "other"),
+            ],
+        )
+        .unwrap();
         assert_eq!(settings.url.as_str(), "http://127.0.0.2:1/");
         assert_eq!(settings.token.unwrap(), "from-file");
     }
@@ -232,17 +337,53 @@ mod tests {
     #[test]
     fn errors_name_the_setting_and_never_the_secret() {
         for (variable, value, expected) in [
-            ("CONSUL_HTTP_TOKEN", "SecretID: hunter2", "CONSUL_HTTP_TOKEN: it must hold the token's SecretID"),
-            ("CONSUL_HTTP_TOKEN_FILE", "/dev/null", "/dev/null (CONSUL_HTTP_TOKEN_FILE): it is empty"),
-            ("CONSUL_HTTP_ADDR", "https://me:hunter2@agent", "put them in CONSUL_HTTP_AUTH"),
-            ("CONSUL_HTTP_ADDR", "ftp://agent", "CONSUL_HTTP_ADDR must start with"),
-            ("CONSUL_HTTP_SSL_VERIFY", "maybe", "CONSUL_HTTP_SSL_VERIFY is \"maybe\""),
-            ("CONSUL_CACERT", "/dev/null", "(CONSUL_CACERT): it holds no PEM certificate"),
-            ("CONSUL_CLIENT_KEY", "/dev/null", "CONSUL_CLIENT_KEY needs zones.consul.cert_file"),
+            (
+                "CONSUL_HTTP_TOKEN",
+                "SecretID: hunter2",
+                "CONSUL_HTTP_TOKEN: it must hold the token's SecretID",
+            ),
+            (
+                "CONSUL_HTTP_TOKEN_FILE",
+                "/dev/null",
+                "/dev/null (CONSUL_HTTP_TOKEN_FILE): it is empty",
+            ),
+            (
+                "CONSUL_HTTP_ADDR",
+                "https://me:hunter2@agent",
+                "put them in CONSUL_HTTP_AUTH",
+            ),
+            (
+                "CONSUL_HTTP_ADDR",
+                "ftp://agent",
+                "CONSUL_HTTP_ADDR must start with",
+            ),
+            (
+                "CONSUL_HTTP_SSL_VERIFY",
+                "maybe",
+                "CONSUL_HTTP_SSL_VERIFY is \"maybe\"",
+            ),
+            (
+                "CONSUL_CACERT",
+                "/dev/null",
+                "(CONSUL_CACERT): it holds no PEM certificate",
+            ),
+            (
+                "CONSUL_CLIENT_KEY",
+                "/dev/null",
+                "CONSUL_CLIENT_KEY needs zones.consul.cert_file",
+            ),
             ("CONSUL_TLS_SERVER_NAME", "a b", "use a name like"),
         ] {
-            let error = read(&ConsulConfig::default(), &[(variable, value), ("CONSUL_HTTP_SSL", "1")]).err().unwrap();
-            assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+            let error = read(
+                &ConsulConfig::default(),
+                &[(variable, value), ("CONSUL_HTTP_SSL", "1")],
+            )
+            .err()
+            .unwrap();
+            assert!(
+                error.contains(expected) && !error.contains("hunter2"),
+                "{error}"
+            );
         }
     }
 }

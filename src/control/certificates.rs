@@ -71,7 +71,9 @@ pub async fn follow(
     let mut presented = BTreeMap::<String, CertificateExpiry>::new();
     loop {
         let current = config.borrow_and_update().clone();
-        let (clients, from_files) = spawn_blocking(move || read_files(&current)).await.unwrap_or_default();
+        let (clients, from_files) = spawn_blocking(move || read_files(&current))
+            .await
+            .unwrap_or_default();
         let publish = |presented: &BTreeMap<_, CertificateExpiry>| {
             expiries.send_replace(distinct(from_files.iter().chain(presented.values())));
         };
@@ -81,11 +83,24 @@ pub async fn follow(
             presented.retain(|url, _| agents.contains_key(url));
             publish(&presented);
             let seen = join_all(agents.iter().map(|(url, agent)| look_at(url, agent))).await;
-            presented.extend(seen.into_iter().flatten().map(|expiry| (expiry.source.clone(), expiry)));
+            presented.extend(
+                seen.into_iter()
+                    .flatten()
+                    .map(|expiry| (expiry.source.clone(), expiry)),
+            );
             publish(&presented);
 
-            let pause = if presented.len() < agents.len() { RETRY_INTERVAL } else { LOOK_INTERVAL };
-            let other_backends = async { zones.wait_for(|zones| backend_addresses(zones) != addresses).await.is_ok() };
+            let pause = if presented.len() < agents.len() {
+                RETRY_INTERVAL
+            } else {
+                LOOK_INTERVAL
+            };
+            let other_backends = async {
+                zones
+                    .wait_for(|zones| backend_addresses(zones) != addresses)
+                    .await
+                    .is_ok()
+            };
             tokio::select! {
                 Ok(()) = config.changed() => break,
                 Ok(true) | Err(_) = timeout(pause, other_backends) => {}
@@ -99,56 +114,105 @@ pub async fn follow(
 fn distinct<'a>(expiries: impl Iterator<Item = &'a CertificateExpiry>) -> Vec<CertificateExpiry> {
     let mut seen = BTreeSet::new();
     let sorted = BTreeSet::from_iter(expiries).into_iter();
-    sorted.filter(|it| seen.insert((it.role, &it.source, &it.serial))).cloned().collect()
+    sorted
+        .filter(|it| seen.insert((it.role, &it.source, &it.serial)))
+        .cloned()
+        .collect()
 }
 
 /// Also gives each zone's client, if it uses TLS.
 fn read_files(config: &Config) -> (BTreeMap<DomainName, Client>, Vec<CertificateExpiry>) {
-    let client = |consul| Client::new(consul).ok().filter(|client| client.certificate_files().is_some());
-    let clients = config.zones.iter().filter_map(|zone| Some((zone.name.clone(), client(zone.consul.as_ref()?)?)));
+    let client = |consul| {
+        Client::new(consul)
+            .ok()
+            .filter(|client| client.certificate_files().is_some())
+    };
+    let clients = config
+        .zones
+        .iter()
+        .filter_map(|zone| Some((zone.name.clone(), client(zone.consul.as_ref()?)?)));
     let clients: BTreeMap<_, _> = clients.collect();
-    let listens = !(config.encrypted.tls_listen.is_empty() && config.encrypted.https_listen.is_empty());
+    let listens =
+        !(config.encrypted.tls_listen.is_empty() && config.encrypted.https_listen.is_empty());
     let mut files: Vec<(Role, &PathBuf)> = Vec::new();
-    files.extend(config.encrypted.cert_file.iter().filter(|_| listens).map(|path| (Role::Encrypted, path)));
+    files.extend(
+        config
+            .encrypted
+            .cert_file
+            .iter()
+            .filter(|_| listens)
+            .map(|path| (Role::Encrypted, path)),
+    );
     for named in clients.values().filter_map(Client::certificate_files) {
         files.extend(named.authorities.iter().map(|path| (Role::ConsulCa, path)));
         files.extend(named.own.iter().map(|path| (Role::ConsulClient, path)));
     }
-    let expiries = files.into_iter().flat_map(|(role, path)| in_file(role, path)).collect();
+    let expiries = files
+        .into_iter()
+        .flat_map(|(role, path)| in_file(role, path))
+        .collect();
     (clients, expiries)
 }
 
 /// The file has just been loaded for use, and whatever is wrong with it was reported then.
 fn in_file(role: Role, path: &Path) -> Vec<CertificateExpiry> {
-    let text = fs::read_to_string(path).unwrap_or_default().replace('\u{feff}', "");
+    let text = fs::read_to_string(path)
+        .unwrap_or_default()
+        .replace('\u{feff}', "");
     let certificates = CertificateDer::pem_slice_iter(text.as_bytes()).flatten();
-    certificates.filter_map(|der| expiry(role, path.display().to_string(), &der).ok()).collect()
+    certificates
+        .filter_map(|der| expiry(role, path.display().to_string(), &der).ok())
+        .collect()
 }
 
 type Addresses = BTreeMap<DomainName, BTreeSet<IpAddr>>;
 
 fn backend_addresses(zones: &[ZoneReport]) -> Addresses {
-    let addresses = |zone: &ZoneReport| zone.backends.iter().map(|backend| backend.address.ip()).collect();
-    zones.iter().map(|zone| (zone.name.clone(), addresses(zone))).collect()
+    let addresses = |zone: &ZoneReport| {
+        zone.backends
+            .iter()
+            .map(|backend| backend.address.ip())
+            .collect()
+    };
+    zones
+        .iter()
+        .map(|zone| (zone.name.clone(), addresses(zone)))
+        .collect()
 }
 
 /// The configured agent of each zone, and those of its backends, by URL.
-fn agents(clients: &BTreeMap<DomainName, Client>, addresses: &Addresses) -> BTreeMap<String, Client> {
+fn agents(
+    clients: &BTreeMap<DomainName, Client>,
+    addresses: &Addresses,
+) -> BTreeMap<String, Client> {
     let mut agents = Vec::new();
     for (zone, client) in clients {
         let addresses = addresses.get(zone).into_iter().flatten();
-        agents.extend(addresses.filter_map(|&ip| client.at(ip).ok()).chain([client.clone()]));
+        agents.extend(
+            addresses
+                .filter_map(|&ip| client.at(ip).ok())
+                .chain([client.clone()]),
+        );
     }
-    agents.into_iter().map(|agent| (agent.to_string(), agent)).collect()
+    agents
+        .into_iter()
+        .map(|agent| (agent.to_string(), agent))
+        .collect()
 }
 
 async fn look_at(url: &str, agent: &Client) -> Option<CertificateExpiry> {
-    expiry(Role::ConsulAgent, url.into(), &agent.presented_certificate(HANDSHAKE_TIMEOUT).await?).ok()
+    expiry(
+        Role::ConsulAgent,
+        url.into(),
+        &agent.presented_certificate(HANDSHAKE_TIMEOUT).await?,
+    )
+    .ok()
 }
 
 /// Reads two fields of the structure in RFC 5280 section 4.1.
 fn expiry(role: Role, source: String, certificate: &[u8]) -> der::Result<CertificateExpiry> {
-    let to_be_signed: AnyRef = SliceReader::new(AnyRef::from_der(certificate)?.value())?.decode()?;
+    let to_be_signed: AnyRef =
+        SliceReader::new(AnyRef::from_der(certificate)?.value())?.decode()?;
     let mut fields = SliceReader::new(to_be_signed.value())?;
     let mut serial: AnyRef = fields.decode()?;
     if serial.tag() != Tag::Integer {
@@ -164,7 +228,16 @@ fn expiry(role: Role, source: String, certificate: &[u8]) -> der::Result<Certifi
         _ => not_after.decode_as::<GeneralizedTime>()?.to_unix_duration(),
     };
     // A leading zero only keeps the number positive.
-    let digits = serial.value().strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial.value());
+    let digits = serial
+        .value()
+        .strip_prefix(&[0])
+        .filter(|rest| !rest.is_empty())
+        .unwrap_or(serial.value());
     let serial = digits.iter().map(|byte| format!("{byte:02X}")).collect();
-    Ok(CertificateExpiry { expires: SystemTime::UNIX_EPOCH + since_epoch, role, source, serial })
+    Ok(CertificateExpiry {
+        expires: SystemTime::UNIX_EPOCH + since_epoch,
+        role,
+        source,
+        serial,
+    })
 }

@@ -31,28 +31,62 @@ pub struct Connections {
 impl Connections {
     pub fn new(config: &Config, workers: usize) -> Arc<Self> {
         let memory = Arc::<StreamMemory>::default();
-        let [tcp, encrypted, admin] = ["TCP", "encrypted", "admin"].map(|name| Limiter::new(name, memory.clone()));
-        let connections = Self { tcp, encrypted, admin, memory, workers, shortfall: Mutex::default() };
+        let [tcp, encrypted, admin] =
+            ["TCP", "encrypted", "admin"].map(|name| Limiter::new(name, memory.clone()));
+        let connections = Self {
+            tcp,
+            encrypted,
+            admin,
+            memory,
+            workers,
+            shortfall: Mutex::default(),
+        };
         connections.apply(config);
         Arc::new(connections)
     }
 
     pub fn apply(&self, config: &Config) {
         // The usual soft limit of 1,024 is below the caps.
-        let limit = rlimit::increase_nofile_limit(u64::MAX).or_else(|_| rlimit::Resource::NOFILE.get_soft());
-        let limit = limit.ok().and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-        let has_encrypted = !config.encrypted.tls_listen.is_empty() || !config.encrypted.https_listen.is_empty();
-        let encrypted = if has_encrypted { config.encrypted.max_connections } else { 0 };
+        let limit = rlimit::increase_nofile_limit(u64::MAX)
+            .or_else(|_| rlimit::Resource::NOFILE.get_soft());
+        let limit = limit
+            .ok()
+            .and_then(|limit| limit.try_into().ok())
+            .unwrap_or(usize::MAX);
+        let has_encrypted =
+            !config.encrypted.tls_listen.is_empty() || !config.encrypted.https_listen.is_empty();
+        let encrypted = if has_encrypted {
+            config.encrypted.max_connections
+        } else {
+            0
+        };
         let wanted = [config.limits.tcp_connections, encrypted, ADMIN_CONNECTIONS];
         let backends: usize = config.zones.iter().map(|zone| zone.backends.len()).sum();
         let reserve = BASE_RESERVE + WORKER_RESERVE * self.workers + backends;
         let fitted @ [tcp, encrypted, admin] = fit(wanted, limit - reserve.min(limit / 2));
 
-        let caps = |allow, connections, per_client| Caps { allow: AccessList::new(allow), connections, per_client };
-        self.tcp.set_caps(caps(&config.server.allow, tcp, config.limits.tcp_connections_per_client));
-        self.encrypted.set_caps(caps(&config.server.allow, encrypted, usize::MAX));
-        self.admin.set_caps(caps(&config.admin.allow, admin, usize::MAX));
-        self.memory.set_budget(config.limits.stream_memory.as_u64().try_into().unwrap_or(usize::MAX));
+        let caps = |allow, connections, per_client| Caps {
+            allow: AccessList::new(allow),
+            connections,
+            per_client,
+        };
+        self.tcp.set_caps(caps(
+            &config.server.allow,
+            tcp,
+            config.limits.tcp_connections_per_client,
+        ));
+        self.encrypted
+            .set_caps(caps(&config.server.allow, encrypted, usize::MAX));
+        self.admin
+            .set_caps(caps(&config.admin.allow, admin, usize::MAX));
+        self.memory.set_budget(
+            config
+                .limits
+                .stream_memory
+                .as_u64()
+                .try_into()
+                .unwrap_or(usize::MAX),
+        );
 
         let shortfall = (fitted != wanted).then(|| {
             let encrypted = if has_encrypted { format!(", {encrypted} encrypted") } else { String::new() };
@@ -77,14 +111,19 @@ impl Connections {
 
 /// A cap of zero stands for a listener that is off.
 fn descriptors(caps: [usize; 3]) -> usize {
-    caps.into_iter().filter(|&cap| cap > 0).map(Limiter::descriptors_for).sum()
+    caps.into_iter()
+        .filter(|&cap| cap > 0)
+        .map(Limiter::descriptors_for)
+        .sum()
 }
 
 /// Lowers the highest caps until all fit.
 fn fit(wanted: [usize; 3], available: usize) -> [usize; 3] {
     let capped = |ceiling: usize| wanted.map(|cap| cap.min(ceiling));
     let highest = wanted.into_iter().max().unwrap_or(0);
-    let ceiling = (MIN_CAP..=highest).rev().find(|&ceiling| descriptors(capped(ceiling)) <= available);
+    let ceiling = (MIN_CAP..=highest)
+        .rev()
+        .find(|&ceiling| descriptors(capped(ceiling)) <= available);
     capped(ceiling.unwrap_or(MIN_CAP))
 }
 

@@ -35,7 +35,10 @@ impl Gateway {
     /// Carries out an operator's command. An error says why nothing changed.
     pub async fn act(&self, action: Action, uid: u32) -> Result<Receipt, String> {
         let (config, zones) = (self.config.borrow().clone(), self.zones.borrow().clone());
-        self.operations.operator.act(action, uid, &config, &zones, &self.workers).await
+        self.operations
+            .operator
+            .act(action, uid, &config, &zones, &self.workers)
+            .await
     }
 
     /// Reads the configuration again. An error says why, and means that nothing changed.
@@ -43,7 +46,9 @@ impl Gateway {
         let (request, result) = oneshot::channel();
         // A refused request is dropped, which ends the wait below.
         let _ = self.reloads.send(request).await;
-        result.await.unwrap_or_else(|_| Err("the gateway is stopping".into()))
+        result
+            .await
+            .unwrap_or_else(|_| Err("the gateway is stopping".into()))
     }
 }
 

@@ -63,12 +63,26 @@ impl Listening {
     pub fn new(workers: Handle, limiter: Limiter) -> Self {
         let mut inherited = BTreeMap::<_, Sockets>::new();
         for socket in systemd::inherited_sockets() {
-            if let Some(endpoint) = Endpoint::of(&socket).filter(|_| socket.set_nonblocking(true).is_ok()) {
-                inherited.entry(endpoint).or_default().push(Arc::new(socket));
+            if let Some(endpoint) =
+                Endpoint::of(&socket).filter(|_| socket.set_nonblocking(true).is_ok())
+            {
+                inherited
+                    .entry(endpoint)
+                    .or_default()
+                    .push(Arc::new(socket));
             }
         }
         let (serving, split, chosen_ports, reported) = Default::default();
-        Self { workers, limiter, serving, inherited, split, chosen_ports, reported, releasing: false }
+        Self {
+            workers,
+            limiter,
+            serving,
+            inherited,
+            split,
+            chosen_ports,
+            reported,
+            releasing: false,
+        }
     }
 
     /// The addresses on which UDP is served.
@@ -81,10 +95,17 @@ impl Listening {
     }
 
     /// Frees the inherited TCP ports that neither DNS nor `others` will use, since new listeners may overlap them.
-    pub fn release_unwanted(&mut self, server: &ServerConfig, local: &LocalAddresses, others: &[SocketAddr]) {
+    pub fn release_unwanted(
+        &mut self,
+        server: &ServerConfig,
+        local: &LocalAddresses,
+        others: &[SocketAddr],
+    ) {
         let wanted = self.endpoints(server, local);
         let unwanted = self.inherited.extract_if(.., |endpoint, _| {
-            endpoint.protocol == Protocol::Tcp && !wanted.contains_key(endpoint) && !others.contains(&endpoint.address)
+            endpoint.protocol == Protocol::Tcp
+                && !wanted.contains_key(endpoint)
+                && !others.contains(&endpoint.address)
         });
         for socket in unwanted.flat_map(|(_, sockets)| sockets) {
             systemd::unstore(&store_name(&socket));
@@ -93,19 +114,41 @@ impl Listening {
     }
 
     /// A TCP listener for something other than plain DNS. `key` is the setting that names it.
-    pub async fn other_listener(&mut self, address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
-        let endpoint = Endpoint { protocol: Protocol::Tcp, address };
-        if let Some(socket) = self.inherited.remove(&endpoint).and_then(|mut sockets| sockets.pop()) {
+    pub async fn other_listener(
+        &mut self,
+        address: SocketAddr,
+        key: &str,
+    ) -> anyhow::Result<TcpListener> {
+        let endpoint = Endpoint {
+            protocol: Protocol::Tcp,
+            address,
+        };
+        if let Some(socket) = self
+            .inherited
+            .remove(&endpoint)
+            .and_then(|mut sockets| sockets.pop())
+        {
             return Ok(socket.try_clone()?.into());
         }
-        let socket = self.bind(endpoint).await.map_err(|error| endpoint.explain(&error, key))?;
+        let socket = self
+            .bind(endpoint)
+            .await
+            .map_err(|error| endpoint.explain(&error, key))?;
         systemd::store(&socket, &store_name(&socket));
         Ok(socket.into())
     }
 
     /// Binds what `server` needs and is not yet bound.
-    pub async fn prepare(&mut self, server: &ServerConfig, local: &LocalAddresses) -> anyhow::Result<Change> {
-        let mut change = Change { wanted: BTreeSet::new(), added: BTreeMap::new(), tuning: Tuning::of(server) };
+    pub async fn prepare(
+        &mut self,
+        server: &ServerConfig,
+        local: &LocalAddresses,
+    ) -> anyhow::Result<Change> {
+        let mut change = Change {
+            wanted: BTreeSet::new(),
+            added: BTreeMap::new(),
+            tuning: Tuning::of(server),
+        };
         // TCP first: it has no SO_REUSEPORT, so a second gateway fails there before it can take any UDP query.
         for (endpoint, essential) in self.endpoints(server, local).into_iter().rev() {
             if !self.serving.contains_key(&endpoint) {
@@ -115,10 +158,15 @@ impl Listening {
                         if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
                             && endpoint.address.ip().is_unspecified() =>
                     {
-                        self.report(format!("not listening on {}: this host has no IPv6", endpoint.address));
+                        self.report(format!(
+                            "not listening on {}: this host has no IPv6",
+                            endpoint.address
+                        ));
                         continue;
                     }
-                    Err(error) if essential => return Err(endpoint.explain(&error, "server.listen")),
+                    Err(error) if essential => {
+                        return Err(endpoint.explain(&error, "server.listen"));
+                    }
                     Err(error) => {
                         self.report(endpoint.explain(&error, "server.listen").to_string());
                         continue;
@@ -127,7 +175,10 @@ impl Listening {
             }
             change.wanted.insert(endpoint);
         }
-        anyhow::ensure!(!change.wanted.is_empty(), "no address in server.listen can be used on this host");
+        anyhow::ensure!(
+            !change.wanted.is_empty(),
+            "no address in server.listen can be used on this host"
+        );
         Ok(change)
     }
 
@@ -143,9 +194,22 @@ impl Listening {
         for (endpoint, sockets) in std::mem::take(&mut self.inherited) {
             self.serve(endpoint, sockets).await;
         }
-        let removed: Vec<_> = self.serving.extract_if(.., |endpoint, _| !change.wanted.contains(endpoint)).collect();
-        for (endpoint, Serving { sockets, acceptor, .. }) in removed {
-            info!("no longer listening on {} ({})", endpoint.address, endpoint.protocol.name());
+        let removed: Vec<_> = self
+            .serving
+            .extract_if(.., |endpoint, _| !change.wanted.contains(endpoint))
+            .collect();
+        for (
+            endpoint,
+            Serving {
+                sockets, acceptor, ..
+            },
+        ) in removed
+        {
+            info!(
+                "no longer listening on {} ({})",
+                endpoint.address,
+                endpoint.protocol.name()
+            );
             acceptor.inspect(JoinHandle::abort);
             for socket in &sockets {
                 systemd::unstore(&store_name(socket));
@@ -159,23 +223,42 @@ impl Listening {
 
     /// New TCP clients stay in the backlog from now on, for the next process if there is one.
     pub fn stop_accepting(&self) {
-        self.serving.values().filter_map(|serving| serving.acceptor.as_ref()).for_each(JoinHandle::abort);
+        self.serving
+            .values()
+            .filter_map(|serving| serving.acceptor.as_ref())
+            .for_each(JoinHandle::abort);
     }
 
     /// Each endpoint that `server` comes to, and whether failing to bind it is an error.
-    fn endpoints(&mut self, server: &ServerConfig, local: &LocalAddresses) -> BTreeMap<Endpoint, bool> {
+    fn endpoints(
+        &mut self,
+        server: &ServerConfig,
+        local: &LocalAddresses,
+    ) -> BTreeMap<Endpoint, bool> {
         let mut endpoints = BTreeMap::new();
         for &configured in &server.listen {
             let address = self.with_port(configured);
             if !address.ip().is_unspecified() && !local.contains(address.ip()) {
-                self.report(format!("{} is not an address of this host yet; it will answer once it is", address.ip()));
+                self.report(format!(
+                    "{} is not an address of this host yet; it will answer once it is",
+                    address.ip()
+                ));
             }
             for protocol in Protocol::ALL {
                 let endpoint = Endpoint { protocol, address };
                 if self.must_split(endpoint) {
-                    let hosts = local.hosts().filter(|&ip| ip.is_ipv4() && !is_resolved_stub(ip));
-                    let each =
-                        hosts.map(|ip| (Endpoint { protocol, address: (ip, address.port()).into() }, ip.is_loopback()));
+                    let hosts = local
+                        .hosts()
+                        .filter(|&ip| ip.is_ipv4() && !is_resolved_stub(ip));
+                    let each = hosts.map(|ip| {
+                        (
+                            Endpoint {
+                                protocol,
+                                address: (ip, address.port()).into(),
+                            },
+                            ip.is_loopback(),
+                        )
+                    });
                     endpoints.extend(each);
                 } else {
                     endpoints.insert(endpoint, true);
@@ -189,7 +272,11 @@ impl Listening {
         if address.port() != 0 {
             return address;
         }
-        let free = || TcpListener::bind(address).and_then(|listener| listener.local_addr()).unwrap_or(address);
+        let free = || {
+            TcpListener::bind(address)
+                .and_then(|listener| listener.local_addr())
+                .unwrap_or(address)
+        };
         *self.chosen_ports.entry(address).or_insert_with(free)
     }
 
@@ -202,7 +289,9 @@ impl Listening {
             && (endpoint.protocol == Protocol::Tcp || endpoint.bind(true).is_err())
         {
             let (port, protocol) = (endpoint.address.port(), endpoint.protocol.name());
-            info!("systemd-resolved holds part of port {port}, so {protocol} is served on every other local address");
+            info!(
+                "systemd-resolved holds part of port {port}, so {protocol} is served on every other local address"
+            );
             self.split.insert(endpoint);
         }
         self.split.contains(&endpoint)
@@ -210,7 +299,11 @@ impl Listening {
 
     async fn open(&self, endpoint: Endpoint) -> io::Result<Sockets> {
         let mut sockets = self.inherited.get(&endpoint).cloned().unwrap_or_default();
-        let count = if endpoint.protocol == Protocol::Udp { self.workers.count() } else { 1 };
+        let count = if endpoint.protocol == Protocol::Udp {
+            self.workers.count()
+        } else {
+            1
+        };
         while sockets.len() < count {
             sockets.push(Arc::new(self.bind(endpoint).await?));
         }
@@ -220,10 +313,13 @@ impl Listening {
     async fn bind(&self, endpoint: Endpoint) -> io::Result<Socket> {
         let mut tries = if self.releasing { RELEASE_TRIES } else { 0 };
         loop {
-            match endpoint
-                .bind(false)
-                .or_else(|error| if is_beside_resolved(endpoint) { endpoint.bind(true) } else { Err(error) })
-            {
+            match endpoint.bind(false).or_else(|error| {
+                if is_beside_resolved(endpoint) {
+                    endpoint.bind(true)
+                } else {
+                    Err(error)
+                }
+            }) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries > 0 => tries -= 1,
                 result => return result,
             }
@@ -233,31 +329,54 @@ impl Listening {
 
     async fn serve(&mut self, endpoint: Endpoint, sockets: Sockets) {
         // systemd ignores a socket that it already has.
-        sockets.iter().for_each(|socket| systemd::store(socket, &store_name(socket)));
+        sockets
+            .iter()
+            .for_each(|socket| systemd::store(socket, &store_name(socket)));
         let mut acceptor = None;
         match endpoint.protocol {
             Protocol::Udp => self.workers.listen(&sockets).await,
             Protocol::Tcp => {
-                match sockets[0].try_clone().and_then(|socket| tokio::net::TcpListener::from_std(socket.into())) {
+                match sockets[0]
+                    .try_clone()
+                    .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()))
+                {
                     Ok(listener) => {
-                        acceptor = Some(tokio::spawn(accept(listener, self.limiter.clone(), self.workers.clone())))
+                        acceptor = Some(tokio::spawn(accept(
+                            listener,
+                            self.limiter.clone(),
+                            self.workers.clone(),
+                        )))
                     }
-                    Err(error) => warn!("cannot accept TCP clients on {}: {error}", endpoint.address),
+                    Err(error) => {
+                        warn!("cannot accept TCP clients on {}: {error}", endpoint.address)
+                    }
                 }
             }
         }
-        self.serving.insert(endpoint, Serving { sockets, acceptor, tuning: None });
+        self.serving.insert(
+            endpoint,
+            Serving {
+                sockets,
+                acceptor,
+                tuning: None,
+            },
+        );
     }
 
     fn tune(&mut self, tuning: Tuning) {
-        let udp = self.serving.iter_mut().filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
+        let udp = self
+            .serving
+            .iter_mut()
+            .filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
         let mut problems = Vec::new();
         for (endpoint, serving) in udp {
             if serving.tuning.replace(tuning) != Some(tuning) {
                 problems.extend(tuning.apply(*endpoint, &serving.sockets));
             }
         }
-        problems.into_iter().for_each(|problem| self.report(problem));
+        problems
+            .into_iter()
+            .for_each(|problem| self.report(problem));
     }
 
     fn report(&mut self, message: String) {
@@ -288,5 +407,9 @@ fn is_resolved_stub(ip: IpAddr) -> bool {
 }
 
 fn is_beside_resolved(endpoint: Endpoint) -> bool {
-    endpoint.address.ip().is_unspecified() && endpoint.rivals().iter().any(|rival| is_resolved_stub(rival.address.ip()))
+    endpoint.address.ip().is_unspecified()
+        && endpoint
+            .rivals()
+            .iter()
+            .any(|rival| is_resolved_stub(rival.address.ip()))
 }

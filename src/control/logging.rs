@@ -39,10 +39,12 @@ pub fn init(config: &LogConfig) {
     // Fails only if logging is already set up.
     let _ = match config.format {
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).try_init(),
-        LogFormat::Text if writes_to_journal() => {
-            registry.with(layer.with_ansi(false).event_format(Journal)).try_init()
-        }
-        LogFormat::Text => registry.with(layer.with_ansi(io::stderr().is_terminal())).try_init(),
+        LogFormat::Text if writes_to_journal() => registry
+            .with(layer.with_ansi(false).event_format(Journal))
+            .try_init(),
+        LogFormat::Text => registry
+            .with(layer.with_ansi(io::stderr().is_terminal()))
+            .try_init(),
     };
     // The standard hook would wait for a reader that has stopped, and the process would hang instead of ending.
     std::panic::set_hook(Box::new(|panic| {
@@ -73,28 +75,42 @@ fn filter(level: LogLevel) -> Targets {
         LogLevel::Debug => Level::DEBUG,
     };
     // Libraries log for each request, which a client could turn into a flood.
-    Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_target(AUDIT, Level::INFO)
+    Targets::new()
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(AUDIT, Level::INFO)
 }
 
 /// Says why the process cannot start, at a priority that `journalctl -p err` shows.
 pub fn fatal(error: &anyhow::Error) {
     let priority = if writes_to_journal() { "<3>" } else { "" };
-    let text: String = format!("error: {error:#}").lines().map(|line| format!("{priority}{line}\n")).collect();
+    let text: String = format!("error: {error:#}")
+        .lines()
+        .map(|line| format!("{priority}{line}\n"))
+        .collect();
     // There is nowhere else to say it.
     let _ = QueuedStderr.write_all(text.as_bytes());
 }
 
 /// The variable is inherited by children whose output goes elsewhere, so it is compared with the real stream.
 fn writes_to_journal() -> bool {
-    let stream = std::fs::metadata("/proc/self/fd/2").map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
-    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
+    let stream = std::fs::metadata("/proc/self/fd/2")
+        .map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
+    stream
+        .is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
 }
 
 /// The journal adds the time itself, and takes the priority from a prefix.
 struct Journal;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Journal {
-    fn format_event(&self, context: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>
+    FormatEvent<S, N> for Journal
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
         let priority = match *event.metadata().level() {
             Level::ERROR => 3,
             Level::WARN => 4,
@@ -103,6 +119,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         };
         let mut text = String::new();
         context.format_fields(Writer::new(&mut text), event)?;
-        text.lines().try_for_each(|line| writeln!(writer, "<{priority}>{line}"))
+        text.lines()
+            .try_for_each(|line| writeln!(writer, "<{priority}>{line}"))
     }
 }

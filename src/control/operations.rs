@@ -44,7 +44,11 @@ pub struct OperationsView {
 
 impl OperationsView {
     pub fn query_log_status(&self) -> Vec<DestinationStatus> {
-        self.query_log.borrow().iter().map(|progress| progress.status()).collect()
+        self.query_log
+            .borrow()
+            .iter()
+            .map(|progress| progress.status())
+            .collect()
     }
 }
 
@@ -66,10 +70,27 @@ impl Operations {
         let mut tasks = JoinSet::new();
         tasks.spawn(operator.clone().run(config.subscribe()));
         tasks.spawn(services.clone().run(config.subscribe()));
-        tasks.spawn(certificates::follow(config.subscribe(), zones.clone(), expiries));
+        tasks.spawn(certificates::follow(
+            config.subscribe(),
+            zones.clone(),
+            expiries,
+        ));
         let interventions = operator.subscribe();
-        let view = OperationsView { operator, services, query_log: query_log.progress(), certificates };
-        Self { view, config, interventions, log_level, query_log, workers: workers.clone(), _tasks: tasks }
+        let view = OperationsView {
+            operator,
+            services,
+            query_log: query_log.progress(),
+            certificates,
+        };
+        Self {
+            view,
+            config,
+            interventions,
+            log_level,
+            query_log,
+            workers: workers.clone(),
+            _tasks: tasks,
+        }
     }
 
     pub fn view(&self) -> OperationsView {
@@ -109,6 +130,12 @@ impl Operations {
 
     /// Call it after the workers' last reply.
     pub async fn stop(self, is_restart: bool) {
-        self.query_log.stop(if is_restart { WAIT_AT_RESTART } else { WAIT_AT_STOP }).await;
+        self.query_log
+            .stop(if is_restart {
+                WAIT_AT_RESTART
+            } else {
+                WAIT_AT_STOP
+            })
+            .await;
     }
 }

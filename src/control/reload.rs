@@ -8,7 +8,10 @@ pub fn check_applicable(running: &Config, new: &Config) -> anyhow::Result<()> {
         let pointer = format!("/{}", path.replace('.', "/"));
         running.pointer(&pointer) != new.pointer(&pointer)
     };
-    let fixed = KEYS.iter().filter(|(_, key)| key.needs_restart).map(|(path, _)| path.as_str());
+    let fixed = KEYS
+        .iter()
+        .filter(|(_, key)| key.needs_restart)
+        .map(|(path, _)| path.as_str());
     let changed: Vec<_> = fixed.filter(differs).collect();
     anyhow::ensure!(
         changed.is_empty(),

@@ -8,12 +8,23 @@ use crate::{
 
 /// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
 pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
-    let Config { server, limits, cache, rate_limit, .. } = config;
+    let Config {
+        server,
+        limits,
+        cache,
+        rate_limit,
+        ..
+    } = config;
     Policy {
         allow: AccessList::new(&server.allow),
         cloud: AccessList::new(&server.cloud_ranges),
         identity: server.identity.clone(),
-        zones: config.zones.iter().enumerate().map(|(index, config)| zone(config, reports.get(index))).collect(),
+        zones: config
+            .zones
+            .iter()
+            .enumerate()
+            .map(|(index, config)| zone(config, reports.get(index)))
+            .collect(),
         fixed: FixedRecords::new(config.record_sets()),
         limits: Limits {
             max_udp_size: server.max_udp_size,
@@ -37,7 +48,10 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
 }
 
 fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
-    let backends = report.into_iter().flat_map(|report| &report.backends).map(backend);
+    let backends = report
+        .into_iter()
+        .flat_map(|report| &report.backends)
+        .map(backend);
     Zone {
         name: config.name.clone(),
         kind: config.kind,
@@ -56,6 +70,23 @@ fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
 }
 
 fn backend(report: &BackendReport) -> Backend {
-    let &BackendReport { address, health, away, leader_contact, maintenance, preferred, edns, .. } = report;
-    Backend { address, health, away, leader_contact, drained: maintenance, preferred, edns }
+    let &BackendReport {
+        address,
+        health,
+        away,
+        leader_contact,
+        maintenance,
+        preferred,
+        edns,
+        ..
+    } = report;
+    Backend {
+        address,
+        health,
+        away,
+        leader_contact,
+        drained: maintenance,
+        preferred,
+        edns,
+    }
 }

@@ -30,8 +30,15 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     pub fn of(socket: &Socket) -> Option<Self> {
-        let protocol = if socket.r#type().ok()? == Type::DGRAM { Protocol::Udp } else { Protocol::Tcp };
-        Some(Self { protocol, address: socket.local_addr().ok()?.as_socket()? })
+        let protocol = if socket.r#type().ok()? == Type::DGRAM {
+            Protocol::Udp
+        } else {
+            Protocol::Tcp
+        };
+        Some(Self {
+            protocol,
+            address: socket.local_addr().ok()?.as_socket()?,
+        })
     }
 
     /// `share_port` lets a UDP wildcard stand beside systemd-resolved, whose own addresses still go to it.
@@ -68,10 +75,12 @@ impl Endpoint {
             other.port() == self.address.port()
                 && (other.ip() == self.address.ip()
                     || other.ip().is_unspecified() && (other.is_ipv6() || self.address.is_ipv4())
-                    || self.address.ip().is_unspecified() && other.is_ipv4() == self.address.is_ipv4())
+                    || self.address.ip().is_unspecified()
+                        && other.is_ipv4() == self.address.is_ipv4())
         };
         let all = sockets::listeners().unwrap_or_default().into_iter();
-        all.filter(|listener| listener.protocol == self.protocol && overlaps(listener.address)).collect()
+        all.filter(|listener| listener.protocol == self.protocol && overlaps(listener.address))
+            .collect()
     }
 
     /// `key` is the setting that names this address.
@@ -82,9 +91,13 @@ impl Endpoint {
             io::ErrorKind::AddrInUse => {
                 let mut owners = sockets::owners();
                 // Our own IPv6 sockets never take IPv4, though another program's may.
-                let (visible, hidden): (Vec<_>, Vec<_>) =
-                    self.rivals().into_iter().partition(|rival| owners.contains_key(&rival.inode));
-                let mut rivals = visible.iter().filter_map(|rival| Some((rival.address, owners.remove(&rival.inode)?)));
+                let (visible, hidden): (Vec<_>, Vec<_>) = self
+                    .rivals()
+                    .into_iter()
+                    .partition(|rival| owners.contains_key(&rival.inode));
+                let mut rivals = visible
+                    .iter()
+                    .filter_map(|rival| Some((rival.address, owners.remove(&rival.inode)?)));
                 let blocks = |(held, owner): &(SocketAddr, Owner)| {
                     owner.pid != std::process::id() || held.is_ipv4() == address.is_ipv4()
                 };
@@ -101,7 +114,9 @@ impl Endpoint {
                     None => {
                         // systemd-resolved's stub is in the way only if nothing else is.
                         let rival = hidden.iter().min_by_key(|rival| rival.is_resolved_stub());
-                        let by = rival.and_then(holder::describe).map_or(String::new(), |name| format!(" by {name}"));
+                        let by = rival
+                            .and_then(holder::describe)
+                            .map_or(String::new(), |name| format!(" by {name}"));
                         format!(
                             "the address is in use{by}. `sudo ss -lntup 'sport = :{port}'` shows the process; stop that, or change {key}"
                         )
@@ -120,6 +135,9 @@ impl Endpoint {
 
 /// The same in every process that holds the socket.
 pub(super) fn inode(socket: &Socket) -> u64 {
-    let metadata = socket.as_fd().try_clone_to_owned().and_then(|descriptor| File::from(descriptor).metadata());
+    let metadata = socket
+        .as_fd()
+        .try_clone_to_owned()
+        .and_then(|descriptor| File::from(descriptor).metadata());
     metadata.map_or(0, |metadata| metadata.ino())
 }

@@ -19,7 +19,11 @@ pub(super) struct Tuning {
 impl Tuning {
     pub fn of(server: &ServerConfig) -> Self {
         Self {
-            receive_buffer: server.receive_buffer.as_u64().try_into().unwrap_or(usize::MAX),
+            receive_buffer: server
+                .receive_buffer
+                .as_u64()
+                .try_into()
+                .unwrap_or(usize::MAX),
             steer_by_name: server.steer_by_name,
         }
     }
@@ -28,7 +32,10 @@ impl Tuning {
     pub fn apply(self, endpoint: Endpoint, sockets: &[Arc<Socket>]) -> Vec<String> {
         let mut problems = Vec::new();
         let bytes = self.receive_buffer;
-        let granted = sockets.iter().map(|socket| size_receive_buffer(socket, bytes)).min();
+        let granted = sockets
+            .iter()
+            .map(|socket| size_receive_buffer(socket, bytes))
+            .min();
         if let Some(granted) = granted.filter(|&granted| granted < bytes) {
             problems.push(format!(
                 "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \
@@ -40,11 +47,18 @@ impl Tuning {
             let _ = udp::forbid_fragments(socket.as_fd(), true);
         }
         // Steering picks a socket by its position, and could pick one of a removed listener that is still closing.
-        let alone =
-            || endpoint.rivals().iter().filter(|rival| rival.address == endpoint.address).count() <= sockets.len();
+        let alone = || {
+            endpoint
+                .rivals()
+                .iter()
+                .filter(|rival| rival.address == endpoint.address)
+                .count()
+                <= sockets.len()
+        };
         if !(self.steer_by_name && sockets.len() > 1 && alone()) {
             steering::steer_by_client(sockets[0].as_fd());
-        } else if let Err(error) = steering::steer_by_name(sockets[0].as_fd(), sockets.len() as u32) {
+        } else if let Err(error) = steering::steer_by_name(sockets[0].as_fd(), sockets.len() as u32)
+        {
             problems.push(format!(
                 "cannot steer queries to workers by name, so each worker asks upstream for itself: {error}"
             ));

@@ -58,7 +58,10 @@ impl Backend {
             }
         }
         let sockets = sockets.context("cannot open a port on 127.0.0.1 for a built-in backend")?;
-        Ok(Self { address: sockets.0.local_addr()?, state: serve(sockets)? })
+        Ok(Self {
+            address: sockets.0.local_addr()?,
+            state: serve(sockets)?,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -77,14 +80,22 @@ impl Backend {
         if condition == self.condition() {
             return Ok(());
         }
-        if let State::Up(mut server) = std::mem::replace(&mut self.state, State::Down { _held: None }) {
+        if let State::Up(mut server) =
+            std::mem::replace(&mut self.state, State::Down { _held: None })
+        {
             server.shutdown_gracefully().await?;
         }
-        let reopen = async || bind(self.address.port()).await.with_context(|| format!("cannot open {}", self.address));
+        let reopen = async || {
+            bind(self.address.port())
+                .await
+                .with_context(|| format!("cannot open {}", self.address))
+        };
         self.state = match condition {
             Condition::Up => serve(reopen().await?)?,
             Condition::Down => refuse(reopen().await?).await?,
-            Condition::Frozen => State::Frozen { _held: reopen().await? },
+            Condition::Frozen => State::Frozen {
+                _held: reopen().await?,
+            },
         };
         Ok(())
     }

@@ -30,23 +30,46 @@ fn instances() -> Vec<Instance> {
         })
     };
     // More workers than fit in a UDP reply, to show truncation.
-    let groups =
-        [group("consul", 0, 3, 8300), group("web", 1, 3, 8080), group("db", 2, 2, 5432), group("worker", 3, 120, 9000)];
+    let groups = [
+        group("consul", 0, 3, 8300),
+        group("web", 1, 3, 8080),
+        group("db", 2, 2, 5432),
+        group("worker", 3, 120, 9000),
+    ];
     groups.into_iter().flatten().collect()
 }
 
 pub fn catalog() -> anyhow::Result<Catalog> {
     let origin = Name::from_ascii("consul.")?;
-    let mut zone: InMemoryZoneHandler = InMemoryZoneHandler::empty(origin.clone(), ZoneType::Primary, AxfrPolicy::Deny);
+    let mut zone: InMemoryZoneHandler =
+        InMemoryZoneHandler::empty(origin.clone(), ZoneType::Primary, AxfrPolicy::Deny);
     // TTL 0 throughout, as in Consul.
     let mut add = |owner: &str, data: RData| -> anyhow::Result<()> {
         zone.upsert_mut(Record::from_rdata(Name::from_ascii(owner)?, 0, data), 1);
         Ok(())
     };
-    let (server, contact) = (Name::from_ascii("ns.consul.")?, Name::from_ascii("hostmaster.consul.")?);
-    add("consul.", RData::SOA(SOA::new(server, contact, 1, 3600, 600, 86_400, 0)))?;
-    for Instance { service, tag, node, address, port } in instances() {
-        let srv = RData::SRV(SRV::new(1, 1, port, Name::from_ascii(format!("{node}.node.dc1.consul."))?));
+    let (server, contact) = (
+        Name::from_ascii("ns.consul.")?,
+        Name::from_ascii("hostmaster.consul.")?,
+    );
+    add(
+        "consul.",
+        RData::SOA(SOA::new(server, contact, 1, 3600, 600, 86_400, 0)),
+    )?;
+    for Instance {
+        service,
+        tag,
+        node,
+        address,
+        port,
+    } in instances()
+    {
+        let srv = RData::SRV(SRV::new(
+            1,
+            1,
+            port,
+            Name::from_ascii(format!("{node}.node.dc1.consul."))?,
+        ));
         for domain in ["consul.", "dc1.consul."] {
             add(&format!("{node}.node.{domain}"), address.into())?;
             add(&format!("_{service}._tcp.service.{domain}"), srv.clone())?;

@@ -37,8 +37,14 @@ impl Burst {
     pub async fn send(gateway: SocketAddr) -> anyhow::Result<Self> {
         let mut burst = Self::default();
         for _ in 0..Self::QUERIES {
-            let Exchange { seconds, answer, .. } = ask(gateway, LOAD[0]).await?;
-            burst.answered += usize::from(answer.as_ref().is_some_and(|answer| !answer.records.is_empty()));
+            let Exchange {
+                seconds, answer, ..
+            } = ask(gateway, LOAD[0]).await?;
+            burst.answered += usize::from(
+                answer
+                    .as_ref()
+                    .is_some_and(|answer| !answer.records.is_empty()),
+            );
             burst.stale += usize::from(answer.as_ref().is_some_and(Answer::is_stale));
             burst.slowest_seconds = burst.slowest_seconds.max(seconds);
         }
@@ -56,7 +62,12 @@ pub async fn steady_load(gateway: SocketAddr) -> anyhow::Result<()> {
 }
 
 async fn ask(gateway: SocketAddr, (name, qtype): (&str, RecordType)) -> anyhow::Result<Exchange> {
-    let query =
-        Question { name: name.into(), qtype: qtype.into(), client: None }.query().map_err(anyhow::Error::msg)?;
+    let query = Question {
+        name: name.into(),
+        qtype: qtype.into(),
+        client: None,
+    }
+    .query()
+    .map_err(anyhow::Error::msg)?;
     Ok(Exchange::with(gateway, &query, TIME_LIMIT).await)
 }

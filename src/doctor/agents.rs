@@ -23,38 +23,70 @@ const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 pub async fn examine(scene: &Scene, zones: &[Zone]) -> (Step, Step) {
     let (mut recursors, mut catalog) = (Step::new("recursors"), Step::new("catalog"));
     let mut examined = BTreeSet::new();
-    for config in scene.config.zones.iter().filter(|zone| zone.kind == ZoneKind::Consul) {
-        let addresses = zones.iter().filter(|zone| zone.name == config.name).flat_map(Zone::addresses);
-        let clients = clients(scene, config, addresses.map(|address| address.ip()).collect());
+    for config in scene
+        .config
+        .zones
+        .iter()
+        .filter(|zone| zone.kind == ZoneKind::Consul)
+    {
+        let addresses = zones
+            .iter()
+            .filter(|zone| zone.name == config.name)
+            .flat_map(Zone::addresses);
+        let clients = clients(
+            scene,
+            config,
+            addresses.map(|address| address.ip()).collect(),
+        );
         if clients.is_empty() {
             let remedy = match config.consul {
                 Some(_) => "see the configuration step",
                 None => "give that zone a [zones.consul] table with `http`",
             };
             for step in [&mut recursors, &mut catalog] {
-                step.warn(format!("not checked for zone {}, which has no usable HTTP API", config.name), remedy);
+                step.warn(
+                    format!(
+                        "not checked for zone {}, which has no usable HTTP API",
+                        config.name
+                    ),
+                    remedy,
+                );
             }
         }
-        let agents =
-            join_all(clients.iter().map(|client| client.get::<Agent>("/v1/agent/self", REQUEST_TIMEOUT))).await;
+        let agents = join_all(
+            clients
+                .iter()
+                .map(|client| client.get::<Agent>("/v1/agent/self", REQUEST_TIMEOUT)),
+        )
+        .await;
         for (client, agent) in clients.iter().zip(&agents) {
             match agent {
                 Ok(agent) => recursors::judge(&mut recursors, scene, config, client, &agent.body),
                 Err(error @ ApiError::Denied(_)) => {
-                    recursors.warn(unchecked(client, error), "give the token agent:read, or read `recursors` there");
+                    recursors.warn(
+                        unchecked(client, error),
+                        "give the token agent:read, or read `recursors` there",
+                    );
                 }
                 Err(error) => recursors.warn(unchecked(client, error), error.remedy()),
             }
         }
         // Any agent has the whole catalog, and one that denies agent:read is at least there.
-        let first_alive = agents.iter().position(|agent| matches!(agent, Ok(_) | Err(ApiError::Denied(_))));
-        if let Some(client) = clients.get(first_alive.unwrap_or(0)).filter(|client| examined.insert(client.to_string()))
+        let first_alive = agents
+            .iter()
+            .position(|agent| matches!(agent, Ok(_) | Err(ApiError::Denied(_))));
+        if let Some(client) = clients
+            .get(first_alive.unwrap_or(0))
+            .filter(|client| examined.insert(client.to_string()))
             && let Err(error) = catalog::judge(&mut catalog, client, CATALOG_TIMEOUT).await
         {
             catalog.warn(unchecked(client, &error), error.remedy());
         }
     }
-    (recursors.or_ok("no zone is Consul's"), catalog.or_ok("no zone is Consul's"))
+    (
+        recursors.or_ok("no zone is Consul's"),
+        catalog.or_ok("no zone is Consul's"),
+    )
 }
 
 fn unchecked(client: &Client, error: &ApiError) -> String {
@@ -63,9 +95,24 @@ fn unchecked(client: &Client, error: &ApiError) -> String {
 
 /// The configured API, then each backend's. With none configured, only an agent on this host is tried.
 fn clients(scene: &Scene, zone: &ZoneConfig, backends: BTreeSet<IpAddr>) -> Vec<Client> {
-    let Ok(base) = Client::new(zone.consul.as_ref().unwrap_or(&ConsulConfig::default())) else { return Vec::new() };
+    let Ok(base) = Client::new(zone.consul.as_ref().unwrap_or(&ConsulConfig::default())) else {
+        return Vec::new();
+    };
     let is_configured = zone.consul.is_some();
-    let wanted = |&ip: &IpAddr| if is_configured { !base.is_at(ip) } else { scene.local.contains(ip) };
-    let others = backends.into_iter().filter(wanted).filter_map(|ip| base.at(ip).ok());
-    is_configured.then(|| base.clone()).into_iter().chain(others).collect()
+    let wanted = |&ip: &IpAddr| {
+        if is_configured {
+            !base.is_at(ip)
+        } else {
+            scene.local.contains(ip)
+        }
+    };
+    let others = backends
+        .into_iter()
+        .filter(wanted)
+        .filter_map(|ip| base.at(ip).ok());
+    is_configured
+        .then(|| base.clone())
+        .into_iter()
+        .chain(others)
+        .collect()
 }

@@ -28,23 +28,50 @@ struct Entry {
 
 /// Reads services for as long as `time_limit`.
 pub async fn judge(step: &mut Step, client: &Client, time_limit: Duration) -> Result<(), ApiError> {
-    let nodes: Vec<Entry> = client.get("/v1/catalog/nodes?stale", REQUEST_TIMEOUT).await?.body;
-    let services: BTreeMap<String, IgnoredAny> = client.get("/v1/catalog/services?stale", REQUEST_TIMEOUT).await?.body;
+    let nodes: Vec<Entry> = client
+        .get("/v1/catalog/nodes?stale", REQUEST_TIMEOUT)
+        .await?
+        .body;
+    let services: BTreeMap<String, IgnoredAny> = client
+        .get("/v1/catalog/services?stale", REQUEST_TIMEOUT)
+        .await?
+        .body;
     let unusable = nodes.iter().filter(|node| is_unspecified(&node.address));
-    let mut culprits: BTreeSet<_> = unusable.map(|node| format!("node {:?} ({})", node.node, node.address)).collect();
+    let mut culprits: BTreeSet<_> = unusable
+        .map(|node| format!("node {:?} ({})", node.node, node.address))
+        .collect();
     let instances = stream::iter(services.keys()).map(async |service| {
-        let segment = byte_serialize(service.as_bytes()).collect::<String>().replace('+', "%20");
-        (service, client.get::<Vec<Entry>>(&format!("/v1/catalog/service/{segment}?stale"), REQUEST_TIMEOUT).await)
+        let segment = byte_serialize(service.as_bytes())
+            .collect::<String>()
+            .replace('+', "%20");
+        (
+            service,
+            client
+                .get::<Vec<Entry>>(
+                    &format!("/v1/catalog/service/{segment}?stale"),
+                    REQUEST_TIMEOUT,
+                )
+                .await,
+        )
     });
-    let instances = instances.buffer_unordered(PARALLEL_REQUESTS).take_until(tokio::time::sleep(time_limit));
+    let instances = instances
+        .buffer_unordered(PARALLEL_REQUESTS)
+        .take_until(tokio::time::sleep(time_limit));
     let mut instances = std::pin::pin!(instances);
     let (mut unread, mut first_error) = (services.len(), None);
     while let Some((service, reply)) = instances.next().await {
         match reply {
             Ok(reply) => {
                 unread -= 1;
-                for entry in reply.body.iter().filter(|entry| is_unspecified(&entry.service_address)) {
-                    culprits.insert(format!("service {service:?} on {:?} ({})", entry.node, entry.service_address));
+                for entry in reply
+                    .body
+                    .iter()
+                    .filter(|entry| is_unspecified(&entry.service_address))
+                {
+                    culprits.insert(format!(
+                        "service {service:?} on {:?} ({})",
+                        entry.node, entry.service_address
+                    ));
                 }
             }
             Err(ApiError::Timeout) => {}
@@ -62,20 +89,29 @@ pub async fn judge(step: &mut Step, client: &Client, time_limit: Duration) -> Re
     // Every catalog has its servers, as nodes and as a service. Consul leaves out what a token may not read.
     if nodes.is_empty() || services.is_empty() {
         let kind = if nodes.is_empty() { "node" } else { "service" };
-        let message = format!("{client} shows no {kind}, not even its servers, so ACLs hide the catalog");
+        let message =
+            format!("{client} shows no {kind}, not even its servers, so ACLs hide the catalog");
         step.warn(message, ApiError::Denied(String::new()).remedy());
     } else if let Some(error) = first_error {
-        step.warn(format!("{shortfall}: the HTTP API at {client} {error}"), error.remedy());
+        step.warn(
+            format!("{shortfall}: the HTTP API at {client} {error}"),
+            error.remedy(),
+        );
     } else if unread > 0 {
         step.warn(format!("{shortfall} in time"), "run this again");
     } else if culprits.is_empty() {
         let (nodes, services) = (nodes.len(), services.len());
-        step.ok(format!("no readable entry advertises 0.0.0.0 (nodes: {nodes}, services: {services})"));
+        step.ok(format!(
+            "no readable entry advertises 0.0.0.0 (nodes: {nodes}, services: {services})"
+        ));
     }
     Ok(())
 }
 
 /// Consul refuses some spellings, such as `0.0.0.0` for a service, and serves the others.
 fn is_unspecified(address: &str) -> bool {
-    address.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_unspecified())
+    address
+        .trim_matches(['[', ']'])
+        .parse::<IpAddr>()
+        .is_ok_and(|ip| ip.to_canonical().is_unspecified())
 }

@@ -37,7 +37,10 @@ pub(super) struct Step {
 
 impl Step {
     pub fn new(name: &'static str) -> Self {
-        Self { name, findings: Vec::new() }
+        Self {
+            name,
+            findings: Vec::new(),
+        }
     }
 
     pub fn ok(&mut self, message: impl ToString) {
@@ -65,7 +68,12 @@ impl Step {
     }
 
     fn add(&mut self, status: Level, message: String, remedy: Option<String>) {
-        let finding = Finding { step: self.name, status, message, remedy };
+        let finding = Finding {
+            step: self.name,
+            status,
+            message,
+            remedy,
+        };
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
@@ -75,7 +83,12 @@ impl Step {
 /// "a, b, c and 7 more", since a cause may have any number of instances.
 pub(super) fn a_few<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let shown = items.by_ref().take(5).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    let shown = items
+        .by_ref()
+        .take(5)
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
     match items.count() {
         0 => shown,
         more => format!("{shown} and {more} more"),
@@ -84,7 +97,10 @@ pub(super) fn a_few<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 
 /// Someone else's name, safe to paste into a shell as part of a remedy.
 pub(super) fn shell_word(name: &str) -> String {
-    if name.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c)) {
+    if name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c))
+    {
         name.to_owned()
     } else {
         format!("'{}'", name.replace('\'', r"'\''"))

@@ -32,7 +32,11 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
     };
     let winner = Winner::of(scene, kernel);
     let (level, effect) = winner.effect(scene.is_stopped() && !kernel.is_bypassed());
-    let and_flows = if winner == Winner::Redirect { AND_END_FLOWS } else { "" };
+    let and_flows = if winner == Winner::Redirect {
+        AND_END_FLOWS
+    } else {
+        ""
+    };
     let (flows, local) = (flows::all_dns(scene), flows::local_dns(scene));
     for table in &kernel.others {
         let delete = format!(
@@ -44,9 +48,16 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
             step.warn(format!("the leftover {table} has no rule in force"), delete);
         } else if table.name == REWRITE_TABLE {
             let message = "rewrites the source of replies, which breaks cloud queries to this VM's own address";
-            step.warn(format!("the leftover {table} {message}; the gateway does not need it"), delete);
+            step.warn(
+                format!("the leftover {table} {message}; the gateway does not need it"),
+                delete,
+            );
         } else if table.name == REDIRECT_TABLE {
-            step.report(level, format!("the leftover {table} {effect}"), delete + and_flows);
+            step.report(
+                level,
+                format!("the leftover {table} {effect}"),
+                delete + and_flows,
+            );
         } else {
             tables::unlisted(&mut step, table);
             let remote = flows.iter().filter(|flow| flow.client != Client::ThisHost);
@@ -56,7 +67,10 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
                         docker(&mut step, &place, winner)
                     }
                     Fate::Certain(place) => {
-                        let remedy = format!("{}  # also take it out of whatever loads it{and_flows}", place.removal());
+                        let remedy = format!(
+                            "{}  # also take it out of whatever loads it{and_flows}",
+                            place.removal()
+                        );
                         step.report(level, format!("{place} {effect}"), remedy);
                     }
                     Fate::Possible(place) => doubtful(&mut step, table, &place, winner),
@@ -67,7 +81,10 @@ pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
                 if let Fate::Certain(place) = fate
                     && !place.is_dockers()
                 {
-                    step.warn(format!("{place} redirects this host's own DNS past the gateway"), place.removal());
+                    step.warn(
+                        format!("{place} redirects this host's own DNS past the gateway"),
+                        place.removal(),
+                    );
                 }
             }
         }
@@ -80,7 +97,8 @@ impl Winner {
         let settings = &scene.config.nftables;
         if kernel.counts("untracked_in") || kernel.counts("redirected") || kernel.is_bypassed() {
             Self::Gateway
-        } else if settings.enabled && (settings.notrack || settings.redirect) && scene.is_stopped() {
+        } else if settings.enabled && (settings.notrack || settings.redirect) && scene.is_stopped()
+        {
             Self::GatewayOnceStarted
         } else {
             Self::Redirect
@@ -89,16 +107,22 @@ impl Winner {
 
     fn effect(self, nothing_serves: bool) -> (Level, &'static str) {
         match self {
-            Self::Gateway if nothing_serves => {
-                (Level::Warning, "would serve DNS while the gateway is stopped, but table inet dnsgate overrides it")
-            }
-            Self::Gateway => {
-                (Level::Warning, "would redirect DNS past the gateway, but table inet dnsgate overrides it")
-            }
-            Self::GatewayOnceStarted => (Level::Warning, "redirects DNS until the gateway starts and overrides it"),
-            Self::Redirect => {
-                (Level::Failure, "redirects remote DNS past the gateway, though a query from this host may reach it")
-            }
+            Self::Gateway if nothing_serves => (
+                Level::Warning,
+                "would serve DNS while the gateway is stopped, but table inet dnsgate overrides it",
+            ),
+            Self::Gateway => (
+                Level::Warning,
+                "would redirect DNS past the gateway, but table inet dnsgate overrides it",
+            ),
+            Self::GatewayOnceStarted => (
+                Level::Warning,
+                "redirects DNS until the gateway starts and overrides it",
+            ),
+            Self::Redirect => (
+                Level::Failure,
+                "redirects remote DNS past the gateway, though a query from this host may reach it",
+            ),
         }
     }
 }
@@ -106,8 +130,14 @@ impl Winner {
 /// Docker puts its rules back, so the remedy is with the container.
 fn docker(step: &mut Step, place: &Place, winner: Winner) {
     let (level, effect) = match winner {
-        Winner::Gateway => (Level::Warning, "but table inet dnsgate overrides that, so it gets no remote query"),
-        Winner::GatewayOnceStarted => (Level::Warning, "which gets no remote query once the gateway starts"),
+        Winner::Gateway => (
+            Level::Warning,
+            "but table inet dnsgate overrides that, so it gets no remote query",
+        ),
+        Winner::GatewayOnceStarted => (
+            Level::Warning,
+            "which gets no remote query once the gateway starts",
+        ),
         Winner::Redirect => (Level::Failure, "which takes remote DNS from the gateway"),
     };
     step.report(
@@ -118,7 +148,11 @@ fn docker(step: &mut Step, place: &Place, winner: Winner) {
 }
 
 fn doubtful(step: &mut Step, table: &ForeignTable, place: &Place, winner: Winner) {
-    let overridden = if winner == Winner::Gateway { ", which table inet dnsgate would override" } else { "" };
+    let overridden = if winner == Winner::Gateway {
+        ", which table inet dnsgate would override"
+    } else {
+        ""
+    };
     step.warn(
         format!("{place} may redirect remote DNS{overridden}: the table has conditions that cannot be judged here"),
         format!("read `{}`", table.listing_command()),

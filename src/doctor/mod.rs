@@ -39,7 +39,12 @@ struct Scene {
 impl Scene {
     fn vips(&self) -> Vec<IpAddr> {
         let mut vips = self.config.server.vips.clone();
-        vips.extend(self.config.nftables.rewrite_source.filter(|source| !vips.contains(source)));
+        vips.extend(
+            self.config
+                .nftables
+                .rewrite_source
+                .filter(|source| !vips.contains(source)),
+        );
         vips
     }
 
@@ -53,7 +58,10 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
         Ok(config) => config,
         Err(error) => {
             let mut step = Step::new("configuration");
-            step.fail(format!("{error:#}"), "fix that and run this again: the other steps depend on it");
+            step.fail(
+                format!("{error:#}"),
+                "fix that and run this again: the other steps depend on it",
+            );
             return step.findings;
         }
     };
@@ -62,8 +70,15 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
 
     let local = LocalAddresses::read();
     let status = socket::Client::new(&config.admin.socket).status().await;
-    let scene = Scene { local: local.as_ref().cloned().unwrap_or_default(), config, status };
-    let (kernel, zones) = tokio::join!(tables::Kernel::read(&scene), backends::survey(&scene, plan.ok()));
+    let scene = Scene {
+        local: local.as_ref().cloned().unwrap_or_default(),
+        config,
+        status,
+    };
+    let (kernel, zones) = tokio::join!(
+        tables::Kernel::read(&scene),
+        backends::survey(&scene, plan.ok())
+    );
     let (recursors, catalog) = agents::examine(&scene, &zones).await;
     let (port, buffers) = ports::examine(&scene, &ports::Sockets::read());
     let steps = [
@@ -87,12 +102,17 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
 fn configuration(path: Option<&Path>, config: &Config, unusable: Option<&anyhow::Error>) -> Step {
     let mut step = Step::new("configuration");
     if let Some(error) = unusable {
-        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+        let mut causes = error
+            .chain()
+            .filter_map(|cause| cause.downcast_ref::<io::Error>());
         // Secrets are meant to be closed to an ordinary user.
         if causes.any(|cause| cause.kind() == io::ErrorKind::PermissionDenied) {
             step.warn(format!("not checked: {error:#}"), AS_ROOT);
         } else {
-            step.fail(format!("{error:#}"), "fix that, and confirm with `sudo dnsgate check`");
+            step.fail(
+                format!("{error:#}"),
+                "fix that, and confirm with `sudo dnsgate check`",
+            );
         }
     }
     for warning in config.warnings() {

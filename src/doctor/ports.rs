@@ -27,7 +27,9 @@ impl Sockets {
             listeners: sockets::listeners(),
             owners: sockets::owners(),
             receive_buffers: sockets::receive_buffers().unwrap_or_default(),
-            rmem_max: fs::read_to_string("/proc/sys/net/core/rmem_max").ok().and_then(|text| text.trim().parse().ok()),
+            rmem_max: fs::read_to_string("/proc/sys/net/core/rmem_max")
+                .ok()
+                .and_then(|text| text.trim().parse().ok()),
         }
     }
 }
@@ -38,7 +40,10 @@ pub fn examine(scene: &Scene, sockets: &Sockets) -> (Step, Step) {
     let listeners = match &sockets.listeners {
         Ok(listeners) => listeners,
         Err(error) => {
-            step.warn(format!("cannot list this host's sockets: {error}"), "look at `sudo ss -lnptu`");
+            step.warn(
+                format!("cannot list this host's sockets: {error}"),
+                "look at `sudo ss -lnptu`",
+            );
             return (step, buffers(scene, sockets, &[]));
         }
     };
@@ -49,25 +54,42 @@ pub fn examine(scene: &Scene, sockets: &Sockets) -> (Step, Step) {
     };
     let mut ours = Vec::new();
     for &wanted in &scene.config.server.listen {
-        let holders = listeners.iter().filter(|listener| listener.overlaps(wanted));
+        let holders = listeners
+            .iter()
+            .filter(|listener| listener.overlaps(wanted));
         let (own, foreign): (Vec<_>, Vec<_>) = holders.partition(is_ours);
         for listener in &foreign {
             let (who, remedy) = match owner(listener) {
                 Some(owner) => (
                     format!("{} (pid {})", shell_word(&owner.name), owner.pid),
-                    format!("stop it (`systemctl status {}` names its unit), or change server.listen", owner.pid),
+                    format!(
+                        "stop it (`systemctl status {}` names its unit), or change server.listen",
+                        owner.pid
+                    ),
                 ),
-                None => ("another process".into(), format!("{AS_ROOT}  # to learn its name")),
+                None => (
+                    "another process".into(),
+                    format!("{AS_ROOT}  # to learn its name"),
+                ),
             };
             // Under a wildcard, the gateway serves the addresses that are left.
             let held = listener.address.ip();
-            let is_fatal = held.is_unspecified() || held == wanted.ip() || scene.vips().contains(&held);
-            let level = if is_fatal { Level::Failure } else { Level::Warning };
+            let is_fatal =
+                held.is_unspecified() || held == wanted.ip() || scene.vips().contains(&held);
+            let level = if is_fatal {
+                Level::Failure
+            } else {
+                Level::Warning
+            };
             step.report(level, format!("{who} holds {}", listener.address), remedy);
         }
-        let has_no_such_family = wanted.is_ipv6() && !scene.local.hosts().any(|address| address.is_ipv6());
+        let has_no_such_family =
+            wanted.is_ipv6() && !scene.local.hosts().any(|address| address.is_ipv6());
         if !own.is_empty() {
-            step.ok(format!("dnsgate holds {}", a_few(own.iter().map(|one| one.address).collect::<BTreeSet<_>>())));
+            step.ok(format!(
+                "dnsgate holds {}",
+                a_few(own.iter().map(|one| one.address).collect::<BTreeSet<_>>())
+            ));
         } else if has_no_such_family && wanted.ip().is_unspecified() {
             step.ok(format!("{wanted} is not needed, for this host has no IPv6"));
         } else if foreign.is_empty() && scene.status.is_ok() {
@@ -78,11 +100,21 @@ pub fn examine(scene: &Scene, sockets: &Sockets) -> (Step, Step) {
         } else if foreign.is_empty() {
             step.ok(format!("{wanted} is free"));
         }
-        ours.extend(own.into_iter().filter(|listener| listener.protocol == Protocol::Udp));
+        ours.extend(
+            own.into_iter()
+                .filter(|listener| listener.protocol == Protocol::Udp),
+        );
     }
-    let stubs: BTreeSet<_> = listeners.iter().filter(|one| one.is_resolved_stub()).map(|one| one.address).collect();
+    let stubs: BTreeSet<_> = listeners
+        .iter()
+        .filter(|one| one.is_resolved_stub())
+        .map(|one| one.address)
+        .collect();
     if !stubs.is_empty() {
-        step.ok(format!("systemd-resolved's {} are left to it", a_few(stubs)));
+        step.ok(format!(
+            "systemd-resolved's {} are left to it",
+            a_few(stubs)
+        ));
     }
     (step, buffers(scene, sockets, &ours))
 }
@@ -91,7 +123,11 @@ fn buffers(scene: &Scene, sockets: &Sockets, ours: &[&Listener]) -> Step {
     let mut step = Step::new("buffers");
     let wanted = scene.config.server.receive_buffer;
     let raise = format!("sudo sysctl -w net.core.rmem_max={}", wanted.as_u64());
-    let granted = ours.iter().filter_map(|listener| sockets.receive_buffers.get(&listener.inode)).min().copied();
+    let granted = ours
+        .iter()
+        .filter_map(|listener| sockets.receive_buffers.get(&listener.inode))
+        .min()
+        .copied();
     match (granted.map(ByteSize), sockets.rmem_max.map(ByteSize)) {
         (Some(granted), _) if granted >= wanted => step.ok(format!("each UDP socket can queue {granted}")),
         (Some(granted), _) => step.warn(

@@ -47,14 +47,29 @@ struct Member {
     address: IpAddr,
 }
 
-pub fn judge(step: &mut Step, scene: &Scene, zone: &ZoneConfig, api: &Client, Agent { dns, member }: &Agent) {
+pub fn judge(
+    step: &mut Step,
+    scene: &Scene,
+    zone: &ZoneConfig,
+    api: &Client,
+    Agent { dns, member }: &Agent,
+) {
     let name = &zone.name;
     let recursors = dns.recursors.as_deref().unwrap_or_default();
-    let domains = [&dns.domain, &dns.alt_domain].into_iter().filter(|domain| !domain.is_empty());
+    let domains = [&dns.domain, &dns.alt_domain]
+        .into_iter()
+        .filter(|domain| !domain.is_empty());
     // Consul passes on only the names outside its own domains.
-    let passes_on = !domains.filter_map(|domain| domain.parse::<DomainName>().ok()).any(|own| own.covers(name));
-    let has_way_out = scene.config.zones.iter().any(|zone| zone.kind == ZoneKind::Dns);
-    let is_on_this_host = scene.local.contains(member.address) || api.is_at(Ipv4Addr::LOCALHOST.into());
+    let passes_on = !domains
+        .filter_map(|domain| domain.parse::<DomainName>().ok())
+        .any(|own| own.covers(name));
+    let has_way_out = scene
+        .config
+        .zones
+        .iter()
+        .any(|zone| zone.kind == ZoneKind::Dns);
+    let is_on_this_host =
+        scene.local.contains(member.address) || api.is_at(Ipv4Addr::LOCALHOST.into());
     let remedy = "take it out of `recursors` in that agent's configuration, and restart the agent";
     let mut is_sound = true;
     for text in recursors {
@@ -81,7 +96,10 @@ pub fn judge(step: &mut Step, scene: &Scene, zone: &ZoneConfig, api: &Client, Ag
     if recursors.is_empty() {
         step.ok(format!("{api} has none"));
     } else if is_sound {
-        step.ok(format!("{api} has {}, by which no name of zone {name} loops back", a_few(recursors)));
+        step.ok(format!(
+            "{api} has {}, by which no name of zone {name} loops back",
+            a_few(recursors)
+        ));
     }
 }
 
@@ -95,7 +113,8 @@ fn is_gateway(scene: &Scene, recursor: SocketAddr, agent_is_on_this_host: bool) 
     let is_here = is_relative || scene.local.contains(ip) || scene.vips().contains(&ip);
     config.server.listen.iter().any(|&listener| {
         let takes_dns_port = config.nftables.enabled && is_redirected(config, listener);
-        let has_port = listener.port() == recursor.port() || takes_dns_port && recursor.port() == DNS_PORT;
+        let has_port =
+            listener.port() == recursor.port() || takes_dns_port && recursor.port() == DNS_PORT;
         let is_wildcard = listener.ip().is_unspecified() && listener.is_ipv4() == ip.is_ipv4();
         has_port && (listener.ip() == ip || is_wildcard && is_here)
     })

@@ -51,7 +51,12 @@ impl Answered {
 }
 
 impl Client {
-    pub async fn serve(self, stream: TcpStream, tls: Arc<ServerConfig>, stopping: CancellationToken) {
+    pub async fn serve(
+        self,
+        stream: TcpStream,
+        tls: Arc<ServerConfig>,
+        stopping: CancellationToken,
+    ) {
         let mut established = None;
         let serve = async {
             tokio::select! {
@@ -82,7 +87,10 @@ impl Client {
     ) -> anyhow::Result<()> {
         let handshake = TlsAcceptor::from(tls).accept(ClientSocket::new(stream, &self.permit));
         let stream = established.insert(timeout(self.frame_timeout, handshake).await??);
-        stream.get_mut().1.set_buffer_limit(Some(2 * TLS_RECORD_BYTES));
+        stream
+            .get_mut()
+            .1
+            .set_buffer_limit(Some(2 * TLS_RECORD_BYTES));
         match self.transport {
             Transport::Https => https::serve_client(stream, self).await,
             _ => tls::serve_client(stream, self).await,
@@ -105,7 +113,13 @@ impl Client {
     pub async fn resolve(&self, query: Vec<u8>) -> Option<Answered> {
         let (wants_padding, mut charge) = (padding::is_requested(&query), self.permit.charge());
         charge.set(query.len());
-        let reply = self.workers.resolve_charged(query, self.address, self.transport, Some(charge));
-        Some(Answered { reply: self.permit.during(reply).await?, client: self.address.ip(), wants_padding })
+        let reply = self
+            .workers
+            .resolve_charged(query, self.address, self.transport, Some(charge));
+        Some(Answered {
+            reply: self.permit.during(reply).await?,
+            client: self.address.ip(),
+            wants_padding,
+        })
     }
 }

@@ -48,14 +48,19 @@ impl Credentials {
     }
 
     pub(super) fn server_config(&self, transport: Transport) -> Arc<ServerConfig> {
-        if transport == Transport::Https { self.https.clone() } else { self.tls.clone() }
+        if transport == Transport::Https {
+            self.https.clone()
+        } else {
+            self.tls.clone()
+        }
     }
 }
 
 fn read_chain(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let text = read_pem(path)?;
-    let chain: Vec<_> =
-        CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(|_| anyhow!(DAMAGED))?;
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(text.as_bytes())
+        .collect::<Result<_, _>>()
+        .map_err(|_| anyhow!(DAMAGED))?;
     if chain.is_empty() {
         bail!("it holds no certificate; expected PEM, starting with -----BEGIN CERTIFICATE-----");
     }
@@ -69,7 +74,9 @@ fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     }
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
         pem::Error::NoItemsFound => {
-            anyhow!("it holds no private key; expected PEM, starting with -----BEGIN PRIVATE KEY-----")
+            anyhow!(
+                "it holds no private key; expected PEM, starting with -----BEGIN PRIVATE KEY-----"
+            )
         }
         _ => anyhow!(DAMAGED),
     })
@@ -80,7 +87,8 @@ const DAMAGED: &str = "the PEM text is damaged or cut short";
 
 fn read_pem(path: &Path) -> anyhow::Result<String> {
     let bytes = fs::read(path).context("cannot read it")?;
-    let text = String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; convert DER or PKCS #12 to PEM"))?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| anyhow!("it is not UTF-8 text; convert DER or PKCS #12 to PEM"))?;
     // Left in, a byte order mark would hide the first section without a word.
     Ok(text.replace('\u{feff}', ""))
 }

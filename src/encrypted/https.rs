@@ -69,7 +69,11 @@ async fn respond(
     let wants_body = request.method() != Method::HEAD;
     let (status, content_type, body) = match answer(request, client).await {
         Ok(reply) => (StatusCode::OK, DNS_MESSAGE, Bytes::from_owner(reply)),
-        Err((status, reason)) => (status, "text/plain; charset=utf-8", format!("{reason}\n").into()),
+        Err((status, reason)) => (
+            status,
+            "text/plain; charset=utf-8",
+            format!("{reason}\n").into(),
+        ),
     };
     let mut response = Response::builder()
         .status(status)
@@ -89,45 +93,84 @@ async fn respond(
 
 async fn answer(mut request: Request<RecvStream>, client: &Client) -> Result<Reply, Refusal> {
     let (path, mut charge) = (&client.https_path, client.permit.charge());
-    let header_bytes: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    charge.set(header_bytes + request.uri().path_and_query().map_or(0, |target| target.as_str().len()));
+    let header_bytes: usize = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len())
+        .sum();
+    charge.set(
+        header_bytes
+            + request
+                .uri()
+                .path_and_query()
+                .map_or(0, |target| target.as_str().len()),
+    );
     // A reply ahead of the body's end resets the stream, and curl then reports the reset in place of the status.
-    let body = read_body(request.body_mut(), &mut charge).await.map_err(refusal)?;
+    let body = read_body(request.body_mut(), &mut charge)
+        .await
+        .map_err(refusal)?;
     // hickory checks these too, but with one kind of error for all.
     if request.uri().path() != &**path {
         return Err((StatusCode::NOT_FOUND, format!("DNS is served at {path}")));
     }
-    let has_dns_body = request.headers().get(header::CONTENT_TYPE).is_some_and(is_dns_message);
+    let has_dns_body = request
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(is_dns_message);
     match *request.method() {
         Method::GET => {}
         Method::POST if has_dns_body => {}
-        Method::POST => return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("send {DNS_MESSAGE}"))),
+        Method::POST => {
+            return Err((
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                format!("send {DNS_MESSAGE}"),
+            ));
+        }
         _ => return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET or POST".into())),
     }
     // hickory wants both in one spelling. Accept may be disregarded when there is one type (RFC 9110 section 12.5.1).
     for name in [header::CONTENT_TYPE, header::ACCEPT] {
-        request.headers_mut().insert(name, HeaderValue::from_static(DNS_MESSAGE));
+        request
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(DNS_MESSAGE));
     }
 
     let request = request.map(|_| stream::iter([Ok(body)]));
-    let query = message_from(None, path.clone(), request).await.map_err(refusal)?;
+    let query = message_from(None, path.clone(), request)
+        .await
+        .map_err(refusal)?;
     drop(charge);
-    let answered = client.resolve(query.into()).await.ok_or((StatusCode::BAD_REQUEST, "not a DNS query".into()))?;
+    let answered = client
+        .resolve(query.into())
+        .await
+        .ok_or((StatusCode::BAD_REQUEST, "not a DNS query".into()))?;
     Ok(client.permit.during(answered.written()).await)
 }
 
 /// A media type has no case, and may be followed by parameters (RFC 9110 section 8.3.1).
 fn is_dns_message(content_type: &HeaderValue) -> bool {
-    let media_type = content_type.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
-    media_type.trim_ascii().eq_ignore_ascii_case(DNS_MESSAGE.as_bytes())
+    let media_type = content_type
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .next()
+        .unwrap_or_default();
+    media_type
+        .trim_ascii()
+        .eq_ignore_ascii_case(DNS_MESSAGE.as_bytes())
 }
 
 async fn read_body(stream: &mut RecvStream, charge: &mut Charge) -> Result<Bytes, NetError> {
-    let body = fetch_body((&mut *stream).inspect_ok(|frame| charge.add(frame.len())), None).await;
+    let body = fetch_body(
+        (&mut *stream).inspect_ok(|frame| charge.add(frame.len())),
+        None,
+    )
+    .await;
     if body.is_err() {
         for _ in 0..MAX_DISCARDED_FRAMES {
             let window = stream.flow_control();
-            if window.release_capacity(window.used_capacity()).is_err() || !matches!(stream.data().await, Some(Ok(_))) {
+            if window.release_capacity(window.used_capacity()).is_err()
+                || !matches!(stream.data().await, Some(Ok(_)))
+            {
                 break;
             }
         }

@@ -55,11 +55,23 @@ impl Listeners {
         workers: worker::Handle,
     ) -> anyhow::Result<Self> {
         let (sender, settings) = watch::channel(Settings::new(config, credentials));
-        let this = Self { settings: sender, stopping: CancellationToken::new() };
-        let server = Server { settings, limiter, workers, stopping: this.stopping.clone() };
+        let this = Self {
+            settings: sender,
+            stopping: CancellationToken::new(),
+        };
+        let server = Server {
+            settings,
+            limiter,
+            workers,
+            stopping: this.stopping.clone(),
+        };
         let (started, start_result) = std::sync::mpsc::channel();
         let tls = tls.into_iter().map(|listener| (listener, Transport::Tls));
-        let listeners = tls.chain(https.into_iter().map(|listener| (listener, Transport::Https)));
+        let listeners = tls.chain(
+            https
+                .into_iter()
+                .map(|listener| (listener, Transport::Https)),
+        );
         // On the control thread, a burst of handshakes would delay the probes and make backends look slow.
         let run = move || match register(listeners) {
             Ok((runtime, listeners)) => {
@@ -68,13 +80,19 @@ impl Listeners {
             }
             Err(error) => drop(started.send(Err(error))),
         };
-        thread::Builder::new().name("encrypted".into()).spawn(run).context("cannot start the encrypted listeners")?;
-        start_result.recv()?.context("cannot start the encrypted listeners")?;
+        thread::Builder::new()
+            .name("encrypted".into())
+            .spawn(run)
+            .context("cannot start the encrypted listeners")?;
+        start_result
+            .recv()?
+            .context("cannot start the encrypted listeners")?;
         Ok(this)
     }
 
     pub fn apply(&self, config: &Config, credentials: Credentials) {
-        self.settings.send_replace(Settings::new(config, credentials));
+        self.settings
+            .send_replace(Settings::new(config, credentials));
     }
 
     /// Accepts no more, answers the queries that have been read, and closes each connection in good order. The
@@ -100,7 +118,9 @@ impl Settings {
 fn register(
     listeners: impl Iterator<Item = (std::net::TcpListener, Transport)>,
 ) -> std::io::Result<(tokio::runtime::Runtime, Vec<(TcpListener, Transport)>)> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let _entered = runtime.enter();
     let mut registered = Vec::new();
     for (listener, transport) in listeners {
@@ -121,21 +141,39 @@ struct Server {
 
 impl Server {
     async fn serve(self, listeners: Vec<(TcpListener, Transport)>) {
-        let Self { settings, limiter, workers, stopping } = &self;
+        let Self {
+            settings,
+            limiter,
+            workers,
+            stopping,
+        } = &self;
         let serving = listeners.into_iter().map(|(listener, transport)| {
-            limiter.serve(listener, stopping.cancelled(), move |stream, address, permit| {
-                let Settings { credentials, https_path, idle_timeout, frame_timeout } = &*settings.borrow();
-                let client = Client {
-                    address,
-                    transport,
-                    permit,
-                    workers: workers.clone(),
-                    https_path: https_path.clone(),
-                    idle_timeout: *idle_timeout,
-                    frame_timeout: *frame_timeout,
-                };
-                client.serve(stream, credentials.server_config(transport), stopping.clone())
-            })
+            limiter.serve(
+                listener,
+                stopping.cancelled(),
+                move |stream, address, permit| {
+                    let Settings {
+                        credentials,
+                        https_path,
+                        idle_timeout,
+                        frame_timeout,
+                    } = &*settings.borrow();
+                    let client = Client {
+                        address,
+                        transport,
+                        permit,
+                        workers: workers.clone(),
+                        https_path: https_path.clone(),
+                        idle_timeout: *idle_timeout,
+                        frame_timeout: *frame_timeout,
+                    };
+                    client.serve(
+                        stream,
+                        credentials.server_config(transport),
+                        stopping.clone(),
+                    )
+                },
+            )
         });
         let mut owner = settings.clone();
         tokio::select! {

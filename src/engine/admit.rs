@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use rand::{RngExt, rngs::StdRng};
 
-use super::{client::Client, keys::ZoneKey, outcome::Outcome, rate_limit::RateLimiter, zones::Zones};
+use super::{
+    client::Client, keys::ZoneKey, outcome::Outcome, rate_limit::RateLimiter, zones::Zones,
+};
 use crate::{
     policy::Policy,
     wire::{Fault, Query, Question, Trail},
@@ -27,7 +29,10 @@ pub(super) struct SharedAdmission {
 
 impl SharedAdmission {
     pub fn new(now: Instant, rng: &mut StdRng) -> Arc<Self> {
-        Arc::new(Self { rate_limiter: RateLimiter::new(now, rng.random()), mark: rng.random() })
+        Arc::new(Self {
+            rate_limiter: RateLimiter::new(now, rng.random()),
+            mark: rng.random(),
+        })
     }
 }
 
@@ -38,7 +43,10 @@ pub(super) struct Admission {
 
 impl Admission {
     pub fn new(shared: Arc<SharedAdmission>) -> Self {
-        Self { shared, last_cloud_query: None }
+        Self {
+            shared,
+            last_cloud_query: None,
+        }
     }
 
     pub fn last_cloud_query(&self) -> Option<Instant> {
@@ -60,7 +68,11 @@ impl Admission {
         if !policy.allow.contains(address) {
             return Err(Refusal::Policy(Outcome::Denied, None));
         }
-        if policy.rate_limit.as_ref().is_some_and(|limit| !self.shared.rate_limiter.admits(limit, address, now)) {
+        if policy
+            .rate_limit
+            .as_ref()
+            .is_some_and(|limit| !self.shared.rate_limiter.admits(limit, address, now))
+        {
             return Err(Refusal::Policy(Outcome::RateLimited, None));
         }
         if let Some(fault) = query.fault {
@@ -71,7 +83,10 @@ impl Admission {
             Some(trail) => Ok((question, trail)),
             None => {
                 let route = zones.routes().route(question.name(), &policy.fixed).ok();
-                Err(Refusal::Policy(Outcome::Loop, route.and_then(|route| Some(zones.key_at(route.zone?)))))
+                Err(Refusal::Policy(
+                    Outcome::Loop,
+                    route.and_then(|route| Some(zones.key_at(route.zone?))),
+                ))
             }
         }
     }

@@ -31,6 +31,9 @@ pub(super) struct ClientQuery<'a> {
 impl ClientQuery<'_> {
     /// The zone of the name that was asked, given that of the last lookup.
     pub fn counted_in(&self, last: Option<ZoneKey>) -> Option<ZoneKey> {
-        self.indirection.cnames.first().map_or(last, |first| first.zone)
+        self.indirection
+            .cnames
+            .first()
+            .map_or(last, |first| first.zone)
     }
 }

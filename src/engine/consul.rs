@@ -30,13 +30,19 @@ pub(super) fn is_large(answer_size: usize) -> bool {
 pub(super) fn may_be_trimmed(answer: Answer<'_>) -> bool {
     let buffer = match answer.shape.udp_size {
         Some(size) if size == ZoneKind::Consul.udp_size() => return is_large(answer.size()),
-        Some(..=MIN_UDP_SIZE) if answer.shape.answer_count() >= SMALL_BUFFER_RECORDS => return true,
+        Some(..=MIN_UDP_SIZE) if answer.shape.answer_count() >= SMALL_BUFFER_RECORDS => {
+            return true;
+        }
         // A relay may advertise more than it offers.
         Some(size) => size.clamp(MIN_UDP_SIZE, UNFRAGMENTED_UDP_SIZE),
         // Trimming can take the OPT record too.
         None => UNFRAGMENTED_UDP_SIZE,
     };
-    let least_fill = if answer.shape.has_additionals() { LEAST_FILL_WITHOUT_TXT } else { 2 };
+    let least_fill = if answer.shape.has_additionals() {
+        LEAST_FILL_WITHOUT_TXT
+    } else {
+        2
+    };
     answer.shape.has_data() && answer.size() >= usize::from(buffer / least_fill)
 }
 
@@ -47,6 +53,10 @@ pub(super) fn is_at_small_buffer_limit(answer: Answer<'_>) -> bool {
 
 /// Whether an answer that came over TCP is at one of Consul's limits there.
 pub(super) fn at_tcp_limit(answer: Answer<'_>, qtype: u16) -> bool {
-    let most = if qtype == rtype::SRV { MAX_TCP_SRV_RECORDS } else { MAX_TCP_RECORDS };
+    let most = if qtype == rtype::SRV {
+        MAX_TCP_SRV_RECORDS
+    } else {
+        MAX_TCP_RECORDS
+    };
     answer.shape.answer_count() >= most || answer.size() > NEARLY_FULL_MESSAGE
 }

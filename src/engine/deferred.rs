@@ -23,9 +23,24 @@ pub struct DeferredReply {
 
 impl DeferredReply {
     pub fn write(&self, out: &mut Vec<u8>) {
-        let opt = Opt { nsid: self.nsid.as_deref(), ..self.opt };
-        let edits = Edits { limit: u16::MAX.into(), ttl: self.ttl, rotation: self.rotation, subset: None, opt };
-        wire::write_answer(out, &self.request, &self.question, self.answer.view(), &edits);
+        let opt = Opt {
+            nsid: self.nsid.as_deref(),
+            ..self.opt
+        };
+        let edits = Edits {
+            limit: u16::MAX.into(),
+            ttl: self.ttl,
+            rotation: self.rotation,
+            subset: None,
+            opt,
+        };
+        wire::write_answer(
+            out,
+            &self.request,
+            &self.question,
+            self.answer.view(),
+            &edits,
+        );
     }
 
     pub fn size(&self) -> usize {
@@ -40,15 +55,22 @@ impl DeferredReply {
     /// The memory that these alone would keep.
     pub fn size_together<'a>(replies: impl Iterator<Item = &'a Self>) -> usize {
         let mut previous = None;
-        let mut is_new =
-            |reply: &Self| previous.replace(Arc::as_ptr(&reply.answer)) != Some(Arc::as_ptr(&reply.answer));
-        replies.map(|reply| size_of::<Self>() + if is_new(reply) { reply.size() } else { 0 }).sum()
+        let mut is_new = |reply: &Self| {
+            previous.replace(Arc::as_ptr(&reply.answer)) != Some(Arc::as_ptr(&reply.answer))
+        };
+        replies
+            .map(|reply| size_of::<Self>() + if is_new(reply) { reply.size() } else { 0 })
+            .sum()
     }
 
     /// What [`DeferredReply::write`] gives, unless the answer is so near 64 KiB that the OPT record displaces some.
     pub(super) fn summary(&self) -> Summary {
         let shape = self.answer.view().shape;
-        Summary { rcode: shape.rcode, answers: shape.answer_count(), truncated: shape.is_truncated() }
+        Summary {
+            rcode: shape.rcode,
+            answers: shape.answer_count(),
+            truncated: shape.is_truncated(),
+        }
     }
 }
 
@@ -57,21 +79,40 @@ impl DeferredReply {
 pub(super) struct SharedAnswers([Weak<OwnedAnswer>; RECENT_ANSWERS]);
 
 impl SharedAnswers {
-    pub fn defer(&mut self, query: ClientQuery<'_>, answer: Answer<'_>, edits: &Edits<'_>) -> DeferredReply {
-        let Opt { udp_size, scoped, extended_error, nsid } = edits.opt;
+    pub fn defer(
+        &mut self,
+        query: ClientQuery<'_>,
+        answer: Answer<'_>,
+        edits: &Edits<'_>,
+    ) -> DeferredReply {
+        let Opt {
+            udp_size,
+            scoped,
+            extended_error,
+            nsid,
+        } = edits.opt;
         DeferredReply {
             answer: self.share(answer),
             request: *query.request,
             question: query.question.into(),
             ttl: edits.ttl,
             rotation: edits.rotation,
-            opt: Opt { udp_size, scoped, extended_error, nsid: None },
+            opt: Opt {
+                udp_size,
+                scoped,
+                extended_error,
+                nsid: None,
+            },
             nsid: nsid.map(Into::into),
         }
     }
 
     fn share(&mut self, answer: Answer<'_>) -> Arc<OwnedAnswer> {
-        let same = self.0.iter().filter_map(Weak::upgrade).find(|recent| recent.view().has_same_content_as(&answer));
+        let same = self
+            .0
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|recent| recent.view().has_same_content_as(&answer));
         same.unwrap_or_else(|| {
             let shared = Arc::new(answer.to_owned());
             self.0.rotate_right(1);

@@ -71,8 +71,23 @@ struct Lengths {
 }
 
 impl EventBatch {
-    pub fn push(&mut self, QueryEvent { query, name, zone, reply }: QueryEvent<'_>) {
-        self.queries.push((*query, Lengths { name: name.len(), zone: zone.len(), reply: reply.len() }));
+    pub fn push(
+        &mut self,
+        QueryEvent {
+            query,
+            name,
+            zone,
+            reply,
+        }: QueryEvent<'_>,
+    ) {
+        self.queries.push((
+            *query,
+            Lengths {
+                name: name.len(),
+                zone: zone.len(),
+                reply: reply.len(),
+            },
+        ));
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(reply);
         self.zones.push_str(zone);
@@ -85,7 +100,12 @@ impl EventBatch {
             (name, bytes) = bytes.split_at(lengths.name);
             (reply, bytes) = bytes.split_at(lengths.reply);
             (zone, zones) = zones.split_at(lengths.zone);
-            QueryEvent { query, name, zone, reply }
+            QueryEvent {
+                query,
+                name,
+                zone,
+                reply,
+            }
         })
     }
 
@@ -110,7 +130,8 @@ impl EventBatch {
 
     /// Gives back what an earlier burst took, beyond what the present events need.
     pub fn shrink(&mut self) {
-        self.queries.shrink_to(KEPT_EVENTS.max(2 * self.queries.len()));
+        self.queries
+            .shrink_to(KEPT_EVENTS.max(2 * self.queries.len()));
         self.bytes.shrink_to(KEPT_BYTES.max(2 * self.bytes.len()));
         self.zones.shrink_to(KEPT_BYTES.max(2 * self.zones.len()));
     }

@@ -84,14 +84,21 @@ impl Rules {
     }
 
     fn lifetime(&self, shape: &Shape) -> Duration {
-        let cap = if shape.answer_count() == 0 { MAX_NEGATIVE_TTL } else { MAX_TTL };
+        let cap = if shape.answer_count() == 0 {
+            MAX_NEGATIVE_TTL
+        } else {
+            MAX_TTL
+        };
         Duration::from_secs(shape.ttl.min(cap).into()).max(self.min_ttl)
     }
 
     fn is_watched(&self, name: &[u8], shape: &Shape, origin: &Origin, now: Instant) -> bool {
-        let Some(watch) = &self.watch else { return false };
+        let Some(watch) = &self.watch else {
+            return false;
+        };
         // What lies behind a CNAME is in no catalog, and an answer at Consul's limit is a random part.
-        let is_the_catalogs = origin.trust == Trust::Good && !shape.has_cname() && !shape.is_truncated();
+        let is_the_catalogs =
+            origin.trust == Trust::Good && !shape.has_cname() && !shape.is_truncated();
         is_the_catalogs
             && ConsulName::parse(name, self.zone.wire())
                 .is_some_and(|name| watch.vouches_for(&name, origin.backend, origin.sent, now))
@@ -105,26 +112,65 @@ mod tests {
 
     /// An answer with a TTL of 2 s, at this age in seconds, in a zone that has a good backend and a `max_stale` of 10 s.
     fn at_age(seconds: u64, trust: Trust, reusable: bool, code: u16) -> Option<Freshness> {
-        let (zone, sent, mut buffer) = ("consul".parse::<DomainName>().unwrap(), Instant::now(), Vec::new());
+        let (zone, sent, mut buffer) = (
+            "consul".parse::<DomainName>().unwrap(),
+            Instant::now(),
+            Vec::new(),
+        );
         let question = Question::new(zone.wire(), 1);
-        let mut answer = wire::compose(&mut buffer, &question, (1, 2), &[[10, 0, 0, 1].into()]).unwrap();
+        let mut answer =
+            wire::compose(&mut buffer, &question, (1, 2), &[[10, 0, 0, 1].into()]).unwrap();
         answer.shape.rcode = code;
         let (min_ttl, max_stale) = (Duration::ZERO, Duration::from_secs(10));
-        let rules = Rules { zone, fallback: None, min_ttl, max_stale, best_trust: Trust::Good, watch: None };
-        let origin = Origin { backend: ([127, 0, 0, 1], 8600).into(), sent, trust };
-        rules.freshness(question.name(), answer, &Provenance { origin, reusable }, sent + Duration::from_secs(seconds))
+        let rules = Rules {
+            zone,
+            fallback: None,
+            min_ttl,
+            max_stale,
+            best_trust: Trust::Good,
+            watch: None,
+        };
+        let origin = Origin {
+            backend: ([127, 0, 0, 1], 8600).into(),
+            sent,
+            trust,
+        };
+        rules.freshness(
+            question.name(),
+            answer,
+            &Provenance { origin, reusable },
+            sent + Duration::from_secs(seconds),
+        )
     }
 
     #[test]
     fn an_answer_is_fresh_for_its_ttl_and_last_good_for_max_stale() {
-        let by_age = [1, 2, 11, 12].map(|seconds| at_age(seconds, Trust::Good, true, rcode::NOERROR));
-        assert_eq!(by_age, [Some(Freshness::Fresh), Some(Freshness::LastGood), Some(Freshness::LastGood), None]);
+        let by_age =
+            [1, 2, 11, 12].map(|seconds| at_age(seconds, Trust::Good, true, rcode::NOERROR));
+        assert_eq!(
+            by_age,
+            [
+                Some(Freshness::Fresh),
+                Some(Freshness::LastGood),
+                Some(Freshness::LastGood),
+                None
+            ]
+        );
     }
 
     #[test]
     fn a_restored_or_lesser_answer_is_never_fresh_and_an_nxdomain_never_last_good() {
-        assert_eq!(at_age(0, Trust::Good, false, rcode::NOERROR), Some(Freshness::LastGood));
-        assert_eq!(at_age(0, Trust::Stale, true, rcode::NOERROR), Some(Freshness::LastGood));
-        assert_eq!([1, 2].map(|age| at_age(age, Trust::Good, true, rcode::NXDOMAIN)), [Some(Freshness::Fresh), None]);
+        assert_eq!(
+            at_age(0, Trust::Good, false, rcode::NOERROR),
+            Some(Freshness::LastGood)
+        );
+        assert_eq!(
+            at_age(0, Trust::Stale, true, rcode::NOERROR),
+            Some(Freshness::LastGood)
+        );
+        assert_eq!(
+            [1, 2].map(|age| at_age(age, Trust::Good, true, rcode::NXDOMAIN)),
+            [Some(Freshness::Fresh), None]
+        );
     }
 }

@@ -27,7 +27,11 @@ pub(super) struct Indirection {
 }
 
 impl Indirection {
-    pub const NONE: Self = Self { alias: None, cnames: Vec::new(), deadline: None };
+    pub const NONE: Self = Self {
+        alias: None,
+        cnames: Vec::new(),
+        deadline: None,
+    };
 
     pub fn changes_answer(&self) -> bool {
         self.alias.is_some() || !self.cnames.is_empty()
@@ -41,13 +45,29 @@ impl Indirection {
         (answer, mut presentation): (Answer<'_>, Presentation),
     ) -> Result<(Answer<'a>, Presentation), RewriteError> {
         fn part<'p>(answer: Answer<'p>, ttl: Ttl, alias: &'p Option<Arc<Alias>>) -> Part<'p> {
-            Part { answer, ttl, renaming: alias.as_deref().map(Alias::renaming) }
+            Part {
+                answer,
+                ttl,
+                renaming: alias.as_deref().map(Alias::renaming),
+            }
         }
-        let cnames = self.cnames.iter().map(|cname| part(cname.answer.view(), cname.presentation.ttl, &cname.alias));
-        let answer = rewriter.join(question, cnames, part(answer, presentation.ttl, &self.alias))?;
+        let cnames = self
+            .cnames
+            .iter()
+            .map(|cname| part(cname.answer.view(), cname.presentation.ttl, &cname.alias));
+        let answer = rewriter.join(
+            question,
+            cnames,
+            part(answer, presentation.ttl, &self.alias),
+        )?;
         presentation.ttl = Ttl::Aged(0);
-        for Cname { presentation: earlier, .. } in &self.cnames {
-            presentation.outcome = std::cmp::min_by_key(presentation.outcome, earlier.outcome, precedence);
+        for Cname {
+            presentation: earlier,
+            ..
+        } in &self.cnames
+        {
+            presentation.outcome =
+                std::cmp::min_by_key(presentation.outcome, earlier.outcome, precedence);
             presentation.scoped |= earlier.scoped;
             presentation.backend = earlier.backend.or(presentation.backend);
         }
@@ -58,5 +78,9 @@ impl Indirection {
 /// A reply in several parts has the outcome that an operator most needs to know of.
 fn precedence(outcome: &Outcome) -> Option<usize> {
     use Outcome::*;
-    [Stale, Override, Forwarded, Coalesced, Cached, Watched, Fixed].iter().position(|other| other == outcome)
+    [
+        Stale, Override, Forwarded, Coalesced, Cached, Watched, Fixed,
+    ]
+    .iter()
+    .position(|other| other == outcome)
 }

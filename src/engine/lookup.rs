@@ -24,7 +24,8 @@ impl NameHasher {
     }
 
     pub fn name_hash(&self, zone_identity: u64, question: &Question) -> u64 {
-        self.0.hash_one((zone_identity, question.name(), question.subnet))
+        self.0
+            .hash_one((zone_identity, question.name(), question.subnet))
     }
 }
 

@@ -114,15 +114,43 @@ impl Engine {
             return self.outbox.ignore(self.zones.counts(None), client);
         };
         let (request, question) = (&parsed.request, parsed.question);
-        let query = ClientQuery { client, request, question, indirection: &Indirection::NONE, arrived: now, now };
-        let admitted = match self.admission.admit(&parsed, client, &self.policy, &self.zones, now) {
-            Ok(admitted) => admitted,
-            Err(Refusal::Fault(fault)) => return self.outbox.reject(self.zones.counts(None), query, fault, packet),
-            Err(Refusal::Policy(outcome, zone)) => return self.outbox.fail(self.zones.counts(zone), query, outcome),
+        let query = ClientQuery {
+            client,
+            request,
+            question,
+            indirection: &Indirection::NONE,
+            arrived: now,
+            now,
         };
-        let scope = &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox };
+        let admitted = match self
+            .admission
+            .admit(&parsed, client, &self.policy, &self.zones, now)
+        {
+            Ok(admitted) => admitted,
+            Err(Refusal::Fault(fault)) => {
+                return self
+                    .outbox
+                    .reject(self.zones.counts(None), query, fault, packet);
+            }
+            Err(Refusal::Policy(outcome, zone)) => {
+                return self.outbox.fail(self.zones.counts(zone), query, outcome);
+            }
+        };
+        let scope = &mut Scope {
+            zones: &mut self.zones,
+            outbox: &mut self.outbox,
+        };
         if let Some((lookup, alias)) = self.router.route(admitted, query, scope) {
-            self.look_up(lookup, ClientQuery { indirection: &Indirection { alias, ..Indirection::NONE }, ..query });
+            self.look_up(
+                lookup,
+                ClientQuery {
+                    indirection: &Indirection {
+                        alias,
+                        ..Indirection::NONE
+                    },
+                    ..query
+                },
+            );
         }
         self.continue_queries(now);
     }
@@ -140,9 +168,17 @@ impl Engine {
             return self.wait_for_flight(lookup, query);
         };
         let presentation = hit.next_presentation(zone, &lookup.question);
-        debug!("{lookup}: {} answer, {:?} old", presentation.outcome.as_str(), hit.age);
-        let scope = &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox };
-        self.router.answer(&lookup, query, (hit.answer, presentation), scope);
+        debug!(
+            "{lookup}: {} answer, {:?} old",
+            presentation.outcome.as_str(),
+            hit.age
+        );
+        let scope = &mut Scope {
+            zones: &mut self.zones,
+            outbox: &mut self.outbox,
+        };
+        self.router
+            .answer(&lookup, query, (hit.answer, presentation), scope);
         if hit.prefetch_due && self.flights.find(&lookup).is_none() {
             debug!("{lookup}: fetching it again before it expires");
             self.zones[lookup.zone].counters.prefetches += 1;
@@ -174,11 +210,16 @@ impl Engine {
             }
             if !(self.flights[flight].is_overdue() && self.serve_last_good(&lookup, query)) {
                 debug!("{lookup}: joining the flight under way");
-                self.flights.add_waiter(flight, query, true, &mut self.zones[lookup.zone]);
+                self.flights
+                    .add_waiter(flight, query, true, &mut self.zones[lookup.zone]);
             }
             return;
         }
-        let purpose = if in_outage { Purpose::OutageCheck } else { Purpose::Query };
+        let purpose = if in_outage {
+            Purpose::OutageCheck
+        } else {
+            Purpose::Query
+        };
         let flight = self.flights.insert(lookup, group, purpose, zone, now);
         self.flights.add_waiter(flight, query, false, zone);
         self.start(flight, now);
@@ -198,17 +239,38 @@ impl Engine {
 
     /// Ends a query that gets no flight, or cannot wait for its own.
     fn fail_query(&mut self, lookup: &Lookup, query: ClientQuery<'_>, outcome: Outcome) {
-        debug!("{lookup}: a query waits for no backend: {}", outcome.as_str());
+        debug!(
+            "{lookup}: a query waits for no backend: {}",
+            outcome.as_str()
+        );
         if !self.serve_last_good(lookup, query) {
-            self.router.fail(lookup, query, outcome, &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox });
+            self.router.fail(
+                lookup,
+                query,
+                outcome,
+                &mut Scope {
+                    zones: &mut self.zones,
+                    outbox: &mut self.outbox,
+                },
+            );
         }
     }
 
     fn serve_last_good(&mut self, lookup: &Lookup, query: ClientQuery<'_>) -> bool {
         let zone = &self.zones[lookup.zone];
-        let Some(mut hit) = self.store.last_good(lookup, zone, query.now) else { return false };
+        let Some(mut hit) = self.store.last_good(lookup, zone, query.now) else {
+            return false;
+        };
         let answer = (hit.answer, hit.next_presentation(zone, &lookup.question));
-        self.router.answer(lookup, query, answer, &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox });
+        self.router.answer(
+            lookup,
+            query,
+            answer,
+            &mut Scope {
+                zones: &mut self.zones,
+                outbox: &mut self.outbox,
+            },
+        );
         true
     }
 
@@ -217,11 +279,21 @@ impl Engine {
     fn start(&mut self, key: FlightKey, now: Instant) {
         let lookup = &self.flights[key].request.lookup;
         let zone = &self.zones[lookup.zone];
-        let Some((label, question)) = self.classifier.datacenters.check_for(lookup.question.name(), zone, now) else {
-            let event = if zone.awaits_verdicts() { Event::StartWithoutVerdicts } else { Event::Start };
+        let Some((label, question)) =
+            self.classifier
+                .datacenters
+                .check_for(lookup.question.name(), zone, now)
+        else {
+            let event = if zone.awaits_verdicts() {
+                Event::StartWithoutVerdicts
+            } else {
+                Event::Start
+            };
             return self.advance(key, event, now);
         };
-        let check = self.zones.lookup(lookup.zone, question, lookup.trail.clone());
+        let check = self
+            .zones
+            .lookup(lookup.zone, question, lookup.trail.clone());
         debug!("{lookup}: first asking for {check}");
         self.advance(key, Event::AwaitDatacenter, now);
         if !self.start_if_room(check, Purpose::DatacenterCheck { parent: key, label }, now) {
@@ -244,12 +316,20 @@ impl Engine {
         while let Some(flight) = self.flights.get_mut(key) {
             let step = flight.step(event, now);
             let zone = &mut self.zones[flight.request.lookup.zone];
-            let mut context = Context { zone, outbox: &mut self.outbox, now };
+            let mut context = Context {
+                zone,
+                outbox: &mut self.outbox,
+                now,
+            };
             event = match step {
                 Step::Wait => return self.flights.set_timer(key),
-                Step::Ask(ask) => Event::Asked(ask, self.upstream.ask(ask, &mut flight.request, &mut context)),
+                Step::Ask(ask) => Event::Asked(
+                    ask,
+                    self.upstream.ask(ask, &mut flight.request, &mut context),
+                ),
                 Step::AwaitRound(backend) => {
-                    self.upstream.await_round(backend, &flight.request, &mut context);
+                    self.upstream
+                        .await_round(backend, &flight.request, &mut context);
                     return self.flights.set_timer(key);
                 }
                 Step::StopWaiting => {
@@ -257,11 +337,21 @@ impl Engine {
                     Event::Timer
                 }
                 Step::Won(resolution) => {
-                    let (winner, proven) = (&resolution.source, resolution.confidence == Confidence::Believed);
-                    self.upstream.settle(&mut flight.request, (winner, resolution.answer()), proven, &mut context);
+                    let (winner, proven) = (
+                        &resolution.source,
+                        resolution.confidence == Confidence::Believed,
+                    );
+                    self.upstream.settle(
+                        &mut flight.request,
+                        (winner, resolution.answer()),
+                        proven,
+                        &mut context,
+                    );
                     return self.deliver(key, &resolution, now);
                 }
-                Step::Fail(outcome, last_resort) => return self.fail(key, outcome, last_resort.as_deref(), now),
+                Step::Fail(outcome, last_resort) => {
+                    return self.fail(key, outcome, last_resort.as_deref(), now);
+                }
             };
         }
     }
@@ -276,7 +366,12 @@ impl Engine {
     }
 
     /// Takes the result of a TCP fetch.
-    pub fn handle_fetched(&mut self, attempt: AttemptKey, reply: Result<&[u8], Culprit>, now: Instant) {
+    pub fn handle_fetched(
+        &mut self,
+        attempt: AttemptKey,
+        reply: Result<&[u8], Culprit>,
+        now: Instant,
+    ) {
         if !reply.is_ok_and(|reply| self.accept_reply(attempt, reply, now)) {
             self.fail_attempt(attempt, reply.err().unwrap_or(Culprit::Backend), now);
         }
@@ -285,7 +380,10 @@ impl Engine {
 
     /// The socket could not be opened, or the kernel says that its backend cannot be reached.
     pub fn handle_socket_error(&mut self, socket: SocketKey, culprit: Culprit, now: Instant) {
-        for attempt in self.upstream.socket_failed(socket, culprit, &self.zones, &mut self.outbox, now) {
+        for attempt in
+            self.upstream
+                .socket_failed(socket, culprit, &self.zones, &mut self.outbox, now)
+        {
             self.fail_attempt(attempt, culprit, now);
         }
         self.continue_queries(now);
@@ -309,27 +407,48 @@ impl Engine {
 
     /// Takes the result of a health round, after the policy that holds its verdict.
     pub fn handle_round(&mut self, round: &RoundResult, now: Instant) {
-        let Some(zone) = self.zones.named(&round.zone) else { return };
-        for flight in self.upstream.round_finished(zone, round, &mut self.outbox, now) {
-            self.advance(flight, Event::RoundFinished { passed: round.passed }, now);
+        let Some(zone) = self.zones.named(&round.zone) else {
+            return;
+        };
+        for flight in self
+            .upstream
+            .round_finished(zone, round, &mut self.outbox, now)
+        {
+            self.advance(
+                flight,
+                Event::RoundFinished {
+                    passed: round.passed,
+                },
+                now,
+            );
         }
         self.continue_queries(now);
     }
 
     /// False if this is no reply to the attempt.
     fn accept_reply(&mut self, attempt: AttemptKey, reply: &[u8], now: Instant) -> bool {
-        let mut request = self.upstream.flight_of(attempt).map(|key| &mut self.flights[key].request);
+        let mut request = self
+            .upstream
+            .flight_of(attempt)
+            .map(|key| &mut self.flights[key].request);
         let question = request.as_ref().map(|request| &request.lookup.question);
         let mut scratch = None;
         let is_reply = self.upstream.is_reply_to(attempt, question, reply);
         let scanned = is_reply.then(|| wire::scan(reply, &mut scratch)).flatten();
-        if scanned.map_or(is_reply && wire::is_bare_error(reply), |answer| answer.shape.is_error()) {
+        if scanned.map_or(is_reply && wire::is_bare_error(reply), |answer| {
+            answer.shape.is_error()
+        }) {
             self.upstream.note_reply(attempt, now);
             let asks_again = wire::rejects_edns(reply)
                 && request.is_some_and(|request| {
                     let zone = &mut self.zones[request.lookup.zone];
-                    let mut context = Context { zone, outbox: &mut self.outbox, now };
-                    self.upstream.ask_without_edns(attempt, request, &mut context)
+                    let mut context = Context {
+                        zone,
+                        outbox: &mut self.outbox,
+                        now,
+                    };
+                    self.upstream
+                        .ask_without_edns(attempt, request, &mut context)
                 });
             if !asks_again {
                 self.fail_attempt(attempt, Culprit::Backend, now);
@@ -338,12 +457,24 @@ impl Engine {
         }
         let Some(answer) = scanned else { return false };
         let log = request.as_mut().map(|request| &mut request.attempts);
-        let source = self.upstream.answered(attempt, answer, log, &mut self.outbox, now);
+        let source = self
+            .upstream
+            .answered(attempt, answer, log, &mut self.outbox, now);
         if let Some((request, source)) = request.zip(source) {
             let (Origin { backend, trust, .. }, rcode) = (source.origin, answer.shape.rcode);
-            debug!("{}: rcode {rcode} from {backend} ({})", request.lookup, trust.as_str());
+            debug!(
+                "{}: rcode {rcode} from {backend} ({})",
+                request.lookup,
+                trust.as_str()
+            );
             let (key, zone) = (request.flight, &mut self.zones[request.lookup.zone]);
-            let event = self.classifier.classify((answer, source), request, zone, (&self.upstream, &self.store), now);
+            let event = self.classifier.classify(
+                (answer, source),
+                request,
+                zone,
+                (&self.upstream, &self.store),
+                now,
+            );
             self.advance(key, event, now);
         }
         true
@@ -352,9 +483,13 @@ impl Engine {
     fn fail_attempt(&mut self, attempt: AttemptKey, culprit: Culprit, now: Instant) {
         let flight = self.upstream.flight_of(attempt);
         let log = flight.map(|key| &mut self.flights[key].request.attempts);
-        self.upstream.failed(attempt, culprit, log, &mut self.outbox);
+        self.upstream
+            .failed(attempt, culprit, log, &mut self.outbox);
         if let Some(key) = flight {
-            debug!("{}: an attempt has failed ({culprit:?})", self.flights[key].request.lookup);
+            debug!(
+                "{}: an attempt has failed ({culprit:?})",
+                self.flights[key].request.lookup
+            );
             self.advance(key, Event::AttemptFailed, now);
         }
     }
@@ -366,29 +501,70 @@ impl Engine {
         let (backend, ttl) = (Some(origin.backend), Ttl::after(now - origin.sent));
         let lookup = &self.flights[key].request.lookup;
         let zone = &self.zones[lookup.zone];
-        debug!("{lookup}: the answer of {} is {:?}", origin.backend, resolution.confidence);
+        debug!(
+            "{lookup}: the answer of {} is {:?}",
+            origin.backend, resolution.confidence
+        );
         self.failures.answered(lookup, now);
         if resolution.confidence != Confidence::LastResort {
-            self.store.insert(lookup, zone, (answer, origin), resolution.confidence == Confidence::Believed);
+            self.store.insert(
+                lookup,
+                zone,
+                (answer, origin),
+                resolution.confidence == Confidence::Believed,
+            );
         }
-        let (scope, mut uses) = (&mut Scope { zones: &mut self.zones, outbox: &mut self.outbox }, 0);
+        let (scope, mut uses) = (
+            &mut Scope {
+                zones: &mut self.zones,
+                outbox: &mut self.outbox,
+            },
+            0,
+        );
         while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
-            let outcome = if waiter.joined { Outcome::Coalesced } else { Outcome::Forwarded };
-            let presentation = scope.zones[lookup.zone].presentation(&lookup.question, outcome, ttl, uses);
-            self.router.answer(lookup, waiter.query(now), (answer, Presentation { backend, ..presentation }), scope);
+            let outcome = if waiter.joined {
+                Outcome::Coalesced
+            } else {
+                Outcome::Forwarded
+            };
+            let presentation =
+                scope.zones[lookup.zone].presentation(&lookup.question, outcome, ttl, uses);
+            self.router.answer(
+                lookup,
+                waiter.query(now),
+                (
+                    answer,
+                    Presentation {
+                        backend,
+                        ..presentation
+                    },
+                ),
+                scope,
+            );
             uses += 1;
         }
         self.end_flight(key, Ok(resolution), now);
     }
 
-    fn fail(&mut self, key: FlightKey, outcome: Outcome, last_resort: Option<&Resolution<'_>>, now: Instant) {
-        debug!("{}: no answer is believed: {}", self.flights[key].request.lookup, outcome.as_str());
+    fn fail(
+        &mut self,
+        key: FlightKey,
+        outcome: Outcome,
+        last_resort: Option<&Resolution<'_>>,
+        now: Instant,
+    ) {
+        debug!(
+            "{}: no answer is believed: {}",
+            self.flights[key].request.lookup,
+            outcome.as_str()
+        );
         self.give_waiters_last_good(key, now);
         if let Some(last_resort) = last_resort {
             return self.deliver(key, last_resort, now);
         }
         let request = &self.flights[key].request;
-        self.failures.failed(&request.lookup, outcome, request.started, now);
+        self.failures
+            .failed(&request.lookup, outcome, request.started, now);
         self.fail_waiters(key, outcome, now);
         self.end_flight(key, Err(outcome), now);
     }
@@ -406,29 +582,48 @@ impl Engine {
 
     fn give_waiters_last_good(&mut self, key: FlightKey, now: Instant) -> bool {
         let lookup = &self.flights[key].request.lookup;
-        let Some(mut hit) = self.store.last_good(lookup, &self.zones[lookup.zone], now) else { return false };
-        let scope = &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox };
+        let Some(mut hit) = self.store.last_good(lookup, &self.zones[lookup.zone], now) else {
+            return false;
+        };
+        let scope = &mut Scope {
+            zones: &mut self.zones,
+            outbox: &mut self.outbox,
+        };
         while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
-            let answer = (hit.answer, hit.next_presentation(&scope.zones[lookup.zone], &lookup.question));
+            let answer = (
+                hit.answer,
+                hit.next_presentation(&scope.zones[lookup.zone], &lookup.question),
+            );
             self.router.answer(lookup, waiter.query(now), answer, scope);
         }
         true
     }
 
     fn fail_waiters(&mut self, key: FlightKey, outcome: Outcome, now: Instant) {
-        let scope = &mut Scope { zones: &mut self.zones, outbox: &mut self.outbox };
+        let scope = &mut Scope {
+            zones: &mut self.zones,
+            outbox: &mut self.outbox,
+        };
         while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
             self.router.fail(lookup, waiter.query(now), outcome, scope);
         }
     }
 
-    fn end_flight(&mut self, key: FlightKey, result: Result<&Resolution<'_>, Outcome>, now: Instant) {
+    fn end_flight(
+        &mut self,
+        key: FlightKey,
+        result: Result<&Resolution<'_>, Outcome>,
+        now: Instant,
+    ) {
         let flight = &mut self.flights[key];
-        self.upstream.flight_ended(&mut flight.request, result.is_ok(), &mut self.outbox, now);
+        self.upstream
+            .flight_ended(&mut flight.request, result.is_ok(), &mut self.outbox, now);
         let (purpose, zone) = (flight.purpose(), flight.request.lookup.zone);
         self.flights.remove(key, &mut self.zones[zone]);
         if let Purpose::DatacenterCheck { parent, label } = purpose {
-            self.classifier.datacenters.checked(label, result.map(Resolution::answer), now);
+            self.classifier
+                .datacenters
+                .checked(label, result.map(Resolution::answer), now);
             self.advance(parent, Event::DatacenterChecked, now);
         }
     }
@@ -438,7 +633,8 @@ impl Engine {
     /// Flights under way carry on, with the new backends for any further attempt.
     pub fn set_policy(&mut self, policy: Arc<Policy>, now: Instant) {
         self.zones.update(&policy, now);
-        self.upstream.update(&self.zones, policy.limits.backend_attempts);
+        self.upstream
+            .update(&self.zones, policy.limits.backend_attempts);
         self.router.set_fixed(&policy.fixed);
         self.store.set_policy(policy.cache);
         self.outbox.set_policy(&policy);
@@ -462,7 +658,12 @@ impl Engine {
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
-        let due = self.flights.next_timeout().into_iter().chain(self.upstream.next_timeout()).min();
+        let due = self
+            .flights
+            .next_timeout()
+            .into_iter()
+            .chain(self.upstream.next_timeout())
+            .min();
         self.upstream.expect_timer(due);
         due
     }

@@ -15,9 +15,15 @@ impl NameGroup {
         if last == b"service" {
             return Self(0);
         }
-        let label = if consul_name::is_selector(last) { before_last } else { last };
+        let label = if consul_name::is_selector(last) {
+            before_last
+        } else {
+            last
+        };
         // Labels that differ in one byte, as datacenters' names do, never share a group.
-        let hash = label.iter().fold(0, |hash: u32, &byte| (hash * 31 + u32::from(byte)) % 255);
+        let hash = label
+            .iter()
+            .fold(0, |hash: u32, &byte| (hash * 31 + u32::from(byte)) % 255);
         Self(1 + hash as u8)
     }
 }

@@ -16,8 +16,8 @@ use super::{
 use crate::{
     policy::{AccessList, DomainName, Policy, RoundRequest},
     wire::{
-        self, Answer, Edits, ExtendedError, Fault, Identity, Opt, Question, RewriteError, Rewriter, Subset, Summary,
-        Ttl, UNFRAGMENTED_UDP_SIZE, rcode, rtype,
+        self, Answer, Edits, ExtendedError, Fault, Identity, Opt, Question, RewriteError, Rewriter,
+        Subset, Summary, Ttl, UNFRAGMENTED_UDP_SIZE, rcode, rtype,
     },
 };
 
@@ -38,7 +38,10 @@ pub struct Batch<T> {
 
 impl<T> Default for Batch<T> {
     fn default() -> Self {
-        Self { bytes: Vec::new(), items: Vec::new() }
+        Self {
+            bytes: Vec::new(),
+            items: Vec::new(),
+        }
     }
 }
 
@@ -51,7 +54,9 @@ impl<T> Batch<T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&T, &[u8])> {
-        self.items.iter().map(|(to, range)| (to, &self.bytes[range.clone()]))
+        self.items
+            .iter()
+            .map(|(to, range)| (to, &self.bytes[range.clone()]))
     }
 
     pub fn clear(&mut self) {
@@ -117,10 +122,15 @@ impl ReplyRules {
         if query.client.transport != Transport::Udp {
             return u16::MAX.into();
         }
-        let limit = query.request.udp_limit(self.max_udp_size.unwrap_or(wire::MAX_UDP_SIZE));
+        let limit = query
+            .request
+            .udp_limit(self.max_udp_size.unwrap_or(wire::MAX_UDP_SIZE));
         let unfragmented = usize::from(UNFRAGMENTED_UDP_SIZE);
         // A balancer may send a datagram's fragments different ways, and a cloud forwarder retries over TCP.
-        if limit > unfragmented && self.max_udp_size.is_none() && self.cloud.contains(query.client.peer.ip()) {
+        if limit > unfragmented
+            && self.max_udp_size.is_none()
+            && self.cloud.contains(query.client.peer.ip())
+        {
             return unfragmented;
         }
         limit
@@ -128,8 +138,16 @@ impl ReplyRules {
 
     fn opt(&self, outcome: Outcome, extended_error: Option<ExtendedError>) -> Opt<'_> {
         let is_admitted = !matches!(outcome, Outcome::Denied | Outcome::RateLimited);
-        let nsid = self.identity.as_ref().filter(|_| is_admitted).map(Identity::nsid);
-        Opt { extended_error, nsid, ..Opt::plain(self.max_udp_size.unwrap_or(UNFRAGMENTED_UDP_SIZE)) }
+        let nsid = self
+            .identity
+            .as_ref()
+            .filter(|_| is_admitted)
+            .map(Identity::nsid);
+        Opt {
+            extended_error,
+            nsid,
+            ..Opt::plain(self.max_udp_size.unwrap_or(UNFRAGMENTED_UDP_SIZE))
+        }
     }
 }
 
@@ -144,14 +162,21 @@ pub(super) struct QueryCounts {
 
 impl QueryCounts {
     pub fn queries(&self) -> BTreeMap<QueryLabels, u64> {
-        self.queries.iter().map(|(labels, count)| (*labels, *count)).collect()
+        self.queries
+            .iter()
+            .map(|(labels, count)| (*labels, *count))
+            .collect()
     }
 }
 
 impl Outbox {
     pub(super) fn set_policy(&mut self, policy: &Policy) {
         let identity = policy.identity.as_deref().and_then(Identity::new);
-        self.rules = ReplyRules { max_udp_size: policy.limits.max_udp_size, cloud: policy.cloud.clone(), identity };
+        self.rules = ReplyRules {
+            max_udp_size: policy.limits.max_udp_size,
+            cloud: policy.cloud.clone(),
+            identity,
+        };
     }
 
     pub(super) fn answer(
@@ -165,7 +190,10 @@ impl Outbox {
             return self.write_answer(counts, query, answer, presentation);
         }
         let mut rewriter = std::mem::take(&mut self.rewriter);
-        match query.indirection.rewrite(&mut rewriter, query.question, (answer, presentation)) {
+        match query
+            .indirection
+            .rewrite(&mut rewriter, query.question, (answer, presentation))
+        {
             Ok((answer, presentation)) => self.write_answer(counts, query, answer, presentation),
             Err(RewriteError::NameTooLong) => self.fail(counts, query, Outcome::NameTooLong),
             Err(RewriteError::UnknownNames) => self.fail(counts, query, Outcome::BackendError),
@@ -181,29 +209,58 @@ impl Outbox {
         presentation: Presentation,
     ) {
         let udp = query.client.transport == Transport::Udp;
-        let stale = ExtendedError { code: ExtendedError::STALE_ANSWER, text: "" };
+        let stale = ExtendedError {
+            code: ExtendedError::STALE_ANSWER,
+            text: "",
+        };
         let extended_error = (presentation.outcome == Outcome::Stale).then_some(stale);
-        let subset = || if presentation.is_ordered { Subset::First } else { Subset::For(query.client.peer.ip()) };
+        let subset = || {
+            if presentation.is_ordered {
+                Subset::First
+            } else {
+                Subset::For(query.client.peer.ip())
+            }
+        };
         let edits = Edits {
             limit: self.rules.limit(query),
             ttl: presentation.ttl,
             rotation: presentation.rotation,
             subset: (presentation.subset && udp).then(subset),
-            opt: Opt { scoped: presentation.scoped, ..self.rules.opt(presentation.outcome, extended_error) },
+            opt: Opt {
+                scoped: presentation.scoped,
+                ..self.rules.opt(presentation.outcome, extended_error)
+            },
         };
         if !udp && answer.size() > LARGE_ANSWER {
             let reply = self.shared_answers.defer(query, answer, &edits);
             return self.defer(counts, query, reply, presentation);
         }
-        let write = |out: &mut _| wire::write_answer(out, query.request, query.question, answer, &edits);
+        let write =
+            |out: &mut _| wire::write_answer(out, query.request, query.question, answer, &edits);
         let summary = self.replies.push(*query.client, write);
-        self.count(counts, query, presentation.outcome, summary, presentation.backend);
+        self.count(
+            counts,
+            query,
+            presentation.outcome,
+            summary,
+            presentation.backend,
+        );
     }
 
-    fn defer(&mut self, counts: &mut QueryCounts, query: ClientQuery<'_>, reply: DeferredReply, shown: Presentation) {
+    fn defer(
+        &mut self,
+        counts: &mut QueryCounts,
+        query: ClientQuery<'_>,
+        reply: DeferredReply,
+        shown: Presentation,
+    ) {
         // An event takes its bytes from the last of the replies.
-        let (length, wants_bytes) = (self.replies.bytes.len(), self.event_detail == Some(EventDetail::WithReply));
-        self.replies.push(*query.client, |out| wants_bytes.then(|| reply.write(out)));
+        let (length, wants_bytes) = (
+            self.replies.bytes.len(),
+            self.event_detail == Some(EventDetail::WithReply),
+        );
+        self.replies
+            .push(*query.client, |out| wants_bytes.then(|| reply.write(out)));
         self.count(counts, query, shown.outcome, reply.summary(), shown.backend);
         self.replies.items.pop();
         self.replies.bytes.truncate(length);
@@ -211,19 +268,44 @@ impl Outbox {
     }
 
     /// Ends a query with the error that belongs to `outcome`.
-    pub(super) fn fail(&mut self, counts: &mut QueryCounts, query: ClientQuery<'_>, outcome: Outcome) {
+    pub(super) fn fail(
+        &mut self,
+        counts: &mut QueryCounts,
+        query: ClientQuery<'_>,
+        outcome: Outcome,
+    ) {
         use ExtendedError as Error;
         let (rcode, code, text) = match outcome {
             // These two may go to a forged address, so they carry no text to amplify.
             Outcome::Denied => (rcode::REFUSED, Error::PROHIBITED, ""),
             Outcome::RateLimited => (rcode::REFUSED, Error::OTHER, ""),
             Outcome::NoZone => (rcode::REFUSED, Error::NOT_AUTHORITATIVE, ""),
-            Outcome::Timeout => (rcode::SERVFAIL, Error::NO_REACHABLE_AUTHORITY, "no backend answered in time"),
-            Outcome::Outage => (rcode::SERVFAIL, Error::NO_REACHABLE_AUTHORITY, "every backend is down"),
-            Outcome::Shed => (rcode::SERVFAIL, Error::OTHER, "too many queries are waiting"),
-            Outcome::NameTooLong => (rcode::YXDOMAIN, Error::OTHER, "the alias makes a name too long"),
+            Outcome::Timeout => (
+                rcode::SERVFAIL,
+                Error::NO_REACHABLE_AUTHORITY,
+                "no backend answered in time",
+            ),
+            Outcome::Outage => (
+                rcode::SERVFAIL,
+                Error::NO_REACHABLE_AUTHORITY,
+                "every backend is down",
+            ),
+            Outcome::Shed => (
+                rcode::SERVFAIL,
+                Error::OTHER,
+                "too many queries are waiting",
+            ),
+            Outcome::NameTooLong => (
+                rcode::YXDOMAIN,
+                Error::OTHER,
+                "the alias makes a name too long",
+            ),
             Outcome::Loop => (rcode::SERVFAIL, Error::OTHER, "forwarding loop"),
-            _ => (rcode::SERVFAIL, Error::NETWORK_ERROR, "no backend could answer"),
+            _ => (
+                rcode::SERVFAIL,
+                Error::NETWORK_ERROR,
+                "no backend could answer",
+            ),
         };
         let opt = self.rules.opt(outcome, Some(Error { code, text }));
         let write = |out: &mut _| wire::write_error(out, query.request, query.question, rcode, opt);
@@ -232,22 +314,49 @@ impl Outbox {
     }
 
     /// Ends a query that cannot be forwarded as it is.
-    pub(super) fn reject(&mut self, counts: &mut QueryCounts, query: ClientQuery<'_>, fault: Fault, packet: &[u8]) {
-        let identity = self.rules.identity.as_ref().filter(|_| fault == Fault::Unserved);
+    pub(super) fn reject(
+        &mut self,
+        counts: &mut QueryCounts,
+        query: ClientQuery<'_>,
+        fault: Fault,
+        packet: &[u8],
+    ) {
+        let identity = self
+            .rules
+            .identity
+            .as_ref()
+            .filter(|_| fault == Fault::Unserved);
         if let Some(answer) = identity.and_then(|identity| identity.answer_to(query.question)) {
             let opt = self.rules.opt(Outcome::Identity, None);
-            let edits = Edits { limit: self.rules.limit(query), ttl: Ttl::Aged(0), rotation: 0, subset: None, opt };
-            let write = |out: &mut _| wire::write_answer(out, query.request, query.question, answer, &edits);
+            let edits = Edits {
+                limit: self.rules.limit(query),
+                ttl: Ttl::Aged(0),
+                rotation: 0,
+                subset: None,
+                opt,
+            };
+            let write = |out: &mut _| {
+                wire::write_answer(out, query.request, query.question, answer, &edits)
+            };
             let summary = self.replies.push(*query.client, write);
             return self.count(counts, query, Outcome::Identity, summary, None);
         }
-        let unsupported = |text| Some(ExtendedError { code: ExtendedError::NOT_SUPPORTED, text });
+        let unsupported = |text| {
+            Some(ExtendedError {
+                code: ExtendedError::NOT_SUPPORTED,
+                text,
+            })
+        };
         let (outcome, rcode, reason) = match fault {
             Fault::Malformed => (Outcome::Malformed, rcode::FORMERR, None),
             Fault::Opcode => (Outcome::Unsupported, rcode::NOTIMP, unsupported("")),
             Fault::EdnsVersion => (Outcome::Unsupported, rcode::BADVERS, None),
             Fault::Unserved => (Outcome::Unsupported, rcode::REFUSED, unsupported("")),
-            Fault::Signed => (Outcome::Unsupported, rcode::NOTAUTH, unsupported("TSIG and SIG(0) are not supported")),
+            Fault::Signed => (
+                Outcome::Unsupported,
+                rcode::NOTAUTH,
+                unsupported("TSIG and SIG(0) are not supported"),
+            ),
         };
         let opt = self.rules.opt(outcome, reason);
         let summary = self.replies.push(*query.client, |out| {
@@ -263,7 +372,12 @@ impl Outbox {
 
     pub(super) fn ignore(&mut self, counts: &mut QueryCounts, client: &Client) {
         self.replies.push(*client, |_| {});
-        let labels = QueryLabels { transport: client.transport, qtype: 0, rcode: 0, outcome: Outcome::Ignored };
+        let labels = QueryLabels {
+            transport: client.transport,
+            qtype: 0,
+            rcode: 0,
+            outcome: Outcome::Ignored,
+        };
         *counts.queries.entry(labels).or_default() += 1;
     }
 
@@ -276,14 +390,38 @@ impl Outbox {
         backend: Option<SocketAddr>,
     ) {
         let (name, qtype) = Question::split(query.question);
-        let Client { peer: client, local, transport, .. } = *query.client;
-        let labelled = if LABELLED_TYPES.contains(&qtype) { qtype } else { 0 };
-        *counts.queries.entry(QueryLabels { transport, qtype: labelled, rcode: sent.rcode, outcome }).or_default() += 1;
+        let Client {
+            peer: client,
+            local,
+            transport,
+            ..
+        } = *query.client;
+        let labelled = if LABELLED_TYPES.contains(&qtype) {
+            qtype
+        } else {
+            0
+        };
+        *counts
+            .queries
+            .entry(QueryLabels {
+                transport,
+                qtype: labelled,
+                rcode: sent.rcode,
+                outcome,
+            })
+            .or_default() += 1;
         let latency = query.now - query.arrived;
         counts.latency.record(latency);
         counts.truncated += u64::from(sent.truncated);
         if let Some(detail) = self.event_detail {
-            let (Summary { rcode, answers, truncated }, at) = (sent, query.now);
+            let (
+                Summary {
+                    rcode,
+                    answers,
+                    truncated,
+                },
+                at,
+            ) = (sent, query.now);
             let query = EndedQuery {
                 at,
                 client,
@@ -298,9 +436,18 @@ impl Outbox {
                 latency,
             };
             let zone = counts.zone.as_ref().map_or("", DomainName::as_str);
-            let written = self.replies.items.last().filter(|_| detail == EventDetail::WithReply);
+            let written = self
+                .replies
+                .items
+                .last()
+                .filter(|_| detail == EventDetail::WithReply);
             let reply = written.map_or(&[][..], |(_, range)| &self.replies.bytes[range.clone()]);
-            self.events.push(QueryEvent { query: &query, name, zone, reply });
+            self.events.push(QueryEvent {
+                query: &query,
+                name,
+                zone,
+                reply,
+            });
         }
     }
 

@@ -20,6 +20,14 @@ pub(super) struct Presentation {
 impl Presentation {
     /// Whole, and in the order that it has.
     pub fn plain(outcome: Outcome, ttl: Ttl) -> Self {
-        Self { outcome, ttl, rotation: 0, subset: false, is_ordered: false, scoped: false, backend: None }
+        Self {
+            outcome,
+            ttl,
+            rotation: 0,
+            subset: false,
+            is_ordered: false,
+            scoped: false,
+            backend: None,
+        }
     }
 }

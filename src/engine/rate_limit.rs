@@ -26,7 +26,11 @@ pub(super) struct RateLimiter {
 
 impl RateLimiter {
     pub fn new(epoch: Instant, seed: u64) -> Self {
-        Self { epoch, hasher: FixedState::with_seed(seed), cells: OnceLock::new() }
+        Self {
+            epoch,
+            hasher: FixedState::with_seed(seed),
+            cells: OnceLock::new(),
+        }
     }
 
     /// Each client has two cells and is judged by the emptier, so it rarely suffers for sharing one.
@@ -38,7 +42,9 @@ impl RateLimiter {
             IpAddr::V4(ip) => self.hasher.hash_one(ip),
             IpAddr::V6(ip) => self.hasher.hash_one(ip.to_bits() >> 64),
         };
-        let cells = self.cells.get_or_init(|| (0..CELLS).map(|_| AtomicU64::new(0)).collect());
+        let cells = self
+            .cells
+            .get_or_init(|| (0..CELLS).map(|_| AtomicU64::new(0)).collect());
         let cells = [hash, hash >> 32].map(|hash| &cells[hash as usize % CELLS]);
         let now = (now - self.epoch).as_nanos() as u64;
         let cost = 1_000_000_000 / u64::from(limit.queries_per_second.max(1));

@@ -13,7 +13,9 @@ impl<T: Copy> Default for Recent<T> {
 
 impl<T: Copy> Recent<T> {
     pub fn get(&self, hash: u64) -> Option<T> {
-        self.0[hash as usize % SLOTS].filter(|&(held, _)| held == hash).map(|(_, value)| value)
+        self.0[hash as usize % SLOTS]
+            .filter(|&(held, _)| held == hash)
+            .map(|(_, value)| value)
     }
 
     pub fn insert(&mut self, hash: u64, value: T) {

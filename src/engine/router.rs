@@ -74,7 +74,10 @@ impl Router {
             Ok(route) => route,
             Err(NameTooLong) => return refuse(query, Outcome::NameTooLong, None, scope),
         };
-        let (zone, is_fixed) = (route.zone.map(|position| scope.zones.key_at(position)), route.fixed.is_some());
+        let (zone, is_fixed) = (
+            route.zone.map(|position| scope.zones.key_at(position)),
+            route.fixed.is_some(),
+        );
         let alias = route.alias.map(|(alias, name)| {
             question = question.about(&name);
             alias.clone()
@@ -86,9 +89,24 @@ impl Router {
             return refuse(query, Outcome::Denied, zone, scope);
         }
         if is_fixed {
-            let indirection = Indirection { alias, ..query.indirection.clone() };
-            let step = Step { question: &question, trail: &trail, zone, is_fixed };
-            self.answer_fixed(step, ClientQuery { indirection: &indirection, ..query }, scope);
+            let indirection = Indirection {
+                alias,
+                ..query.indirection.clone()
+            };
+            let step = Step {
+                question: &question,
+                trail: &trail,
+                zone,
+                is_fixed,
+            };
+            self.answer_fixed(
+                step,
+                ClientQuery {
+                    indirection: &indirection,
+                    ..query
+                },
+                scope,
+            );
             return None;
         }
         match zone {
@@ -101,10 +119,25 @@ impl Router {
         let (records, mut buffer) = (self.fixed.clone(), std::mem::take(&mut self.buffer));
         let name = records.get(step.question.name());
         let set = name.and_then(|name| name.set_for(step.question.qtype()));
-        let (kind, data) = set.map_or(((0, 0), &[][..]), |set| ((set.rtype().code(), set.ttl()), set.wire_data()));
-        let is_override = matches!(name, Some(FixedName { origin: FixedOrigin::Override, .. }));
-        let outcome = if is_override { Outcome::Override } else { Outcome::Fixed };
-        let presentation = Presentation { rotation: self.fixed_uses, ..Presentation::plain(outcome, Ttl::Aged(0)) };
+        let (kind, data) = set.map_or(((0, 0), &[][..]), |set| {
+            ((set.rtype().code(), set.ttl()), set.wire_data())
+        });
+        let is_override = matches!(
+            name,
+            Some(FixedName {
+                origin: FixedOrigin::Override,
+                ..
+            })
+        );
+        let outcome = if is_override {
+            Outcome::Override
+        } else {
+            Outcome::Fixed
+        };
+        let presentation = Presentation {
+            rotation: self.fixed_uses,
+            ..Presentation::plain(outcome, Ttl::Aged(0))
+        };
         self.fixed_uses = self.fixed_uses.wrapping_add(usize::from(data.len() > 1));
         match wire::compose(&mut buffer, step.question, kind, data) {
             Some(answer) => self.follow_or_reply(step, query, (answer, presentation), scope),
@@ -124,32 +157,76 @@ impl Router {
     ) {
         let is_denial = answer.shape.rcode == rcode::NXDOMAIN && answer.shape.answer_count() == 0;
         if !(is_denial && self.fall_back(lookup, query, scope)) {
-            let step =
-                Step { question: &lookup.question, trail: &lookup.trail, zone: Some(lookup.zone), is_fixed: false };
+            let step = Step {
+                question: &lookup.question,
+                trail: &lookup.trail,
+                zone: Some(lookup.zone),
+                is_fixed: false,
+            };
             self.follow_or_reply(step, query, (answer, presentation), scope);
         }
     }
 
     /// Takes a lookup's failure for one query, when there is no last good answer.
-    pub fn fail(&mut self, lookup: &Lookup, query: ClientQuery<'_>, outcome: Outcome, scope: &mut Scope<'_>) {
+    pub fn fail(
+        &mut self,
+        lookup: &Lookup,
+        query: ClientQuery<'_>,
+        outcome: Outcome,
+        scope: &mut Scope<'_>,
+    ) {
         // Passing on what this gateway has shed would hide Consul's names whenever it is busy.
-        let is_backends = matches!(outcome, Outcome::BackendError | Outcome::Outage | Outcome::Timeout);
+        let is_backends = matches!(
+            outcome,
+            Outcome::BackendError | Outcome::Outage | Outcome::Timeout
+        );
         if !(is_backends && self.fall_back(lookup, query, scope)) {
             refuse::<()>(query, outcome, Some(lookup.zone), scope);
         }
     }
 
     /// False if the zone has no fallback that this client may use.
-    fn fall_back(&mut self, lookup: &Lookup, query: ClientQuery<'_>, Scope { zones, .. }: &mut Scope<'_>) -> bool {
-        let fallback = zones[lookup.zone].rules().fallback.as_ref().and_then(|name| zones.named(name));
-        let Some(fallback) = fallback.filter(|&zone| zones[zone].rules().admits(query.client.peer.ip())) else {
+    fn fall_back(
+        &mut self,
+        lookup: &Lookup,
+        query: ClientQuery<'_>,
+        Scope { zones, .. }: &mut Scope<'_>,
+    ) -> bool {
+        let fallback = zones[lookup.zone]
+            .rules()
+            .fallback
+            .as_ref()
+            .and_then(|name| zones.named(name));
+        let Some(fallback) =
+            fallback.filter(|&zone| zones[zone].rules().admits(query.client.peer.ip()))
+        else {
             return false;
         };
-        debug!("{lookup}: asking the fallback zone {}", zones[fallback].rules().name);
+        debug!(
+            "{lookup}: asking the fallback zone {}",
+            zones[fallback].rules().name
+        );
         zones[lookup.zone].counters.fallbacks += 1;
-        let deadline = query.indirection.deadline.or(Some(zones[lookup.zone].deadline_from(query.arrived)));
-        let next = zones.lookup_for(query, fallback, lookup.question.clone(), lookup.trail.clone());
-        self.continued.push_back((next, Waiter::of(query, Indirection { deadline, ..query.indirection.clone() })));
+        let deadline = query
+            .indirection
+            .deadline
+            .or(Some(zones[lookup.zone].deadline_from(query.arrived)));
+        let next = zones.lookup_for(
+            query,
+            fallback,
+            lookup.question.clone(),
+            lookup.trail.clone(),
+        );
+        self.continued.push_back((
+            next,
+            Waiter::of(
+                query,
+                Indirection {
+                    deadline,
+                    ..query.indirection.clone()
+                },
+            ),
+        ));
         true
     }
 
@@ -161,9 +238,19 @@ impl Router {
         (answer, presentation): (Answer<'_>, Presentation),
         scope: &mut Scope<'_>,
     ) {
-        match answer.shape.has_cname().then(|| self.cname_target(step, query, answer, scope.zones)).flatten() {
+        match answer
+            .shape
+            .has_cname()
+            .then(|| self.cname_target(step, query, answer, scope.zones))
+            .flatten()
+        {
             Some(target) => self.follow(step, query, (answer, presentation), target, scope),
-            None => scope.outbox.answer(scope.zones.counts(query.counted_in(step.zone)), query, answer, presentation),
+            None => scope.outbox.answer(
+                scope.zones.counts(query.counted_in(step.zone)),
+                query,
+                answer,
+                presentation,
+            ),
         }
     }
 
@@ -176,12 +263,16 @@ impl Router {
         answer: Answer<'_>,
         zones: &Zones,
     ) -> Option<Question> {
-        let is_wanted = !matches!(step.question.qtype(), rtype::CNAME | rtype::ANY) && !answer.shape.is_truncated();
-        let target = answer.dangling_target().filter(|_| is_wanted && query.indirection.cnames.len() < MAX_CNAMES)?;
+        let is_wanted = !matches!(step.question.qtype(), rtype::CNAME | rtype::ANY)
+            && !answer.shape.is_truncated();
+        let target = answer
+            .dangling_target()
+            .filter(|_| is_wanted && query.indirection.cnames.len() < MAX_CNAMES)?;
         let question = step.question.about(&target);
         let route = zones.routes().route(question.name(), &self.fixed).ok()?;
-        let is_elsewhere =
-            route.zone.is_some_and(|position| step.is_fixed || Some(zones.key_at(position)) != step.zone);
+        let is_elsewhere = route
+            .zone
+            .is_some_and(|position| step.is_fixed || Some(zones.key_at(position)) != step.zone);
         (is_elsewhere || route.alias.is_some() || route.fixed.is_some()).then_some(question)
     }
 
@@ -195,29 +286,61 @@ impl Router {
     ) {
         let mut indirection = query.indirection.clone();
         let alias = indirection.alias.take();
-        indirection.cnames.push(Cname { answer: answer.to_owned(), presentation, alias, zone: step.zone });
+        indirection.cnames.push(Cname {
+            answer: answer.to_owned(),
+            presentation,
+            alias,
+            zone: step.zone,
+        });
         if let Some(zone) = step.zone.filter(|_| !step.is_fixed) {
             scope.zones[zone].counters.cname_chases += 1;
-            indirection.deadline.get_or_insert(scope.zones[zone].deadline_from(query.arrived));
+            indirection
+                .deadline
+                .get_or_insert(scope.zones[zone].deadline_from(query.arrived));
         }
-        let following = ClientQuery { indirection: &indirection, ..query };
+        let following = ClientQuery {
+            indirection: &indirection,
+            ..query
+        };
         if let Some((lookup, alias)) = self.route((target, step.trail.clone()), following, scope) {
             debug!("{lookup}: the target of a CNAME");
-            self.continued.push_back((lookup, Waiter::of(query, Indirection { alias, ..indirection })));
+            self.continued.push_back((
+                lookup,
+                Waiter::of(
+                    query,
+                    Indirection {
+                        alias,
+                        ..indirection
+                    },
+                ),
+            ));
         }
     }
 }
 
 /// Ends a query whose lookup gave nothing. The CNAMEs that led there are still an answer.
-fn refuse<T>(query: ClientQuery<'_>, outcome: Outcome, zone: Option<ZoneKey>, scope: &mut Scope<'_>) -> Option<T> {
+fn refuse<T>(
+    query: ClientQuery<'_>,
+    outcome: Outcome,
+    zone: Option<ZoneKey>,
+    scope: &mut Scope<'_>,
+) -> Option<T> {
     let counts = scope.zones.counts(query.counted_in(zone));
     let mut earlier = query.indirection.clone();
     match earlier.cnames.pop() {
-        Some(Cname { answer, presentation, alias, .. }) => {
+        Some(Cname {
+            answer,
+            presentation,
+            alias,
+            ..
+        }) => {
             let indirection = Indirection { alias, ..earlier };
             scope.outbox.answer(
                 counts,
-                ClientQuery { indirection: &indirection, ..query },
+                ClientQuery {
+                    indirection: &indirection,
+                    ..query
+                },
                 answer.view(),
                 presentation,
             );

@@ -11,8 +11,8 @@ use crate::policy::DomainName;
 
 /// Inclusive upper bounds of the latency buckets, in microseconds.
 pub const LATENCY_BOUNDS_MICROS: [u64; 16] = [
-    50, 100, 200, 400, 700, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
-    2_500_000,
+    50, 100, 200, 400, 700, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000,
 ];
 
 #[derive(Debug, Clone, Default)]

@@ -28,7 +28,11 @@ impl Trust {
             Health::Wrong => Self::FailsProbe,
             Health::Silent => Self::Away,
         };
-        if verdict.away { by_standing.and(Self::Unchecked) } else { by_standing }
+        if verdict.away {
+            by_standing.and(Self::Unchecked)
+        } else {
+            by_standing
+        }
     }
 
     /// The trust that is left when both were true at some time.
@@ -76,8 +80,17 @@ mod tests {
 
     #[test]
     fn a_backend_that_is_away_may_be_replaying_whatever_its_verdict() {
-        for health in [Health::Good, Health::Stale, Health::Unprobed, Health::Wrong, Health::Silent] {
-            let verdict = policy::Backend { away: true, ..policy::Backend::new(([127, 0, 0, 1], 1).into(), health) };
+        for health in [
+            Health::Good,
+            Health::Stale,
+            Health::Unprobed,
+            Health::Wrong,
+            Health::Silent,
+        ] {
+            let verdict = policy::Backend {
+                away: true,
+                ..policy::Backend::new(([127, 0, 0, 1], 1).into(), health)
+            };
             assert!(Trust::of(&verdict).may_be_replaying(), "{health:?}");
         }
     }

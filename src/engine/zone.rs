@@ -102,20 +102,42 @@ impl Zone {
         }
     }
 
-    pub fn update(&mut self, rules: &policy::Zone, identity: u64, max_stale: Duration, now: Instant) {
+    pub fn update(
+        &mut self,
+        rules: &policy::Zone,
+        identity: u64,
+        max_stale: Duration,
+        now: Instant,
+    ) {
         let has_improved = |new: &policy::Backend| {
-            let old = self.rules.backends.iter().find(|old| old.address == new.address);
+            let old = self
+                .rules
+                .backends
+                .iter()
+                .find(|old| old.address == new.address);
             old.is_none_or(|old| Trust::of(new) < Trust::of(old) || old.drained && !new.drained)
         };
         if rules.backends != self.rules.backends && rules.backends.iter().any(has_improved) {
             self.improved = Some(now);
         }
-        let best_trust = rules.backends.iter().map(Trust::of).min().unwrap_or(Trust::Away);
+        let best_trust = rules
+            .backends
+            .iter()
+            .map(Trust::of)
+            .min()
+            .unwrap_or(Trust::Away);
         let mut states = rules.backends.iter().map(|backend| backend.health);
-        self.awaits_verdicts = best_trust != Trust::Good && states.clone().any(|it| it == Health::Unprobed);
+        self.awaits_verdicts =
+            best_trust != Trust::Good && states.clone().any(|it| it == Health::Unprobed);
         self.all_silent = states.all(|it| it == Health::Silent);
         let (fallback, min_ttl) = (rules.fallback.clone(), rules.min_ttl);
-        self.store_rules = freshness::Rules { fallback, min_ttl, max_stale, best_trust, ..self.store_rules.clone() };
+        self.store_rules = freshness::Rules {
+            fallback,
+            min_ttl,
+            max_stale,
+            best_trust,
+            ..self.store_rules.clone()
+        };
         (self.rules, self.identity, self.retired) = (rules.clone(), identity, false);
     }
 
@@ -130,7 +152,9 @@ impl Zone {
     /// The backend whose answer to this name could be reused on the watch's word.
     pub fn watched_server(&self, name: &[u8], now: Instant) -> Option<SocketAddr> {
         let watch = self.store_rules.watch.as_ref()?;
-        watch.covers(&self.consul_name(name)?, now).then_some(watch.server)
+        watch
+            .covers(&self.consul_name(name)?, now)
+            .then_some(watch.server)
     }
 
     pub fn store_rules(&self) -> &freshness::Rules {
@@ -163,7 +187,10 @@ impl Zone {
     }
 
     pub fn asks_cloud_resolver(&self) -> bool {
-        self.rules.backends.first().is_some_and(|backend| policy::is_cloud_resolver(backend.address.ip()))
+        self.rules
+            .backends
+            .first()
+            .is_some_and(|backend| policy::is_cloud_resolver(backend.address.ip()))
     }
 
     pub fn is_consul(&self) -> bool {
@@ -175,13 +202,16 @@ impl Zone {
     }
 
     pub fn consul_name<'a>(&self, name: &'a [u8]) -> Option<ConsulName<'a>> {
-        self.is_consul().then(|| ConsulName::parse(name, self.rules.name.wire()))?
+        self.is_consul()
+            .then(|| ConsulName::parse(name, self.rules.name.wire()))?
     }
 
     fn is_prepared_query(&self, name: &[u8]) -> bool {
         // Most names are ruled out without being parsed.
         wire::labels(name).any(|label| label == b"query")
-            && self.consul_name(name).is_some_and(|name| name.is_prepared_query())
+            && self
+                .consul_name(name)
+                .is_some_and(|name| name.is_prepared_query())
     }
 
     /// A subnet goes upstream only where it can change the answer, because it keeps queries from sharing one.
@@ -195,7 +225,13 @@ impl Zone {
     }
 
     /// How to present an answer that has been used `uses` times before.
-    pub fn presentation(&self, question: &Question, outcome: Outcome, ttl: Ttl, uses: usize) -> Presentation {
+    pub fn presentation(
+        &self,
+        question: &Question,
+        outcome: Outcome,
+        ttl: Ttl,
+        uses: usize,
+    ) -> Presentation {
         let subset = self.rules.oversize == Oversize::Subset;
         let is_ordered = (uses > 0 || subset) && self.is_prepared_query(question.name());
         Presentation {
@@ -215,15 +251,32 @@ impl Zone {
 
     /// A group may take half of what the others leave free. Names known to work may take all of it.
     fn load_against(&mut self, lookup: &Lookup, group: NameGroup) -> Load {
-        let own = if lookup.has_last_good { Load::default() } else { self.groups.get(group).load };
-        Load { flights: self.load.flights + own.flights, waiters: self.load.waiters + own.waiters }
+        let own = if lookup.has_last_good {
+            Load::default()
+        } else {
+            self.groups.get(group).load
+        };
+        Load {
+            flights: self.load.flights + own.flights,
+            waiters: self.load.waiters + own.waiters,
+        }
     }
 
-    pub fn has_room_for_flight(&mut self, lookup: &Lookup, group: NameGroup, limits: &Limits) -> bool {
+    pub fn has_room_for_flight(
+        &mut self,
+        lookup: &Lookup,
+        group: NameGroup,
+        limits: &Limits,
+    ) -> bool {
         self.load_against(lookup, group).flights < limits.flights
     }
 
-    pub fn has_room_for_waiter(&mut self, lookup: &Lookup, group: NameGroup, limits: &Limits) -> bool {
+    pub fn has_room_for_waiter(
+        &mut self,
+        lookup: &Lookup,
+        group: NameGroup,
+        limits: &Limits,
+    ) -> bool {
         self.load_against(lookup, group).waiters < limits.waiters
     }
 
@@ -278,7 +331,10 @@ impl Zone {
     }
 
     pub fn is_in_outage(&self, now: Instant) -> bool {
-        self.all_silent && self.last_answer.is_none_or(|then| now >= then + ANSWER_MEMORY)
+        self.all_silent
+            && self
+                .last_answer
+                .is_none_or(|then| now >= then + ANSWER_MEMORY)
     }
 
     /// Whether a query may go upstream in spite of the outage.
@@ -297,6 +353,11 @@ impl Zone {
             waiters_active: self.load.waiters as u64,
             ..self.counters
         };
-        ZoneStats { queries: self.counts.queries(), latency: self.counts.latency.clone(), counters, backends }
+        ZoneStats {
+            queries: self.counts.queries(),
+            latency: self.counts.latency.clone(),
+            counters,
+            backends,
+        }
     }
 }

@@ -34,7 +34,13 @@ pub(super) struct Zones {
 impl Zones {
     pub fn new(hasher: NameHasher) -> Self {
         let (zones, keys, routes, zoneless) = Default::default();
-        Self { zones, keys, routes, hasher, zoneless }
+        Self {
+            zones,
+            keys,
+            routes,
+            hasher,
+            zoneless,
+        }
     }
 
     pub fn routes(&self) -> &Routes {
@@ -47,18 +53,39 @@ impl Zones {
     }
 
     /// With the client's subnet, where the zone passes it on.
-    pub fn lookup_for(&self, query: ClientQuery<'_>, zone: ZoneKey, mut question: Question, trail: Trail) -> Lookup {
-        question.subnet = self.zones[zone].subnet_for(question.name(), query.request.subnet, query.client.peer.ip());
+    pub fn lookup_for(
+        &self,
+        query: ClientQuery<'_>,
+        zone: ZoneKey,
+        mut question: Question,
+        trail: Trail,
+    ) -> Lookup {
+        question.subnet = self.zones[zone].subnet_for(
+            question.name(),
+            query.request.subnet,
+            query.client.peer.ip(),
+        );
         self.lookup(zone, question, trail)
     }
 
     pub fn lookup(&self, zone: ZoneKey, question: Question, trail: Trail) -> Lookup {
-        let name_hash = self.hasher.name_hash(self.zones[zone].identity(), &question);
-        Lookup { question, zone, name_hash, trail, has_last_good: false, is_large: false }
+        let name_hash = self
+            .hasher
+            .name_hash(self.zones[zone].identity(), &question);
+        Lookup {
+            question,
+            zone,
+            name_hash,
+            trail,
+            has_last_good: false,
+            is_large: false,
+        }
     }
 
     pub fn named(&self, name: &DomainName) -> Option<ZoneKey> {
-        self.routes.zone_named(name).map(|position| self.key_at(position))
+        self.routes
+            .zone_named(name)
+            .map(|position| self.key_at(position))
     }
 
     pub fn hasher(&self) -> &NameHasher {
@@ -77,7 +104,8 @@ impl Zones {
 
     /// Where the queries of a zone are counted, or those that reached none that still exists.
     pub fn counts(&mut self, zone: Option<ZoneKey>) -> &mut QueryCounts {
-        zone.and_then(|zone| self.zones.get_mut(zone)).map_or(&mut self.zoneless, |zone| &mut zone.counts)
+        zone.and_then(|zone| self.zones.get_mut(zone))
+            .map_or(&mut self.zoneless, |zone| &mut zone.counts)
     }
 
     pub fn zoneless(&self) -> &QueryCounts {
@@ -88,7 +116,9 @@ impl Zones {
         &self,
         backends: impl Fn(ZoneKey) -> BTreeMap<SocketAddr, BackendStats>,
     ) -> BTreeMap<DomainName, ZoneStats> {
-        self.current().map(|(key, zone)| (zone.rules().name.clone(), zone.stats(backends(key)))).collect()
+        self.current()
+            .map(|(key, zone)| (zone.rules().name.clone(), zone.stats(backends(key))))
+            .collect()
     }
 
     /// Zones that stay keep their counters and what was learned about them.
@@ -97,13 +127,21 @@ impl Zones {
         let max_stale = policy.cache.map_or(Duration::ZERO, |cache| cache.max_stale);
         let mut keys = Vec::new();
         for rules in &policy.zones {
-            let key = self.named(&rules.name).unwrap_or_else(|| self.zones.insert(Zone::new(rules)));
+            let key = self
+                .named(&rules.name)
+                .unwrap_or_else(|| self.zones.insert(Zone::new(rules)));
             self.zones[key].update(rules, self.hasher.identity(rules), max_stale, now);
             keys.push(key);
         }
         self.keys = keys;
-        self.routes = Routes::new(policy.zones.iter().map(|zone| (&zone.name, &zone.aliases[..])));
-        self.zones.retain(|_, zone| !zone.is_retired() || zone.has_flights());
+        self.routes = Routes::new(
+            policy
+                .zones
+                .iter()
+                .map(|zone| (&zone.name, &zone.aliases[..])),
+        );
+        self.zones
+            .retain(|_, zone| !zone.is_retired() || zone.has_flights());
     }
 }
 

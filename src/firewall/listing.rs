@@ -30,7 +30,9 @@ pub struct Listing {
 
 impl From<Option<&Listing>> for Expected {
     fn from(found: Option<&Listing>) -> Self {
-        found.map_or(Self::Nothing, |listing| listing.handle.map_or(Self::Anything, Self::Handle))
+        found.map_or(Self::Nothing, |listing| {
+            listing.handle.map_or(Self::Anything, Self::Handle)
+        })
     }
 }
 
@@ -42,17 +44,26 @@ impl Listing {
                 listing.version = version.clone();
                 continue;
             }
-            listing.handle = listing.handle.or(u32::deserialize(&object["table"]["handle"]).ok());
+            listing.handle = listing
+                .handle
+                .or(u32::deserialize(&object["table"]["handle"]).ok());
             if let Some(counter) = object.get_mut("counter") {
                 let name = counter["name"].as_str().unwrap_or_default().to_owned();
-                listing.counters.insert(name.clone(), TableCounter::deserialize(&*counter).unwrap_or_default());
+                listing.counters.insert(
+                    name.clone(),
+                    TableCounter::deserialize(&*counter).unwrap_or_default(),
+                );
                 *counter = name.into();
             }
             let set = object.get_mut("set").and_then(Json::as_object_mut);
             if let Some(set) = set.filter(|set| set.contains_key("timeout")) {
                 set.retain(|key, _| key != "elem" && key != "count");
             }
-            for body in object.as_object_mut().into_iter().flat_map(|object| object.values_mut()) {
+            for body in object
+                .as_object_mut()
+                .into_iter()
+                .flat_map(|object| object.values_mut())
+            {
                 body.as_object_mut().map(|body| body.remove("handle"));
             }
             listing.objects.push(object);
@@ -61,7 +72,11 @@ impl Listing {
     }
 
     pub fn mode(&self) -> Mode {
-        let has_rules = |chain| self.objects.iter().any(|object| object["rule"]["chain"] == chain);
+        let has_rules = |chain| {
+            self.objects
+                .iter()
+                .any(|object| object["rule"]["chain"] == chain)
+        };
         if has_rules(BYPASS_CHAIN) {
             Mode::Bypass
         } else if has_rules(HANDOVER_CHAIN) {
@@ -78,11 +93,19 @@ impl Listing {
             if let Some(name) = object["chain"]["name"].as_str() {
                 found.entry(name).or_default();
             } else if let Some(chain) = object["rule"]["chain"].as_str() {
-                found.entry(chain).or_default().push(object["rule"]["comment"].as_str());
+                found
+                    .entry(chain)
+                    .or_default()
+                    .push(object["rule"]["comment"].as_str());
             }
         }
         let wanted = table.chains.iter();
-        let wanted = wanted.map(|(chain, rules)| (chain.name, rules.iter().map(|rule| Some(rule.comment)).collect()));
+        let wanted = wanted.map(|(chain, rules)| {
+            (
+                chain.name,
+                rules.iter().map(|rule| Some(rule.comment)).collect(),
+            )
+        });
         !self.objects.is_empty() && found == wanted.collect()
     }
 }

@@ -11,7 +11,10 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{Expected, HANDOVER, Listing, Mode, Nft, NftError, Plan, Table, TableCounter, TableState, TableStatus};
+use super::{
+    Expected, HANDOVER, Listing, Mode, Nft, NftError, Plan, Table, TableCounter, TableState,
+    TableStatus,
+};
 use crate::{config::Config, host::KernelChanges};
 
 /// Refreshes the counters, retries after a failure, and covers a missed notification.
@@ -45,7 +48,11 @@ struct Wanted {
 
 impl Wanted {
     fn new(nft: Nft, config: &Config) -> Self {
-        Self { nft, plan: Plan::new(config, false), beside_local_nat: Plan::new(config, true) }
+        Self {
+            nft,
+            plan: Plan::new(config, false),
+            beside_local_nat: Plan::new(config, true),
+        }
     }
 }
 
@@ -55,7 +62,12 @@ impl Manager {
         let (orders, inbox) = mpsc::unbounded_channel();
         let (reporter, status) = watch::channel(TableStatus::default());
         let task = tokio::spawn(keep(inbox, reporter));
-        let manager = Self { nft: None.into(), orders, status, task };
+        let manager = Self {
+            nft: None.into(),
+            orders,
+            status,
+            task,
+        };
         manager.apply(config).await;
         manager
     }
@@ -65,7 +77,10 @@ impl Manager {
         let nft = config.nftables.enabled.then(|| Nft::new(&config.nftables));
         self.nft.lock().clone_from(&nft);
         let (done, finished) = oneshot::channel();
-        let _ = self.orders.send(Order { wanted: nft.map(|nft| Wanted::new(nft, config)), done });
+        let _ = self.orders.send(Order {
+            wanted: nft.map(|nft| Wanted::new(nft, config)),
+            done,
+        });
         let _ = tokio::time::timeout(TIME_LIMIT, finished).await;
     }
 
@@ -86,7 +101,9 @@ impl Manager {
 async fn withdraw(nft: &Nft) {
     let result = match nft.ours().await {
         Ok(None) => return,
-        Ok(Some(listing)) if listing.mode() == Mode::Bypass => return info!("leaving the nftables bypass in place"),
+        Ok(Some(listing)) if listing.mode() == Mode::Bypass => {
+            return info!("leaving the nftables bypass in place");
+        }
         Ok(Some(listing)) => nft.remove(Some(&listing).into()).await,
         Err(error) => Err(error),
     };
@@ -119,7 +136,9 @@ async fn keep(mut inbox: mpsc::UnboundedReceiver<Order>, status: watch::Sender<T
             (Some(None), Some(old)) => {
                 withdraw(&old.wanted.nft).await;
                 guard = None;
-                status.send_modify(|status| (status.state, status.error) = (TableState::Disabled, None));
+                status.send_modify(|status| {
+                    (status.state, status.error) = (TableState::Disabled, None)
+                });
             }
             (Some(None), None) | (None, _) => {}
         }
@@ -181,13 +200,19 @@ impl Guard {
     }
 
     fn plan(&self) -> &Plan {
-        if self.has_local_nat { &self.wanted.beside_local_nat } else { &self.wanted.plan }
+        if self.has_local_nat {
+            &self.wanted.beside_local_nat
+        } else {
+            &self.wanted.plan
+        }
     }
 
     async fn wait(&self) {
         let failed = self.status.borrow().state == TableState::Failed;
         let poll = match self.phase {
-            Phase::HandingOver { until } if !failed => until.saturating_duration_since(Instant::now()),
+            Phase::HandingOver { until } if !failed => {
+                until.saturating_duration_since(Instant::now())
+            }
             _ => POLL,
         };
         if failed {
@@ -233,21 +258,33 @@ impl Guard {
         if self.phase == Phase::Starting {
             if self.wanted.nft.needs_handover(found.as_ref()).await {
                 self.install(old, |plan| &plan.handover).await?;
-                self.phase = Phase::HandingOver { until: Instant::now() + HANDOVER };
+                self.phase = Phase::HandingOver {
+                    until: Instant::now() + HANDOVER,
+                };
                 return Ok(());
             }
             return self.serve(old).await;
         }
-        let Some(found) = found else { return self.restore(old, "had vanished").await };
+        let Some(found) = found else {
+            return self.restore(old, "had vanished").await;
+        };
         self.count(&found.counters);
         match (found.mode(), self.phase) {
             (Mode::Bypass, _) => self.phase = Phase::Bypassed,
             (Mode::Handover, Phase::HandingOver { until }) if now < until => {}
             // `dnsgate nft apply` is ending the bypass.
-            (Mode::Handover, Phase::Bypassed) => self.phase = Phase::HandingOver { until: now + HANDOVER },
+            (Mode::Handover, Phase::Bypassed) => {
+                self.phase = Phase::HandingOver {
+                    until: now + HANDOVER,
+                }
+            }
             _ => match &self.reference {
-                Some(reference) if reference.objects == found.objects => self.phase = Phase::Serving,
-                Some(reference) if found.objects.is_empty() || reference.version == found.version => {
+                Some(reference) if reference.objects == found.objects => {
+                    self.phase = Phase::Serving
+                }
+                Some(reference)
+                    if found.objects.is_empty() || reference.version == found.version =>
+                {
                     return self.restore(old, "had been changed").await;
                 }
                 _ => {
@@ -275,7 +312,10 @@ impl Guard {
             *count += 1;
             if *count <= REPAIR_LINES_A_MINUTE {
                 let repairs = self.status.borrow().repairs;
-                warn!(repairs, "repaired the nftables table inet dnsgate, which {what_happened}");
+                warn!(
+                    repairs,
+                    "repaired the nftables table inet dnsgate, which {what_happened}"
+                );
             }
         }
         Ok(())
@@ -299,13 +339,22 @@ impl Guard {
                     self.reference = Some(found);
                     return Ok(());
                 }
-                found => self.install(found.as_ref().into(), |plan| &plan.serving).await?,
+                found => {
+                    self.install(found.as_ref().into(), |plan| &plan.serving)
+                        .await?
+                }
             }
         }
-        Err(NftError::Failed("the table does not list as it was installed; see `nft list table inet dnsgate`".into()))
+        Err(NftError::Failed(
+            "the table does not list as it was installed; see `nft list table inet dnsgate`".into(),
+        ))
     }
 
-    async fn install(&mut self, old: Expected, choose: fn(&Plan) -> &Table) -> Result<(), NftError> {
+    async fn install(
+        &mut self,
+        old: Expected,
+        choose: fn(&Plan) -> &Table,
+    ) -> Result<(), NftError> {
         self.wanted.nft.install(choose(self.plan()), old).await?;
         self.counted.clear();
         Ok(())
@@ -314,13 +363,17 @@ impl Guard {
     fn count(&mut self, counters: &BTreeMap<String, TableCounter>) {
         // Names that an edit brought in must not become metric labels.
         let known = self.wanted.plan.serving.counters();
-        let ours = counters.iter().filter(|(name, _)| known.contains(name.as_str()) || *name == "bypassed");
+        let ours = counters
+            .iter()
+            .filter(|(name, _)| known.contains(name.as_str()) || *name == "bypassed");
         let growth = |now: u64, before: u64| now.checked_sub(before).unwrap_or(now);
         self.status.send_modify(|status| {
             for (name, now) in ours {
                 let before = self.counted.get(name).copied().unwrap_or_default();
                 let total = status.counters.entry(name.clone()).or_default();
-                total.packets = total.packets.saturating_add(growth(now.packets, before.packets));
+                total.packets = total
+                    .packets
+                    .saturating_add(growth(now.packets, before.packets));
                 total.bytes = total.bytes.saturating_add(growth(now.bytes, before.bytes));
             }
         });

@@ -24,7 +24,9 @@ pub enum NftError {
     Missing(PathBuf),
     #[error("cannot run {0}: {1}; check nftables.program")]
     Unusable(PathBuf, io::Error),
-    #[error("{0} timed out after {TIMEOUT:?} and was killed; see whether `nft list tables` hangs too")]
+    #[error(
+        "{0} timed out after {TIMEOUT:?} and was killed; see whether `nft list tables` hangs too"
+    )]
     TimedOut(PathBuf),
     #[error(
         "nft lacks permission (Operation not permitted); run as root, or grant CAP_NET_ADMIN as an ambient capability"
@@ -43,7 +45,9 @@ pub struct Nft {
 
 impl Nft {
     pub fn new(config: &NftablesConfig) -> Self {
-        Self { program: config.program.clone() }
+        Self {
+            program: config.program.clone(),
+        }
     }
 
     pub async fn install(&self, table: &Table, old: Expected) -> Result<(), NftError> {
@@ -63,13 +67,18 @@ impl Nft {
     pub async fn needs_handover(&self, ours: Option<&Listing>) -> bool {
         match ours {
             Some(listing) => listing.mode() != Mode::Serving,
-            None => self.tables().await.is_ok_and(|tables| tables.iter().any(|(_, name)| name == "dnsnat")),
+            None => self
+                .tables()
+                .await
+                .is_ok_and(|tables| tables.iter().any(|(_, name)| name == "dnsnat")),
         }
     }
 
     /// Whether another table, of nftables or of iptables-legacy, may translate what this host's own programs send.
     pub async fn has_local_nat(&self) -> bool {
-        let has_legacy_nat = |family: &&str| match fs::read_to_string(format!("/proc/self/net/{family}_tables_names")) {
+        let has_legacy_nat = |family: &&str| match fs::read_to_string(format!(
+            "/proc/self/net/{family}_tables_names"
+        )) {
             Ok(names) => names.lines().any(|name| name == "nat"),
             // Only root may read it, but on most kernels it exists only once iptables-legacy has been used.
             Err(error) => error.kind() != io::ErrorKind::NotFound,
@@ -77,16 +86,25 @@ impl Nft {
         if ["ip", "ip6"].iter().any(has_legacy_nat) {
             return true;
         }
-        let chains = format!("\n{}", self.run(&["list", "chains"], &[]).await.unwrap_or_default());
-        let mut others = chains.split("\ntable ").filter(|table| !table.starts_with(&format!("inet {NAME} {{")));
+        let chains = format!(
+            "\n{}",
+            self.run(&["list", "chains"], &[]).await.unwrap_or_default()
+        );
+        let mut others = chains
+            .split("\ntable ")
+            .filter(|table| !table.starts_with(&format!("inet {NAME} {{")));
         others.any(|table| table.contains("type nat hook output"))
     }
 
     /// Each table's family and name. This reads text, since nft 1.0.6 garbles the JSON of a table with flags.
     pub async fn tables(&self) -> Result<Vec<(String, String)>, NftError> {
         let text = self.run(&["list", "tables"], &[]).await?;
-        let names = text.lines().filter_map(|line| line.strip_prefix("table ")?.split_once(' '));
-        Ok(names.map(|(family, name)| (family.to_owned(), name.to_owned())).collect())
+        let names = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("table ")?.split_once(' '));
+        Ok(names
+            .map(|(family, name)| (family.to_owned(), name.to_owned()))
+            .collect())
     }
 
     /// A table's objects: `None` if it does not exist, and none if nft's listing is not valid JSON.
@@ -97,16 +115,30 @@ impl Nft {
         }
         // As a JSON command, a table's name stays a name whatever it holds.
         let request = serde_json::json!({"nftables": [{"list": {"table": {"family": family, "name": name}}}]});
-        match self.run(&["--json", "--file", "-"], request.to_string().as_bytes()).await {
-            Ok(text) => Ok(Some(serde_json::from_str::<Document>(&text).unwrap_or_default().nftables)),
-            Err(NftError::Failed(message)) if message.contains("No such file or directory") => Ok(None),
+        match self
+            .run(&["--json", "--file", "-"], request.to_string().as_bytes())
+            .await
+        {
+            Ok(text) => Ok(Some(
+                serde_json::from_str::<Document>(&text)
+                    .unwrap_or_default()
+                    .nftables,
+            )),
+            Err(NftError::Failed(message)) if message.contains("No such file or directory") => {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }
 
     async fn commit(&self, batch: &Json, old: Expected) -> Result<(), NftError> {
-        match self.run(&["--json", "--file", "-"], batch.to_string().as_bytes()).await {
-            Err(NftError::Failed(_)) if old != Expected::Anything && old != self.ours().await?.as_ref().into() => {
+        match self
+            .run(&["--json", "--file", "-"], batch.to_string().as_bytes())
+            .await
+        {
+            Err(NftError::Failed(_))
+                if old != Expected::Anything && old != self.ours().await?.as_ref().into() =>
+            {
                 Err(NftError::Overtaken)
             }
             result => result.map(drop),
@@ -118,9 +150,15 @@ impl Nft {
         let search = || {
             let path = env::var_os("PATH").unwrap_or_default();
             let folders = env::split_paths(&path).chain(SYSTEM_FOLDERS.map(PathBuf::from));
-            folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join("nft")).find(|file| file.is_file())
+            folders
+                .filter(|folder| folder.is_absolute())
+                .map(|folder| folder.join("nft"))
+                .find(|file| file.is_file())
         };
-        self.program.clone().or_else(search).unwrap_or_else(|| Path::new(SYSTEM_FOLDERS[0]).join("nft"))
+        self.program
+            .clone()
+            .or_else(search)
+            .unwrap_or_else(|| Path::new(SYSTEM_FOLDERS[0]).join("nft"))
     }
 
     async fn run(&self, arguments: &[&str], input: &[u8]) -> Result<String, NftError> {
@@ -128,8 +166,16 @@ impl Nft {
         let exchange = async {
             let mut command = Command::new(&program);
             // Errors are told apart by their words. A terminal's Ctrl-C is for the gateway alone.
-            command.args(arguments).env("LC_ALL", "C").process_group(0).kill_on_drop(true);
-            let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            command
+                .args(arguments)
+                .env("LC_ALL", "C")
+                .process_group(0)
+                .kill_on_drop(true);
+            let mut child = command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()?;
             let stdin = child.stdin.take();
             let feed = async move {
                 if let Some(mut stdin) = stdin {
@@ -141,7 +187,9 @@ impl Nft {
         };
         let output = match tokio::time::timeout(TIMEOUT, exchange).await {
             Ok(Ok(output)) => output,
-            Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => return Err(NftError::Missing(program)),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(NftError::Missing(program));
+            }
             Ok(Err(error)) => return Err(NftError::Unusable(program, error)),
             Err(_) => return Err(NftError::TimedOut(program)),
         };
@@ -149,10 +197,14 @@ impl Nft {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         let complaint = String::from_utf8_lossy(&output.stderr);
-        Err(match complaint.lines().find(|line| !line.trim().is_empty()) {
-            _ if complaint.contains("Operation not permitted") => NftError::Denied,
-            Some(line) => NftError::Failed(line.chars().filter(|c| !c.is_control()).take(300).collect()),
-            None => NftError::Failed(output.status.to_string()),
-        })
+        Err(
+            match complaint.lines().find(|line| !line.trim().is_empty()) {
+                _ if complaint.contains("Operation not permitted") => NftError::Denied,
+                Some(line) => {
+                    NftError::Failed(line.chars().filter(|c| !c.is_control()).take(300).collect())
+                }
+                None => NftError::Failed(output.status.to_string()),
+            },
+        )
     }
 }

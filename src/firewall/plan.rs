@@ -42,16 +42,29 @@ const TRACKING_MARGIN: Duration = Duration::from_secs(60);
 pub const NAT_PRIORITY: i32 = -110;
 
 const fn filter(name: &'static str, hook: NfHook, priority: i32) -> Chain {
-    Chain { name, kind: NfChainType::Filter, hook, priority }
+    Chain {
+        name,
+        kind: NfChainType::Filter,
+        hook,
+        priority,
+    }
 }
 
 /// For remote and for local clients.
 const fn nat(remote: &'static str, local: &'static str) -> [Chain; 2] {
-    [nat_chain(remote, NfHook::Prerouting), nat_chain(local, NfHook::Output)]
+    [
+        nat_chain(remote, NfHook::Prerouting),
+        nat_chain(local, NfHook::Output),
+    ]
 }
 
 const fn nat_chain(name: &'static str, hook: NfHook) -> Chain {
-    Chain { name, kind: NfChainType::NAT, hook, priority: NAT_PRIORITY }
+    Chain {
+        name,
+        kind: NfChainType::NAT,
+        hook,
+        priority: NAT_PRIORITY,
+    }
 }
 
 /// The tables of a serving gateway.
@@ -72,11 +85,25 @@ impl Plan {
                 continue;
             }
             if config.nftables.notrack {
-                untrack(&mut serving, config, (listener, Transports::Both), has_local_nat);
-                untrack(&mut handover, config, (listener, Transports::Udp), has_local_nat);
+                untrack(
+                    &mut serving,
+                    config,
+                    (listener, Transports::Both),
+                    has_local_nat,
+                );
+                untrack(
+                    &mut handover,
+                    config,
+                    (listener, Transports::Udp),
+                    has_local_nat,
+                );
             }
             // Translating to the same port keeps any later redirect off, and may end in mid-connection.
-            let pin = [queries(listener, Transports::Both), vec![terms::change_port(listener.port())]].concat();
+            let pin = [
+                queries(listener, Transports::Both),
+                vec![terms::change_port(listener.port())],
+            ]
+            .concat();
             handover.add(PIN, pin, "new exchanges go to the gateway");
         }
         Self { serving, handover }
@@ -88,13 +115,18 @@ pub fn bypass(config: &Config, consul_port: u16) -> Table {
     let mut table = Table::default();
     for listener in listeners(config) {
         let family = Family::of(listener.ip());
-        let allowed = is(family.address("saddr"), table.set("allow", family, &config.server.allow));
+        let allowed = is(
+            family.address("saddr"),
+            table.set("allow", family, &config.server.allow),
+        );
         let action = [allowed, count("bypassed"), terms::redirect(consul_port)];
         for front in [with_dns_port(listener), listener] {
             // Connection tracking takes the middle of an untracked connection for a new one; those stay where they are.
             for transports in [Transports::Udp, Transports::TcpOpening] {
                 let rule = [&queries(front, transports)[..], &action].concat();
-                BYPASS.into_iter().for_each(|chain| table.add(chain, rule.clone(), "straight to Consul"));
+                BYPASS
+                    .into_iter()
+                    .for_each(|chain| table.add(chain, rule.clone(), "straight to Consul"));
             }
         }
         if config.nftables.notrack && !is_redirected(config, listener) {
@@ -102,7 +134,11 @@ pub fn bypass(config: &Config, consul_port: u16) -> Table {
             let rule = untranslated_replies(&mut table, config, (listener, Transports::Both));
             let rule = [rule, vec![Statement::Notrack]].concat();
             table.add(OUTBOUND, rule, "the gateway's last replies");
-            let rule = [queries(listener, Transports::Both), vec![terms::not_from_this_host(), label()]].concat();
+            let rule = [
+                queries(listener, Transports::Both),
+                vec![terms::not_from_this_host(), label()],
+            ]
+            .concat();
             table.add(INBOUND, rule, "queries");
         }
     }
@@ -117,30 +153,56 @@ fn common(config: &Config) -> Table {
         let mut fronts = vec![listener];
         if is_redirected(config, listener) {
             fronts.push(with_dns_port(listener));
-            let translate = if listener.ip().is_unspecified() { terms::redirect } else { terms::change_port };
+            let translate = if listener.ip().is_unspecified() {
+                terms::redirect
+            } else {
+                terms::change_port
+            };
             let action = vec![count("redirected"), translate(listener.port())];
             let rule = [queries(with_dns_port(listener), Transports::Both), action].concat();
-            REDIRECT.into_iter().for_each(|chain| table.add(chain, rule.clone(), "port 53 to the listener"));
+            REDIRECT
+                .into_iter()
+                .for_each(|chain| table.add(chain, rule.clone(), "port 53 to the listener"));
         }
         for front in fronts {
             if settings.drop_unlisted {
                 // While a set is edited or replaced, a lookup may miss an element. So only a hit may drop a query.
                 let action = vec![
-                    is_not(family.address("saddr"), table.set("allow", family, &config.server.allow)),
-                    is(family.address("saddr"), table.set("unlisted", family, &complement(&config.server.allow))),
+                    is_not(
+                        family.address("saddr"),
+                        table.set("allow", family, &config.server.allow),
+                    ),
+                    is(
+                        family.address("saddr"),
+                        table.set("unlisted", family, &complement(&config.server.allow)),
+                    ),
                     count("dropped_unlisted"),
                     Statement::Drop(None),
                 ];
-                table.add(INBOUND, [queries(front, Transports::Both), action].concat(), "outside server.allow");
+                table.add(
+                    INBOUND,
+                    [queries(front, Transports::Both), action].concat(),
+                    "outside server.allow",
+                );
             }
-            if let Some(source) = settings.rewrite_source.filter(|&source| Family::of(source) == family) {
+            if let Some(source) = settings
+                .rewrite_source
+                .filter(|&source| Family::of(source) == family)
+            {
                 let action = vec![
-                    is(family.address("daddr"), table.set("rewrite_clients", family, &settings.rewrite_clients)),
+                    is(
+                        family.address("daddr"),
+                        table.set("rewrite_clients", family, &settings.rewrite_clients),
+                    ),
                     is_not(family.address("saddr"), word(source)),
                     count("rewritten"),
                     terms::assign(family.address("saddr"), word(source)),
                 ];
-                table.add(REWRITE, [replies(front, Transports::Udp), action].concat(), "reply from rewrite_source");
+                table.add(
+                    REWRITE,
+                    [replies(front, Transports::Udp), action].concat(),
+                    "reply from rewrite_source",
+                );
             }
         }
     }
@@ -169,14 +231,36 @@ fn complement(networks: &[IpNet]) -> Vec<IpNet> {
     outside
 }
 
-fn untrack(table: &mut Table, config: &Config, (listener, transports): (SocketAddr, Transports), has_local_nat: bool) {
-    let action = vec![count("untracked_in"), Statement::Notrack, terms::not_from_this_host(), label()];
-    table.add(INBOUND, [queries(listener, transports), action].concat(), "queries");
+fn untrack(
+    table: &mut Table,
+    config: &Config,
+    (listener, transports): (SocketAddr, Transports),
+    has_local_nat: bool,
+) {
+    let action = vec![
+        count("untracked_in"),
+        Statement::Notrack,
+        terms::not_from_this_host(),
+        label(),
+    ];
+    table.add(
+        INBOUND,
+        [queries(listener, transports), action].concat(),
+        "queries",
+    );
     let replies = untranslated_replies(table, config, (listener, transports));
-    table.add(OUTBOUND, [replies, vec![count("untracked_out"), Statement::Notrack]].concat(), "replies");
+    table.add(
+        OUTBOUND,
+        [replies, vec![count("untracked_out"), Statement::Notrack]].concat(),
+        "replies",
+    );
     if !has_local_nat {
         // These meet connection tracking on their way out, before they come back in and are counted.
-        let rule = [queries(listener, transports), vec![Statement::Notrack, label()]].concat();
+        let rule = [
+            queries(listener, transports),
+            vec![Statement::Notrack, label()],
+        ]
+        .concat();
         table.add(OUTBOUND, rule, "queries from this host");
     }
 }
@@ -194,16 +278,36 @@ fn untranslated_replies(
     (listener, transports): (SocketAddr, Transports),
 ) -> Vec<Term> {
     let family = Family::of(listener.ip());
-    let clients = table.dynamic_set("tracked", family, config.limits.tcp_idle_timeout + TRACKING_MARGIN);
+    let clients = table.dynamic_set(
+        "tracked",
+        family,
+        config.limits.tcp_idle_timeout + TRACKING_MARGIN,
+    );
     let is_unlabelled = is_not(terms::priority(), word(UNTRANSLATED));
     let remember = terms::remember(&clients, family.address("saddr"));
-    let rule = [vec![is_unlabelled], queries(listener, transports), vec![remember]].concat();
+    let rule = [
+        vec![is_unlabelled],
+        queries(listener, transports),
+        vec![remember],
+    ]
+    .concat();
     table.add(DELIVERED, rule, "clients whose queries are tracked");
-    [replies(listener, transports), vec![is_not(family.address("daddr"), word(format_args!("@{clients}")))]].concat()
+    [
+        replies(listener, transports),
+        vec![is_not(
+            family.address("daddr"),
+            word(format_args!("@{clients}")),
+        )],
+    ]
+    .concat()
 }
 
 fn listeners(config: &Config) -> impl Iterator<Item = SocketAddr> {
-    let fixed = config.server.listen.iter().filter(|listener| listener.port() != 0);
+    let fixed = config
+        .server
+        .listen
+        .iter()
+        .filter(|listener| listener.port() != 0);
     fixed.map(|listener| SocketAddr::new(listener.ip().to_canonical(), listener.port()))
 }
 
@@ -219,12 +323,21 @@ fn with_dns_port(listener: SocketAddr) -> SocketAddr {
 fn queries(listener: SocketAddr, transports: Transports) -> Vec<Term> {
     let mut terms = transports.port("dport", listener.port());
     terms.push(address_match(listener, "daddr"));
-    terms.extend(listener.ip().is_unspecified().then(terms::bound_for_this_host));
+    terms.extend(
+        listener
+            .ip()
+            .is_unspecified()
+            .then(terms::bound_for_this_host),
+    );
     terms
 }
 
 fn replies(listener: SocketAddr, transports: Transports) -> Vec<Term> {
-    [transports.port("sport", listener.port()), vec![address_match(listener, "saddr")]].concat()
+    [
+        transports.port("sport", listener.port()),
+        vec![address_match(listener, "saddr")],
+    ]
+    .concat()
 }
 
 fn address_match(listener: SocketAddr, field: &'static str) -> Term {
@@ -244,12 +357,30 @@ mod tests {
 
     #[test]
     fn the_complement_holds_every_other_address() {
-        let parse = |text: &str| text.split_whitespace().map(|net| net.parse().unwrap()).collect::<Vec<IpNet>>();
-        assert_eq!(complement(&parse("64.0.0.0/2 64.1.0.0/16 ::/0")), parse("0.0.0.0/2 128.0.0.0/1"));
-        for allow in [Config::default().server.allow, parse("255.255.255.255/32 10.0.0.7/24 ::/128"), Vec::new()] {
+        let parse = |text: &str| {
+            text.split_whitespace()
+                .map(|net| net.parse().unwrap())
+                .collect::<Vec<IpNet>>()
+        };
+        assert_eq!(
+            complement(&parse("64.0.0.0/2 64.1.0.0/16 ::/0")),
+            parse("0.0.0.0/2 128.0.0.0/1")
+        );
+        for allow in [
+            Config::default().server.allow,
+            parse("255.255.255.255/32 10.0.0.7/24 ::/128"),
+            Vec::new(),
+        ] {
             let outside = complement(&allow);
-            assert!(outside.iter().all(|out| allow.iter().all(|net| !out.contains(net) && !net.contains(out))));
-            assert_eq!(IpNet::aggregate(&[allow, outside].concat()), parse("0.0.0.0/0 ::/0"));
+            assert!(outside.iter().all(|out| {
+                allow
+                    .iter()
+                    .all(|net| !out.contains(net) && !net.contains(out))
+            }));
+            assert_eq!(
+                IpNet::aggregate(&[allow, outside].concat()),
+                parse("0.0.0.0/0 ::/0")
+            );
         }
     }
 }

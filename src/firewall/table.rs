@@ -72,8 +72,18 @@ impl Table {
         let name = format!("{stem}_{}", family.name);
         // nft refuses intervals that overlap.
         let disjoint = IpNet::aggregate(&networks.to_vec()).into_iter();
-        let elements = disjoint.filter(|net| Family::of(net.addr()) == family).map(terms::network).collect();
-        self.sets.insert(name.clone(), Set { kind: address_type(family), elements, timeout: None });
+        let elements = disjoint
+            .filter(|net| Family::of(net.addr()) == family)
+            .map(terms::network)
+            .collect();
+        self.sets.insert(
+            name.clone(),
+            Set {
+                kind: address_type(family),
+                elements,
+                timeout: None,
+            },
+        );
         terms::word(format_args!("@{name}"))
     }
 
@@ -81,13 +91,24 @@ impl Table {
     pub(super) fn dynamic_set(&mut self, stem: &str, family: Family, timeout: Duration) -> String {
         let name = format!("{stem}_{}", family.name);
         let timeout = Some(timeout.as_secs() as u32);
-        self.sets.insert(name.clone(), Set { kind: address_type(family), elements: Vec::new(), timeout });
+        self.sets.insert(
+            name.clone(),
+            Set {
+                kind: address_type(family),
+                elements: Vec::new(),
+                timeout,
+            },
+        );
         name
     }
 
     /// The names of the counters that the rules use.
     pub(super) fn counters(&self) -> BTreeSet<&str> {
-        let terms = self.chains.iter().flat_map(|(_, rules)| rules).flat_map(|rule| &rule.terms);
+        let terms = self
+            .chains
+            .iter()
+            .flat_map(|(_, rules)| rules)
+            .flat_map(|rule| &rule.terms);
         let names = terms.filter_map(|term| match term {
             Statement::Counter(Counter::Named(name)) => Some(name.as_ref()),
             _ => None,
@@ -99,10 +120,21 @@ impl Table {
     pub fn replacement(&self, old: Expected) -> Json {
         let (family, table) = (NfFamily::INet, || NAME.into());
         let mut batch = removal_batch(old);
-        batch.add_cmd(if old == Expected::Nothing { NfCmd::Create } else { NfCmd::Add }(table_object(None)));
+        batch.add_cmd(if old == Expected::Nothing {
+            NfCmd::Create
+        } else {
+            NfCmd::Add
+        }(table_object(None)));
         for name in self.counters() {
             let (packets, bytes) = (Some(0), Some(0));
-            let counter = schema::Counter { family, table: table(), name: name.into(), handle: None, packets, bytes };
+            let counter = schema::Counter {
+                family,
+                table: table(),
+                name: name.into(),
+                handle: None,
+                packets,
+                bytes,
+            };
             batch.add(NfListObject::Counter(counter));
         }
         for (name, set) in &self.sets {
@@ -111,7 +143,14 @@ impl Table {
                 table: table(),
                 name: name.into(),
                 set_type: SetTypeValue::Single(set.kind),
-                flags: Some([if set.timeout.is_some() { SetFlag::Timeout } else { SetFlag::Interval }].into()),
+                flags: Some(
+                    [if set.timeout.is_some() {
+                        SetFlag::Timeout
+                    } else {
+                        SetFlag::Interval
+                    }]
+                    .into(),
+                ),
                 timeout: set.timeout,
                 size: set.timeout.map(|_| DYNAMIC_SET_SIZE),
                 elem: (!set.elements.is_empty()).then(|| set.elements.clone().into()),
@@ -149,11 +188,19 @@ impl Table {
 }
 
 fn address_type(family: Family) -> SetType {
-    if family == Family::IPV4 { SetType::Ipv4Addr } else { SetType::Ipv6Addr }
+    if family == Family::IPV4 {
+        SetType::Ipv4Addr
+    } else {
+        SetType::Ipv6Addr
+    }
 }
 
 fn table_object<'a>(handle: Option<u32>) -> NfListObject<'a> {
-    NfListObject::Table(schema::Table { family: NfFamily::INet, name: NAME.into(), handle })
+    NfListObject::Table(schema::Table {
+        family: NfFamily::INet,
+        name: NAME.into(),
+        handle,
+    })
 }
 
 fn removal_batch<'a>(old: Expected) -> Batch<'a> {
@@ -173,13 +220,19 @@ fn removal_batch<'a>(old: Expected) -> Batch<'a> {
 fn encode(batch: Batch) -> Json {
     let mut document = json!(batch.to_nftables());
     // The crate always writes a table's name, and nft then ignores the handle.
-    let first = document.pointer_mut("/nftables/0/delete/table").and_then(Json::as_object_mut);
+    let first = document
+        .pointer_mut("/nftables/0/delete/table")
+        .and_then(Json::as_object_mut);
     if let Some(deleted) = first.filter(|table| table.contains_key("handle")) {
         deleted.remove("name");
     }
     let commands = document["nftables"].as_array_mut().into_iter().flatten();
-    let statements = commands.filter_map(|command| command.pointer_mut("/add/rule/expr")?.as_array_mut()).flatten();
+    let statements = commands
+        .filter_map(|command| command.pointer_mut("/add/rule/expr")?.as_array_mut())
+        .flatten();
     // The crate writes this statement as a bare string, which nft refuses.
-    statements.filter(|statement| **statement == "notrack").for_each(|statement| *statement = json!({"notrack": null}));
+    statements
+        .filter(|statement| **statement == "notrack")
+        .for_each(|statement| *statement = json!({"notrack": null}));
     document
 }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use nftables::{
     expr::{
-        BinaryOperation, Expression, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression, Payload, PayloadField,
-        Prefix, SetItem,
+        BinaryOperation, Expression, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression,
+        Payload, PayloadField, Prefix, SetItem,
     },
     stmt::{Counter, Mangle, Match, NAT, Operator, Set, SetOp, Statement},
 };
@@ -22,11 +22,21 @@ pub struct Family {
 }
 
 impl Family {
-    pub const IPV4: Self = Self { header: "ip", name: "ipv4" };
-    pub const IPV6: Self = Self { header: "ip6", name: "ipv6" };
+    pub const IPV4: Self = Self {
+        header: "ip",
+        name: "ipv4",
+    };
+    pub const IPV6: Self = Self {
+        header: "ip6",
+        name: "ipv6",
+    };
 
     pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::IPV4 } else { Self::IPV6 }
+        if address.is_ipv4() {
+            Self::IPV4
+        } else {
+            Self::IPV6
+        }
     }
 
     /// `saddr` or `daddr`.
@@ -44,16 +54,27 @@ pub fn word(text: impl ToString) -> Value {
 }
 
 pub fn any_of<T: ToString>(words: impl IntoIterator<Item = T>) -> Value {
-    Expression::Named(NamedExpression::Set(words.into_iter().map(|text| SetItem::Element(word(text))).collect()))
+    Expression::Named(NamedExpression::Set(
+        words
+            .into_iter()
+            .map(|text| SetItem::Element(word(text)))
+            .collect(),
+    ))
 }
 
 pub fn network(network: IpNet) -> Value {
-    let prefix = Prefix { addr: Box::new(word(network.network())), len: network.prefix_len().into() };
+    let prefix = Prefix {
+        addr: Box::new(word(network.network())),
+        len: network.prefix_len().into(),
+    };
     Expression::Named(NamedExpression::Prefix(prefix))
 }
 
 fn field(protocol: &'static str, name: &'static str) -> Value {
-    let field = PayloadField { protocol: protocol.into(), field: name.into() };
+    let field = PayloadField {
+        protocol: protocol.into(),
+        field: name.into(),
+    };
     Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
 }
 
@@ -62,11 +83,19 @@ fn meta(key: MetaKey) -> Value {
 }
 
 pub fn is(left: Value, right: Value) -> Term {
-    Statement::Match(Match { left, right, op: Operator::EQ })
+    Statement::Match(Match {
+        left,
+        right,
+        op: Operator::EQ,
+    })
 }
 
 pub fn is_not(left: Value, right: Value) -> Term {
-    Statement::Match(Match { left, right, op: Operator::NEQ })
+    Statement::Match(Match {
+        left,
+        right,
+        op: Operator::NEQ,
+    })
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -85,7 +114,10 @@ impl Transports {
             Self::Udp => vec![on("udp")],
             Self::TcpOpening => {
                 let flags = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
-                vec![on("tcp"), is(Expression::BinaryOperation(Box::new(flags)), word("syn"))]
+                vec![
+                    on("tcp"),
+                    is(Expression::BinaryOperation(Box::new(flags)), word("syn")),
+                ]
             }
             Self::Both => vec![is(meta(MetaKey::L4proto), any_of(["tcp", "udp"])), on("th")],
         }
@@ -94,8 +126,14 @@ impl Transports {
 
 /// Spares traffic that the host only routes, such as a container's.
 pub fn bound_for_this_host() -> Term {
-    let lookup = Fib { result: FibResult::Type, flags: [FibFlag::Daddr].into() };
-    is(Expression::Named(NamedExpression::Fib(lookup)), word("local"))
+    let lookup = Fib {
+        result: FibResult::Type,
+        flags: [FibFlag::Daddr].into(),
+    };
+    is(
+        Expression::Named(NamedExpression::Fib(lookup)),
+        word("local"),
+    )
 }
 
 pub fn not_from_this_host() -> Term {
@@ -109,7 +147,11 @@ pub fn priority() -> Value {
 
 /// Adds `element` to a set with timeouts, or renews it.
 pub fn remember(set: &str, element: Value) -> Term {
-    Statement::Set(Set { op: SetOp::Update, elem: element, set: format!("@{set}").into() })
+    Statement::Set(Set {
+        op: SetOp::Update,
+        elem: element,
+        set: format!("@{set}").into(),
+    })
 }
 
 pub fn count(name: &'static str) -> Term {
@@ -131,5 +173,10 @@ pub fn change_port(port: u16) -> Term {
 }
 
 fn to_port(port: u16) -> NAT<'static> {
-    NAT { addr: None, family: None, port: Some(Expression::Number(port.into())), flags: None }
+    NAT {
+        addr: None,
+        family: None,
+        port: Some(Expression::Number(port.into())),
+        flags: None,
+    }
 }

@@ -20,20 +20,35 @@ impl Display for Table {
         for (name, set) in &self.sets {
             writeln!(f, "\n\tset {name} {{\n\t\ttype {}", keyword(set.kind))?;
             match set.timeout {
-                Some(seconds) => writeln!(f, "\t\tsize {DYNAMIC_SET_SIZE}\n\t\ttimeout {seconds}s")?,
+                Some(seconds) => {
+                    writeln!(f, "\t\tsize {DYNAMIC_SET_SIZE}\n\t\ttimeout {seconds}s")?
+                }
                 None => writeln!(f, "\t\tflags interval")?,
             }
             if !set.elements.is_empty() {
-                writeln!(f, "\t\telements = {{ {} }}", joined(set.elements.iter().map(expression), ", "))?;
+                writeln!(
+                    f,
+                    "\t\telements = {{ {} }}",
+                    joined(set.elements.iter().map(expression), ", ")
+                )?;
             }
             writeln!(f, "\t}}")?;
         }
         for (chain, rules) in &self.chains {
             let (kind, hook) = (keyword(chain.kind), keyword(chain.hook));
             writeln!(f, "\n\tchain {} {{", chain.name)?;
-            writeln!(f, "\t\ttype {kind} hook {hook} priority {}; policy accept;", chain.priority)?;
+            writeln!(
+                f,
+                "\t\ttype {kind} hook {hook} priority {}; policy accept;",
+                chain.priority
+            )?;
             for rule in rules {
-                writeln!(f, "\t\t{} comment \"{}\"", joined(rule.terms.iter().map(statement), " "), rule.comment)?;
+                writeln!(
+                    f,
+                    "\t\t{} comment \"{}\"",
+                    joined(rule.terms.iter().map(statement), " "),
+                    rule.comment
+                )?;
             }
             writeln!(f, "\t}}")?;
         }
@@ -48,22 +63,46 @@ fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {
 /// The crate's plain variants serialise as nft's keywords. Anything else is shown as JSON rather than hidden.
 fn keyword(value: impl Serialize) -> String {
     let value = json!(value);
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }
 
 fn statement(statement: &Statement) -> String {
     match statement {
-        Statement::Match(test) if test.op == Operator::EQ && !matches!(test.left, Expression::BinaryOperation(_)) => {
+        Statement::Match(test)
+            if test.op == Operator::EQ && !matches!(test.left, Expression::BinaryOperation(_)) =>
+        {
             format!("{} {}", expression(&test.left), expression(&test.right))
         }
         Statement::Match(test) => {
-            format!("{} {} {}", expression(&test.left), keyword(test.op), expression(&test.right))
+            format!(
+                "{} {} {}",
+                expression(&test.left),
+                keyword(test.op),
+                expression(&test.right)
+            )
         }
         Statement::Counter(Counter::Named(name)) => format!("counter name \"{name}\""),
-        Statement::Mangle(change) => format!("{} set {}", expression(&change.key), expression(&change.value)),
-        Statement::Redirect(Some(NAT { port: Some(port), .. })) => format!("redirect to :{}", expression(port)),
-        Statement::DNAT(Some(NAT { addr: None, port: Some(port), .. })) => format!("dnat to :{}", expression(port)),
-        Statement::Set(it) => format!("{} {} {{ {} }}", keyword(it.op), it.set, expression(&it.elem)),
+        Statement::Mangle(change) => format!(
+            "{} set {}",
+            expression(&change.key),
+            expression(&change.value)
+        ),
+        Statement::Redirect(Some(NAT {
+            port: Some(port), ..
+        })) => format!("redirect to :{}", expression(port)),
+        Statement::DNAT(Some(NAT {
+            addr: None,
+            port: Some(port),
+            ..
+        })) => format!("dnat to :{}", expression(port)),
+        Statement::Set(it) => format!(
+            "{} {} {{ {} }}",
+            keyword(it.op),
+            it.set,
+            expression(&it.elem)
+        ),
         Statement::Drop(_) => "drop".into(),
         other => keyword(other),
     }
@@ -72,16 +111,24 @@ fn statement(statement: &Statement) -> String {
 fn expression(value: &Expression) -> String {
     match value {
         Expression::BinaryOperation(operation) => match &**operation {
-            BinaryOperation::AND(left, right) => format!("{} & {}", expression(left), expression(right)),
+            BinaryOperation::AND(left, right) => {
+                format!("{} & {}", expression(left), expression(right))
+            }
             other => keyword(other),
         },
         Expression::Named(NamedExpression::Payload(Payload::PayloadField(it))) => {
             format!("{} {}", it.protocol, it.field)
         }
         Expression::Named(NamedExpression::Meta(meta)) => format!("meta {}", keyword(meta.key)),
-        Expression::Named(NamedExpression::Prefix(prefix)) => format!("{}/{}", expression(&prefix.addr), prefix.len),
+        Expression::Named(NamedExpression::Prefix(prefix)) => {
+            format!("{}/{}", expression(&prefix.addr), prefix.len)
+        }
         Expression::Named(NamedExpression::Fib(fib)) => {
-            format!("fib {} {}", joined(fib.flags.iter().map(keyword), " . "), keyword(fib.result))
+            format!(
+                "fib {} {}",
+                joined(fib.flags.iter().map(keyword), " . "),
+                keyword(fib.result)
+            )
         }
         Expression::Named(NamedExpression::Set(items)) => {
             let items = items.iter().map(|item| match item {

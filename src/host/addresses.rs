@@ -38,7 +38,9 @@ impl LocalAddresses {
             let mut request = [0; rtmsg::BYTES];
             request[rtmsg::FAMILY] = family as u8;
             request[rtmsg::TYPE] = libc::RTN_LOCAL;
-            netlink::dump(&socket, libc::RTM_GETROUTE, &request, |route| networks.extend(local_network(route)))?;
+            netlink::dump(&socket, libc::RTM_GETROUTE, &request, |route| {
+                networks.extend(local_network(route))
+            })?;
         }
         Ok(Self(networks))
     }
@@ -50,8 +52,13 @@ impl LocalAddresses {
 
     /// Each single address that a socket can bind without naming an interface.
     pub fn hosts(&self) -> impl Iterator<Item = IpAddr> {
-        let singles = self.0.iter().filter(|network| network.prefix_len() == network.max_prefix_len());
-        singles.map(IpNet::addr).filter(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
+        let singles = self
+            .0
+            .iter()
+            .filter(|network| network.prefix_len() == network.max_prefix_len());
+        singles
+            .map(IpNet::addr)
+            .filter(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
     }
 }
 
@@ -97,15 +104,20 @@ fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
 fn local_network(route: &[u8]) -> Option<IpNet> {
     let (header, attributes) = route.split_first_chunk::<{ rtmsg::BYTES }>()?;
     // Other tables apply only to packets that a policy rule selects, as for a transparent proxy.
-    let applies_to_all = [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&header[rtmsg::TABLE]);
+    let applies_to_all =
+        [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&header[rtmsg::TABLE]);
     if header[rtmsg::TYPE] != libc::RTN_LOCAL || !applies_to_all {
         return None;
     }
     // A default route has no destination.
-    let destination = NlasIterator::new(attributes).flatten().find(|attribute| attribute.kind() == libc::RTA_DST);
+    let destination = NlasIterator::new(attributes)
+        .flatten()
+        .find(|attribute| attribute.kind() == libc::RTA_DST);
     let address: IpAddr = match (i32::from(header[rtmsg::FAMILY]), destination) {
         (libc::AF_INET, Some(destination)) => <[u8; 4]>::try_from(destination.value()).ok()?.into(),
-        (libc::AF_INET6, Some(destination)) => <[u8; 16]>::try_from(destination.value()).ok()?.into(),
+        (libc::AF_INET6, Some(destination)) => {
+            <[u8; 16]>::try_from(destination.value()).ok()?.into()
+        }
         (libc::AF_INET, None) => Ipv4Addr::UNSPECIFIED.into(),
         (libc::AF_INET6, None) => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
@@ -129,22 +141,58 @@ mod tests {
     #[test]
     fn only_local_routes_of_the_two_usual_tables_count() {
         let route = |table: u8, kind: u8, prefix_length: u8, attributes: &[u8]| {
-            let header = [libc::AF_INET as u8, prefix_length, 0, 0, table, 0, 0, kind, 0, 0, 0, 0];
+            let header = [
+                libc::AF_INET as u8,
+                prefix_length,
+                0,
+                0,
+                table,
+                0,
+                0,
+                kind,
+                0,
+                0,
+                0,
+                0,
+            ];
             local_network(&[&header, attributes].concat()).map(|network| network.to_string())
         };
-        let destination = [&8u16.to_ne_bytes()[..], &libc::RTA_DST.to_ne_bytes(), &[10, 0, 0, 100]].concat();
-        assert_eq!(route(libc::RT_TABLE_LOCAL, libc::RTN_LOCAL, 32, &destination).unwrap(), "10.0.0.100/32");
-        assert_eq!(route(libc::RT_TABLE_MAIN, libc::RTN_LOCAL, 0, &[]).unwrap(), "0.0.0.0/0");
+        let destination = [
+            &8u16.to_ne_bytes()[..],
+            &libc::RTA_DST.to_ne_bytes(),
+            &[10, 0, 0, 100],
+        ]
+        .concat();
+        assert_eq!(
+            route(libc::RT_TABLE_LOCAL, libc::RTN_LOCAL, 32, &destination).unwrap(),
+            "10.0.0.100/32"
+        );
+        assert_eq!(
+            route(libc::RT_TABLE_MAIN, libc::RTN_LOCAL, 0, &[]).unwrap(),
+            "0.0.0.0/0"
+        );
         assert_eq!(route(100, libc::RTN_LOCAL, 0, &[]), None);
-        assert_eq!(route(libc::RT_TABLE_MAIN, libc::RTN_UNICAST, 32, &destination), None);
+        assert_eq!(
+            route(libc::RT_TABLE_MAIN, libc::RTN_UNICAST, 32, &destination),
+            None
+        );
     }
 
     #[test]
     fn hosts_are_single_and_need_no_interface() {
-        let networks = ["127.0.0.0/8", "10.0.0.100/32", "169.254.1.1/32", "fe80::1/128", "fd00::1/128"];
+        let networks = [
+            "127.0.0.0/8",
+            "10.0.0.100/32",
+            "169.254.1.1/32",
+            "fe80::1/128",
+            "fd00::1/128",
+        ];
         let local: LocalAddresses = networks.iter().map(|text| text.parse().unwrap()).collect();
         assert_eq!(
-            local.hosts().map(|address| address.to_string()).collect::<Vec<_>>(),
+            local
+                .hosts()
+                .map(|address| address.to_string())
+                .collect::<Vec<_>>(),
             ["10.0.0.100", "169.254.1.1", "fd00::1"]
         );
     }

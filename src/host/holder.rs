@@ -12,20 +12,30 @@ const MAX_DEPTH: u32 = 8;
 /// Such as `"dnsmasq.service" (user id 0)`.
 pub fn describe(listener: &Listener) -> Option<String> {
     let (uid, cgroup_id) = sockets::user_and_cgroup(listener)?;
-    let root = CGROUP_ROOTS.into_iter().map(Path::new).find(|root| root.exists());
-    Some(match root.zip(cgroup_id).and_then(|(root, id)| cgroup_name(root, id, MAX_DEPTH)) {
-        Some(unit) => format!("{unit:?} (user id {uid})"),
-        None => format!("a process with user id {uid}"),
-    })
+    let root = CGROUP_ROOTS
+        .into_iter()
+        .map(Path::new)
+        .find(|root| root.exists());
+    Some(
+        match root
+            .zip(cgroup_id)
+            .and_then(|(root, id)| cgroup_name(root, id, MAX_DEPTH))
+        {
+            Some(unit) => format!("{unit:?} (user id {uid})"),
+            None => format!("a process with user id {uid}"),
+        },
+    )
 }
 
 /// A control group's id is the inode of its folder.
 fn cgroup_name(folder: &Path, id: u64, depth: u32) -> Option<String> {
     let entries = fs::read_dir(folder).ok()?.flatten();
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).find_map(|entry| {
-        if entry.metadata().ok()?.ino() == id {
-            return Some(entry.file_name().to_string_lossy().into_owned());
-        }
-        cgroup_name(&entry.path(), id, depth.checked_sub(1)?)
-    })
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .find_map(|entry| {
+            if entry.metadata().ok()?.ino() == id {
+                return Some(entry.file_name().to_string_lossy().into_owned());
+            }
+            cgroup_name(&entry.path(), id, depth.checked_sub(1)?)
+        })
 }

@@ -13,13 +13,25 @@ pub struct KernelChanges(Option<UdpSocket>);
 impl KernelChanges {
     /// Links and addresses are included because IPv4 routes that go down with them are not announced.
     pub fn routes() -> Self {
-        use libc::{RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_LINK};
-        let groups = [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE];
+        use libc::{
+            RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
+            RTNLGRP_LINK,
+        };
+        let groups = [
+            RTNLGRP_LINK,
+            RTNLGRP_IPV4_IFADDR,
+            RTNLGRP_IPV4_ROUTE,
+            RTNLGRP_IPV6_IFADDR,
+            RTNLGRP_IPV6_ROUTE,
+        ];
         Self::new(protocols::NETLINK_ROUTE, &groups)
     }
 
     pub fn nftables() -> Self {
-        Self::new(protocols::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])
+        Self::new(
+            protocols::NETLINK_NETFILTER,
+            &[libc::NFNLGRP_NFTABLES as u32],
+        )
     }
 
     fn new(protocol: isize, groups: &[u32]) -> Self {
@@ -27,11 +39,17 @@ impl KernelChanges {
             let mut socket = Socket::new(protocol)?;
             socket.bind_auto()?;
             socket.set_non_blocking(true)?;
-            groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+            groups
+                .iter()
+                .try_for_each(|&group| socket.add_membership(group))?;
             // Only `recv` is used, which is the same for any datagram socket.
             UdpSocket::from_std(socket.as_fd().try_clone_to_owned()?.into())
         };
-        Self(subscribe().inspect_err(|error| tracing::debug!(%error, protocol, "no netlink notifications")).ok())
+        Self(
+            subscribe()
+                .inspect_err(|error| tracing::debug!(%error, protocol, "no netlink notifications"))
+                .ok(),
+        )
     }
 
     /// Waits for a change, or for `poll` at most.
@@ -40,13 +58,18 @@ impl KernelChanges {
     }
 
     async fn ring(&self) {
-        let Some(socket) = &self.0 else { return future::pending().await };
+        let Some(socket) = &self.0 else {
+            return future::pending().await;
+        };
         // An error means that the queue overflowed, which is news of a change too.
         let _ = socket.recv(&mut [0]).await;
         tokio::time::sleep(SETTLE).await;
         // Bounded, so that a flood cannot hold the runtime; what is left rings again.
         for _ in 0..1024 {
-            if socket.try_recv(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            if socket
+                .try_recv(&mut [0])
+                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            {
                 return;
             }
         }

@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 pub use state_file::StateFile;
 
 /// Where systemd-resolved listens on port 53. Traffic to these addresses is not the gateway's.
-pub const RESOLVED_STUBS: [Ipv4Addr; 2] = [Ipv4Addr::new(127, 0, 0, 53), Ipv4Addr::new(127, 0, 0, 54)];
+pub const RESOLVED_STUBS: [Ipv4Addr; 2] =
+    [Ipv4Addr::new(127, 0, 0, 53), Ipv4Addr::new(127, 0, 0, 54)];
 
 /// Whether a load balancer's address has its local route.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

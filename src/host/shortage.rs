@@ -31,8 +31,15 @@ pub enum Resource {
 }
 
 impl Resource {
-    pub const ALL: [Self; 7] =
-        [Self::Descriptors, Self::Ports, Self::Memory, Self::Buffers, Self::Disk, Self::Cpu, Self::StreamMemory];
+    pub const ALL: [Self; 7] = [
+        Self::Descriptors,
+        Self::Ports,
+        Self::Memory,
+        Self::Buffers,
+        Self::Disk,
+        Self::Cpu,
+        Self::StreamMemory,
+    ];
 
     /// What `error` says has run out, if that is what it says.
     ///
@@ -88,12 +95,18 @@ impl Resource {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Descriptors => "raise the unit's LimitNOFILE, or fs.file-max",
-            Self::Ports => "widen net.ipv4.ip_local_port_range, and check that the host has a source address",
+            Self::Ports => {
+                "widen net.ipv4.ip_local_port_range, and check that the host has a source address"
+            }
             Self::Memory => "give the host or the unit more memory, or lower cache.size",
-            Self::Buffers => "check the network device's queue and the neighbour table, or raise net.ipv4.udp_mem",
+            Self::Buffers => {
+                "check the network device's queue and the neighbour table, or raise net.ipv4.udp_mem"
+            }
             Self::Disk => "free some space",
             Self::Cpu => "look for a CPU quota, swapping, or a pause of the process or its VM",
-            Self::StreamMemory => "find the client that does not read with `ss -tn`, or raise limits.stream_memory",
+            Self::StreamMemory => {
+                "find the client that does not read with `ss -tn`, or raise limits.stream_memory"
+            }
         }
     }
 
@@ -110,7 +123,10 @@ impl Resource {
     }
 
     fn describe(self, action: &str) -> String {
-        format!("this host ran out of {}, and could not {action}", self.in_words())
+        format!(
+            "this host ran out of {}, and could not {action}",
+            self.in_words()
+        )
     }
 }
 
@@ -122,7 +138,9 @@ pub fn report(action: &'static str, error: &io::Error) -> Option<Resource> {
 /// The same for an error from opening a socket to another host, which a library such as reqwest may have wrapped.
 pub fn report_opening(action: &'static str, error: &(dyn Error + 'static)) -> Option<Resource> {
     let causes = std::iter::successors(Some(error), |&error| error.source());
-    let resource = causes.filter_map(|cause| cause.downcast_ref()).find_map(Resource::of_opening);
+    let resource = causes
+        .filter_map(|cause| cause.downcast_ref())
+        .find_map(Resource::of_opening);
     resource.inspect(|resource| resource.report(action))
 }
 
@@ -151,7 +169,11 @@ pub fn recent() -> Vec<Shortage> {
             last: SystemTime::now() - at.elapsed(),
         })
     };
-    Resource::ALL.into_iter().zip(records).filter_map(shown).collect()
+    Resource::ALL
+        .into_iter()
+        .zip(records)
+        .filter_map(shown)
+        .collect()
 }
 
 /// Failures for lack of `resource` since the start.
@@ -159,7 +181,8 @@ pub fn count(resource: Resource) -> u64 {
     RECORDS.lock()[resource as usize].count
 }
 
-static RECORDS: Mutex<[Record; Resource::ALL.len()]> = Mutex::new([Record::NEVER; Resource::ALL.len()]);
+static RECORDS: Mutex<[Record; Resource::ALL.len()]> =
+    Mutex::new([Record::NEVER; Resource::ALL.len()]);
 
 #[derive(Clone, Copy)]
 struct Record {
@@ -169,13 +192,19 @@ struct Record {
 }
 
 impl Record {
-    const NEVER: Self = Self { count: 0, last: None, logged: None };
+    const NEVER: Self = Self {
+        count: 0,
+        last: None,
+        logged: None,
+    };
 
     /// True if it is time for a log line.
     fn note(&mut self, action: &'static str, now: Instant) -> bool {
         self.count += 1;
         self.last = Some((action, now));
-        let is_due = self.logged.is_none_or(|logged| now >= logged + LOG_INTERVAL);
+        let is_due = self
+            .logged
+            .is_none_or(|logged| now >= logged + LOG_INTERVAL);
         if is_due {
             self.logged = Some(now);
         }
@@ -189,8 +218,16 @@ mod tests {
 
     #[test]
     fn a_backends_failure_is_no_shortage() {
-        for errno in [libc::ECONNREFUSED, libc::ECONNRESET, libc::ETIMEDOUT, libc::EHOSTUNREACH] {
-            assert_eq!(Resource::of_opening(&io::Error::from_raw_os_error(errno)), None);
+        for errno in [
+            libc::ECONNREFUSED,
+            libc::ECONNRESET,
+            libc::ETIMEDOUT,
+            libc::EHOSTUNREACH,
+        ] {
+            assert_eq!(
+                Resource::of_opening(&io::Error::from_raw_os_error(errno)),
+                None
+            );
         }
     }
 
@@ -200,22 +237,40 @@ mod tests {
             let error = io::Error::from_raw_os_error(errno);
             (Resource::of(&error), Resource::of_opening(&error))
         };
-        assert_eq!(both(libc::EMFILE), (Some(Resource::Descriptors), Some(Resource::Descriptors)));
+        assert_eq!(
+            both(libc::EMFILE),
+            (Some(Resource::Descriptors), Some(Resource::Descriptors))
+        );
         assert_eq!(both(libc::EAGAIN), (None, Some(Resource::Ports)));
-        assert_eq!(both(libc::ENOSPC), (Some(Resource::Disk), Some(Resource::Descriptors)));
+        assert_eq!(
+            both(libc::ENOSPC),
+            (Some(Resource::Disk), Some(Resource::Descriptors))
+        );
     }
 
     #[test]
     fn a_wrapped_error_is_found_and_shown() {
-        let error = anyhow::Error::new(io::Error::from_raw_os_error(libc::ENOMEM)).context("cannot connect");
-        assert_eq!(report_opening("reach a backend", &*error), Some(Resource::Memory));
-        assert!(recent().iter().any(|shown| shown.reason.ends_with("of memory, and could not reach a backend")));
+        let error = anyhow::Error::new(io::Error::from_raw_os_error(libc::ENOMEM))
+            .context("cannot connect");
+        assert_eq!(
+            report_opening("reach a backend", &*error),
+            Some(Resource::Memory)
+        );
+        assert!(recent().iter().any(|shown| {
+            shown
+                .reason
+                .ends_with("of memory, and could not reach a backend")
+        }));
     }
 
     #[test]
     fn every_failure_is_counted_and_one_a_minute_is_logged() {
         let (mut record, start) = (Record::NEVER, Instant::now());
-        let logged = [0, 1, 59, 60, 61].map(|second| record.note("accept", start + Duration::from_secs(second)));
-        assert_eq!((logged, record.count), ([true, false, false, true, false], 5));
+        let logged = [0, 1, 59, 60, 61]
+            .map(|second| record.note("accept", start + Duration::from_secs(second)));
+        assert_eq!(
+            (logged, record.count),
+            ([true, false, false, true, false], 5)
+        );
     }
 }

@@ -85,12 +85,28 @@ pub fn listeners() -> io::Result<Vec<Listener>> {
 pub fn owners() -> HashMap<u64, Owner> {
     let mut owners = HashMap::new();
     for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Ok(pid) = process.file_name().to_string_lossy().parse() else { continue };
-        let Ok(name) = fs::read(process.path().join("comm")) else { continue };
-        let owner = Owner { name: String::from_utf8_lossy(&name).trim_end().to_owned(), pid };
-        for descriptor in fs::read_dir(process.path().join("fd")).into_iter().flatten().flatten() {
+        let Ok(pid) = process.file_name().to_string_lossy().parse() else {
+            continue;
+        };
+        let Ok(name) = fs::read(process.path().join("comm")) else {
+            continue;
+        };
+        let owner = Owner {
+            name: String::from_utf8_lossy(&name).trim_end().to_owned(),
+            pid,
+        };
+        for descriptor in fs::read_dir(process.path().join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let target = fs::read_link(descriptor.path()).unwrap_or_default();
-            let inode = target.to_str().and_then(|link| link.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok());
+            let inode = target.to_str().and_then(|link| {
+                link.strip_prefix("socket:[")?
+                    .strip_suffix(']')?
+                    .parse()
+                    .ok()
+            });
             // systemd keeps copies of a service's sockets; the service is the better answer.
             if let Some(inode) = inode.filter(|inode| pid != 1 || !owners.contains_key(inode)) {
                 owners.insert(inode, owner.clone());
@@ -118,24 +134,40 @@ impl<'a> Details<'a> {
     fn parse(reply: &'a [u8]) -> Option<Self> {
         let (uid, rest) = reply.get(UID_OFFSET..)?.split_first_chunk()?;
         let (inode, attributes) = rest.split_first_chunk()?;
-        Some(Self { uid: u32::from_ne_bytes(*uid), inode: u32::from_ne_bytes(*inode).into(), attributes })
+        Some(Self {
+            uid: u32::from_ne_bytes(*uid),
+            inode: u32::from_ne_bytes(*inode).into(),
+            attributes,
+        })
     }
 
     fn attribute<const N: usize>(&self, kind: u16, offset: usize) -> Option<[u8; N]> {
-        let attribute = NlasIterator::new(self.attributes).flatten().find(|one| one.kind() == kind)?;
+        let attribute = NlasIterator::new(self.attributes)
+            .flatten()
+            .find(|one| one.kind() == kind)?;
         attribute.value().get(offset..)?.first_chunk().copied()
     }
 }
 
 fn visit_details(protocol: Protocol, mut visit: impl FnMut(Details<'_>)) -> io::Result<()> {
     let socket = Socket::new(NETLINK_SOCK_DIAG)?;
-    let protocol = if protocol == Protocol::Udp { libc::IPPROTO_UDP } else { libc::IPPROTO_TCP };
+    let protocol = if protocol == Protocol::Udp {
+        libc::IPPROTO_UDP
+    } else {
+        libc::IPPROTO_TCP
+    };
     for family in [libc::AF_INET, libc::AF_INET6] {
         let mut request = [0; REQUEST_BYTES];
-        request[..3].copy_from_slice(&[family as u8, protocol as u8, 1 << (INET_DIAG_SKMEMINFO - 1)]);
+        request[..3].copy_from_slice(&[
+            family as u8,
+            protocol as u8,
+            1 << (INET_DIAG_SKMEMINFO - 1),
+        ]);
         // Sockets in any state.
         request[4..8].fill(0xff);
-        netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request, |reply| _ = Details::parse(reply).map(&mut visit))?;
+        netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request, |reply| {
+            _ = Details::parse(reply).map(&mut visit)
+        })?;
     }
     Ok(())
 }
@@ -146,7 +178,9 @@ pub fn receive_buffers() -> io::Result<HashMap<u64, u64>> {
     visit_details(Protocol::Udp, |details| {
         let buffer = details.attribute(INET_DIAG_SKMEMINFO, 4 * libc::SK_MEMINFO_RCVBUF as usize);
         // The kernel doubles what was asked, for its own bookkeeping.
-        buffers.extend(buffer.map(|buffer| (details.inode, u64::from(u32::from_ne_bytes(buffer) / 2))));
+        buffers.extend(
+            buffer.map(|buffer| (details.inode, u64::from(u32::from_ne_bytes(buffer) / 2))),
+        );
     })?;
     Ok(buffers)
 }
@@ -157,7 +191,12 @@ pub(super) fn user_and_cgroup(listener: &Listener) -> Option<(u32, Option<u64>)>
     // A host without IPv6 fails only after its IPv4 sockets.
     let _ = visit_details(listener.protocol, |details| {
         if details.inode == listener.inode {
-            found = Some((details.uid, details.attribute(INET_DIAG_CGROUP_ID, 0).map(u64::from_ne_bytes)));
+            found = Some((
+                details.uid,
+                details
+                    .attribute(INET_DIAG_CGROUP_ID, 0)
+                    .map(u64::from_ne_bytes),
+            ));
         }
     });
     found
@@ -173,17 +212,28 @@ fn parse(protocol: Protocol, line: &str) -> Option<Listener> {
         protocol,
         address: SocketAddr::new(parse_ip(ip)?, u16::from_str_radix(port, 16).ok()?),
         inode: fields.get(9)?.parse().ok()?,
-        drops: if protocol == Protocol::Udp { fields.last()?.parse().ok()? } else { 0 },
+        drops: if protocol == Protocol::Udp {
+            fields.last()?.parse().ok()?
+        } else {
+            0
+        },
     })
 }
 
 /// The kernel prints each 32-bit word of an address as a number in host order.
 fn parse_ip(hex: &str) -> Option<IpAddr> {
-    let word = |at: usize| u32::from_str_radix(hex.get(at * 8..at * 8 + 8)?, 16).ok().map(u32::to_ne_bytes);
+    let word = |at: usize| {
+        u32::from_str_radix(hex.get(at * 8..at * 8 + 8)?, 16)
+            .ok()
+            .map(u32::to_ne_bytes)
+    };
     if hex.len() == 8 {
         return Some(Ipv4Addr::from(word(0)?).into());
     }
-    let octets: [u8; 16] = [word(0)?, word(1)?, word(2)?, word(3)?].concat().try_into().ok()?;
+    let octets: [u8; 16] = [word(0)?, word(1)?, word(2)?, word(3)?]
+        .concat()
+        .try_into()
+        .ok()?;
     Some(Ipv6Addr::from(octets).to_canonical())
 }
 
@@ -200,10 +250,17 @@ mod tests {
         let client = UdpSocket::bind("127.3.2.1:0").unwrap();
         client.connect(udp.local_addr().unwrap()).unwrap();
         let all = listeners().unwrap();
-        let find = |protocol, address| all.iter().find(|one| (one.protocol, one.address) == (protocol, address));
-        let inode = find(Protocol::Udp, udp.local_addr().unwrap()).unwrap().inode;
+        let find = |protocol, address| {
+            all.iter()
+                .find(|one| (one.protocol, one.address) == (protocol, address))
+        };
+        let inode = find(Protocol::Udp, udp.local_addr().unwrap())
+            .unwrap()
+            .inode;
         assert!(owners().contains_key(&inode));
-        socket2::SockRef::from(&udp).set_recv_buffer_size(12_288).unwrap();
+        socket2::SockRef::from(&udp)
+            .set_recv_buffer_size(12_288)
+            .unwrap();
         assert_eq!(receive_buffers().unwrap()[&inode], 12_288);
         assert!(find(Protocol::Tcp, tcp.local_addr().unwrap()).is_some());
         assert!(find(Protocol::Udp, client.local_addr().unwrap()).is_none());

@@ -41,7 +41,12 @@ struct Versioned<'a, T> {
 
 impl StateFile {
     pub fn new(state_dir: &Path, name: &str, contents: &'static str, version: u32) -> Self {
-        Self { folder: state_dir.into(), name: name.into(), contents, version }
+        Self {
+            folder: state_dir.into(),
+            name: name.into(),
+            contents,
+            version,
+        }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -69,22 +74,45 @@ impl StateFile {
     /// Hands the open file to `parse`. `None` if there is no file.
     pub fn read<T>(&self, parse: impl FnOnce(File) -> Result<T>) -> Result<Option<T>> {
         let parsed = match File::open(self.path()) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
+                Ok(None)
+            }
             opened => opened.map_err(Into::into).and_then(parse).map(Some),
         };
-        parsed.with_context(|| format!("the saved {}, {}, is ignored", self.contents, self.path().display()))
+        parsed.with_context(|| {
+            format!(
+                "the saved {}, {}, is ignored",
+                self.contents,
+                self.path().display()
+            )
+        })
     }
 
     /// Parses an object that [`StateFile::write_json_line`] wrote, if it has this file's version.
     pub fn parse_json<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         let text = text.trim_start_matches('\u{feff}');
         let Header { version } = serde_json::from_str(text).context("it is damaged")?;
-        ensure!(version == self.version, "it has version {version}, and this release reads version {}", self.version);
+        ensure!(
+            version == self.version,
+            "it has version {version}, and this release reads version {}",
+            self.version
+        );
         serde_json::from_str(text).context("it is damaged")
     }
 
     pub fn write_json_line(&self, out: &mut impl Write, fields: &impl Serialize) -> io::Result<()> {
-        serde_json::to_writer(&mut *out, &Versioned { version: self.version, fields })?;
+        serde_json::to_writer(
+            &mut *out,
+            &Versioned {
+                version: self.version,
+                fields,
+            },
+        )?;
         writeln!(out)
     }
 
@@ -94,11 +122,15 @@ impl StateFile {
             fs::create_dir_all(&self.folder)?;
             self.remove_abandoned();
             // Its mode is 0600. Only the kind of error is kept, since the text holds a random name.
-            let temporary = tempfile::Builder::new().prefix(&self.temporary_prefix()).tempfile_in(&self.folder);
+            let temporary = tempfile::Builder::new()
+                .prefix(&self.temporary_prefix())
+                .tempfile_in(&self.folder);
             let temporary = temporary.map_err(|error| error.kind())?;
             let mut out = BufWriter::new(temporary.as_file());
             fill(&mut out)?;
-            out.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
+            out.into_inner()
+                .map_err(io::IntoInnerError::into_error)?
+                .sync_all()?;
             temporary.persist(self.path())?;
             File::open(&self.folder)?.sync_all()
         };
@@ -106,7 +138,13 @@ impl StateFile {
         if let Some(resource) = result.as_ref().err().and_then(Resource::of) {
             resource.record("save a file in server.state_dir");
         }
-        result.with_context(|| format!("cannot save the {} as {}", self.contents, self.path().display()))
+        result.with_context(|| {
+            format!(
+                "cannot save the {} as {}",
+                self.contents,
+                self.path().display()
+            )
+        })
     }
 
     /// Deletes the file for good, if there is one.
@@ -116,7 +154,13 @@ impl StateFile {
         }
         fs::remove_file(self.path())
             .and_then(|()| File::open(&self.folder)?.sync_all())
-            .with_context(|| format!("cannot remove the saved {}, {}", self.contents, self.path().display()))
+            .with_context(|| {
+                format!(
+                    "cannot remove the saved {}, {}",
+                    self.contents,
+                    self.path().display()
+                )
+            })
     }
 
     /// Logs why the file was not used, and keeps it as `NAME.unusable` in place of any earlier such file.
@@ -140,7 +184,9 @@ impl StateFile {
         let prefix = self.temporary_prefix();
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let untouched_for = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-            if entry.file_name().to_string_lossy().starts_with(&prefix) && untouched_for() > Some(ABANDONED_AFTER) {
+            if entry.file_name().to_string_lossy().starts_with(&prefix)
+                && untouched_for() > Some(ABANDONED_AFTER)
+            {
                 // It only wastes space.
                 let _ = fs::remove_file(entry.path());
             }
@@ -160,7 +206,10 @@ mod tests {
     }
 
     fn names_in(folder: &Path) -> Vec<String> {
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+        fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
     }
 
     #[test]
@@ -169,8 +218,14 @@ mod tests {
         let file = StateFile::new(&folder.path().join("new"), "count.json", "count", 3);
         assert_eq!(file.read_json::<Count>().unwrap(), None);
         file.write_json(&Count { count: 7 }).unwrap();
-        assert_eq!(fs::read_to_string(file.path()).unwrap(), "{\"version\":3,\"count\":7}\n");
-        assert_eq!(file.path().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            fs::read_to_string(file.path()).unwrap(),
+            "{\"version\":3,\"count\":7}\n"
+        );
+        assert_eq!(
+            file.path().metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
         assert_eq!(file.load_json(), Some(Count { count: 7 }));
     }
 
@@ -180,9 +235,15 @@ mod tests {
         let file = StateFile::new(folder.path(), "count.json", "count", 1);
         file.write_json(&Count { count: 1 }).unwrap();
         let from_a_crash = File::create(folder.path().join(".count.json.abcdef")).unwrap();
-        from_a_crash.set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
+        from_a_crash
+            .set_modified(SystemTime::now() - 2 * ABANDONED_AFTER)
+            .unwrap();
 
-        file.write(|out| out.write_all(b"{").and(Err(io::ErrorKind::StorageFull.into()))).unwrap_err();
+        file.write(|out| {
+            out.write_all(b"{")
+                .and(Err(io::ErrorKind::StorageFull.into()))
+        })
+        .unwrap_err();
         assert_eq!(file.load_json(), Some(Count { count: 1 }));
         assert_eq!(names_in(folder.path()), ["count.json"]);
     }
@@ -196,7 +257,10 @@ mod tests {
             file.read_json::<Count>().unwrap_err();
             assert_eq!(file.load_json::<Count>(), None);
             assert_eq!(names_in(folder.path()), ["count.json.unusable"]);
-            assert_eq!(fs::read_to_string(folder.path().join("count.json.unusable")).unwrap(), text);
+            assert_eq!(
+                fs::read_to_string(folder.path().join("count.json.unusable")).unwrap(),
+                text
+            );
         }
     }
 }

@@ -24,13 +24,20 @@ struct Queue {
     dropped: u64,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, dropped: 0 });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    lines: VecDeque::new(),
+    bytes: 0,
+    dropped: 0,
+});
 static FILLED: Condvar = Condvar::new();
 static EMPTIED: Condvar = Condvar::new();
 
 static HAS_WRITER: LazyLock<bool> = LazyLock::new(|| {
     sys::at_exit(flush);
-    thread::Builder::new().name("log".into()).spawn(write_lines).is_ok()
+    thread::Builder::new()
+        .name("log".into())
+        .spawn(write_lines)
+        .is_ok()
 });
 
 /// Takes each `write` as one log line, and never waits for the reader.
@@ -65,7 +72,11 @@ pub fn dropped_lines() -> u64 {
 
 /// Waits a moment for the queue to empty. It runs by itself when the process exits, but not when it aborts.
 pub extern "C" fn flush() {
-    EMPTIED.wait_while_until(&mut QUEUE.lock(), |queue| queue.bytes > 0, Instant::now() + FLUSH_LIMIT);
+    EMPTIED.wait_while_until(
+        &mut QUEUE.lock(),
+        |queue| queue.bytes > 0,
+        Instant::now() + FLUSH_LIMIT,
+    );
 }
 
 fn write_lines() {
@@ -83,7 +94,9 @@ fn write_lines() {
         if is_written && queue.dropped > reported {
             let lost = queue.dropped - std::mem::replace(&mut reported, queue.dropped);
             drop(queue);
-            tracing::warn!("{lost} log lines were dropped, because standard error was not being read");
+            tracing::warn!(
+                "{lost} log lines were dropped, because standard error was not being read"
+            );
         }
     }
 }

@@ -39,12 +39,24 @@ impl<K: Hash + Eq + Clone, V: Clone + Send + Sync + 'static> Coalescer<K, V> {
     {
         let mut sender = None;
         let create = || sender.insert(watch::Sender::new(None)).subscribe();
-        let mut result = self.0.lock().entry(key.clone()).or_insert_with(create).clone();
+        let mut result = self
+            .0
+            .lock()
+            .entry(key.clone())
+            .or_insert_with(create)
+            .clone();
         if let Some(sender) = sender {
-            let request = request(Joinable { requests: self.0.clone(), key });
+            let request = request(Joinable {
+                requests: self.0.clone(),
+                key,
+            });
             tokio::spawn(async move { drop(sender.send(Some(request.await))) });
         }
-        let value = result.wait_for(Option::is_some).await.ok().and_then(|value| value.clone());
+        let value = result
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|value| value.clone());
         match value {
             Some(value) => value,
             // Only the end of the runtime stops the task early.

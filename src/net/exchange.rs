@@ -46,8 +46,16 @@ impl From<io::Error> for NoReply {
 }
 
 /// Returns the reply and its size in bytes. Like the forwarding path, it waits on after a datagram that is no reply.
-pub async fn over_udp(server: SocketAddr, query: &Message, deadline: Instant) -> Result<(Message, usize), NoReply> {
-    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+pub async fn over_udp(
+    server: SocketAddr,
+    query: &Message,
+    deadline: Instant,
+) -> Result<(Message, usize), NoReply> {
+    let any: IpAddr = if server.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(server).await?;
     socket.send(&encode(query)?).await?;
@@ -62,16 +70,24 @@ pub async fn over_udp(server: SocketAddr, query: &Message, deadline: Instant) ->
     Err(failure)
 }
 
-pub async fn over_tcp(server: SocketAddr, query: &Message, deadline: Instant) -> Result<Message, NoReply> {
+pub async fn over_tcp(
+    server: SocketAddr,
+    query: &Message,
+    deadline: Instant,
+) -> Result<Message, NoReply> {
     let exchange = async {
         let bytes = encode(query)?;
         let mut stream = TcpStream::connect(server).await?;
-        stream.write_all(&[&(bytes.len() as u16).to_be_bytes(), &bytes[..]].concat()).await?;
+        stream
+            .write_all(&[&(bytes.len() as u16).to_be_bytes(), &bytes[..]].concat())
+            .await?;
         let mut reply = vec![0; stream.read_u16().await?.into()];
         stream.read_exact(&mut reply).await?;
         reply_to(query, &reply)
     };
-    timeout_at(deadline, exchange).await.unwrap_or(Err(NoReply::Silence))
+    timeout_at(deadline, exchange)
+        .await
+        .unwrap_or(Err(NoReply::Silence))
 }
 
 pub fn rejects_the_form(reply: &Message) -> bool {
@@ -83,9 +99,13 @@ fn encode(query: &Message) -> io::Result<Vec<u8>> {
 }
 
 fn reply_to(query: &Message, bytes: &[u8]) -> Result<Message, NoReply> {
-    let reply = Message::from_vec(bytes).map_err(|error| NoReply::Garbage(format!("malformed reply: {error}")))?;
+    let reply = Message::from_vec(bytes)
+        .map_err(|error| NoReply::Garbage(format!("malformed reply: {error}")))?;
     // Some servers leave the question out of an error.
-    let is_error = !matches!(reply.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+    let is_error = !matches!(
+        reply.metadata.response_code,
+        ResponseCode::NoError | ResponseCode::NXDomain
+    );
     let same_question = reply.queries == query.queries || reply.queries.is_empty() && is_error;
     if reply.id != query.id || reply.message_type != MessageType::Response || !same_question {
         return Err(NoReply::Garbage("it replied to another question".into()));

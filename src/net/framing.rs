@@ -15,9 +15,13 @@ pub enum Frame<'a> {
 }
 
 pub fn next_query(input: &[u8]) -> Frame<'_> {
-    let Some((length, body)) = input.split_first_chunk() else { return Frame::Incomplete };
+    let Some((length, body)) = input.split_first_chunk() else {
+        return Frame::Incomplete;
+    };
     let frame = match usize::from(u16::from_be_bytes(*length)) {
-        length @ ..=MAX_QUERY => body.split_at_checked(length).map(|(query, rest)| Frame::Whole(query, rest)),
+        length @ ..=MAX_QUERY => body
+            .split_at_checked(length)
+            .map(|(query, rest)| Frame::Whole(query, rest)),
         _ => body.get(..HEADER_LEN).map(Frame::TooLong),
     };
     frame.unwrap_or(Frame::Incomplete)

@@ -15,7 +15,12 @@ pub fn receiving_listener(
     let is_stub = target.port() == 53 && RESOLVED_STUBS.iter().any(|&stub| ip == stub);
     let receives = |listener: &SocketAddr| {
         let is_wildcard = listener.ip().is_unspecified() && listener.is_ipv4() == ip.is_ipv4();
-        listener.ip().to_canonical() == ip || is_wildcard && !is_stub && (ip.is_loopback() || is_local(ip))
+        listener.ip().to_canonical() == ip
+            || is_wildcard && !is_stub && (ip.is_loopback() || is_local(ip))
     };
-    listeners.iter().copied().filter(|listener| listener.port() == target.port()).find(receives)
+    listeners
+        .iter()
+        .copied()
+        .filter(|listener| listener.port() == target.port())
+        .find(receives)
 }

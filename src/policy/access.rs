@@ -34,7 +34,9 @@ impl AccessList {
 
 fn covers<T: Ord + Copy>(ranges: &[(T, T)], value: T) -> bool {
     let candidate = ranges.partition_point(|&(_, last)| last < value);
-    ranges.get(candidate).is_some_and(|&(first, _)| first <= value)
+    ranges
+        .get(candidate)
+        .is_some_and(|&(first, _)| first <= value)
 }
 
 #[cfg(test)]
@@ -45,7 +47,13 @@ mod tests {
     fn matches_edges_overlaps_and_mapped_addresses() {
         let networks = ["10.0.0.0/8", "10.1.0.0/16", "192.168.1.7/24", "fc00::/7"];
         let list = AccessList::new(&networks.map(|net| net.parse().unwrap()));
-        for inside in ["10.0.0.0", "10.255.255.255", "192.168.1.0", "::ffff:10.2.3.4", "fdff::1"] {
+        for inside in [
+            "10.0.0.0",
+            "10.255.255.255",
+            "192.168.1.0",
+            "::ffff:10.2.3.4",
+            "fdff::1",
+        ] {
             assert!(list.contains(inside.parse().unwrap()), "{inside}");
         }
         for outside in ["9.255.255.255", "11.0.0.0", "192.168.2.0", "fe00::", "::1"] {

@@ -55,17 +55,29 @@ impl<'a> ConsulName<'a> {
         let relative = name.strip_suffix(domain)?;
 
         // Consul too reads from the right, so `node.service` is a service.
-        let kinds = wire::suffixes(relative).filter_map(|rest| Some((LookupKind::of(first_label(rest)?)?, rest)));
+        let kinds = wire::suffixes(relative)
+            .filter_map(|rest| Some((LookupKind::of(first_label(rest)?)?, rest)));
         if let Some((kind, rest)) = kinds.last() {
             let subject = &relative[..relative.len() - rest.len()];
-            return Some(Self { subject, kind: Some(kind), scope: without_first_label(rest) });
+            return Some(Self {
+                subject,
+                kind: Some(kind),
+                scope: without_first_label(rest),
+            });
         }
         // `_web._tcp` needs no `service` label.
-        let underscored = wire::labels(relative).take(2).take_while(|label| label.starts_with(b"_"));
-        let (labels, length) =
-            underscored.fold((0, 0), |(labels, length), label| (labels + 1, length + 1 + label.len()));
+        let underscored = wire::labels(relative)
+            .take(2)
+            .take_while(|label| label.starts_with(b"_"));
+        let (labels, length) = underscored.fold((0, 0), |(labels, length), label| {
+            (labels + 1, length + 1 + label.len())
+        });
         let (subject, scope) = relative.split_at(length);
-        Some(Self { subject, kind: (labels == 2).then_some(LookupKind::Service), scope })
+        Some(Self {
+            subject,
+            kind: (labels == 2).then_some(LookupKind::Service),
+            scope,
+        })
     }
 
     /// `None` if no label says, as in `web.consul`.
@@ -89,7 +101,10 @@ impl<'a> ConsulName<'a> {
     pub fn service(&self) -> Option<&'a [u8]> {
         use LookupKind::*;
         match self.kind? {
-            Service => self.rfc_2782().map(|(name, _)| name).or_else(|| self.subject().last()),
+            Service => self
+                .rfc_2782()
+                .map(|(name, _)| name)
+                .or_else(|| self.subject().last()),
             Connect | Ingress | ApiGateway | Virtual => self.subject().last(),
             Node | PreparedQuery | Address => None,
         }
@@ -101,7 +116,10 @@ impl<'a> ConsulName<'a> {
             _ if self.kind != Some(LookupKind::Service) => Vec::new(),
             Some((_, b"tcp")) => Vec::new(),
             Some((_, tag)) => vec![tag],
-            None => self.subject().take(self.subject().count().saturating_sub(1)).collect(),
+            None => self
+                .subject()
+                .take(self.subject().count().saturating_sub(1))
+                .collect(),
         }
     }
 
@@ -111,11 +129,15 @@ impl<'a> ConsulName<'a> {
     }
 
     pub fn datacenter(&self) -> Option<&'a [u8]> {
-        self.bare_label().filter(|_| self.kind != Some(LookupKind::Virtual)).or_else(|| self.selected(b"dc"))
+        self.bare_label()
+            .filter(|_| self.kind != Some(LookupKind::Virtual))
+            .or_else(|| self.selected(b"dc"))
     }
 
     pub fn peer(&self) -> Option<&'a [u8]> {
-        self.bare_label().filter(|_| self.kind == Some(LookupKind::Virtual)).or_else(|| self.selected(b"peer"))
+        self.bare_label()
+            .filter(|_| self.kind == Some(LookupKind::Virtual))
+            .or_else(|| self.selected(b"peer"))
     }
 
     pub fn namespace(&self) -> Option<&'a [u8]> {
@@ -144,7 +166,8 @@ impl<'a> ConsulName<'a> {
     /// `service.dc1`, `_tcp.service`, `service.dc1.dc` and the like.
     pub fn is_structural(&self) -> bool {
         let mut subject = self.subject();
-        let lacks_subject = subject.next().is_none_or(|label| label.starts_with(b"_")) && subject.next().is_none();
+        let lacks_subject =
+            subject.next().is_none_or(|label| label.starts_with(b"_")) && subject.next().is_none();
         let count = wire::labels(self.scope).count();
         // From the right, since a resolver that minimises names asks for `ns.dc1.dc` on its way to `a.ns.dc1.dc`.
         let mut selectors = wire::labels(self.scope).skip((count + 1) % 2).step_by(2);
@@ -153,13 +176,16 @@ impl<'a> ConsulName<'a> {
 
     /// The scope, if it is one label that is no selector.
     fn bare_label(&self) -> Option<&'a [u8]> {
-        first_label(self.scope).filter(|label| without_first_label(self.scope).is_empty() && !is_selector(label))
+        first_label(self.scope)
+            .filter(|label| without_first_label(self.scope).is_empty() && !is_selector(label))
     }
 
     fn selected(&self, selector: &[u8]) -> Option<&'a [u8]> {
         let labels = wire::labels(self.scope);
         let mut pairs = labels.clone().zip(labels.skip(1)).step_by(2);
-        pairs.find(|&(_, second)| second == selector).map(|(value, _)| value)
+        pairs
+            .find(|&(_, second)| second == selector)
+            .map(|(value, _)| value)
     }
 }
 
@@ -174,19 +200,29 @@ pub fn domain(zone: &[u8]) -> Option<&[u8]> {
     match wire::labels(zone).last()? {
         b"arpa" => None,
         b"consul" => Some(DEFAULT_DOMAIN),
-        _ => wire::suffixes(zone).find(|suffix| wire::labels(suffix).all(|label| LookupKind::of(label).is_none())),
+        _ => wire::suffixes(zone)
+            .find(|suffix| wire::labels(suffix).all(|label| LookupKind::of(label).is_none())),
     }
 }
 
 /// The name of Consul's servers as seen from a zone. It exists in every working cluster.
 pub fn servers_name(zone: &DomainName) -> DomainName {
-    let text = |name| wire::labels(name).map(String::from_utf8_lossy).collect::<Vec<_>>().join(".");
+    let text = |name| {
+        wire::labels(name)
+            .map(String::from_utf8_lossy)
+            .collect::<Vec<_>>()
+            .join(".")
+    };
     let domain = domain(zone.wire()).unwrap_or(DEFAULT_DOMAIN);
     // Servers are in no peer, namespace or mesh, so only the datacenter carries over.
     let datacenter = ConsulName::parse(zone.wire(), zone.wire()).and_then(|name| name.datacenter());
-    let datacenter = datacenter.map(|label| format!("{}.", String::from_utf8_lossy(label))).unwrap_or_default();
+    let datacenter = datacenter
+        .map(|label| format!("{}.", String::from_utf8_lossy(label)))
+        .unwrap_or_default();
     // A zone too long to hold the name can hold no service either.
-    format!("consul.service.{datacenter}{}", text(domain)).parse().unwrap_or_else(|_| zone.clone())
+    format!("consul.service.{datacenter}{}", text(domain))
+        .parse()
+        .unwrap_or_else(|_| zone.clone())
 }
 
 fn first_label(name: &[u8]) -> Option<&[u8]> {
@@ -199,7 +235,9 @@ fn without_first_label(name: &[u8]) -> &[u8] {
 
 /// The last label as a name of its own.
 fn last_label(name: &[u8]) -> Option<&[u8]> {
-    wire::suffixes(name).filter(|suffix| suffix.len() > 1).last()
+    wire::suffixes(name)
+        .filter(|suffix| suffix.len() > 1)
+        .last()
 }
 
 #[cfg(test)]
@@ -211,7 +249,11 @@ mod tests {
     }
 
     fn parse(relative: &str) -> ConsulName<'static> {
-        ConsulName::parse(wire(format!("{relative}.consul").trim_start_matches('.')), wire("consul")).unwrap()
+        ConsulName::parse(
+            wire(format!("{relative}.consul").trim_start_matches('.')),
+            wire("consul"),
+        )
+        .unwrap()
     }
 
     #[test]
@@ -241,37 +283,78 @@ mod tests {
             assert_eq!(parse(name).service(), Some(&b"web"[..]), "{name}");
             assert_eq!(parse(name).tag().join(&b'.'), tag.as_bytes(), "{name}");
         }
-        assert_eq!([parse("web.node").service(), parse("web").service(), parse("service").service()], [None; 3]);
+        assert_eq!(
+            [
+                parse("web.node").service(),
+                parse("web").service(),
+                parse("service").service()
+            ],
+            [None; 3]
+        );
     }
 
     #[test]
     fn reads_the_scope() {
         let east = Some(&b"east"[..]);
-        for name in ["web.service.east", "web.service.east.dc", "_web._tcp.east", "east"] {
-            assert_eq!((parse(name).datacenter(), parse(name).has_plain_scope()), (east, true), "{name}");
+        for name in [
+            "web.service.east",
+            "web.service.east.dc",
+            "_web._tcp.east",
+            "east",
+        ] {
+            assert_eq!(
+                (parse(name).datacenter(), parse(name).has_plain_scope()),
+                (east, true),
+                "{name}"
+            );
         }
-        assert_eq!([parse("web.service.east.peer").peer(), parse("web.virtual.east").peer()], [east; 2]);
+        assert_eq!(
+            [
+                parse("web.service.east.peer").peer(),
+                parse("web.virtual.east").peer()
+            ],
+            [east; 2]
+        );
         let name = parse("web.service.http.port.team.ns.east.dc");
-        assert_eq!([name.port(), name.namespace(), name.datacenter()], [Some(&b"http"[..]), Some(b"team"), east]);
+        assert_eq!(
+            [name.port(), name.namespace(), name.datacenter()],
+            [Some(&b"http"[..]), Some(b"team"), east]
+        );
         assert!(!name.has_plain_scope() && !parse("web.service.east.peer").has_plain_scope());
     }
 
     #[test]
     fn finds_the_domain_in_a_zones_name() {
-        for (zone, expected) in
-            [("service.dc1.consul", "consul"), ("sd.example", "sd.example"), ("node.sd.example", "sd.example")]
-        {
+        for (zone, expected) in [
+            ("service.dc1.consul", "consul"),
+            ("sd.example", "sd.example"),
+            ("node.sd.example", "sd.example"),
+        ] {
             assert_eq!(domain(wire(zone)), Some(wire(expected)));
         }
-        assert_eq!((domain(wire(".")), domain(wire("10.in-addr.arpa"))), (None, None));
-        assert_eq!(ConsulName::parse(wire("web.service.lon"), wire(".")).unwrap().service(), Some(&b"web"[..]));
-        assert_eq!(ConsulName::parse(wire("1.0.0.10.in-addr.arpa"), wire("10.in-addr.arpa")), None);
+        assert_eq!(
+            (domain(wire(".")), domain(wire("10.in-addr.arpa"))),
+            (None, None)
+        );
+        assert_eq!(
+            ConsulName::parse(wire("web.service.lon"), wire("."))
+                .unwrap()
+                .service(),
+            Some(&b"web"[..])
+        );
+        assert_eq!(
+            ConsulName::parse(wire("1.0.0.10.in-addr.arpa"), wire("10.in-addr.arpa")),
+            None
+        );
     }
 
     #[test]
     fn a_service_named_query_is_no_prepared_query() {
         assert!(parse("near.query.dc1").is_prepared_query());
-        assert!(!parse("query.service").is_prepared_query() && !parse("v1.query.service").is_prepared_query());
+        assert!(
+            !parse("query.service").is_prepared_query()
+                && !parse("v1.query.service").is_prepared_query()
+        );
     }
 
     #[test]
@@ -285,7 +368,11 @@ mod tests {
             ("virtual.lon", "consul.service.lon"),
             ("10.in-addr.arpa", "consul.service.consul"),
         ] {
-            assert_eq!(servers_name(&zone.parse().unwrap()).as_str(), expected, "{zone}");
+            assert_eq!(
+                servers_name(&zone.parse().unwrap()).as_str(),
+                expected,
+                "{zone}"
+            );
         }
     }
 }

@@ -21,7 +21,8 @@ pub struct FixedName {
 impl FixedName {
     /// The set that answers this type. For ANY one set is enough (RFC 8482 section 4.1).
     pub fn set_for(&self, qtype: u16) -> Option<&RecordSet> {
-        let answers = |set: FixedType| set.code() == qtype || set == FixedType::Cname || qtype == rtype::ANY;
+        let answers =
+            |set: FixedType| set.code() == qtype || set == FixedType::Cname || qtype == rtype::ANY;
         self.sets.iter().find(|set| answers(set.rtype()))
     }
 }
@@ -35,21 +36,38 @@ pub struct FixedRecords {
 impl FixedRecords {
     pub fn new(records: impl IntoIterator<Item = RecordSet>) -> Self {
         let mut fixed = Self::default();
-        records.into_iter().for_each(|set| fixed.insert(set, FixedOrigin::Record));
+        records
+            .into_iter()
+            .for_each(|set| fixed.insert(set, FixedOrigin::Record));
         fixed
     }
 
     /// An override hides every configured record of its name, so that no type leads to the old target.
     pub fn add_overrides(&mut self, overrides: impl IntoIterator<Item = RecordSet>) {
-        overrides.into_iter().for_each(|set| self.insert(set, FixedOrigin::Override));
+        overrides
+            .into_iter()
+            .for_each(|set| self.insert(set, FixedOrigin::Override));
     }
 
     fn insert(&mut self, set: RecordSet, origin: FixedOrigin) {
-        let name = self.names.entry(set.name().wire().into()).or_insert(FixedName { origin, sets: Vec::new() });
+        let name = self
+            .names
+            .entry(set.name().wire().into())
+            .or_insert(FixedName {
+                origin,
+                sets: Vec::new(),
+            });
         if name.origin != origin {
-            *name = FixedName { origin, sets: Vec::new() };
+            *name = FixedName {
+                origin,
+                sets: Vec::new(),
+            };
         }
-        match name.sets.iter_mut().find(|earlier| earlier.rtype() == set.rtype()) {
+        match name
+            .sets
+            .iter_mut()
+            .find(|earlier| earlier.rtype() == set.rtype())
+        {
             // Sets that cannot be joined were refused when they were written.
             Some(earlier) => drop(earlier.extend(&set)),
             None => name.sets.push(set),

@@ -36,21 +36,34 @@ impl FromStr for DomainName {
 
     fn from_str(given: &str) -> Result<Self, String> {
         if given == "." {
-            return Ok(Self { text: ".".into(), wire: [0].into() });
+            return Ok(Self {
+                text: ".".into(),
+                wire: [0].into(),
+            });
         }
-        let text = given.strip_suffix('.').unwrap_or(given).to_ascii_lowercase();
+        let text = given
+            .strip_suffix('.')
+            .unwrap_or(given)
+            .to_ascii_lowercase();
         let invalid = |why: &str| Err(format!("{given:?} is not a domain name: {why}"));
         let mut wire = Vec::new();
         for label in text.split('.') {
             if label.is_empty() {
-                return invalid("it has an empty label; write it like \"dc1.consul\", or \".\" for the root");
+                return invalid(
+                    "it has an empty label; write it like \"dc1.consul\", or \".\" for the root",
+                );
             }
             if label.len() > 63 {
                 return invalid("a label is longer than 63 characters");
             }
             // RFC 2317 puts a slash in the names of small reverse zones.
-            if let Some(odd) = label.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_/".contains(c)) {
-                return invalid(&format!("it contains {odd:?}; use letters, digits, '-' and '_'"));
+            if let Some(odd) = label
+                .chars()
+                .find(|&c| !c.is_ascii_alphanumeric() && !"-_/".contains(c))
+            {
+                return invalid(&format!(
+                    "it contains {odd:?}; use letters, digits, '-' and '_'"
+                ));
             }
             wire.push(label.len() as u8);
             wire.extend_from_slice(label.as_bytes());
@@ -59,7 +72,10 @@ impl FromStr for DomainName {
         if wire.len() > 255 {
             return invalid("it is longer than 253 characters");
         }
-        Ok(Self { text: text.into(), wire: wire.into() })
+        Ok(Self {
+            text: text.into(),
+            wire: wire.into(),
+        })
     }
 }
 
@@ -112,7 +128,15 @@ mod tests {
 
     #[test]
     fn refuses_malformed_names() {
-        for bad in ["", "a..b", ".consul", "*.consul", "a b", &"x".repeat(64), &"abc.".repeat(64)] {
+        for bad in [
+            "",
+            "a..b",
+            ".consul",
+            "*.consul",
+            "a b",
+            &"x".repeat(64),
+            &"abc.".repeat(64),
+        ] {
             assert!(bad.parse::<DomainName>().is_err(), "{bad}");
         }
     }

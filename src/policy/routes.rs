@@ -17,7 +17,10 @@ pub struct Alias {
 impl Alias {
     /// From the zone's spelling to the client's.
     pub fn renaming(&self) -> Renaming<'_> {
-        Renaming { from: self.zone.wire(), to: self.name.wire() }
+        Renaming {
+            from: self.zone.wire(),
+            to: self.name.wire(),
+        }
     }
 }
 
@@ -50,10 +53,20 @@ impl Routes {
     pub fn new<'a>(zones: impl IntoIterator<Item = (&'a DomainName, &'a [DomainName])>) -> Self {
         let mut routes = Self::default();
         for (position, (zone, aliases)) in zones.into_iter().enumerate() {
-            let alias = |name: &'a DomainName| (name, Some(Arc::new(Alias { name: name.clone(), zone: zone.clone() })));
+            let alias = |name: &'a DomainName| {
+                (
+                    name,
+                    Some(Arc::new(Alias {
+                        name: name.clone(),
+                        zone: zone.clone(),
+                    })),
+                )
+            };
             for (suffix, alias) in aliases.iter().map(alias).chain([(zone, None)]) {
                 routes.lengths |= 1 << (suffix.wire().len() % 64);
-                routes.suffixes.insert(suffix.wire().into(), (position, alias));
+                routes
+                    .suffixes
+                    .insert(suffix.wire().into(), (position, alias));
             }
         }
         routes
@@ -61,23 +74,49 @@ impl Routes {
 
     /// The position of the zone with exactly this name.
     pub fn zone_named(&self, name: &DomainName) -> Option<usize> {
-        self.suffixes.get(name.wire()).filter(|(_, alias)| alias.is_none()).map(|&(position, _)| position)
+        self.suffixes
+            .get(name.wire())
+            .filter(|(_, alias)| alias.is_none())
+            .map(|&(position, _)| position)
     }
 
     /// `name` is in wire form and lower case. A fixed record in the client's own spelling comes first.
     #[inline]
-    pub fn route<'a>(&'a self, name: &[u8], fixed: &'a FixedRecords) -> Result<Route<'a>, NameTooLong> {
+    pub fn route<'a>(
+        &'a self,
+        name: &[u8],
+        fixed: &'a FixedRecords,
+    ) -> Result<Route<'a>, NameTooLong> {
         let longest = self.matches(name).next();
-        let as_spelled = Route { alias: None, zone: longest.map(|&(position, _)| position), fixed: fixed.get(name) };
-        let Some((_, Some(alias))) = longest.filter(|_| as_spelled.fixed.is_none()) else { return Ok(as_spelled) };
-        let name = Renaming { from: alias.name.wire(), to: alias.zone.wire() }.apply(name).ok_or(NameTooLong)?;
-        let zone = self.matches(&name).find(|(_, alias)| alias.is_none()).map(|&(position, _)| position);
-        Ok(Route { zone, fixed: fixed.get(&name), alias: Some((alias, name)) })
+        let as_spelled = Route {
+            alias: None,
+            zone: longest.map(|&(position, _)| position),
+            fixed: fixed.get(name),
+        };
+        let Some((_, Some(alias))) = longest.filter(|_| as_spelled.fixed.is_none()) else {
+            return Ok(as_spelled);
+        };
+        let name = Renaming {
+            from: alias.name.wire(),
+            to: alias.zone.wire(),
+        }
+        .apply(name)
+        .ok_or(NameTooLong)?;
+        let zone = self
+            .matches(&name)
+            .find(|(_, alias)| alias.is_none())
+            .map(|&(position, _)| position);
+        Ok(Route {
+            zone,
+            fixed: fixed.get(&name),
+            alias: Some((alias, name)),
+        })
     }
 
     /// The longest first.
     fn matches<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a Suffix> {
-        let candidates = wire::suffixes(name).filter(|suffix| self.lengths >> (suffix.len() % 64) & 1 == 1);
+        let candidates =
+            wire::suffixes(name).filter(|suffix| self.lengths >> (suffix.len() % 64) & 1 == 1);
         candidates.filter_map(|suffix| self.suffixes.get(suffix))
     }
 }
@@ -88,19 +127,35 @@ mod tests {
 
     /// The zone's position, and the name that is asked there.
     fn route(name: &str) -> Option<(Option<usize>, Vec<u8>)> {
-        let names =
-            ["consul", "dc2.consul", "example", "sd.example", "s"].map(|name| name.parse::<DomainName>().unwrap());
-        let routes = Routes::new([(&names[0], &names[3..]), (&names[1], &[][..]), (&names[2], &[][..])]);
+        let names = ["consul", "dc2.consul", "example", "sd.example", "s"]
+            .map(|name| name.parse::<DomainName>().unwrap());
+        let routes = Routes::new([
+            (&names[0], &names[3..]),
+            (&names[1], &[][..]),
+            (&names[2], &[][..]),
+        ]);
         let (name, fixed) = (name.parse::<DomainName>().unwrap(), FixedRecords::default());
         let route = routes.route(name.wire(), &fixed).ok()?;
-        Some((route.zone, route.alias.map_or(name.wire().to_vec(), |(_, name)| name.to_vec())))
+        Some((
+            route.zone,
+            route
+                .alias
+                .map_or(name.wire().to_vec(), |(_, name)| name.to_vec()),
+        ))
     }
 
     #[test]
     fn an_alias_leads_to_the_zone_that_its_own_spelling_would() {
-        let to = |zone, name: &str| Some((zone, name.parse::<DomainName>().unwrap().wire().to_vec()));
-        assert_eq!(route("web.service.sd.example"), to(Some(0), "web.service.consul"));
-        assert_eq!(route("web.service.dc2.sd.example"), to(Some(1), "web.service.dc2.consul"));
+        let to =
+            |zone, name: &str| Some((zone, name.parse::<DomainName>().unwrap().wire().to_vec()));
+        assert_eq!(
+            route("web.service.sd.example"),
+            to(Some(0), "web.service.consul")
+        );
+        assert_eq!(
+            route("web.service.dc2.sd.example"),
+            to(Some(1), "web.service.dc2.consul")
+        );
         assert_eq!(route("sd.example"), to(Some(0), "consul"));
         assert_eq!(route("xsd.example"), to(Some(2), "xsd.example"));
         assert_eq!(route("other"), to(None, "other"));

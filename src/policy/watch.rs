@@ -33,13 +33,28 @@ impl Watch {
         now < self.alive_until
             && matches!(name.kind(), Some(LookupKind::Service | LookupKind::Node))
             && name.has_plain_scope()
-            && name.datacenter().is_none_or(|label| label.eq_ignore_ascii_case(self.datacenter.as_bytes()))
+            && name
+                .datacenter()
+                .is_none_or(|label| label.eq_ignore_ascii_case(self.datacenter.as_bytes()))
     }
 
     /// Whether `backend` would still give the answer that it gave to a query sent at `sent`.
-    pub fn vouches_for(&self, name: &ConsulName<'_>, backend: SocketAddr, sent: Instant, now: Instant) -> bool {
-        let max_age = if sent < self.doubted_until { self.max_age.min(Self::DOUBTED_MAX_AGE) } else { self.max_age };
-        backend == self.server && sent > self.unchanged_since && now < sent + max_age && self.covers(name, now)
+    pub fn vouches_for(
+        &self,
+        name: &ConsulName<'_>,
+        backend: SocketAddr,
+        sent: Instant,
+        now: Instant,
+    ) -> bool {
+        let max_age = if sent < self.doubted_until {
+            self.max_age.min(Self::DOUBTED_MAX_AGE)
+        } else {
+            self.max_age
+        };
+        backend == self.server
+            && sent > self.unchanged_since
+            && now < sent + max_age
+            && self.covers(name, now)
     }
 }
 
@@ -69,11 +84,23 @@ mod tests {
 
     #[test]
     fn only_names_that_the_local_catalog_decides_are_reused() {
-        for name in ["web.service", "v1.web.service.dc1", "_web._tcp", "a.b.node", "web.service.dc1.dc"] {
+        for name in [
+            "web.service",
+            "v1.web.service.dc1",
+            "_web._tcp",
+            "a.b.node",
+            "web.service.dc1.dc",
+        ] {
             assert!(vouches(name, SERVER, 3000, 3001), "{name}");
         }
-        for name in ["web.service.dc2", "web.query", "web.connect", "web.service.east.peer", "web.service.a.ns", "web"]
-        {
+        for name in [
+            "web.service.dc2",
+            "web.query",
+            "web.connect",
+            "web.service.east.peer",
+            "web.service.a.ns",
+            "web",
+        ] {
             assert!(!vouches(name, SERVER, 3000, 3001), "{name}");
         }
     }
@@ -84,7 +111,13 @@ mod tests {
         assert!(!reused(999, 1001), "asked before the change");
         assert!(reused(1500, 2299) && !reused(1500, 2300), "doubted");
         assert!(reused(2000, 6999) && !reused(2000, 7000), "too old");
-        assert!(reused(8000, 8999) && !reused(8000, 9000), "the watch has gone quiet");
-        assert!(!vouches("web.service", "127.0.0.2:8600", 3000, 3001), "another server's");
+        assert!(
+            reused(8000, 8999) && !reused(8000, 9000),
+            "the watch has gone quiet"
+        );
+        assert!(
+            !vouches("web.service", "127.0.0.2:8600", 3000, 3001),
+            "another server's"
+        );
     }
 }

@@ -31,7 +31,9 @@ pub struct Zone {
 
 impl Zone {
     pub fn admits(&self, client: IpAddr) -> bool {
-        self.allow.as_ref().is_none_or(|allow| allow.contains(client))
+        self.allow
+            .as_ref()
+            .is_none_or(|allow| allow.contains(client))
     }
 }
 
@@ -109,7 +111,15 @@ pub struct Backend {
 
 impl Backend {
     pub fn new(address: SocketAddr, health: Health) -> Self {
-        Self { address, health, away: false, leader_contact: None, drained: false, preferred: true, edns: true }
+        Self {
+            address,
+            health,
+            away: false,
+            leader_contact: None,
+            drained: false,
+            preferred: true,
+            edns: true,
+        }
     }
 }
 

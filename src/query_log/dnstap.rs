@@ -93,10 +93,19 @@ impl Collector {
         let entry = Dnstap {
             version: concat!("dnsgate ", env!("CARGO_PKG_VERSION")).into(),
             kind: TYPE_MESSAGE,
-            message: Exchange { kind: CLIENT_RESPONSE, ..Exchange::default() },
+            message: Exchange {
+                kind: CLIENT_RESPONSE,
+                ..Exchange::default()
+            },
             ..Dnstap::default()
         };
-        let mut collector = Self { url, stream: None, entry, payload: Vec::new(), frame: BytesMut::new() };
+        let mut collector = Self {
+            url,
+            stream: None,
+            entry,
+            payload: Vec::new(),
+            frame: BytesMut::new(),
+        };
         collector.reload(config);
         collector
     }
@@ -104,8 +113,17 @@ impl Collector {
     /// A host name is resolved at each attempt, since a collector that comes back may have moved.
     fn connect(&self) -> io::Result<FrameStream> {
         let addresses = match self.url.scheme() {
-            "unix" => vec![SockAddr::unix(self.url.to_file_path().map_err(|()| ErrorKind::InvalidFilename)?)?],
-            _ => self.url.socket_addrs(|| None)?.into_iter().map(SockAddr::from).collect(),
+            "unix" => vec![SockAddr::unix(
+                self.url
+                    .to_file_path()
+                    .map_err(|()| ErrorKind::InvalidFilename)?,
+            )?],
+            _ => self
+                .url
+                .socket_addrs(|| None)?
+                .into_iter()
+                .map(SockAddr::from)
+                .collect(),
         };
         let mut failure = io::Error::other("the host has no address");
         for address in addresses {
@@ -149,17 +167,32 @@ impl Destination for Collector {
         EventDetail::WithReply
     }
 
-    fn encode(&mut self, QueryEvent { query, reply, .. }: QueryEvent<'_>, time: SystemTime, out: &mut Vec<u8>) {
-        let replied = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    fn encode(
+        &mut self,
+        QueryEvent { query, reply, .. }: QueryEvent<'_>,
+        time: SystemTime,
+        out: &mut Vec<u8>,
+    ) {
+        let replied = time
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
         let asked = replied.saturating_sub(query.latency);
         let message = &mut self.entry.message;
-        message.socket_family = if query.client.is_ipv4() { FAMILY_INET } else { FAMILY_INET6 };
+        message.socket_family = if query.client.is_ipv4() {
+            FAMILY_INET
+        } else {
+            FAMILY_INET6
+        };
         message.socket_protocol = socket_protocol(query.transport);
         set_address(&mut message.query_address, Some(query.client.ip()));
-        set_address(&mut message.response_address, Some(query.local).filter(|_| query.transport == Transport::Udp));
+        set_address(
+            &mut message.response_address,
+            Some(query.local).filter(|_| query.transport == Transport::Udp),
+        );
         message.query_port = query.client.port().into();
         (message.query_time_sec, message.query_time_nsec) = (asked.as_secs(), asked.subsec_nanos());
-        (message.response_time_sec, message.response_time_nsec) = (replied.as_secs(), replied.subsec_nanos());
+        (message.response_time_sec, message.response_time_nsec) =
+            (replied.as_secs(), replied.subsec_nanos());
         set(&mut message.response_message, reply);
         set(&mut self.entry.extra, query.outcome.as_str().as_bytes());
 
@@ -181,7 +214,10 @@ impl Destination for Collector {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.as_mut().ok_or(ErrorKind::NotConnected)?.write(bytes)
+        self.stream
+            .as_mut()
+            .ok_or(ErrorKind::NotConnected)?
+            .write(bytes)
     }
 
     fn reload(&mut self, config: &Config) {

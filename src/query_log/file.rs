@@ -34,17 +34,28 @@ struct FileId {
 
 impl FileId {
     fn of(metadata: &Metadata) -> Self {
-        Self { device: metadata.dev(), inode: metadata.ino() }
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+        }
     }
 }
 
 impl LogFile {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, open: None, encoder: LineEncoder::default() }
+        Self {
+            path,
+            open: None,
+            encoder: LineEncoder::default(),
+        }
     }
 
     fn open(&self) -> io::Result<(File, FileId)> {
-        let mut file = File::options().append(true).create(true).mode(MODE).open(&self.path)?;
+        let mut file = File::options()
+            .append(true)
+            .create(true)
+            .mode(MODE)
+            .open(&self.path)?;
         let metadata = file.metadata()?;
         if self.ends_within_a_line(&metadata) {
             file.write_all(b"\n")?;
@@ -54,9 +65,14 @@ impl LogFile {
 
     /// As after a crash or a full disk. The torn line must not spoil the next.
     fn ends_within_a_line(&self, metadata: &Metadata) -> bool {
-        let Some(last) = metadata.len().checked_sub(1).filter(|_| metadata.is_file()) else { return false };
+        let Some(last) = metadata.len().checked_sub(1).filter(|_| metadata.is_file()) else {
+            return false;
+        };
         let mut byte = [0];
-        File::open(&self.path).and_then(|file| file.read_exact_at(&mut byte, last)).is_ok() && byte != *b"\n"
+        File::open(&self.path)
+            .and_then(|file| file.read_exact_at(&mut byte, last))
+            .is_ok()
+            && byte != *b"\n"
     }
 }
 
@@ -64,7 +80,9 @@ fn with_remedy(error: io::Error) -> io::Error {
     let remedy = match error.kind() {
         ErrorKind::NotFound => "create its folder",
         ErrorKind::PermissionDenied => "let the gateway's user write there",
-        ErrorKind::ReadOnlyFilesystem => "use /var/log/dnsgate, or add the folder to the unit's ReadWritePaths",
+        ErrorKind::ReadOnlyFilesystem => {
+            "use /var/log/dnsgate, or add the folder to the unit's ReadWritePaths"
+        }
         ErrorKind::IsADirectory => "name a file in it",
         _ => return error,
     };
@@ -89,8 +107,14 @@ impl Destination for LogFile {
     }
 
     fn prepare(&mut self) -> io::Result<Stream> {
-        let at_path = fs::metadata(&self.path).map(|metadata| FileId::of(&metadata)).ok();
-        if self.open.as_ref().is_some_and(|(_, id)| Some(*id) == at_path) {
+        let at_path = fs::metadata(&self.path)
+            .map(|metadata| FileId::of(&metadata))
+            .ok();
+        if self
+            .open
+            .as_ref()
+            .is_some_and(|(_, id)| Some(*id) == at_path)
+        {
             return Ok(Stream::Same);
         }
         // First, so that a deleted file gives its space back even if no new one can be made.
@@ -100,7 +124,11 @@ impl Destination for LogFile {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.open.as_mut().ok_or(ErrorKind::NotConnected)?.0.write(bytes)
+        self.open
+            .as_mut()
+            .ok_or(ErrorKind::NotConnected)?
+            .0
+            .write(bytes)
     }
 
     fn reload(&mut self, _: &Config) {

@@ -45,14 +45,18 @@ impl FrameStream {
         // On Linux this bounds `connect` too.
         socket.set_write_timeout(Some(IO_TIMEOUT))?;
         socket.set_read_timeout(Some(IO_TIMEOUT))?;
-        socket.connect(address).map_err(|error| match error.raw_os_error() {
-            Some(libc::EINPROGRESS | libc::EAGAIN) => ErrorKind::TimedOut.into(),
-            _ => error,
-        })?;
+        socket
+            .connect(address)
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::EINPROGRESS | libc::EAGAIN) => ErrorKind::TimedOut.into(),
+                _ => error,
+            })?;
         let mut stream = Self { socket };
         stream.send(Control::Ready, Some(content_type))?;
         stream.expect(Control::Accept).map_err(|_| {
-            io::Error::other("it does not answer the Frame Streams handshake, so it may be no dnstap collector")
+            io::Error::other(
+                "it does not answer the Frame Streams handshake, so it may be no dnstap collector",
+            )
         })?;
         stream.send(Control::Start, Some(content_type))?;
         Ok(stream)
@@ -60,16 +64,21 @@ impl FrameStream {
 
     /// The kernel takes one more write after the peer has gone, and what is in it would be lost uncounted.
     pub fn is_open(&self) -> bool {
-        let peeked = self.socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT);
+        let peeked = self.socket.recv_with_flags(
+            &mut [MaybeUninit::uninit()],
+            libc::MSG_PEEK | libc::MSG_DONTWAIT,
+        );
         peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
     /// Sends part of a run of frames.
     pub fn write(&mut self, frames: &[u8]) -> io::Result<usize> {
-        self.socket.write(frames).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => io::Error::other("the collector has stopped reading"),
-            _ => error,
-        })
+        self.socket
+            .write(frames)
+            .map_err(|error| match error.kind() {
+                ErrorKind::WouldBlock => io::Error::other("the collector has stopped reading"),
+                _ => error,
+            })
     }
 
     /// Returns once the collector has read everything.
@@ -91,7 +100,9 @@ impl FrameStream {
     }
 
     fn expect(&mut self, control: Control) -> io::Result<()> {
-        let mut codec = LengthDelimitedCodec::builder().max_frame_length(MAX_CONTROL_FRAME_BYTES).new_codec();
+        let mut codec = LengthDelimitedCodec::builder()
+            .max_frame_length(MAX_CONTROL_FRAME_BYTES)
+            .new_codec();
         let (mut received, mut chunk) = (BytesMut::new(), [0; MAX_CONTROL_FRAME_BYTES]);
         let mut next_frame = || loop {
             if let Some(frame) = codec.decode(&mut received)? {
@@ -102,7 +113,12 @@ impl FrameStream {
                 count => received.extend_from_slice(&chunk[..count]),
             }
         };
-        let is_expected = next_frame()?.is_empty() && next_frame()?.try_get_u32() == Ok(control as u32);
-        if is_expected { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
+        let is_expected =
+            next_frame()?.is_empty() && next_frame()?.try_get_u32() == Ok(control as u32);
+        if is_expected {
+            Ok(())
+        } else {
+            Err(ErrorKind::InvalidData.into())
+        }
     }
 }

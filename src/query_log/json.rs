@@ -31,7 +31,14 @@ pub struct LineEncoder {
 }
 
 impl LineEncoder {
-    pub fn write(&mut self, QueryEvent { query, name, zone, .. }: QueryEvent<'_>, time: SystemTime, out: &mut Vec<u8>) {
+    pub fn write(
+        &mut self,
+        QueryEvent {
+            query, name, zone, ..
+        }: QueryEvent<'_>,
+        time: SystemTime,
+        out: &mut Vec<u8>,
+    ) {
         out.extend_from_slice(br#"{"time":""#);
         self.write_time(time, out);
         out.extend_from_slice(br#"","client":""#);
@@ -44,12 +51,16 @@ impl LineEncoder {
             out.extend_from_slice(br#"","name":"#);
             write_name(name, out);
             out.extend_from_slice(br#","type":"#);
-            self.types.write(query.qtype, out, |out| write_value(&type_text(query.qtype), out));
+            self.types.write(query.qtype, out, |out| {
+                write_value(&type_text(query.qtype), out)
+            });
         }
         out.extend_from_slice(br#","zone":"#);
         write_value(&Some(zone).filter(|zone| !zone.is_empty()), out);
         out.extend_from_slice(br#","rcode":"#);
-        self.rcodes.write(query.rcode, out, |out| write_value(&rcode_text(query.rcode), out));
+        self.rcodes.write(query.rcode, out, |out| {
+            write_value(&rcode_text(query.rcode), out)
+        });
         out.extend_from_slice(br#","answers":"#);
         write_value(&query.answers, out);
         out.extend_from_slice(br#","truncated":"#);
@@ -57,17 +68,22 @@ impl LineEncoder {
         out.extend_from_slice(br#","outcome":""#);
         out.extend_from_slice(query.outcome.as_str().as_bytes());
         out.extend_from_slice(br#"","backend":"#);
-        self.backends.write(query.backend, out, |out| write_value(&query.backend, out));
+        self.backends
+            .write(query.backend, out, |out| write_value(&query.backend, out));
         out.extend_from_slice(br#","seconds":"#);
         write_value(&query.latency.as_secs_f64(), out);
         out.extend_from_slice(b"}\n");
     }
 
     fn write_time(&mut self, time: SystemTime, out: &mut Vec<u8>) {
-        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let since_epoch = time
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
         let (seconds, millis) = (since_epoch.as_secs(), since_epoch.subsec_millis());
         self.seconds.write(seconds, out, |out| {
-            let text = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+            let text = humantime::format_rfc3339_seconds(
+                SystemTime::UNIX_EPOCH + Duration::from_secs(seconds),
+            );
             out.extend_from_slice(text.to_string().trim_end_matches('Z').as_bytes());
         });
         let digit = |place: u32| b'0' + (millis / place % 10) as u8;
@@ -99,7 +115,9 @@ fn write_value(value: &impl Serialize, out: &mut Vec<u8>) {
 }
 
 fn write_address(address: SocketAddr, out: &mut Vec<u8>) {
-    let SocketAddr::V4(address) = address else { return drop(write!(out, "{address}")) };
+    let SocketAddr::V4(address) = address else {
+        return drop(write!(out, "{address}"));
+    };
     for (octet, separator) in address.ip().octets().into_iter().zip(*b"...:") {
         write_value(&octet, out);
         out.push(separator);
@@ -111,7 +129,10 @@ fn write_name(name: &[u8], out: &mut Vec<u8>) {
     let start = out.len();
     let mut separator = b'"';
     for label in wire::labels(name) {
-        if !label.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_') {
+        if !label
+            .iter()
+            .all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
+        {
             out.truncate(start);
             break;
         }
@@ -135,7 +156,12 @@ mod tests {
     fn name() -> impl Strategy<Value = Vec<u8>> {
         let label = prop_oneof![3 => "[a-zA-Z0-9_-]{1,9}".prop_map(String::into_bytes), 1 => vec(any::<u8>(), 1..9)];
         let in_wire_form = |labels: Vec<Vec<u8>>| {
-            labels.into_iter().flat_map(|label| [vec![label.len() as u8], label]).flatten().chain([0]).collect()
+            labels
+                .into_iter()
+                .flat_map(|label| [vec![label.len() as u8], label])
+                .flatten()
+                .chain([0])
+                .collect()
         };
         prop_oneof![9 => vec(label, 0..4).prop_map(in_wire_form), 1 => Just(Vec::new())]
     }
@@ -166,9 +192,17 @@ mod tests {
     #[test]
     fn an_ordinary_query_allocates_nothing() {
         let (query, time) = (EndedQuery::example(), SystemTime::now());
-        let event = QueryEvent { query: &query, name: b"\x03web\x07service\x06consul\0", zone: "consul", reply: &[] };
+        let event = QueryEvent {
+            query: &query,
+            name: b"\x03web\x07service\x06consul\0",
+            zone: "consul",
+            reply: &[],
+        };
         let (mut encoder, mut lines) = (LineEncoder::default(), Vec::with_capacity(1000));
         encoder.write(event, time, &mut lines);
-        assert_eq!(allocation_counter::measure(|| encoder.write(event, time, &mut lines)).count_total, 0);
+        assert_eq!(
+            allocation_counter::measure(|| encoder.write(event, time, &mut lines)).count_total,
+            0
+        );
     }
 }

@@ -32,7 +32,11 @@ pub struct QueryLog {
 impl QueryLog {
     /// A destination that cannot be opened is reported and tried again, since DNS matters more.
     pub async fn start(config: &Arc<Config>, workers: Handle) -> Self {
-        let mut log = Self { workers, writers: Vec::new(), progress: watch::Sender::default() };
+        let mut log = Self {
+            workers,
+            writers: Vec::new(),
+            progress: watch::Sender::default(),
+        };
         log.apply(config).await;
         log
     }
@@ -43,11 +47,20 @@ impl QueryLog {
 
     /// Refuses a reload that would give up the file in use for one that cannot be opened.
     pub async fn check(running: &Config, new: &Config) -> anyhow::Result<()> {
-        let changed = new.query_log.file.clone().filter(|path| Some(path) != running.query_log.file.as_ref());
+        let changed = new
+            .query_log
+            .file
+            .clone()
+            .filter(|path| Some(path) != running.query_log.file.as_ref());
         let Some(path) = changed else { return Ok(()) };
         let setting = format!("query_log.file = {path:?}");
-        let opening = timeout(RELOAD_WAIT, spawn_blocking(move || LogFile::new(path).prepare()));
-        let opened = opening.await.with_context(|| format!("{setting} did not open within {RELOAD_WAIT:?}"))?;
+        let opening = timeout(
+            RELOAD_WAIT,
+            spawn_blocking(move || LogFile::new(path).prepare()),
+        );
+        let opened = opening
+            .await
+            .with_context(|| format!("{setting} did not open within {RELOAD_WAIT:?}"))?;
         opened?.map(drop).context(setting)
     }
 
@@ -56,16 +69,26 @@ impl QueryLog {
         let mut unwanted = std::mem::take(&mut self.writers);
         let mut kept = Vec::new();
         for destination in destinations(config) {
-            match unwanted.iter().position(|writer| writer.writes_to(&*destination)) {
+            match unwanted
+                .iter()
+                .position(|writer| writer.writes_to(&*destination))
+            {
                 Some(index) => kept.push(unwanted.swap_remove(index)),
-                None => self.writers.extend(Writer::start(destination, &self.workers).await),
+                None => self
+                    .writers
+                    .extend(Writer::start(destination, &self.workers).await),
             }
         }
         // Only now, so that no query falls between an old destination and a new one.
         join_all(unwanted.into_iter().map(|writer| writer.stop(RELOAD_WAIT))).await;
-        join_all(kept.iter().map(|writer| writer.reload(config.clone(), RELOAD_WAIT))).await;
+        join_all(
+            kept.iter()
+                .map(|writer| writer.reload(config.clone(), RELOAD_WAIT)),
+        )
+        .await;
         self.writers.extend(kept);
-        self.progress.send_replace(self.writers.iter().map(Writer::progress).collect());
+        self.progress
+            .send_replace(self.writers.iter().map(Writer::progress).collect());
     }
 
     /// Writes out what is queued, for at most `limit`.
@@ -75,7 +98,15 @@ impl QueryLog {
 }
 
 fn destinations(config: &Config) -> impl Iterator<Item = Box<dyn Destination>> + use<> {
-    let file = config.query_log.file.clone().map(|path| Box::new(LogFile::new(path)) as _);
-    let collector = config.query_log.dnstap.clone().map(|url| Box::new(Collector::new(url, config)) as _);
+    let file = config
+        .query_log
+        .file
+        .clone()
+        .map(|path| Box::new(LogFile::new(path)) as _);
+    let collector = config
+        .query_log
+        .dnstap
+        .clone()
+        .map(|url| Box::new(Collector::new(url, config)) as _);
     file.into_iter().chain(collector)
 }

@@ -113,9 +113,21 @@ impl Writer {
             error: Mutex::new(None),
         });
         let (commands, inbox) = mpsc::channel();
-        let job = Job { destination, events, unsent: Unsent::default(), failure: None, progress: progress.clone() };
-        let thread = thread::Builder::new().name(format!("log-{key}")).spawn(move || job.run(&inbox));
-        thread.inspect_err(|error| error!("query_log.{key} is off until the next reload: no thread: {error}")).ok()?;
+        let job = Job {
+            destination,
+            events,
+            unsent: Unsent::default(),
+            failure: None,
+            progress: progress.clone(),
+        };
+        let thread = thread::Builder::new()
+            .name(format!("log-{key}"))
+            .spawn(move || job.run(&inbox));
+        thread
+            .inspect_err(|error| {
+                error!("query_log.{key} is off until the next reload: no thread: {error}")
+            })
+            .ok()?;
         Some(Self { commands, progress })
     }
 
@@ -128,17 +140,25 @@ impl Writer {
     }
 
     pub async fn reload(&self, config: Arc<Config>, limit: Duration) {
-        self.command(|done| Command::Reload(config, done), limit).await;
+        self.command(|done| Command::Reload(config, done), limit)
+            .await;
     }
 
     pub async fn stop(self, limit: Duration) {
         if !self.command(Command::Stop, limit).await {
-            warn!("query_log.{} is stuck, so its last entries may be lost", self.progress.key);
+            warn!(
+                "query_log.{} is stuck, so its last entries may be lost",
+                self.progress.key
+            );
         }
     }
 
     /// Whether the thread obeyed in time.
-    async fn command(&self, command: impl FnOnce(oneshot::Sender<()>) -> Command, limit: Duration) -> bool {
+    async fn command(
+        &self,
+        command: impl FnOnce(oneshot::Sender<()>) -> Command,
+        limit: Duration,
+    ) -> bool {
         let (done, confirmation) = oneshot::channel();
         // A refused command is dropped, which ends the wait.
         let _ = self.commands.send(command(done));
@@ -176,10 +196,18 @@ impl Job {
     }
 
     fn tick(&mut self, now: Instant) {
-        if self.failure.as_ref().is_none_or(|failure| now >= failure.retry_at) {
+        if self
+            .failure
+            .as_ref()
+            .is_none_or(|failure| now >= failure.retry_at)
+        {
             self.attempt();
         }
-        if self.failure.as_ref().is_some_and(|failure| now >= failure.since + KEEP_WHILE_FAILING) {
+        if self
+            .failure
+            .as_ref()
+            .is_some_and(|failure| now >= failure.since + KEEP_WHILE_FAILING)
+        {
             self.discard_queued();
         }
     }
@@ -191,7 +219,10 @@ impl Job {
         }
         let lost = self.discard_queued() + self.unsent.entries();
         if lost > 0 {
-            warn!("query_log.{} has lost its last {lost} entries", self.progress.key);
+            warn!(
+                "query_log.{} has lost its last {lost} entries",
+                self.progress.key
+            );
         }
     }
 
@@ -207,12 +238,17 @@ impl Job {
         let error = self.write_all().err().map(|error| error.to_string());
         let (key, target, now) = (self.progress.key, &self.progress.target, Instant::now());
         match (&error, &self.failure) {
-            (Some(error), None) => warn!("query_log.{key}, {target}, fails and will be tried again: {error}"),
+            (Some(error), None) => {
+                warn!("query_log.{key}, {target}, fails and will be tried again: {error}")
+            }
             (None, Some(_)) => info!("query_log.{key}, {target}, works again"),
             _ => {}
         }
         let since = self.failure.as_ref().map_or(now, |failure| failure.since);
-        self.failure = error.is_some().then_some(Failure { since, retry_at: now + RETRY_INTERVAL });
+        self.failure = error.is_some().then_some(Failure {
+            since,
+            retry_at: now + RETRY_INTERVAL,
+        });
         *self.progress.error.lock() = error;
     }
 
@@ -222,7 +258,12 @@ impl Job {
         }
         self.write_unsent()?;
         let (now, wall_clock) = (Instant::now(), SystemTime::now());
-        let Self { destination, unsent, events, .. } = self;
+        let Self {
+            destination,
+            unsent,
+            events,
+            ..
+        } = self;
         events.drain(|event| {
             let time = event.query.time(now, wall_clock);
             unsent.push(|out| destination.encode(event, time, out));
@@ -237,7 +278,9 @@ impl Job {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 result => result?,
             };
-            self.progress.written.fetch_add(self.unsent.advance(count), Relaxed);
+            self.progress
+                .written
+                .fetch_add(self.unsent.advance(count), Relaxed);
         }
         self.unsent.clear();
         Ok(())
@@ -280,7 +323,10 @@ impl Unsent {
 
     /// A new file or connection must not begin in the middle of an entry.
     fn restart_entry(&mut self) {
-        self.sent = self.ends[..self.entries_sent()].last().copied().unwrap_or(0);
+        self.sent = self.ends[..self.entries_sent()]
+            .last()
+            .copied()
+            .unwrap_or(0);
     }
 
     fn clear(&mut self) {

@@ -11,7 +11,9 @@ pub fn interface_index(name: &str) -> Option<u32> {
     let text = std::ffi::CString::new(name).ok()?;
     // SAFETY: `text` is a C string that outlives the call, which only reads it.
     let index = unsafe { libc::if_nametoindex(text.as_ptr()) };
-    Some(index).filter(|&index| index != 0).or_else(|| name.parse().ok())
+    Some(index)
+        .filter(|&index| index != 0)
+        .or_else(|| name.parse().ok())
 }
 
 /// Runs `function` when the process exits, by whichever thread and path.

@@ -18,13 +18,17 @@ impl Readable {
     pub fn new(socket: Arc<Socket>) -> io::Result<Self> {
         // SAFETY: a `Socket` owns one descriptor until it is dropped, and the `Arc` held here keeps it from being
         // dropped or replaced.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(socket, Interest::READABLE)
+        }?))
     }
 
     /// Calls `read`, which returns how many datagrams it took, if the socket is readable. True if more may be
     /// waiting; otherwise the task is woken when there are.
     pub fn read_when_ready(&self, cx: &mut Context<'_>, read: impl FnOnce() -> usize) -> bool {
-        let Poll::Ready(Ok(mut readiness)) = self.0.poll_read_ready(cx) else { return false };
+        let Poll::Ready(Ok(mut readiness)) = self.0.poll_read_ready(cx) else {
+            return false;
+        };
         if read() == BATCH {
             return true;
         }

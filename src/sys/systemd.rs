@@ -23,15 +23,23 @@ pub fn inherited_sockets() -> Vec<Socket> {
     let descriptors = sd_notify::listen_fds().into_iter().flatten();
     // SAFETY: systemd passed these descriptors to this very process (sd-notify checks the process id, and that each
     // is open), nothing else in the program knows their numbers, and `TAKEN` lets each be claimed only once.
-    descriptors.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }.into()).collect()
+    descriptors
+        .map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }.into())
+        .collect()
 }
 
 /// Keeps a socket open, and its queue filling, while no process runs.
 pub fn store(socket: &Socket, name: &str) {
     // Without FDPOLL=0, every datagram would also touch systemd's epoll set.
-    let states = [NotifyState::FdStore, NotifyState::FdName(name), NotifyState::Custom("FDPOLL=0")];
+    let states = [
+        NotifyState::FdStore,
+        NotifyState::FdName(name),
+        NotifyState::Custom("FDPOLL=0"),
+    ];
     if let Err(error) = sd_notify::notify_with_fds(&states, &[socket.as_fd()]) {
-        tracing::warn!("cannot store a socket with systemd, so a restart will lose queries: {error}");
+        tracing::warn!(
+            "cannot store a socket with systemd, so a restart will lose queries: {error}"
+        );
     }
 }
 

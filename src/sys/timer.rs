@@ -9,7 +9,8 @@ use std::{
 };
 
 use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -20,9 +21,15 @@ pub struct Timer {
 
 impl Timer {
     pub fn new() -> io::Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
+        let timer = timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
+        )?;
         // SAFETY: the `AsyncFd` owns the descriptor, and nothing here replaces it.
-        Ok(Self { timer: unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?, set_for: None })
+        Ok(Self {
+            timer: unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?,
+            set_for: None,
+        })
     }
 
     /// Has the task woken at `due` or sooner: an early wake costs less than moving the timer after every batch.
@@ -36,10 +43,19 @@ impl Timer {
             return;
         }
         // A wait of zero would disarm it.
-        let wait = due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-        let it_value = Timespec { tv_sec: wait.as_secs() as _, tv_nsec: wait.subsec_nanos().into() };
-        let once = Itimerspec { it_value, it_interval: Timespec::default() };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).expect("the timer and the time are valid");
+        let wait = due
+            .saturating_duration_since(Instant::now())
+            .max(Duration::from_nanos(1));
+        let it_value = Timespec {
+            tv_sec: wait.as_secs() as _,
+            tv_nsec: wait.subsec_nanos().into(),
+        };
+        let once = Itimerspec {
+            it_value,
+            it_interval: Timespec::default(),
+        };
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
+            .expect("the timer and the time are valid");
         self.set_for = Some(due);
     }
 }

@@ -22,13 +22,22 @@ pub fn report_local_address(socket: BorrowedFd<'_>, ipv6: bool) -> io::Result<()
 
 /// Sets the receive buffer past `net.core.rmem_max`, which takes CAP_NET_ADMIN.
 pub fn force_receive_buffer(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<()> {
-    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes.try_into().unwrap_or(libc::c_int::MAX))
+    set_option(
+        socket,
+        libc::SOL_SOCKET,
+        libc::SO_RCVBUFFORCE,
+        bytes.try_into().unwrap_or(libc::c_int::MAX),
+    )
 }
 
 /// Makes IPv4 replies go unfragmented whatever ICMP claims of the path, which also defeats forged fragments.
 /// It spares the kernel from choosing an IP id for each.
 pub fn forbid_fragments(socket: BorrowedFd<'_>, forbid: bool) -> io::Result<()> {
-    let mode = if forbid { libc::IP_PMTUDISC_PROBE } else { libc::IP_PMTUDISC_WANT };
+    let mode = if forbid {
+        libc::IP_PMTUDISC_PROBE
+    } else {
+        libc::IP_PMTUDISC_WANT
+    };
     set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, mode)
 }
 
@@ -44,15 +53,35 @@ pub fn drop_count(socket: BorrowedFd<'_>) -> io::Result<u32> {
     let mut length = mem::size_of_val(&info) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `info`.
     check(unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            info.as_mut_ptr().cast(),
+            &mut length,
+        )
     })?;
     Ok(info[libc::SK_MEMINFO_DROPS as usize])
 }
 
-pub(super) fn set_option<T>(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_int, value: T) -> io::Result<()> {
+pub(super) fn set_option<T>(
+    socket: BorrowedFd<'_>,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: T,
+) -> io::Result<()> {
     let length = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel reads `length` bytes, which is the size of `value`, and checks any pointer in it.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, ptr::from_ref(&value).cast(), length) }).map(drop)
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            ptr::from_ref(&value).cast(),
+            length,
+        )
+    })
+    .map(drop)
 }
 
 fn check(result: libc::c_int) -> io::Result<usize> {
@@ -130,7 +159,13 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(datagram_size: usize) -> Self {
         let mut receiver = Self::unaddressed(datagram_size);
-        for (index, libc::mmsghdr { msg_hdr: header, .. }) in receiver.headers.iter_mut().enumerate() {
+        for (
+            index,
+            libc::mmsghdr {
+                msg_hdr: header, ..
+            },
+        ) in receiver.headers.iter_mut().enumerate()
+        {
             header.msg_name = receiver.addresses.as_mut_ptr().wrapping_add(index).cast();
             header.msg_control = receiver.controls.as_mut_ptr().wrapping_add(index).cast();
             reset_lengths(header);
@@ -140,31 +175,64 @@ impl Receiver {
 
     /// For connected sockets. The datagrams' addresses are not fetched, and mean nothing.
     pub fn unaddressed(datagram_size: usize) -> Self {
-        let Slots { mut headers, addresses, controls, .. } = *Slots::new();
+        let Slots {
+            mut headers,
+            addresses,
+            controls,
+            ..
+        } = *Slots::new();
         let mut buffer = vec![0_u8; BATCH * datagram_size];
         let vector = |index| libc::iovec {
-            iov_base: buffer.as_mut_ptr().wrapping_add(index * datagram_size).cast(),
+            iov_base: buffer
+                .as_mut_ptr()
+                .wrapping_add(index * datagram_size)
+                .cast(),
             iov_len: datagram_size,
         };
         let mut vectors: Vec<_> = (0..BATCH).map(vector).collect();
-        for (index, libc::mmsghdr { msg_hdr: header, .. }) in headers.iter_mut().enumerate() {
+        for (
+            index,
+            libc::mmsghdr {
+                msg_hdr: header, ..
+            },
+        ) in headers.iter_mut().enumerate()
+        {
             header.msg_iov = vectors.as_mut_ptr().wrapping_add(index);
             header.msg_iovlen = 1;
         }
-        let (headers, addresses, controls) =
-            (headers.into(), addresses.into(), controls.map(|control| control.local).into());
-        Self { headers, _vectors: vectors, addresses, controls, buffer, datagram_size, received: 0 }
+        let (headers, addresses, controls) = (
+            headers.into(),
+            addresses.into(),
+            controls.map(|control| control.local).into(),
+        );
+        Self {
+            headers,
+            _vectors: vectors,
+            addresses,
+            controls,
+            buffer,
+            datagram_size,
+            received: 0,
+        }
     }
 
     /// Takes up to [`BATCH`] datagrams. A blocking socket waits for the first one only.
     pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
         let filled = &mut self.headers[..mem::take(&mut self.received)];
-        filled.iter_mut().for_each(|header| reset_lengths(&mut header.msg_hdr));
+        filled
+            .iter_mut()
+            .for_each(|header| reset_lengths(&mut header.msg_hdr));
         let headers = self.headers.as_mut_ptr();
         // SAFETY: there are `BATCH` headers. Each pointer in them is null, or is still valid (see the type) and has
         // its true length: the kernel changes lengths only in slots that it fills, and those were just set again.
         self.received = check(unsafe {
-            libc::recvmmsg(socket.as_raw_fd(), headers, BATCH as _, libc::MSG_WAITFORONE, ptr::null_mut())
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                headers,
+                BATCH as _,
+                libc::MSG_WAITFORONE,
+                ptr::null_mut(),
+            )
         })?;
         Ok(self.received)
     }
@@ -173,24 +241,27 @@ impl Receiver {
     pub fn datagrams(&mut self) -> impl Iterator<Item = Datagram<'_>> {
         let (buffer, size) = (self.buffer.as_mut_ptr(), self.datagram_size);
         let (addresses, controls) = (self.addresses.as_ptr(), self.controls.as_ptr());
-        self.headers[..self.received].iter().enumerate().map(move |(index, header)| {
-            let length = size.min(header.msg_len as usize);
-            // SAFETY: `index` is below `BATCH`, so all three lie within their initialised vectors. The slots do not
-            // overlap and each is visited once, and `self` stays borrowed for as long as the bytes are.
-            let (bytes, address, control) = unsafe {
-                (
-                    slice::from_raw_parts_mut(buffer.add(index * size), length),
-                    &*addresses.add(index),
-                    &*controls.add(index),
-                )
-            };
-            Datagram {
-                bytes,
-                peer: read_address(address),
-                local: read_local_address(&header.msg_hdr, control),
-                cut_short: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
-            }
-        })
+        self.headers[..self.received]
+            .iter()
+            .enumerate()
+            .map(move |(index, header)| {
+                let length = size.min(header.msg_len as usize);
+                // SAFETY: `index` is below `BATCH`, so all three lie within their initialised vectors. The slots do not
+                // overlap and each is visited once, and `self` stays borrowed for as long as the bytes are.
+                let (bytes, address, control) = unsafe {
+                    (
+                        slice::from_raw_parts_mut(buffer.add(index * size), length),
+                        &*addresses.add(index),
+                        &*controls.add(index),
+                    )
+                };
+                Datagram {
+                    bytes,
+                    peer: read_address(address),
+                    local: read_local_address(&header.msg_hdr, control),
+                    cut_short: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
+                }
+            })
     }
 }
 
@@ -207,16 +278,30 @@ fn read_address(address: &Address) -> SocketAddr {
     if libc::c_int::from(v4.sin_family) == libc::AF_INET {
         (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into()
     } else {
-        SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into()
+        SocketAddrV6::new(
+            v6.sin6_addr.s6_addr.into(),
+            u16::from_be(v6.sin6_port),
+            0,
+            v6.sin6_scope_id,
+        )
+        .into()
     }
 }
 
 fn read_local_address(header: &libc::msghdr, control: &Control) -> IpAddr {
     // SAFETY: the whole union is initialised, and any bits are valid for either member.
     let (v4, v6) = unsafe { (control.data.v4, control.data.v6) };
-    match (header.msg_controllen > 0, control.header.cmsg_level, control.header.cmsg_type) {
-        (true, libc::IPPROTO_IP, libc::IP_PKTINFO) => Ipv4Addr::from(v4.ipi_spec_dst.s_addr.to_ne_bytes()).into(),
-        (true, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Ipv6Addr::from(v6.ipi6_addr.s6_addr).into(),
+    match (
+        header.msg_controllen > 0,
+        control.header.cmsg_level,
+        control.header.cmsg_type,
+    ) {
+        (true, libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+            Ipv4Addr::from(v4.ipi_spec_dst.s_addr.to_ne_bytes()).into()
+        }
+        (true, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+            Ipv6Addr::from(v6.ipi6_addr.s6_addr).into()
+        }
         _ => Ipv4Addr::UNSPECIFIED.into(),
     }
 }
@@ -239,7 +324,11 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     pub fn single(bytes: &'a [u8], route: Route) -> Self {
-        Self { bytes, route, segment_size: None }
+        Self {
+            bytes,
+            route,
+            segment_size: None,
+        }
     }
 }
 
@@ -250,7 +339,9 @@ pub struct Sender {
 
 impl Default for Sender {
     fn default() -> Self {
-        Self { slots: Slots::new() }
+        Self {
+            slots: Slots::new(),
+        }
     }
 }
 
@@ -270,8 +361,14 @@ impl Sender {
             while next < count {
                 let headers = &mut self.slots.headers[next..count];
                 // SAFETY: `fill` pointed each header at memory of `self` and at bytes that live for 'a.
-                match check(unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0) })
-                {
+                match check(unsafe {
+                    libc::sendmmsg(
+                        socket.as_raw_fd(),
+                        headers.as_mut_ptr(),
+                        headers.len() as _,
+                        0,
+                    )
+                }) {
                     Ok(sent) => next += sent,
                     Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                     Err(error) => {
@@ -288,29 +385,57 @@ impl Sender {
     }
 
     fn fill<'a>(&mut self, messages: &mut impl Iterator<Item = Message<'a>>) -> usize {
-        let Slots { headers, vectors, addresses, controls } = &mut *self.slots;
+        let Slots {
+            headers,
+            vectors,
+            addresses,
+            controls,
+        } = &mut *self.slots;
         let slots = headers.iter_mut().zip(vectors).zip(addresses).zip(controls);
         let mut count = 0;
-        for ((((header, vector), address), control), Message { bytes, route, segment_size }) in slots.zip(messages) {
-            *vector = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        for (
+            (((header, vector), address), control),
+            Message {
+                bytes,
+                route,
+                segment_size,
+            },
+        ) in slots.zip(messages)
+        {
+            *vector = libc::iovec {
+                iov_base: bytes.as_ptr().cast_mut().cast(),
+                iov_len: bytes.len(),
+            };
             let (address_length, local_length) = match route {
                 Route::Connected => (0, 0),
-                Route::Reply { peer, local } => {
-                    (write_address(address, peer), write_local_address(&mut control.local, local))
-                }
+                Route::Reply { peer, local } => (
+                    write_address(address, peer),
+                    write_local_address(&mut control.local, local),
+                ),
             };
             let (control, control_length) = match segment_size {
                 Some(size) => {
-                    describe::<u16>(&mut control.segment_header, libc::SOL_UDP, libc::UDP_SEGMENT);
+                    describe::<u16>(
+                        &mut control.segment_header,
+                        libc::SOL_UDP,
+                        libc::UDP_SEGMENT,
+                    );
                     control.segment_size = size;
-                    (ptr::from_mut(control).cast(), mem::offset_of!(SendControl, local) + local_length)
+                    (
+                        ptr::from_mut(control).cast(),
+                        mem::offset_of!(SendControl, local) + local_length,
+                    )
                 }
                 None => (ptr::from_mut(&mut control.local).cast(), local_length),
             };
             let header = &mut header.msg_hdr;
             header.msg_iov = vector;
             header.msg_iovlen = 1;
-            header.msg_name = if address_length == 0 { ptr::null_mut() } else { ptr::from_mut(address).cast() };
+            header.msg_name = if address_length == 0 {
+                ptr::null_mut()
+            } else {
+                ptr::from_mut(address).cast()
+            };
             header.msg_namelen = address_length as _;
             header.msg_control = control;
             header.msg_controllen = control_length as _;
@@ -321,7 +446,9 @@ impl Sender {
 }
 
 fn in_addr(ip: Ipv4Addr) -> libc::in_addr {
-    libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) }
+    libc::in_addr {
+        s_addr: u32::from_ne_bytes(ip.octets()),
+    }
 }
 
 fn write_address(address: &mut Address, peer: SocketAddr) -> usize {
@@ -340,7 +467,9 @@ fn write_address(address: &mut Address, peer: SocketAddr) -> usize {
                 sin6_family: libc::AF_INET6 as _,
                 sin6_port: peer.port().to_be(),
                 sin6_flowinfo: 0,
-                sin6_addr: libc::in6_addr { s6_addr: peer.ip().octets() },
+                sin6_addr: libc::in6_addr {
+                    s6_addr: peer.ip().octets(),
+                },
                 sin6_scope_id: peer.scope_id(),
             };
             size_of::<libc::sockaddr_in6>()
@@ -354,12 +483,25 @@ fn write_local_address(control: &mut Control, local: IpAddr) -> usize {
         _ if local.is_unspecified() => 0,
         IpAddr::V4(ip) => {
             let ipi_addr = in_addr(Ipv4Addr::UNSPECIFIED);
-            control.data.v4 = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: in_addr(ip), ipi_addr };
+            control.data.v4 = libc::in_pktinfo {
+                ipi_ifindex: 0,
+                ipi_spec_dst: in_addr(ip),
+                ipi_addr,
+            };
             describe::<libc::in_pktinfo>(&mut control.header, libc::IPPROTO_IP, libc::IP_PKTINFO)
         }
         IpAddr::V6(ip) => {
-            control.data.v6 = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
-            describe::<libc::in6_pktinfo>(&mut control.header, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO)
+            control.data.v6 = libc::in6_pktinfo {
+                ipi6_addr: libc::in6_addr {
+                    s6_addr: ip.octets(),
+                },
+                ipi6_ifindex: 0,
+            };
+            describe::<libc::in6_pktinfo>(
+                &mut control.header,
+                libc::IPPROTO_IPV6,
+                libc::IPV6_PKTINFO,
+            )
         }
     }
 }

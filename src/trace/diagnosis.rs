@@ -33,7 +33,12 @@ pub struct Finding {
 
 impl Finding {
     fn new(severity: Severity, text: impl Into<String>) -> Self {
-        Self { severity, text: text.into(), details: Vec::new(), remedy: None }
+        Self {
+            severity,
+            text: text.into(),
+            details: Vec::new(),
+            remedy: None,
+        }
     }
 
     pub(super) fn problem(text: impl Into<String>) -> Self {
@@ -49,7 +54,10 @@ impl Finding {
     }
 
     pub(super) fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
     }
 
     pub(super) fn details(self, mut details: Vec<String>, most: usize) -> Self {
@@ -69,7 +77,11 @@ pub(super) fn of_answers(
 ) -> Vec<Finding> {
     let mut findings = vec![verdict(trace)];
     let allow = AccessList::new(&inquiry.config.server.allow);
-    if let Some(client) = inquiry.question.client.filter(|&client| !allow.contains(client)) {
+    if let Some(client) = inquiry
+        .question
+        .client
+        .filter(|&client| !allow.contains(client))
+    {
         let finding = Finding::problem(format!("The client {client} is outside server.allow."));
         findings.push(finding.remedy("add its network to server.allow, and run dnsgate reload"));
     }
@@ -78,25 +90,56 @@ pub(super) fn of_answers(
     if route.is_fixed() {
         return findings;
     }
-    let report_of = |zone: Option<&ZoneConfig>| reports.iter().find(|it| zone.is_some_and(|zone| zone.name == it.name));
+    let report_of = |zone: Option<&ZoneConfig>| {
+        reports
+            .iter()
+            .find(|it| zone.is_some_and(|zone| zone.name == it.name))
+    };
     let Some(report) = report_of(route.zone) else {
-        let zones: Vec<_> = inquiry.config.zones.iter().map(|zone| zone.name.as_str()).collect();
-        let finding = Finding::problem(format!("The name is in no zone. The zones are: {}.", zones.join(", ")));
+        let zones: Vec<_> = inquiry
+            .config
+            .zones
+            .iter()
+            .map(|zone| zone.name.as_str())
+            .collect();
+        let finding = Finding::problem(format!(
+            "The name is in no zone. The zones are: {}.",
+            zones.join(", ")
+        ));
         findings.push(finding.remedy("give the name in full, or add a [[zones]] entry for it"));
         return findings;
     };
     if report.backends.is_empty() {
-        findings.push(Finding::problem(format!("Zone {} has no backend.", report.name)));
+        findings.push(Finding::problem(format!(
+            "Zone {} has no backend.",
+            report.name
+        )));
     }
     // The catalog's finding names a datacenter that is down, if that bears on this name.
-    let outages: Vec<_> = report.datacenters.iter().filter_map(DatacenterReport::note).collect();
-    findings.extend(report.notes.iter().filter(|note| !outages.contains(note)).map(Finding::warning));
+    let outages: Vec<_> = report
+        .datacenters
+        .iter()
+        .filter_map(DatacenterReport::note)
+        .collect();
+    findings.extend(
+        report
+            .notes
+            .iter()
+            .filter(|note| !outages.contains(note))
+            .map(Finding::warning),
+    );
     findings.extend(unhealthy(&report.backends));
     if let Some(fallback) = route.fallback_in_use(trace) {
-        findings.extend(report_of(Some(fallback)).into_iter().flat_map(|report| unhealthy(&report.backends)));
+        findings.extend(
+            report_of(Some(fallback))
+                .into_iter()
+                .flat_map(|report| unhealthy(&report.backends)),
+        );
         return findings;
     }
-    let explained = catalog.as_ref().is_some_and(|finding| finding.severity == Severity::Problem);
+    let explained = catalog
+        .as_ref()
+        .is_some_and(|finding| finding.severity == Severity::Problem);
     findings.extend(catalog);
     findings.extend(among_good_backends(trace, explained));
     findings.extend(against_gateway(trace));
@@ -119,17 +162,31 @@ fn verdict(trace: &Trace) -> Finding {
     };
     let records = counted(answer.records.len(), "record");
     if answer.rcode != "NOERROR" {
-        Finding::problem(format!("{name} does not resolve: the gateway answers {}.", answer.rcode))
+        Finding::problem(format!(
+            "{name} does not resolve: the gateway answers {}.",
+            answer.rcode
+        ))
     } else if answer.records.is_empty() {
-        Finding::warning(format!("{name} exists, but has no {qtype} record.")).remedy("ask for another type")
+        Finding::warning(format!("{name} exists, but has no {qtype} record."))
+            .remedy("ask for another type")
     } else if answer.is_stale() {
-        let text = format!("{name} resolves only from the last good answer ({records}), because the backends fail.");
+        let text = format!(
+            "{name} resolves only from the last good answer ({records}), because the backends fail."
+        );
         Finding::warning(text)
-    } else if qtype != "CNAME" && qtype != "ANY" && answer.records.iter().all(|record| record.starts_with("CNAME ")) {
+    } else if qtype != "CNAME"
+        && qtype != "ANY"
+        && answer
+            .records
+            .iter()
+            .all(|record| record.starts_with("CNAME "))
+    {
         Finding::warning(format!("{name} is a CNAME whose target was not resolved, and Cloud DNS does not follow it."))
             .remedy("add a zone that covers the target and admits the client, give Consul recursors, or register an address instead")
     } else {
-        Finding::note(format!("{name} resolves: the gateway answers with {records}."))
+        Finding::note(format!(
+            "{name} resolves: the gateway answers with {records}."
+        ))
     }
 }
 
@@ -137,8 +194,13 @@ fn verdict(trace: &Trace) -> Finding {
 fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
     let any_usable = backends.iter().any(|backend| backend.health.is_usable());
     let mut groups: Vec<(&BackendReport, Vec<String>)> = Vec::new();
-    for backend in backends.iter().filter(|backend| backend.health != Health::Good) {
-        match groups.iter_mut().find(|(first, _)| (first.state(), &first.reason) == (backend.state(), &backend.reason))
+    for backend in backends
+        .iter()
+        .filter(|backend| backend.health != Health::Good)
+    {
+        match groups
+            .iter_mut()
+            .find(|(first, _)| (first.state(), &first.reason) == (backend.state(), &backend.reason))
         {
             Some((_, addresses)) => addresses.push(backend.address.to_string()),
             None => groups.push((backend, vec![backend.address.to_string()])),
@@ -146,24 +208,54 @@ fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
     }
     let finding = |(first, addresses): (&BackendReport, Vec<String>)| {
         let each = if addresses.len() == 1 { "" } else { "Each of " };
-        let text = format!("{each}{} is {}: {}.", addresses.join(", "), first.state(), first.reason);
-        let severity = if any_usable { Severity::Warning } else { Severity::Problem };
-        Finding { remedy: first.remedy.clone(), ..Finding::new(severity, text) }
+        let text = format!(
+            "{each}{} is {}: {}.",
+            addresses.join(", "),
+            first.state(),
+            first.reason
+        );
+        let severity = if any_usable {
+            Severity::Warning
+        } else {
+            Severity::Problem
+        };
+        Finding {
+            remedy: first.remedy.clone(),
+            ..Finding::new(severity, text)
+        }
     };
     groups.into_iter().map(finding).collect()
 }
 
 /// What the probes cannot see: trouble with this name alone.
 fn among_good_backends(trace: &Trace, explained: bool) -> Option<Finding> {
-    let good = || trace.backends.iter().filter(|backend| backend.state == "good");
-    let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
-        let finding =
-            Finding::problem("Backends that pass their probe fail for this name, so the fault is with the name.");
-        let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
-        return good().next().filter(|_| !explained).map(|_| finding.remedy(remedy));
+    let good = || {
+        trace
+            .backends
+            .iter()
+            .filter(|backend| backend.state == "good")
     };
-    let agrees = |backend: &BackendTrace| backend.exchange.answer.as_ref().is_some_and(|a| a.agrees_with(consensus));
-    let odd: Vec<_> = good().filter(|backend| !agrees(backend)).map(|backend| backend.address.to_string()).collect();
+    let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
+        let finding = Finding::problem(
+            "Backends that pass their probe fail for this name, so the fault is with the name.",
+        );
+        let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
+        return good()
+            .next()
+            .filter(|_| !explained)
+            .map(|_| finding.remedy(remedy));
+    };
+    let agrees = |backend: &BackendTrace| {
+        backend
+            .exchange
+            .answer
+            .as_ref()
+            .is_some_and(|a| a.agrees_with(consensus))
+    };
+    let odd: Vec<_> = good()
+        .filter(|backend| !agrees(backend))
+        .map(|backend| backend.address.to_string())
+        .collect();
     (!odd.is_empty()).then(|| {
         Finding::warning(format!(
             "The backends disagree, though their probes pass. The odd ones out: {}.",
@@ -176,7 +268,10 @@ fn among_good_backends(trace: &Trace, explained: bool) -> Option<Finding> {
 fn against_gateway(trace: &Trace) -> Option<Finding> {
     let (answer, consensus) = (trace.gateway.answer.as_ref()?, trace.consensus()?);
     let from_store = |stored: &Answer| stored.agrees_with(answer) && !answer.agrees_with(consensus);
-    let stored = trace.stored.as_ref().filter(|stored| stored.fresh && from_store(&stored.answer))?;
+    let stored = trace
+        .stored
+        .as_ref()
+        .filter(|stored| stored.fresh && from_store(&stored.answer))?;
     let text = format!(
         "The gateway's answer was stored {:.0} s ago, and the backends' has changed since.",
         stored.age_seconds
@@ -189,11 +284,23 @@ fn against_gateway(trace: &Trace) -> Option<Finding> {
 }
 
 /// A drained backend is traced like any other, but clients do not get its answer.
-pub(super) fn of_drains(trace: &Trace, reports: &[ZoneReport], interventions: &Interventions) -> Option<Finding> {
-    let report = reports.iter().find(|report| Some(&report.name) == trace.zone.as_ref())?;
-    let drained = report.backends.iter().filter(|backend| interventions.takes_out(backend));
+pub(super) fn of_drains(
+    trace: &Trace,
+    reports: &[ZoneReport],
+    interventions: &Interventions,
+) -> Option<Finding> {
+    let report = reports
+        .iter()
+        .find(|report| Some(&report.name) == trace.zone.as_ref())?;
+    let drained = report
+        .backends
+        .iter()
+        .filter(|backend| interventions.takes_out(backend));
     let addresses: Vec<_> = drained.map(|backend| backend.address.to_string()).collect();
-    let text = format!("Drained, and so asked only when no other backend is usable: {}.", addresses.join(", "));
+    let text = format!(
+        "Drained, and so asked only when no other backend is usable: {}.",
+        addresses.join(", ")
+    );
     (!addresses.is_empty()).then(|| Finding::note(text))
 }
 
@@ -201,20 +308,33 @@ pub(super) fn of_drains(trace: &Trace, reports: &[ZoneReport], interventions: &I
 pub(super) fn of_host(lifecycle: &Lifecycle, table: &TableStatus) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !lifecycle.readiness.ready {
-        let text = format!("The gateway tells the load balancer that it is not ready: {}.", lifecycle.readiness.reason);
+        let text = format!(
+            "The gateway tells the load balancer that it is not ready: {}.",
+            lifecycle.readiness.reason
+        );
         findings.push(Finding::warning(text));
     }
     for vip in lifecycle.vips.iter().filter(|vip| !vip.present) {
-        let text =
-            format!("The load balancer's address {} has no local route, so queries to it do not arrive.", vip.address);
+        let text = format!(
+            "The load balancer's address {} has no local route, so queries to it do not arrive.",
+            vip.address
+        );
         findings.push(Finding::problem(text).remedy("run dnsgate doctor"));
     }
     if table.state == TableState::Bypassed {
-        let finding = Finding::warning("The bypass is on: clients' queries go straight to Consul, not to the gateway.");
+        let finding = Finding::warning(
+            "The bypass is on: clients' queries go straight to Consul, not to the gateway.",
+        );
         findings.push(finding.remedy("dnsgate nft apply ends it"));
     }
-    if lifecycle.last_reload.as_ref().is_some_and(|reload| reload.error.is_some()) {
-        let finding = Finding::warning("The last reload failed, so the configuration in force is not the file's.");
+    if lifecycle
+        .last_reload
+        .as_ref()
+        .is_some_and(|reload| reload.error.is_some())
+    {
+        let finding = Finding::warning(
+            "The last reload failed, so the configuration in force is not the file's.",
+        );
         findings.push(finding.remedy("dnsgate status shows why"));
     }
     findings

@@ -62,19 +62,26 @@ impl fmt::Display for ExtendedError {
 
 impl Answer {
     pub fn decode(bytes: &[u8]) -> Result<Self, String> {
-        Message::from_vec(bytes).map(|message| Self::of(&message)).map_err(|error| format!("malformed reply: {error}"))
+        Message::from_vec(bytes)
+            .map(|message| Self::of(&message))
+            .map_err(|error| format!("malformed reply: {error}"))
     }
 
     fn of(message: &Message) -> Self {
         let mut records: Vec<_> = message.answers.iter().map(record_text).collect();
         records.sort_unstable();
         records.dedup();
-        let option = message.edns.as_ref().and_then(|edns| edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION)));
+        let option = message
+            .edns
+            .as_ref()
+            .and_then(|edns| edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION)));
         let extended_error = match option {
-            Some(EdnsOption::Unknown(_, data)) => data.split_first_chunk().map(|(code, text)| ExtendedError {
-                code: u16::from_be_bytes(*code),
-                text: printable(&String::from_utf8_lossy(text)),
-            }),
+            Some(EdnsOption::Unknown(_, data)) => {
+                data.split_first_chunk().map(|(code, text)| ExtendedError {
+                    code: u16::from_be_bytes(*code),
+                    text: printable(&String::from_utf8_lossy(text)),
+                })
+            }
             _ => None,
         };
         Self {
@@ -96,7 +103,9 @@ impl Answer {
 
     /// Whether the gateway marked it as a last good answer.
     pub fn is_stale(&self) -> bool {
-        self.extended_error.as_ref().is_some_and(|error| error.code == STALE_ANSWER)
+        self.extended_error
+            .as_ref()
+            .is_some_and(|error| error.code == STALE_ANSWER)
     }
 
     /// Whether it says something about the name, rather than about the server.
@@ -113,17 +122,32 @@ fn record_text(record: &Record) -> String {
         RData::CNAME(target) => write!(data, "{}", name(target)),
         RData::NS(target) => write!(data, "{}", name(target)),
         RData::PTR(target) => write!(data, "{}", name(target)),
-        RData::SRV(srv) => write!(data, "{} {} {} {}", srv.priority, srv.weight, srv.port, name(&srv.target)),
+        RData::SRV(srv) => write!(
+            data,
+            "{} {} {} {}",
+            srv.priority,
+            srv.weight,
+            srv.port,
+            name(&srv.target)
+        ),
         // Consul's serial is its clock, so it would make agents seem to disagree.
         RData::SOA(soa) => write!(data, "{} {}", name(&soa.mname), name(&soa.rname)),
         other => write!(data, "{other}"),
     };
-    format!("{} {}", type_text(record.record_type().into()), printable(&data))
+    format!(
+        "{} {}",
+        type_text(record.record_type().into()),
+        printable(&data)
+    )
 }
 
 impl Exchange {
     pub fn finished(started: Instant, result: Result<Answer, String>) -> Self {
-        Self { seconds: started.elapsed().as_secs_f64(), error: result.as_ref().err().cloned(), answer: result.ok() }
+        Self {
+            seconds: started.elapsed().as_secs_f64(),
+            error: result.as_ref().err().cloned(),
+            answer: result.ok(),
+        }
     }
 
     /// Asks over UDP, and again over TCP if the answer may not be whole. The time is that of the first reply.
@@ -136,7 +160,11 @@ impl Exchange {
         };
         let mut query = query.clone();
         let mut replied = over_udp(server, &query, deadline()).await;
-        if replied.as_ref().is_ok_and(|(reply, _)| rejects_the_form(reply)) && query.edns.take().is_some() {
+        if replied
+            .as_ref()
+            .is_ok_and(|(reply, _)| rejects_the_form(reply))
+            && query.edns.take().is_some()
+        {
             replied = over_udp(server, &query, deadline()).await;
         }
         let (reply, bytes) = match replied {
@@ -147,7 +175,12 @@ impl Exchange {
         if reply.metadata.truncation || bytes >= MAYBE_TRIMMED_BYTES {
             match over_tcp(server, &query, deadline()).await {
                 Ok(whole) => exchange.answer = Some(Answer::of(&whole)),
-                Err(why) => exchange.error = Some(format!("perhaps incomplete, since TCP failed: {}", in_words(why))),
+                Err(why) => {
+                    exchange.error = Some(format!(
+                        "perhaps incomplete, since TCP failed: {}",
+                        in_words(why)
+                    ))
+                }
             }
         }
         exchange

@@ -92,7 +92,8 @@ pub struct Stored {
 
 impl Question {
     pub fn query(&self) -> Result<Message, String> {
-        let name = Name::from_labels(parse_name(&self.name)?.iter().map(Vec::as_slice)).map_err(|e| e.to_string())?;
+        let name = Name::from_labels(parse_name(&self.name)?.iter().map(Vec::as_slice))
+            .map_err(|e| e.to_string())?;
         let mut query = Message::query();
         query.metadata.recursion_desired = true;
         query.add_query(Query::query(name, self.qtype.into()));
@@ -103,13 +104,23 @@ impl Question {
 
 impl Trace {
     pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
-        let (config, reports) = (gateway.config.borrow().clone(), gateway.zones.borrow().clone());
+        let (config, reports) = (
+            gateway.config.borrow().clone(),
+            gateway.zones.borrow().clone(),
+        );
         let interventions = gateway.operations.operator.in_force();
         let policy = interventions.applied_to(snapshot::policy(&config, &[]));
         let inquiry = Inquiry::new(&config, &policy.fixed, question)?;
-        let store = timeout(GATEWAY_GRACE, gateway.workers.store()).await.ok().flatten();
+        let store = timeout(GATEWAY_GRACE, gateway.workers.store())
+            .await
+            .ok()
+            .flatten();
         let stored = store.and_then(|store| {
-            let stored = store.newest(&inquiry.route.name, question.qtype, std::time::Instant::now())?;
+            let stored = store.newest(
+                &inquiry.route.name,
+                question.qtype,
+                std::time::Instant::now(),
+            )?;
             let answer = Answer::decode(&stored.message).ok()?;
             Some(Stored {
                 answer,
@@ -124,31 +135,53 @@ impl Trace {
             let started = Instant::now();
             // As TCP, for the whole answer.
             let reply = gateway.workers.resolve(query, client, Transport::Tcp);
-            let reply = timeout(inquiry.time_limit() + GATEWAY_GRACE, reply).await.ok().flatten();
-            Exchange::finished(started, reply.ok_or_else(|| "no reply".into()).and_then(|bytes| Answer::decode(&bytes)))
+            let reply = timeout(inquiry.time_limit() + GATEWAY_GRACE, reply)
+                .await
+                .ok()
+                .flatten();
+            Exchange::finished(
+                started,
+                reply
+                    .ok_or_else(|| "no reply".into())
+                    .and_then(|bytes| Answer::decode(&bytes)),
+            )
         };
         let mut trace = inquiry.run(&reports, stored, resolve).await;
         let drains = diagnosis::of_drains(&trace, &reports, &interventions);
         trace.diagnosis.extend(drains);
-        trace.diagnosis.extend(diagnosis::of_host(&gateway.lifecycle.borrow(), &gateway.table.borrow()));
+        trace.diagnosis.extend(diagnosis::of_host(
+            &gateway.lifecycle.borrow(),
+            &gateway.table.borrow(),
+        ));
         Ok(trace.sorted())
     }
 
     /// Probes the configured backends itself, and asks whatever listens at the gateway's address.
     pub async fn outside(config: &Config, question: &Question) -> anyhow::Result<Self> {
-        let inquiry =
-            Inquiry::new(config, &FixedRecords::new(config.record_sets()), question).map_err(anyhow::Error::msg)?;
-        let mut surveyed = Config { zones: inquiry.route.zone.cloned().into_iter().collect(), ..config.clone() };
+        let inquiry = Inquiry::new(config, &FixedRecords::new(config.record_sets()), question)
+            .map_err(anyhow::Error::msg)?;
+        let mut surveyed = Config {
+            zones: inquiry.route.zone.cloned().into_iter().collect(),
+            ..config.clone()
+        };
         // A token that this user cannot read is reported by the catalog lookup; DNS can still be asked.
         let plan = health::prepare(&surveyed).or_else(|_| {
-            surveyed.zones.iter_mut().for_each(|zone| zone.consul = None);
+            surveyed
+                .zones
+                .iter_mut()
+                .for_each(|zone| zone.consul = None);
             health::prepare(&surveyed)
         })?;
         let reports = health::survey(plan).await;
         let listener = config.server.listen.first().copied().map(reachable);
         let listener = listener.ok_or_else(|| anyhow::anyhow!("server.listen is empty"))?;
         let resolve = async {
-            let mut exchange = Exchange::with(listener, &inquiry.query, inquiry.time_limit() + GATEWAY_GRACE).await;
+            let mut exchange = Exchange::with(
+                listener,
+                &inquiry.query,
+                inquiry.time_limit() + GATEWAY_GRACE,
+            )
+            .await;
             exchange.error = exchange.error.map(|why| format!("{listener}: {why}"));
             exchange
         };
@@ -157,10 +190,21 @@ impl Trace {
 
     /// The answer that the others are compared with: the commonest among the most trusted backends.
     pub fn consensus(&self) -> Option<&Answer> {
-        let answers = || self.backends.iter().filter_map(|b| Some((b.state.as_str(), b.exchange.answer.as_ref()?)));
+        let answers = || {
+            self.backends
+                .iter()
+                .filter_map(|b| Some((b.state.as_str(), b.exchange.answer.as_ref()?)))
+        };
         let rank = |&(state, answer): &(&str, &Answer)| {
-            let votes = answers().filter(|&(other_state, other)| other_state == state && other.agrees_with(answer));
-            (answer.is_definite(), state == "good", state == "stale", votes.count(), answer.records.len())
+            let votes = answers()
+                .filter(|&(other_state, other)| other_state == state && other.agrees_with(answer));
+            (
+                answer.is_definite(),
+                state == "good",
+                state == "stale",
+                votes.count(),
+                answer.records.len(),
+            )
         };
         answers().rev().max_by_key(rank).map(|(_, answer)| answer)
     }
@@ -183,24 +227,47 @@ struct Inquiry<'a> {
 }
 
 impl<'a> Inquiry<'a> {
-    fn new(config: &'a Config, fixed: &FixedRecords, question: &'a Question) -> Result<Self, String> {
+    fn new(
+        config: &'a Config,
+        fixed: &FixedRecords,
+        question: &'a Question,
+    ) -> Result<Self, String> {
         let route = NameRoute::of(wire_name(&parse_name(&question.name)?), config, fixed)?;
-        Ok(Self { config, question, query: question.query()?, route })
+        Ok(Self {
+            config,
+            question,
+            query: question.query()?,
+            route,
+        })
     }
 
     /// Unless one is given, loopback, or else the first address that the allow lists admit.
     fn client(&self) -> IpAddr {
         let of_zone = self.route.zone.and_then(|zone| zone.allow.as_ref());
-        let lists: Vec<_> = of_zone.into_iter().chain([&self.config.server.allow]).collect();
+        let lists: Vec<_> = of_zone
+            .into_iter()
+            .chain([&self.config.server.allow])
+            .collect();
         let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
-        let mut candidates =
-            [loopback].into_iter().chain(lists.iter().copied().flatten().map(|network| network.addr()));
-        let admitted = candidates.find(|&address| lists.iter().all(|list| AccessList::new(list).contains(address)));
+        let mut candidates = [loopback].into_iter().chain(
+            lists
+                .iter()
+                .copied()
+                .flatten()
+                .map(|network| network.addr()),
+        );
+        let admitted = candidates.find(|&address| {
+            lists
+                .iter()
+                .all(|list| AccessList::new(list).contains(address))
+        });
         self.question.client.or(admitted).unwrap_or(loopback)
     }
 
     fn time_limit(&self) -> Duration {
-        self.route.zone.map_or(Duration::ZERO, |zone| zone.deadline.min(MAX_TIME_LIMIT))
+        self.route
+            .zone
+            .map_or(Duration::ZERO, |zone| zone.deadline.min(MAX_TIME_LIMIT))
     }
 
     async fn run(
@@ -210,16 +277,25 @@ impl<'a> Inquiry<'a> {
         gateway: impl Future<Output = Exchange>,
     ) -> Trace {
         let NameRoute { name, zone, .. } = &self.route;
-        let report = reports.iter().find(|report| zone.is_some_and(|zone| zone.name == report.name));
+        let report = reports
+            .iter()
+            .find(|report| zone.is_some_and(|zone| zone.name == report.name));
         let members = report.map_or(&[][..], |report| &report.backends);
         let mut query = self.query.clone();
         query.queries[0].name = Name::from_labels(wire::labels(name)).unwrap_or_default();
         let ask = |backend: &BackendReport| {
             let (address, state, query) = (backend.address, backend.state().to_owned(), &query);
-            async move { BackendTrace { address, state, exchange: Exchange::with(address, query, self.time_limit()).await } }
+            async move {
+                BackendTrace {
+                    address,
+                    state,
+                    exchange: Exchange::with(address, query, self.time_limit()).await,
+                }
+            }
         };
         let catalog = OptionFuture::from(zone.map(|zone| Catalog::look_up(zone, members, name)));
-        let (backends, gateway, catalog) = tokio::join!(join_all(members.iter().map(ask)), gateway, catalog);
+        let (backends, gateway, catalog) =
+            tokio::join!(join_all(members.iter().map(ask)), gateway, catalog);
         let mut trace = Trace {
             name: name_text(self.query.queries[0].name.to_lowercase().iter()),
             qtype: type_text(self.question.qtype),
@@ -231,7 +307,9 @@ impl<'a> Inquiry<'a> {
             diagnosis: Vec::new(),
         };
         trace.rewritten = self.route.changes_answer(&trace);
-        let explanation = catalog.flatten().and_then(|catalog| catalog.explain(trace.consensus()));
+        let explanation = catalog
+            .flatten()
+            .and_then(|catalog| catalog.explain(trace.consensus()));
         trace.diagnosis = diagnosis::of_answers(&trace, self, reports, explanation);
         trace
     }

@@ -41,7 +41,10 @@ pub struct Lookup {
 
 /// Whether a word can go into a URL as it is. The request carries the gateway's token, so no other word may.
 pub fn is_plain(word: &[u8]) -> bool {
-    !word.is_empty() && word.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
+    !word.is_empty()
+        && word
+            .iter()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
 }
 
 fn text(label: &[u8]) -> String {
@@ -56,15 +59,24 @@ impl Lookup {
         }
         let Some(parsed) = ConsulName::parse(name, zone) else {
             let network = Name::from_bytes(name).ok()?.parse_arpa_name().ok()?;
-            let subject =
-                (network.prefix_len() == network.max_prefix_len()).then(|| Subject::Address(network.addr()))?;
-            return Some(Self { subject, datacenter: None, datacenter_is_a_guess: false, scope: Vec::new() });
+            let subject = (network.prefix_len() == network.max_prefix_len())
+                .then(|| Subject::Address(network.addr()))?;
+            return Some(Self {
+                subject,
+                datacenter: None,
+                datacenter_is_a_guess: false,
+                scope: Vec::new(),
+            });
         };
         let subject = Subject::of(&parsed)?;
-        let given = parsed.datacenter().filter(|_| subject != Subject::Shapeless);
+        let given = parsed
+            .datacenter()
+            .filter(|_| subject != Subject::Shapeless);
         // The zone `dc2.lon` is either a domain, or a datacenter under the domain `lon`.
         let domain = consul_name::domain(zone).filter(|domain| wire::labels(domain).count() > 1);
-        let guess = domain.and_then(|domain| wire::labels(domain).next()).filter(|_| given.is_none());
+        let guess = domain
+            .and_then(|domain| wire::labels(domain).next())
+            .filter(|_| given.is_none());
         let scope = [
             ("ns", parsed.namespace()),
             ("partition", parsed.partition()),
@@ -75,7 +87,10 @@ impl Lookup {
             subject,
             datacenter: given.or(guess).map(text),
             datacenter_is_a_guess: guess.is_some(),
-            scope: scope.into_iter().filter_map(|(key, value)| Some((key, text(value?)))).collect(),
+            scope: scope
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, text(value?))))
+                .collect(),
         })
     }
 }
@@ -93,9 +108,11 @@ impl Subject {
                 service.map(|name| Self::Service { name, tag, port })
             }
             Some(LookupKind::Node) => whole.map(Self::Node),
-            Some(LookupKind::PreparedQuery) => {
-                name.rfc_2782().map(|(query, _)| text(query)).or(whole).map(Self::PreparedQuery)
-            }
+            Some(LookupKind::PreparedQuery) => name
+                .rfc_2782()
+                .map(|(query, _)| text(query))
+                .or(whole)
+                .map(Self::PreparedQuery),
             Some(kind) => service.map(|name| Self::Mesh { name, kind }),
         };
         Some(subject.unwrap_or(Self::Shapeless))
@@ -110,33 +127,80 @@ mod tests {
     fn parse(name: &str, zone: &str) -> Option<(Subject, Option<String>, bool)> {
         let [name, zone] = [name, zone].map(|text| text.parse::<DomainName>().unwrap());
         let lookup = Lookup::parse(name.wire(), zone.wire())?;
-        Some((lookup.subject, lookup.datacenter, lookup.datacenter_is_a_guess))
+        Some((
+            lookup.subject,
+            lookup.datacenter,
+            lookup.datacenter_is_a_guess,
+        ))
     }
 
     fn web(tag: Option<&str>) -> Subject {
-        Subject::Service { name: "web".into(), tag: tag.map(Into::into), port: None }
+        Subject::Service {
+            name: "web".into(),
+            tag: tag.map(Into::into),
+            port: None,
+        }
     }
 
     #[test]
     fn reads_consuls_forms() {
-        let gateway = || Subject::Mesh { name: "web".into(), kind: LookupKind::ApiGateway };
+        let gateway = || Subject::Mesh {
+            name: "web".into(),
+            kind: LookupKind::ApiGateway,
+        };
         let dc2 = || Some("dc2".to_owned());
         for (name, zone, expected) in [
             ("web.service.consul", "consul", (web(None), None, false)),
-            ("v1.2.web.service.dc2.consul", "consul", (web(Some("v1.2")), dc2(), false)),
-            ("web.service.dc2.dc.consul", "consul", (web(None), dc2(), false)),
-            ("web.service.dc2.consul", "dc2.consul", (web(None), dc2(), false)),
+            (
+                "v1.2.web.service.dc2.consul",
+                "consul",
+                (web(Some("v1.2")), dc2(), false),
+            ),
+            (
+                "web.service.dc2.dc.consul",
+                "consul",
+                (web(None), dc2(), false),
+            ),
+            (
+                "web.service.dc2.consul",
+                "dc2.consul",
+                (web(None), dc2(), false),
+            ),
             ("web.service.dc2.lon", "dc2.lon", (web(None), dc2(), true)),
             ("web.api-gateway.consul", "consul", (gateway(), None, false)),
-            ("1.0.0.10.in-addr.arpa", "10.in-addr.arpa", (Subject::Address([10, 0, 0, 1].into()), None, false)),
-            ("web.service.consul", "service.consul", (web(None), None, false)),
+            (
+                "1.0.0.10.in-addr.arpa",
+                "10.in-addr.arpa",
+                (Subject::Address([10, 0, 0, 1].into()), None, false),
+            ),
+            (
+                "web.service.consul",
+                "service.consul",
+                (web(None), None, false),
+            ),
             ("web.service.dc2.consul", ".", (web(None), dc2(), false)),
             ("_web._tcp.consul", "consul", (web(None), None, false)),
-            ("_web._v1.service.dc2.consul", "consul", (web(Some("v1")), dc2(), false)),
-            ("a.b.node.consul", "consul", (Subject::Node("a.b".into()), None, false)),
-            ("near.query.consul", "consul", (Subject::PreparedQuery("near".into()), None, false)),
+            (
+                "_web._v1.service.dc2.consul",
+                "consul",
+                (web(Some("v1")), dc2(), false),
+            ),
+            (
+                "a.b.node.consul",
+                "consul",
+                (Subject::Node("a.b".into()), None, false),
+            ),
+            (
+                "near.query.consul",
+                "consul",
+                (Subject::PreparedQuery("near".into()), None, false),
+            ),
             ("web.consul", "consul", (Subject::Shapeless, None, false)),
-            ("service.consul", "consul", (Subject::Shapeless, None, false)),
+            (
+                "service.consul",
+                "consul",
+                (Subject::Shapeless, None, false),
+            ),
         ] {
             assert_eq!(parse(name, zone), Some(expected), "{name} in {zone}");
         }
@@ -144,7 +208,11 @@ mod tests {
 
     #[test]
     fn leaves_alone_what_the_catalog_cannot_explain() {
-        for name in ["consul", "0a000001.addr.dc1.consul", "kv/key.service.consul"] {
+        for name in [
+            "consul",
+            "0a000001.addr.dc1.consul",
+            "kv/key.service.consul",
+        ] {
             assert_eq!(parse(name, "consul"), None, "{name}");
         }
         assert_eq!(parse("0.10.in-addr.arpa", "10.in-addr.arpa"), None);

@@ -16,7 +16,10 @@ pub(super) const EXTENDED_ERROR: u16 = 15;
 pub(super) const TRAIL: u16 = 65_353;
 
 /// Passes each option's code and data to `visit`. `None` if the list is malformed or `visit` says so.
-pub(super) fn read_options<'a>(mut list: &'a [u8], mut visit: impl FnMut(u16, &'a [u8]) -> Option<()>) -> Option<()> {
+pub(super) fn read_options<'a>(
+    mut list: &'a [u8],
+    mut visit: impl FnMut(u16, &'a [u8]) -> Option<()>,
+) -> Option<()> {
     while !list.is_empty() {
         let (option, rest) = list.split_at_checked(4 + usize::from(read_u16(list, 2)?))?;
         visit(read_u16(option, 0)?, &option[4..])?;
@@ -26,7 +29,12 @@ pub(super) fn read_options<'a>(mut list: &'a [u8], mut visit: impl FnMut(u16, &'
 }
 
 /// Appends an OPT record whose options are written by `options`.
-pub(super) fn write_opt(out: &mut Vec<u8>, udp_size: u16, ttl: u32, options: impl FnOnce(&mut Vec<u8>)) {
+pub(super) fn write_opt(
+    out: &mut Vec<u8>,
+    udp_size: u16,
+    ttl: u32,
+    options: impl FnOnce(&mut Vec<u8>),
+) {
     out.push(0);
     out.extend_from_slice([rtype::OPT.to_be_bytes(), udp_size.to_be_bytes()].as_flattened());
     out.extend_from_slice(&ttl.to_be_bytes());
@@ -63,16 +71,24 @@ impl Subnet {
     /// The client's whole address: Consul finds the nearest node by matching it exactly.
     pub fn host(ip: IpAddr) -> Self {
         match ip.to_canonical() {
-            IpAddr::V4(ip) => {
-                Self { family: IPV4, prefix: 32, address: (u128::from(ip.to_bits()) << 96).to_be_bytes() }
-            }
-            IpAddr::V6(ip) => Self { family: IPV6, prefix: 128, address: ip.octets() },
+            IpAddr::V4(ip) => Self {
+                family: IPV4,
+                prefix: 32,
+                address: (u128::from(ip.to_bits()) << 96).to_be_bytes(),
+            },
+            IpAddr::V6(ip) => Self {
+                family: IPV6,
+                prefix: 128,
+                address: ip.octets(),
+            },
         }
     }
 
     /// `None` for an unknown family, too few or too many octets, or bits beyond the prefix (RFC 7871 section 6).
     pub(super) fn parse(data: &[u8]) -> Option<Self> {
-        let (&[0, family, prefix, _scope], given) = data.split_first_chunk()? else { return None };
+        let (&[0, family, prefix, _scope], given) = data.split_first_chunk()? else {
+            return None;
+        };
         let longest = match family {
             NO_FAMILY => 0,
             IPV4 => 32,
@@ -85,7 +101,11 @@ impl Subnet {
         let mut address = [0; 16];
         address[..given.len()].copy_from_slice(given);
         let beyond_prefix = u128::from_be_bytes(address).unbounded_shl(prefix.into());
-        (beyond_prefix == 0).then_some(Self { family, prefix, address })
+        (beyond_prefix == 0).then_some(Self {
+            family,
+            prefix,
+            address,
+        })
     }
 
     /// Whether the option data in a reply names this subnet. An empty prefix has nothing to compare.
@@ -104,7 +124,12 @@ impl Subnet {
     /// `scoped` says that the answer holds for this subnet only.
     pub(super) fn write(&self, out: &mut Vec<u8>, scoped: bool) {
         write_option(out, SUBNET, |out| {
-            out.extend_from_slice(&[0, self.family, self.prefix, if scoped { self.prefix } else { 0 }]);
+            out.extend_from_slice(&[
+                0,
+                self.family,
+                self.prefix,
+                if scoped { self.prefix } else { 0 },
+            ]);
             out.extend_from_slice(self.significant());
         });
     }
@@ -146,12 +171,16 @@ impl Trail {
     /// The received trail with `mark` added. `None` if it was there already, or the trail is full.
     pub fn extended(received: &[u8], mark: [u8; 4]) -> Option<Self> {
         let (marks, _) = received.as_chunks();
-        let mut trail = ArrayVec::try_from(marks).ok().filter(|trail| !trail.contains(&mark))?;
+        let mut trail = ArrayVec::try_from(marks)
+            .ok()
+            .filter(|trail| !trail.contains(&mark))?;
         trail.try_push(mark).ok()?;
         Some(Self(trail))
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
-        write_option(out, TRAIL, |out| out.extend_from_slice(self.0.as_flattened()));
+        write_option(out, TRAIL, |out| {
+            out.extend_from_slice(self.0.as_flattened())
+        });
     }
 }

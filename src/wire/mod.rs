@@ -18,7 +18,9 @@ pub use identity::Identity;
 pub use name::{MAX_NAME_LEN, labels, suffixes};
 pub use query::{Fault, Query, Question, QuestionBytes, Request};
 pub use rebuild::{Subset, scan};
-pub use reply::{Answer, OwnedAnswer, Shape, answers_question, is_bare_error, mark_truncated, rejects_edns};
+pub use reply::{
+    Answer, OwnedAnswer, Shape, answers_question, is_bare_error, mark_truncated, rejects_edns,
+};
 pub use respond::{Edits, Opt, Summary, Ttl, write_answer, write_error};
 pub use rewrite::{NameBytes, Part, Renaming, RewriteError, Rewriter, compose};
 pub use signature::append_bad_key;
@@ -97,12 +99,24 @@ impl Header {
     fn read(message: &[u8]) -> Option<Self> {
         let (words, _) = message.first_chunk::<HEADER_LEN>()?.as_chunks();
         let word = |index: usize| u16::from_be_bytes(words[index]);
-        Some(Self { id: word(0), flags: word(1), questions: word(2), counts: [word(3), word(4), word(5)] })
+        Some(Self {
+            id: word(0),
+            flags: word(1),
+            questions: word(2),
+            counts: [word(3), word(4), word(5)],
+        })
     }
 
     fn to_bytes(self) -> [u8; HEADER_LEN] {
         let [answers, authorities, additionals] = self.counts;
-        let words = [self.id, self.flags, self.questions, answers, authorities, additionals];
+        let words = [
+            self.id,
+            self.flags,
+            self.questions,
+            answers,
+            authorities,
+            additionals,
+        ];
         let mut bytes = [0; HEADER_LEN];
         bytes.copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
         bytes
@@ -115,9 +129,17 @@ pub fn message_id(message: &[u8]) -> Option<u16> {
 }
 
 fn read_u16(bytes: &[u8], at: usize) -> Option<u16> {
-    bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
+    bytes
+        .get(at..)?
+        .first_chunk()
+        .copied()
+        .map(u16::from_be_bytes)
 }
 
 fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
-    bytes.get(at..)?.first_chunk().copied().map(u32::from_be_bytes)
+    bytes
+        .get(at..)?
+        .first_chunk()
+        .copied()
+        .map(u32::from_be_bytes)
 }

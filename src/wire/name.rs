@@ -9,7 +9,9 @@ const POINTER_TAG: u16 = 0xc000;
 
 /// The labels of an uncompressed name, from the left.
 pub fn labels(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
-    suffixes(name).filter_map(|suffix| suffix.get(1..=usize::from(suffix[0]))).filter(|label| !label.is_empty())
+    suffixes(name)
+        .filter_map(|suffix| suffix.get(1..=usize::from(suffix[0])))
+        .filter(|label| !label.is_empty())
 }
 
 /// An uncompressed name and each of its ancestors, down to the root.
@@ -17,7 +19,9 @@ pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     fn non_empty(rest: &[u8]) -> Option<&[u8]> {
         (!rest.is_empty()).then_some(rest)
     }
-    std::iter::successors(non_empty(name), |name| non_empty(name.get(1 + usize::from(name[0])..)?))
+    std::iter::successors(non_empty(name), |name| {
+        non_empty(name.get(1 + usize::from(name[0])..)?)
+    })
 }
 
 /// Follows the possibly compressed name at `start`, passing each label with its length byte to `visit`.
@@ -75,7 +79,9 @@ pub(super) fn skip(message: &[u8], mut at: usize) -> Option<usize> {
 
 /// Where the pointer at `at` leads, if there is one.
 pub(super) fn pointer(message: &[u8], at: usize) -> Option<usize> {
-    read_u16(message, at)?.checked_sub(POINTER_TAG).map(usize::from)
+    read_u16(message, at)?
+        .checked_sub(POINTER_TAG)
+        .map(usize::from)
 }
 
 /// The position and target of the pointer that ends the name at `start`, if one does.

@@ -21,10 +21,14 @@ pub fn is_requested(query: &[u8]) -> bool {
 
 /// Pads a reply that ends in its OPT record to a whole number of blocks, or as far as a message can go.
 pub fn pad(reply: &mut Vec<u8>) {
-    let Some(opt) = find_opt(reply).filter(|opt| opt.end == reply.len()) else { return };
+    let Some(opt) = find_opt(reply).filter(|opt| opt.end == reply.len()) else {
+        return;
+    };
     let unpadded = reply.len() + OPTION_HEADER_LEN;
     let padded = unpadded.next_multiple_of(REPLY_BLOCK).min(u16::MAX.into());
-    let Some(zeros) = padded.checked_sub(unpadded) else { return };
+    let Some(zeros) = padded.checked_sub(unpadded) else {
+        return;
+    };
     reply.extend_from_slice([PADDING, zeros as u16].map(u16::to_be_bytes).as_flattened());
     reply.resize(padded, 0);
     reply[opt.data - 2..opt.data].copy_from_slice(&((padded - opt.data) as u16).to_be_bytes());
@@ -32,6 +36,7 @@ pub fn pad(reply: &mut Vec<u8>) {
 
 fn find_opt(message: &[u8]) -> Option<Record> {
     let questions = Header::read(message)?.questions;
-    let records = (0..questions).try_fold(HEADER_LEN, |at, _| Some(name::skip(message, at)? + 4))?;
+    let records =
+        (0..questions).try_fold(HEADER_LEN, |at, _| Some(name::skip(message, at)? + 4))?;
     Record::all_from(message, records).find(|record| record.rtype == rtype::OPT)
 }

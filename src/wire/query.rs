@@ -65,7 +65,12 @@ impl<'a> Query<'a> {
             wants_nsid: false,
             subnet: None,
         };
-        let mut query = Self { request, question: &[], trail: &[], fault: None };
+        let mut query = Self {
+            request,
+            question: &[],
+            trail: &[],
+            fault: None,
+        };
         if query.read_sections(packet, header).is_none() {
             query.fault = Some(Fault::Malformed);
         }
@@ -140,12 +145,19 @@ pub struct Question {
 impl Question {
     /// The question of a query that has no fault, in lower case, in class IN and without a subnet.
     pub fn of(query: &Query<'_>) -> Self {
-        let dnssec_ok = if query.request.dnssec_ok { DNSSEC_OK as u16 } else { 0 };
+        let dnssec_ok = if query.request.dnssec_ok {
+            DNSSEC_OK as u16
+        } else {
+            0
+        };
         let mut bytes = QuestionBytes::from_slice(query.question);
         if let Some(class) = bytes.last_chunk_mut() {
             *class = CLASS_IN.to_be_bytes();
         }
-        Self::lowered(bytes, query.request.flags & (flag::RD | flag::CD) | dnssec_ok)
+        Self::lowered(
+            bytes,
+            query.request.flags & (flag::RD | flag::CD) | dnssec_ok,
+        )
     }
 
     /// An ordinary recursive question for a name in wire form.
@@ -157,19 +169,30 @@ impl Question {
 
     /// The same question about another name, without a subnet.
     pub fn about(&self, name: &[u8]) -> Self {
-        Self { bits: self.bits, ..Self::new(name, self.qtype()) }
+        Self {
+            bits: self.bits,
+            ..Self::new(name, self.qtype())
+        }
     }
 
     /// With the [`Question::bits`] and the subnet of another.
     pub fn with_flags(self, bits: u16, subnet: Option<Subnet>) -> Self {
-        Self { bits, subnet, ..self }
+        Self {
+            bits,
+            subnet,
+            ..self
+        }
     }
 
     fn lowered(mut bytes: QuestionBytes, bits: u16) -> Self {
         let name_len = bytes.len().saturating_sub(4);
         // Length bytes are below 64, so they are never letters.
         bytes[..name_len].make_ascii_lowercase();
-        Self { bytes, bits, subnet: None }
+        Self {
+            bytes,
+            bits,
+            subnet: None,
+        }
     }
 
     /// Splits a question section into its name and type.
@@ -198,7 +221,15 @@ impl Question {
     /// Appends the upstream query. AD is always asked for, and cleared again for clients that did not ask.
     pub fn write(&self, out: &mut Vec<u8>, id: u16, udp_size: u16, trail: &Trail) {
         let flags = self.bits & (flag::RD | flag::CD) | flag::AD;
-        out.extend_from_slice(&Header { id, flags, questions: 1, counts: [0, 0, 1] }.to_bytes());
+        out.extend_from_slice(
+            &Header {
+                id,
+                flags,
+                questions: 1,
+                counts: [0, 0, 1],
+            }
+            .to_bytes(),
+        );
         out.extend_from_slice(&self.bytes);
         edns::write_opt(out, udp_size, u32::from(self.bits) & DNSSEC_OK, |out| {
             if let Some(subnet) = &self.subnet {
@@ -211,7 +242,15 @@ impl Question {
     /// Appends the upstream query for a server that does not know EDNS. Such a server may not know AD either.
     pub fn write_without_edns(&self, out: &mut Vec<u8>, id: u16) {
         let flags = self.bits & (flag::RD | flag::CD);
-        out.extend_from_slice(&Header { id, flags, questions: 1, counts: [0; 3] }.to_bytes());
+        out.extend_from_slice(
+            &Header {
+                id,
+                flags,
+                questions: 1,
+                counts: [0; 3],
+            }
+            .to_bytes(),
+        );
         out.extend_from_slice(&self.bytes);
     }
 }

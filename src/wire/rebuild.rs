@@ -52,14 +52,21 @@ fn without_opt(message: &[u8]) -> Option<OwnedAnswer> {
 /// As many answers as fit in `room`, each with the additional records of its target.
 pub(super) fn subset(answer: Answer<'_>, room: usize, which: Subset) -> Option<OwnedAnswer> {
     let mut message = decode(answer)?;
-    let mut answers: Vec<_> = std::mem::take(&mut message.answers).into_iter().enumerate().collect();
+    let mut answers: Vec<_> = std::mem::take(&mut message.answers)
+        .into_iter()
+        .enumerate()
+        .collect();
     let mut additionals = HashMap::<Name, Vec<Record>>::default();
     for record in std::mem::take(&mut message.additionals) {
-        additionals.entry(record.name.clone()).or_default().push(record);
+        additionals
+            .entry(record.name.clone())
+            .or_default()
+            .push(record);
     }
     if let Subset::For(client) = which {
         // Rendezvous hashing: an instance that comes or goes changes at most its own place in each client's subset.
-        let rank = |record: &Record| FixedState::default().hash_one((client.to_canonical(), &record.data));
+        let rank =
+            |record: &Record| FixedState::default().hash_one((client.to_canonical(), &record.data));
         answers.sort_by_cached_key(|(position, record)| match &record.data {
             RData::CNAME(_) => (None, *position as u64),
             RData::SRV(service) => (Some(service.priority), rank(record)),
@@ -77,7 +84,8 @@ pub(super) fn subset(answer: Answer<'_>, room: usize, which: Subset) -> Option<O
         message.additionals = targets.flatten().cloned().collect();
         encode(&message).filter(|candidate| candidate.view().size() <= room)
     };
-    let (mut fits, mut too_many, mut best) = (0, answers.len().min(room / MIN_RECORD_LEN) + 1, None);
+    let (mut fits, mut too_many, mut best) =
+        (0, answers.len().min(room / MIN_RECORD_LEN) + 1, None);
     while too_many - fits > 1 {
         let count = fits.midpoint(too_many);
         match encode_within_room(&answers[..count]) {

@@ -20,7 +20,14 @@ impl Record {
         let end = data + usize::from(read_u16(message, fields + 8)?);
         let (rtype, class) = (read_u16(message, fields)?, read_u16(message, fields + 2)?);
         let ttl = read_u32(message, fields + 4)?;
-        (end <= message.len()).then_some(Self { start, rtype, class, ttl, data, end })
+        (end <= message.len()).then_some(Self {
+            start,
+            rtype,
+            class,
+            ttl,
+            data,
+            end,
+        })
     }
 
     /// Like [`Record::at`], but also checks the owner, and the data of the types that clients depend on.
@@ -42,7 +49,9 @@ impl Record {
 
     /// The record at `start` and those after it, up to the first that is not whole.
     pub fn all_from(message: &[u8], start: usize) -> impl Iterator<Item = Self> {
-        std::iter::successors(Self::at(message, start), |record| Self::at(message, record.end))
+        std::iter::successors(Self::at(message, start), |record| {
+            Self::at(message, record.end)
+        })
     }
 
     /// Where its names start: the owner, and those in the data that [`Record::checked`] checks.
@@ -61,7 +70,10 @@ impl Record {
     /// which that happens, and forbids it in all later ones.
     pub fn has_known_names(&self) -> bool {
         // MD, MF, MB, MG, MR, MINFO, RP, AFSDB, RT, SIG, PX, NXT and NAPTR.
-        !matches!(self.rtype, 3 | 4 | 7..=9 | 14 | 17 | 18 | 21 | 24 | 26 | 30 | 35)
+        !matches!(
+            self.rtype,
+            3 | 4 | 7..=9 | 14 | 17 | 18 | 21 | 24 | 26 | 30 | 35
+        )
     }
 
     pub fn owner_end(&self) -> usize {

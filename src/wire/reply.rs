@@ -1,7 +1,8 @@
 //! A backend's reply: whether it can be trusted to parse, and where its parts are.
 
 use super::{
-    HEADER_LEN, Header, Question, edns, flag, name, rcode, read_u16, read_u32, record::Record, rotation::Run, rtype,
+    HEADER_LEN, Header, Question, edns, flag, name, rcode, read_u16, read_u32, record::Record,
+    rotation::Run, rtype,
 };
 
 /// BIND follows 11 CNAMEs, and Unbound as many. A longer chain is taken for a loop.
@@ -70,7 +71,9 @@ fn is_error(code: u16) -> bool {
 pub fn is_bare_error(message: &[u8]) -> bool {
     Header::read(message).is_some_and(|header| {
         let lacks_question = header.questions == 0 || message.len() == HEADER_LEN;
-        lacks_question && header.flags & (flag::QR | flag::OPCODE) == flag::QR && is_error(header.flags & flag::RCODE)
+        lacks_question
+            && header.flags & (flag::QR | flag::OPCODE) == flag::QR
+            && is_error(header.flags & flag::RCODE)
     })
 }
 
@@ -111,8 +114,11 @@ impl<'a> Answer<'a> {
         let name_end = name::skip(self.bytes, HEADER_LEN)?;
         let qtype = read_u16(self.bytes, name_end)?;
         let find = |rtype: u16, owner: usize| {
-            let mut answers = Record::all_from(self.bytes, name_end + 4).take(self.shape.answer_count().into());
-            answers.find(|record| record.rtype == rtype && name::are_equal(self.bytes, record.start, owner))
+            let mut answers =
+                Record::all_from(self.bytes, name_end + 4).take(self.shape.answer_count().into());
+            answers.find(|record| {
+                record.rtype == rtype && name::are_equal(self.bytes, record.start, owner)
+            })
         };
         let mut end = find(rtype::CNAME, HEADER_LEN)?.data;
         for _ in 0..MAX_CHAIN_LEN {
@@ -132,7 +138,12 @@ impl<'a> Answer<'a> {
     /// A complete message, with a header that agrees with the contents.
     pub fn to_message(&self) -> Vec<u8> {
         let flags = self.shape.flags & !flag::RCODE | self.shape.rcode & flag::RCODE;
-        let header = Header { id: 0, flags, questions: 1, counts: self.shape.counts };
+        let header = Header {
+            id: 0,
+            flags,
+            questions: 1,
+            counts: self.shape.counts,
+        };
         [&header.to_bytes(), &self.bytes[HEADER_LEN..]].concat()
     }
 
@@ -143,7 +154,10 @@ impl<'a> Answer<'a> {
     }
 
     pub fn to_owned(&self) -> OwnedAnswer {
-        OwnedAnswer { bytes: self.bytes.to_vec(), shape: self.shape }
+        OwnedAnswer {
+            bytes: self.bytes.to_vec(),
+            shape: self.shape,
+        }
     }
 }
 
@@ -156,12 +170,25 @@ pub struct OwnedAnswer {
 impl OwnedAnswer {
     /// Takes over what the OPT record of `original` said.
     pub(super) fn keep_opt_of(&mut self, original: &Shape) {
-        let Shape { rcode, extended_error, udp_size, .. } = *original;
-        self.shape = Shape { rcode, extended_error, udp_size, ..self.shape };
+        let Shape {
+            rcode,
+            extended_error,
+            udp_size,
+            ..
+        } = *original;
+        self.shape = Shape {
+            rcode,
+            extended_error,
+            udp_size,
+            ..self.shape
+        };
     }
 
     pub fn view(&self) -> Answer<'_> {
-        Answer { bytes: &self.bytes, shape: self.shape }
+        Answer {
+            bytes: &self.bytes,
+            shape: self.shape,
+        }
     }
 
     /// Takes on another answer, in the same allocation if that is large enough.
@@ -179,12 +206,12 @@ impl OwnedAnswer {
 
 /// Whether `message` is a reply to exactly this question. One about another subnet is not (RFC 7871 section 7.3).
 pub fn answers_question(message: &[u8], question: &Question) -> bool {
-    Header::read(message)
-        .is_some_and(|header| header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1)
-        && has_question(message, question)
-        && question
-            .subnet
-            .is_none_or(|sent| echoed_subnet(message, question).is_none_or(|echo| sent.is_echoed_by(echo)))
+    Header::read(message).is_some_and(|header| {
+        header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1
+    }) && has_question(message, question)
+        && question.subnet.is_none_or(|sent| {
+            echoed_subnet(message, question).is_none_or(|echo| sent.is_echoed_by(echo))
+        })
 }
 
 /// The data of the reply's client subnet option.
@@ -202,10 +229,13 @@ fn echoed_subnet<'a>(message: &'a [u8], question: &Question) -> Option<&'a [u8]>
 fn has_question(message: &[u8], question: &Question) -> bool {
     let ours = question.bytes();
     let name_len = question.name().len();
-    message.get(HEADER_LEN..HEADER_LEN + ours.len()).is_some_and(|theirs| {
-        theirs == ours
-            || theirs[..name_len].eq_ignore_ascii_case(&ours[..name_len]) && theirs[name_len..] == ours[name_len..]
-    })
+    message
+        .get(HEADER_LEN..HEADER_LEN + ours.len())
+        .is_some_and(|theirs| {
+            theirs == ours
+                || theirs[..name_len].eq_ignore_ascii_case(&ours[..name_len])
+                    && theirs[name_len..] == ours[name_len..]
+        })
 }
 
 /// Sets TC on a datagram that the receive buffer cut short.
@@ -217,7 +247,8 @@ pub fn mark_truncated(message: &mut [u8]) {
 
 /// Checks every record of a reply.
 pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
-    let header = Header::read(message).filter(|header| header.questions == 1 && message.len() <= 0xffff)?;
+    let header =
+        Header::read(message).filter(|header| header.questions == 1 && message.len() <= 0xffff)?;
     let mut at = name::check(message, HEADER_LEN)? + 4;
     message.get(..at)?;
     let mut shape = Shape {
@@ -261,7 +292,10 @@ pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
     if !seen_soa && (shape.answer_count() == 0 || shape.rcode != rcode::NOERROR) {
         shape.ttl = 0;
     }
-    Some(Answer { bytes: &message[..shape.len.into()], shape })
+    Some(Answer {
+        bytes: &message[..shape.len.into()],
+        shape,
+    })
 }
 
 impl Shape {

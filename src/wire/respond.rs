@@ -69,12 +69,21 @@ pub fn write_answer(
     answer: Answer<'_>,
     edits: &Edits<'_>,
 ) -> Summary {
-    let passed_on = answer.shape.extended_error.map(|code| ExtendedError { code, text: "" });
-    let opt = Opt { extended_error: edits.opt.extended_error.or(passed_on), ..edits.opt };
+    let passed_on = answer
+        .shape
+        .extended_error
+        .map(|code| ExtendedError { code, text: "" });
+    let opt = Opt {
+        extended_error: edits.opt.extended_error.or(passed_on),
+        ..edits.opt
+    };
     let opt = opt.fitted(request, edits.limit.saturating_sub(answer.size()));
     let room = edits.limit - opt.len(request);
 
-    let subset = edits.subset.filter(|_| answer.size() > room).and_then(|which| rebuild::subset(answer, room, which));
+    let subset = edits
+        .subset
+        .filter(|_| answer.size() > room)
+        .and_then(|which| rebuild::subset(answer, room, which));
     let Answer { bytes, shape } = subset.as_ref().map_or(answer, |subset| subset.view());
 
     let start = out.len();
@@ -89,11 +98,16 @@ pub fn write_answer(
 
     let (mut counts, mut end) = (shape.counts, reply.len());
     let moved_names = rotation.as_ref().filter(|rotation| rotation.moves_names);
-    if bytes.len() > room || edits.ttl != Ttl::Aged(0) || shape.spelled_owner || moved_names.is_some() {
+    if bytes.len() > room
+        || edits.ttl != Ttl::Aged(0)
+        || shape.spelled_owner
+        || moved_names.is_some()
+    {
         (counts, end) = edit_records(reply, records, shape.counts, edits.ttl, moved_names);
     }
 
-    let truncated = shape.is_truncated() || counts != shape.counts && !(edits.subset.is_some() && counts[0] > 0);
+    let truncated = shape.is_truncated()
+        || counts != shape.counts && !(edits.subset.is_some() && counts[0] > 0);
     let wants_ad = request.flags & flag::AD != 0 || request.dnssec_ok;
     let backends_flags = shape.flags & (flag::AA | if wants_ad { flag::AD } else { 0 });
     // Consul leaves RA clear unless it has recursors, and nslookup then passes over the server.
@@ -101,18 +115,41 @@ pub fn write_answer(
     reply[..HEADER_LEN].copy_from_slice(&header(request, flags, shape.rcode, 1, counts));
     out.truncate(start + end);
     opt.write(out, request, shape.rcode);
-    Summary { rcode: shape.rcode, answers: counts[0], truncated }
+    Summary {
+        rcode: shape.rcode,
+        answers: counts[0],
+        truncated,
+    }
 }
 
 /// Appends a reply with no records. `question` may be empty.
-pub fn write_error(out: &mut Vec<u8>, request: &Request, question: &[u8], rcode: u16, opt: Opt<'_>) -> Summary {
+pub fn write_error(
+    out: &mut Vec<u8>,
+    request: &Request,
+    question: &[u8],
+    rcode: u16,
+    opt: Opt<'_>,
+) -> Summary {
     // A refusal without RA sends nslookup on to its next server, which may serve the name.
-    let flags = if rcode == rcode::SERVFAIL { flag::RA } else { 0 };
-    out.extend_from_slice(&header(request, flags, rcode, u16::from(!question.is_empty()), [0; 3]));
+    let flags = if rcode == rcode::SERVFAIL {
+        flag::RA
+    } else {
+        0
+    };
+    out.extend_from_slice(&header(
+        request,
+        flags,
+        rcode,
+        u16::from(!question.is_empty()),
+        [0; 3],
+    ));
     out.extend_from_slice(question);
     let room = usize::from(MIN_UDP_SIZE).saturating_sub(HEADER_LEN + question.len());
     opt.fitted(request, room).write(out, request, rcode);
-    Summary { rcode, ..Summary::default() }
+    Summary {
+        rcode,
+        ..Summary::default()
+    }
 }
 
 /// Edits each record that lies wholly within `reply`. Returns how many those are, and where the last ends.
@@ -127,7 +164,9 @@ fn edit_records(
     let (mut kept, mut at) = ([0; 3], first);
     for (section, count) in counts.into_iter().enumerate() {
         for _ in 0..count {
-            let Some(record) = Record::at(reply, at) else { return (kept, at) };
+            let Some(record) = Record::at(reply, at) else {
+                return (kept, at);
+            };
             reply[record.ttl_offset()..][..4].copy_from_slice(&ttl.of(&record).to_be_bytes());
             if reply[at..record.owner_end()].eq_ignore_ascii_case(&reply[name.clone()]) {
                 reply.copy_within(name.clone(), at);
@@ -142,21 +181,43 @@ fn edit_records(
     (kept, at)
 }
 
-fn header(request: &Request, flags: u16, rcode: u16, questions: u16, mut counts: [u16; 3]) -> [u8; HEADER_LEN] {
+fn header(
+    request: &Request,
+    flags: u16,
+    rcode: u16,
+    questions: u16,
+    mut counts: [u16; 3],
+) -> [u8; HEADER_LEN] {
     counts[2] += u16::from(request.udp_size.is_some());
-    let flags = flag::QR | request.flags & (flag::OPCODE | flag::RD | flag::CD) | flags | rcode & flag::RCODE;
-    Header { id: request.id, flags, questions, counts }.to_bytes()
+    let flags = flag::QR
+        | request.flags & (flag::OPCODE | flag::RD | flag::CD)
+        | flags
+        | rcode & flag::RCODE;
+    Header {
+        id: request.id,
+        flags,
+        questions,
+        counts,
+    }
+    .to_bytes()
 }
 
 impl Opt<'_> {
     /// With no options but those that the client's own call for.
     pub fn plain(udp_size: u16) -> Self {
-        Self { udp_size, scoped: false, extended_error: None, nsid: None }
+        Self {
+            udp_size,
+            scoped: false,
+            extended_error: None,
+            nsid: None,
+        }
     }
 
     /// What only informs goes before any record does (RFC 8914 section 3).
     fn fitted(mut self, request: &Request, room: usize) -> Self {
-        self.nsid = self.nsid.filter(|_| request.wants_nsid && self.len(request) <= room);
+        self.nsid = self
+            .nsid
+            .filter(|_| request.wants_nsid && self.len(request) <= room);
         self.extended_error = self.extended_error.filter(|_| self.len(request) <= room);
         self
     }

@@ -34,7 +34,11 @@ impl Renaming<'_> {
     /// `None` if the name would become too long.
     pub fn apply(&self, name: &[u8]) -> Option<NameBytes> {
         let is_below = name::suffixes(name).any(|suffix| suffix.eq_ignore_ascii_case(self.from));
-        let (kept, suffix) = if is_below { (&name[..name.len() - self.from.len()], self.to) } else { (name, &[][..]) };
+        let (kept, suffix) = if is_below {
+            (&name[..name.len() - self.from.len()], self.to)
+        } else {
+            (name, &[][..])
+        };
         let mut renamed = NameBytes::try_from(kept).ok()?;
         renamed.try_extend_from_slice(suffix).ok()?;
         Some(renamed)
@@ -81,15 +85,34 @@ impl Rewriter {
         if !written.is_whole {
             written = self.write_records(question, parts.clone(), true)?;
         }
-        let mut flags =
-            flag::QR | flag::AD | last.answer.shape.flags & flag::AA | last.answer.shape.rcode & flag::RCODE;
-        for (Part { answer, renaming, .. }, _) in parts {
+        let mut flags = flag::QR
+            | flag::AD
+            | last.answer.shape.flags & flag::AA
+            | last.answer.shape.rcode & flag::RCODE;
+        for (
+            Part {
+                answer, renaming, ..
+            },
+            _,
+        ) in parts
+        {
             flags |= answer.shape.flags & flag::TC;
-            flags &= if renaming.is_some() { !flag::AD } else { answer.shape.flags | !flag::AD };
+            flags &= if renaming.is_some() {
+                !flag::AD
+            } else {
+                answer.shape.flags | !flag::AD
+            };
         }
         flags |= if written.is_whole { 0 } else { flag::TC };
-        self.message[..HEADER_LEN]
-            .copy_from_slice(&Header { id: 0, flags, questions: 1, counts: written.counts }.to_bytes());
+        self.message[..HEADER_LEN].copy_from_slice(
+            &Header {
+                id: 0,
+                flags,
+                questions: 1,
+                counts: written.counts,
+            }
+            .to_bytes(),
+        );
         let mut answer = scan_in_place(&self.message).ok_or(RewriteError::UnknownNames)?;
         answer.shape.extended_error = last.answer.shape.extended_error;
         Ok(answer)
@@ -120,28 +143,45 @@ impl Rewriter {
                     self.write_record(&part, &record, compresses_targets)?;
                     if self.message.len() > MAX_MESSAGE_LEN {
                         self.message.truncate(start);
-                        return Ok(Written { counts, is_whole: false });
+                        return Ok(Written {
+                            counts,
+                            is_whole: false,
+                        });
                     }
                     counts[section] += 1;
                 }
             }
         }
-        Ok(Written { counts, is_whole: true })
+        Ok(Written {
+            counts,
+            is_whole: true,
+        })
     }
 
-    fn write_record(&mut self, part: &Part<'_>, record: &Record, compresses_targets: bool) -> Result<(), RewriteError> {
+    fn write_record(
+        &mut self,
+        part: &Part<'_>,
+        record: &Record,
+        compresses_targets: bool,
+    ) -> Result<(), RewriteError> {
         let source = part.answer.bytes;
         if !record.has_known_names() && record.rtype != NAPTR {
             return Err(RewriteError::UnknownNames);
         }
         self.copy_name(part, record.start, true)?;
-        self.message.extend_from_slice(&source[record.owner_end()..record.ttl_offset()]);
-        self.message.extend_from_slice(&part.ttl.of(record).to_be_bytes());
+        self.message
+            .extend_from_slice(&source[record.owner_end()..record.ttl_offset()]);
+        self.message
+            .extend_from_slice(&part.ttl.of(record).to_be_bytes());
         self.message.extend_from_slice(&[0; 2]);
         let (data_start, mut at) = (self.message.len(), record.data);
         for name_start in record.names(source).skip(1) {
             self.message.extend_from_slice(&source[at..name_start]);
-            at = self.copy_name(part, name_start, record.rtype != rtype::SRV || compresses_targets)?;
+            at = self.copy_name(
+                part,
+                name_start,
+                record.rtype != rtype::SRV || compresses_targets,
+            )?;
         }
         self.message.extend_from_slice(&source[at..record.end]);
         let data_len = (self.message.len() - data_start) as u16;
@@ -150,9 +190,16 @@ impl Rewriter {
     }
 
     /// Returns where the name ends in the part.
-    fn copy_name(&mut self, part: &Part<'_>, start: usize, compress: bool) -> Result<usize, RewriteError> {
+    fn copy_name(
+        &mut self,
+        part: &Part<'_>,
+        start: usize,
+        compress: bool,
+    ) -> Result<usize, RewriteError> {
         let mut name = NameBytes::new();
-        let end = name::walk(part.answer.bytes, start, |label| name.extend(label.iter().copied()));
+        let end = name::walk(part.answer.bytes, start, |label| {
+            name.extend(label.iter().copied())
+        });
         if let Some(renaming) = part.renaming {
             name = renaming.apply(&name).ok_or(RewriteError::NameTooLong)?;
         }
@@ -161,7 +208,12 @@ impl Rewriter {
     }
 
     fn write_name(&mut self, name: &[u8], compress: bool) {
-        let Self { message, written, spellings, hasher } = self;
+        let Self {
+            message,
+            written,
+            spellings,
+            hasher,
+        } = self;
         let start = spellings.len();
         spellings.extend(name.iter().map(u8::to_ascii_lowercase));
         let (end, known_before) = (spellings.len(), written.len());
@@ -170,14 +222,18 @@ impl Rewriter {
         for suffix in name::suffixes(name).filter(|suffix| suffix.len() > 1) {
             let spelling = end - suffix.len()..end;
             let hash = hasher.hash_one(&spellings[spelling.clone()]);
-            match written.find(hash, |(other, _)| spellings[other.clone()] == spellings[spelling.clone()]) {
+            match written.find(hash, |(other, _)| {
+                spellings[other.clone()] == spellings[spelling.clone()]
+            }) {
                 Some(&(_, place)) => {
                     name::write_pointer(&mut pointer, place);
                     rest = if compress { &pointer } else { suffix };
                     break;
                 }
                 None if message.len() < POINTER_REACH => {
-                    let rehash = |(other, _): &(Range<usize>, usize)| hasher.hash_one(&spellings[other.clone()]);
+                    let rehash = |(other, _): &(Range<usize>, usize)| {
+                        hasher.hash_one(&spellings[other.clone()])
+                    };
                     written.insert_unique(hash, (spelling, message.len()), rehash);
                 }
                 None => {}
@@ -205,12 +261,21 @@ pub fn compose<'b>(
 ) -> Option<Answer<'b>> {
     let counts = [data.len().try_into().ok()?, 0, 0];
     buffer.clear();
-    buffer.extend(Header { id: 0, flags: flag::QR | flag::AA | rcode::NOERROR, questions: 1, counts }.to_bytes());
+    buffer.extend(
+        Header {
+            id: 0,
+            flags: flag::QR | flag::AA | rcode::NOERROR,
+            questions: 1,
+            counts,
+        }
+        .to_bytes(),
+    );
     buffer.extend_from_slice(question.bytes());
     let mut owner = [0; 2];
     name::write_pointer(&mut owner, HEADER_LEN);
     for data in data {
-        buffer.extend_from_slice([owner, rtype.to_be_bytes(), CLASS_IN.to_be_bytes()].as_flattened());
+        buffer
+            .extend_from_slice([owner, rtype.to_be_bytes(), CLASS_IN.to_be_bytes()].as_flattened());
         buffer.extend(ttl.to_be_bytes());
         buffer.extend(u16::try_from(data.len()).ok()?.to_be_bytes());
         buffer.extend_from_slice(data);

@@ -56,7 +56,9 @@ impl Run {
             has_targets: record.rtype == rtype::SRV,
             ..Self::default()
         };
-        if matches!(record.rtype, rtype::A | rtype::AAAA | rtype::SRV) && run.can_move(message, record) {
+        if matches!(record.rtype, rtype::A | rtype::AAAA | rtype::SRV)
+            && run.can_move(message, record)
+        {
             *self = run;
         }
     }
@@ -71,7 +73,8 @@ impl Run {
             head == &message[self.head(message)]
         } else {
             let points_at_first = name::pointer(message, record.start) == Some(start);
-            head == &message[start..first_body] || points_at_first && message[..first_body].ends_with(&head[2..])
+            head == &message[start..first_body]
+                || points_at_first && message[..first_body].ends_with(&head[2..])
         };
         is_same_set && self.can_move(message, record)
     }
@@ -99,8 +102,11 @@ impl Run {
             if self.additionals == 0 {
                 self.additionals = record.start as u16;
             }
-            let mut pointers = record.names(message).filter_map(|start| name::final_pointer(message, start));
-            self.additionals_are_linked |= pointers.any(|(_, target)| target >= self.additionals.into());
+            let mut pointers = record
+                .names(message)
+                .filter_map(|start| name::final_pointer(message, start));
+            self.additionals_are_linked |=
+                pointers.any(|(_, target)| target >= self.additionals.into());
         }
     }
 
@@ -122,9 +128,15 @@ impl Run {
 
     /// `None` if rotating by so many places changes nothing.
     pub fn rotated(&self, message: &[u8], places: usize) -> Option<Rotation> {
-        let places = places.checked_rem(self.count.into()).filter(|&places| places > 0)?;
+        let places = places
+            .checked_rem(self.count.into())
+            .filter(|&places| places > 0)?;
         let new_first = self.bodies(message).nth(places)?.start;
-        let (first_body, end, len) = (usize::from(self.first_body), usize::from(self.end), message.len());
+        let (first_body, end, len) = (
+            usize::from(self.first_body),
+            usize::from(self.end),
+            message.len(),
+        );
         let head = new_first - usize::from(self.head_len)..new_first;
         let (additionals, new_first_additional) = match self.additional_for(message, new_first) {
             Some(start) => (self.additionals.into(), start),
@@ -139,7 +151,10 @@ impl Run {
             new_first_additional..len,
             additionals..new_first_additional,
         ];
-        Some(Rotation { pieces, moves_names: self.has_targets })
+        Some(Rotation {
+            pieces,
+            moves_names: self.has_targets,
+        })
     }
 
     /// The first additional record of a body's target. Consul lists them in the order of the answers, and simple clients
@@ -149,7 +164,8 @@ impl Run {
             return None;
         }
         let target = body + BODY_FIELDS_LEN + SRV_FIELDS_LEN;
-        let mut starts = Record::all_from(message, self.additionals.into()).map(|record| record.start);
+        let mut starts =
+            Record::all_from(message, self.additionals.into()).map(|record| record.start);
         starts.find(|&owner| name::are_equal(message, owner, target))
     }
 }

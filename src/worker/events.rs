@@ -42,7 +42,12 @@ pub(super) struct Feed {
 impl Subscription {
     pub(super) fn add_feed(&mut self, capacity: usize, detail: EventDetail) -> Feed {
         let queue = Arc::default();
-        let feed = Feed { queue: Arc::downgrade(&queue), capacity, detail, dropped: self.dropped.clone() };
+        let feed = Feed {
+            queue: Arc::downgrade(&queue),
+            capacity,
+            detail,
+            dropped: self.dropped.clone(),
+        };
         self.queues.push(queue);
         feed
     }
@@ -92,7 +97,12 @@ impl Feeds {
 
     /// Queues the events for each subscriber, and forgets the subscribers that have gone.
     pub fn send(&mut self, events: &EventBatch) {
-        self.0.retain(|feed| feed.queue.upgrade().map(|queue| feed.fill(&mut queue.lock(), events)).is_some());
+        self.0.retain(|feed| {
+            feed.queue
+                .upgrade()
+                .map(|queue| feed.fill(&mut queue.lock(), events))
+                .is_some()
+        });
     }
 }
 
@@ -105,7 +115,11 @@ impl Feed {
                 self.dropped.fetch_add(dropped, Relaxed);
                 return;
             }
-            let reply = if self.detail == EventDetail::WithReply { event.reply } else { &[] };
+            let reply = if self.detail == EventDetail::WithReply {
+                event.reply
+            } else {
+                &[]
+            };
             queue.events.push(QueryEvent { reply, ..event });
         }
     }
@@ -118,7 +132,14 @@ mod tests {
 
     fn batch(count: usize, reply: &[u8]) -> EventBatch {
         let (mut batch, query) = (EventBatch::default(), EndedQuery::example());
-        (0..count).for_each(|_| batch.push(QueryEvent { query: &query, name: b"\x03web\0", zone: "consul", reply }));
+        (0..count).for_each(|_| {
+            batch.push(QueryEvent {
+                query: &query,
+                name: b"\x03web\0",
+                zone: "consul",
+                reply,
+            })
+        });
         batch
     }
 
@@ -164,6 +185,9 @@ mod tests {
             subscription.drain(|_| {});
         };
         (0..2).for_each(|_| pass());
-        assert_eq!(allocation_counter::measure(|| (0..10).for_each(|_| pass())).count_total, 0);
+        assert_eq!(
+            allocation_counter::measure(|| (0..10).for_each(|_| pass())).count_total,
+            0
+        );
     }
 }

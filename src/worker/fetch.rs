@@ -43,10 +43,16 @@ pub(super) struct Pools(HashMap<SocketAddr, Rc<Pool>>);
 
 impl Pools {
     pub fn start(&mut self, fetch: Fetch, state: SharedState) {
-        let new = || Rc::new(Pool { idle: RefCell::default(), permits: Semaphore::new(MAX_CONNECTIONS) });
+        let new = || {
+            Rc::new(Pool {
+                idle: RefCell::default(),
+                permits: Semaphore::new(MAX_CONNECTIONS),
+            })
+        };
         let pool = self.0.entry(fetch.address).or_insert_with(new).clone();
         tokio::task::spawn_local(async move {
-            let result = tokio::time::timeout_at(fetch.deadline.into(), pool.fetch(&fetch, &state)).await;
+            let result =
+                tokio::time::timeout_at(fetch.deadline.into(), pool.fetch(&fetch, &state)).await;
             // At the deadline the engine ends the attempt itself.
             if let Ok(reply) = result {
                 let mut state = state.borrow_mut();
@@ -63,7 +69,9 @@ impl Pools {
     /// Closes idle connections, and says when to call again.
     pub fn close_idle(&mut self, now: Instant) -> Option<Instant> {
         self.0.retain(|_, pool| {
-            pool.idle.borrow_mut().retain(|connection| now < connection.last_used + MAX_IDLE);
+            pool.idle
+                .borrow_mut()
+                .retain(|connection| now < connection.last_used + MAX_IDLE);
             Rc::strong_count(pool) > 1 || !pool.idle.borrow().is_empty()
         });
         (!self.0.is_empty()).then(|| now + MAX_IDLE)
@@ -77,21 +85,36 @@ impl Pool {
             return Err(Culprit::Host);
         }
         // The backend may have closed a pooled connection at any time, which is no fault of its own.
-        let pooled = self.idle.borrow_mut().pop().filter(|connection| connection.last_used.elapsed() < MAX_IDLE);
+        let pooled = self
+            .idle
+            .borrow_mut()
+            .pop()
+            .filter(|connection| connection.last_used.elapsed() < MAX_IDLE);
         if let Some(connection) = pooled
-            && let Ok(Ok(reply)) = tokio::time::timeout(POOLED_TIMEOUT, self.exchange(connection, &fetch.query)).await
+            && let Ok(Ok(reply)) =
+                tokio::time::timeout(POOLED_TIMEOUT, self.exchange(connection, &fetch.query)).await
         {
             return Ok(reply);
         }
-        let stream = TcpStream::connect(fetch.address).await.map_err(|error| culprit_of_opening(&error))?;
+        let stream = TcpStream::connect(fetch.address)
+            .await
+            .map_err(|error| culprit_of_opening(&error))?;
         stream.set_nodelay(true).map_err(|_| Culprit::Host)?;
-        let connection = Connection { stream, uses: 0, last_used: Instant::now() };
-        self.exchange(connection, &fetch.query).await.map_err(|_| Culprit::Backend)
+        let connection = Connection {
+            stream,
+            uses: 0,
+            last_used: Instant::now(),
+        };
+        self.exchange(connection, &fetch.query)
+            .await
+            .map_err(|_| Culprit::Backend)
     }
 
     async fn exchange(&self, mut connection: Connection, query: &[u8]) -> io::Result<Vec<u8>> {
         let stream = &mut connection.stream;
-        stream.write_all(&[&(query.len() as u16).to_be_bytes(), query].concat()).await?;
+        stream
+            .write_all(&[&(query.len() as u16).to_be_bytes(), query].concat())
+            .await?;
         let mut reply = vec![0; stream.read_u16().await?.into()];
         stream.read_exact(&mut reply).await?;
         if reply.get(..2) != query.get(..2) {

@@ -56,7 +56,10 @@ pub struct Handle {
 
 impl Handle {
     pub(super) fn new(workers: Vec<mpsc::Sender<Command>>) -> Self {
-        Self { workers: workers.into(), turn: Arc::default() }
+        Self {
+            workers: workers.into(),
+            turn: Arc::default(),
+        }
     }
 
     pub async fn set_policy(&self, policy: Arc<Policy>) {
@@ -65,13 +68,15 @@ impl Handle {
 
     /// Replaces what a zone's watch vouches for. `None` ends the reuse of its answers.
     pub async fn set_watch(&self, zone: &DomainName, watch: Option<Arc<Watch>>) {
-        self.broadcast(|| Command::Watch(zone.clone(), watch.clone())).await;
+        self.broadcast(|| Command::Watch(zone.clone(), watch.clone()))
+            .await;
     }
 
     /// The health rounds that the workers want. One that finds the queue full is dropped, and is asked for again.
     pub async fn round_requests(&self) -> mpsc::Receiver<RoundRequest> {
         let (sender, requests) = mpsc::channel(ROUND_QUEUE);
-        self.broadcast(|| Command::RequestRoundsFrom(sender.clone())).await;
+        self.broadcast(|| Command::RequestRoundsFrom(sender.clone()))
+            .await;
         requests
     }
 
@@ -99,7 +104,12 @@ impl Handle {
 
     /// Stops reading queries, and returns when all those already read have been answered.
     pub async fn finish(&self) {
-        futures_util::future::join_all(self.workers.iter().map(|worker| ask(worker, Command::Finish))).await;
+        futures_util::future::join_all(
+            self.workers
+                .iter()
+                .map(|worker| ask(worker, Command::Finish)),
+        )
+        .await;
     }
 
     pub fn count(&self) -> usize {
@@ -110,7 +120,9 @@ impl Handle {
     pub async fn stats(&self) -> Option<Stats> {
         let mut total = Stats::default();
         for worker in self.workers.iter() {
-            let stats = tokio::time::timeout(TIME_LIMIT, ask(worker, Command::Stats)).await.ok()??;
+            let stats = tokio::time::timeout(TIME_LIMIT, ask(worker, Command::Stats))
+                .await
+                .ok()??;
             total.merge(&stats);
             total.cache = stats.cache;
         }
@@ -118,8 +130,17 @@ impl Handle {
     }
 
     /// Treats `query` as if it had come from `client`, access list and all. `None` if it deserves no reply.
-    pub async fn resolve(&self, query: Vec<u8>, client: SocketAddr, transport: Transport) -> Option<Vec<u8>> {
-        Some(std::mem::take(self.resolve_charged(query, client, transport, None).await?.message()))
+    pub async fn resolve(
+        &self,
+        query: Vec<u8>,
+        client: SocketAddr,
+        transport: Transport,
+    ) -> Option<Vec<u8>> {
+        Some(std::mem::take(
+            self.resolve_charged(query, client, transport, None)
+                .await?
+                .message(),
+        ))
     }
 
     /// The same for a client's connection, to which the reply is charged from the moment that it exists.
@@ -130,7 +151,14 @@ impl Handle {
         transport: Transport,
         charge: Option<Charge>,
     ) -> Option<Reply> {
-        ask(self.next(), |reply| Command::Resolve { query, client, transport, charge, reply }).await
+        ask(self.next(), |reply| Command::Resolve {
+            query,
+            client,
+            transport,
+            charge,
+            reply,
+        })
+        .await
     }
 
     /// The stored answers, for use on any thread. `None` if the workers have ended.
@@ -142,7 +170,11 @@ impl Handle {
     pub async fn subscribe(&self, capacity: usize, detail: EventDetail) -> Subscription {
         let mut subscription = Subscription::default();
         for worker in self.workers.iter() {
-            tell(worker, Command::Subscribe(subscription.add_feed(capacity, detail))).await;
+            tell(
+                worker,
+                Command::Subscribe(subscription.add_feed(capacity, detail)),
+            )
+            .await;
         }
         subscription
     }
@@ -169,7 +201,10 @@ async fn tell(worker: &mpsc::Sender<Command>, command: Command) {
     let _ = worker.send(command).await;
 }
 
-async fn ask<T>(worker: &mpsc::Sender<Command>, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+async fn ask<T>(
+    worker: &mpsc::Sender<Command>,
+    command: impl FnOnce(oneshot::Sender<T>) -> Command,
+) -> Option<T> {
     let (sender, receiver) = oneshot::channel();
     worker.send(command(sender)).await.ok()?;
     receiver.await.ok()

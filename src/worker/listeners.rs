@@ -61,15 +61,34 @@ impl Listeners {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
         self.channels += 1;
         let watch = Some(Readable::new(socket.clone())?);
-        self.listeners.push(Listener { socket, watch, channel: self.channels, drops_seen, closes: None });
+        self.listeners.push(Listener {
+            socket,
+            watch,
+            channel: self.channels,
+            drops_seen,
+            closes: None,
+        });
         Ok(())
     }
 
     /// Takes what is queued on `socket`, or on every socket, and reads no more from it.
-    pub fn stop_reading(&mut self, socket: Option<&Arc<Socket>>, engine: &mut Engine, now: Instant) {
-        let longest = engine.policy().zones.iter().map(|zone| zone.deadline).max().unwrap_or(Duration::ZERO);
+    pub fn stop_reading(
+        &mut self,
+        socket: Option<&Arc<Socket>>,
+        engine: &mut Engine,
+        now: Instant,
+    ) {
+        let longest = engine
+            .policy()
+            .zones
+            .iter()
+            .map(|zone| zone.deadline)
+            .max()
+            .unwrap_or(Duration::ZERO);
         for listener in &mut self.listeners {
-            if listener.closes.is_none() && socket.is_none_or(|socket| Arc::ptr_eq(socket, &listener.socket)) {
+            if listener.closes.is_none()
+                && socket.is_none_or(|socket| Arc::ptr_eq(socket, &listener.socket))
+            {
                 // The kernel gives a connected socket nobody else's queries, while replies can still leave from it.
                 // When every socket stops, they must go on queueing for the next process.
                 if let Some(socket) = socket {
@@ -87,14 +106,22 @@ impl Listeners {
 
     /// Closes the sockets that nobody can be waiting on, and says when to call again.
     pub fn close_finished(&mut self, idle: bool, now: Instant) -> Option<Instant> {
-        self.listeners.retain(|listener| listener.closes.is_none_or(|at| now < at && !idle));
-        self.listeners.iter().filter_map(|listener| listener.closes).min()
+        self.listeners
+            .retain(|listener| listener.closes.is_none_or(|at| now < at && !idle));
+        self.listeners
+            .iter()
+            .filter_map(|listener| listener.closes)
+            .min()
     }
 
     /// Reads one batch from each socket that has one. True if more may be waiting.
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
-        for listener in self.listeners.iter_mut().filter(|listener| listener.closes.is_none()) {
+        for listener in self
+            .listeners
+            .iter_mut()
+            .filter(|listener| listener.closes.is_none())
+        {
             let mut count = 0;
             let mut read = || {
                 count = read_batch(listener, &mut self.receiver, engine, now);
@@ -112,8 +139,10 @@ impl Listeners {
     /// Has every socket watched again, before the worker sleeps. True if it must take another turn first.
     pub fn end_burst(&mut self) -> bool {
         let mut any = false;
-        for listener in
-            self.listeners.iter_mut().filter(|listener| listener.closes.is_none() && listener.watch.is_none())
+        for listener in self
+            .listeners
+            .iter_mut()
+            .filter(|listener| listener.closes.is_none() && listener.watch.is_none())
         {
             listener.watch = Readable::new(listener.socket.clone()).ok();
             any = true;
@@ -126,13 +155,26 @@ impl Listeners {
             let socket = listener.socket.as_fd();
             let ours = || {
                 let ours = replies.items.iter().filter(|(client, reply)| {
-                    client.transport == Transport::Udp && client.channel == listener.channel && !reply.is_empty()
+                    client.transport == Transport::Udp
+                        && client.channel == listener.channel
+                        && !reply.is_empty()
                 });
-                ours.map(|(client, reply)| (reply.clone(), Route::Reply { peer: client.peer, local: client.local }))
+                ours.map(|(client, reply)| {
+                    (
+                        reply.clone(),
+                        Route::Reply {
+                            peer: client.peer,
+                            local: client.local,
+                        },
+                    )
+                })
             };
-            let is_large = |(reply, _): &(Range<usize>, Route)| reply.len() > UNFRAGMENTED_UDP_SIZE.into();
+            let is_large =
+                |(reply, _): &(Range<usize>, Route)| reply.len() > UNFRAGMENTED_UDP_SIZE.into();
             let mut has_large = false;
-            let small = ours().inspect(|reply| has_large |= is_large(reply)).filter(|reply| !is_large(reply));
+            let small = ours()
+                .inspect(|reply| has_large |= is_large(reply))
+                .filter(|reply| !is_large(reply));
             let mut failed = |error: &io::Error| {
                 counters.send_errors += 1;
                 shortage::report("send a reply", error);
@@ -141,7 +183,8 @@ impl Listeners {
             if has_large {
                 // If this fails, so does a reply beyond the MTU, and that is counted.
                 let _ = udp::forbid_fragments(socket, false);
-                self.sender.send(socket, &replies.bytes, ours().filter(is_large), failed);
+                self.sender
+                    .send(socket, &replies.bytes, ours().filter(is_large), failed);
                 let _ = udp::forbid_fragments(socket, true);
             }
         }
@@ -157,11 +200,20 @@ impl Listeners {
     }
 }
 
-fn read_batch(listener: &Listener, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
+fn read_batch(
+    listener: &Listener,
+    receiver: &mut Receiver,
+    engine: &mut Engine,
+    now: Instant,
+) -> usize {
     let count = receiver.receive(listener.socket.as_fd()).unwrap_or(0);
     for datagram in receiver.datagrams() {
-        let client =
-            Client { peer: datagram.peer, local: datagram.local, transport: Transport::Udp, channel: listener.channel };
+        let client = Client {
+            peer: datagram.peer,
+            local: datagram.local,
+            transport: Transport::Udp,
+            channel: listener.channel,
+        };
         engine.handle_query(datagram.bytes, &client, now);
     }
     count

@@ -36,7 +36,9 @@ pub fn spawn(count: usize, policy: Arc<Policy>) -> io::Result<Handle> {
     for index in 0..count {
         let engine = Engine::new(policy.clone(), &shared, &mut rng, Instant::now());
         let (sender, commands) = mpsc::channel(COMMAND_QUEUE);
-        thread::Builder::new().name(format!("worker-{index}")).spawn(move || work(engine, commands))?;
+        thread::Builder::new()
+            .name(format!("worker-{index}"))
+            .spawn(move || work(engine, commands))?;
         senders.push(sender);
     }
     Ok(Handle::new(senders))
@@ -45,7 +47,9 @@ pub fn spawn(count: usize, policy: Arc<Policy>) -> io::Result<Handle> {
 fn work(engine: Engine, commands: mpsc::Receiver<Command>) {
     // The kernel would go on giving a dead worker's socket its share of the queries.
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_all()
+            .build_local(Default::default())?;
         runtime.block_on(turn::run(engine, commands))
     }));
     match result {

@@ -9,11 +9,19 @@ pub struct Reply {
 
 impl Reply {
     /// `None` if the connection has been aborted.
-    pub(super) fn new(bytes: &[u8], deferred: Option<DeferredReply>, mut charge: Option<Charge>) -> Option<Self> {
+    pub(super) fn new(
+        bytes: &[u8],
+        deferred: Option<DeferredReply>,
+        mut charge: Option<Charge>,
+    ) -> Option<Self> {
         if let Some(charge) = &mut charge {
             charge.set(bytes.len() + deferred.as_ref().map_or(0, DeferredReply::share_of_size));
         }
-        (!charge.as_ref().is_some_and(Charge::is_aborted)).then(|| Self { bytes: bytes.to_vec(), deferred, charge })
+        (!charge.as_ref().is_some_and(Charge::is_aborted)).then(|| Self {
+            bytes: bytes.to_vec(),
+            deferred,
+            charge,
+        })
     }
 
     pub fn is_large(&self) -> bool {
@@ -24,7 +32,9 @@ impl Reply {
     pub fn message(&mut self) -> &mut Vec<u8> {
         if let Some(deferred) = self.deferred.take() {
             deferred.write(&mut self.bytes);
-            self.charge.iter_mut().for_each(|charge| charge.set(self.bytes.len()));
+            self.charge
+                .iter_mut()
+                .for_each(|charge| charge.set(self.bytes.len()));
         }
         &mut self.bytes
     }

@@ -21,15 +21,24 @@ struct Run {
 
 impl Run {
     fn takes(&self, next: &Range<usize>, route: Route) -> bool {
-        let has_room = self.count < MAX_SEGMENTS && self.range.len() + next.len() <= MAX_UDP_SIZE.into();
+        let has_room =
+            self.count < MAX_SEGMENTS && self.range.len() + next.len() <= MAX_UDP_SIZE.into();
         // The kernel does not fragment a segment.
         let is_small = next.len() <= UNFRAGMENTED_UDP_SIZE.into();
-        next.start == self.range.end && next.len() == self.datagram_size && route == self.route && is_small && has_room
+        next.start == self.range.end
+            && next.len() == self.datagram_size
+            && route == self.route
+            && is_small
+            && has_room
     }
 
     fn message<'a>(&self, bytes: &'a [u8]) -> Message<'a> {
         let segment_size = (self.count > 1).then_some(self.datagram_size as u16);
-        Message { bytes: &bytes[self.range.clone()], route: self.route, segment_size }
+        Message {
+            bytes: &bytes[self.range.clone()],
+            route: self.route,
+            segment_size,
+        }
     }
 }
 
@@ -52,15 +61,29 @@ impl SegmentingSender {
     ) {
         self.group(datagrams);
         let (runs, mut refused) = (&self.runs, Vec::new());
-        self.sender.send(socket, runs.iter().map(|run| run.message(bytes)), |index, error| {
-            let run = &runs[index];
-            match error.raw_os_error() {
-                Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE) if run.count > 1 => refused.push(run),
-                _ => (0..run.count).for_each(|_| failed(&error)),
-            }
-        });
-        for Run { range, route, datagram_size, .. } in refused {
-            let singly = bytes[range.clone()].chunks(*datagram_size).map(|bytes| Message::single(bytes, *route));
+        self.sender.send(
+            socket,
+            runs.iter().map(|run| run.message(bytes)),
+            |index, error| {
+                let run = &runs[index];
+                match error.raw_os_error() {
+                    Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE) if run.count > 1 => {
+                        refused.push(run)
+                    }
+                    _ => (0..run.count).for_each(|_| failed(&error)),
+                }
+            },
+        );
+        for Run {
+            range,
+            route,
+            datagram_size,
+            ..
+        } in refused
+        {
+            let singly = bytes[range.clone()]
+                .chunks(*datagram_size)
+                .map(|bytes| Message::single(bytes, *route));
             let mut all_went = true;
             self.sender.send(socket, singly, |_, error| {
                 all_went = false;
@@ -74,9 +97,18 @@ impl SegmentingSender {
     fn group(&mut self, datagrams: impl Iterator<Item = (Range<usize>, Route)>) {
         self.runs.clear();
         for (range, route) in datagrams {
-            match self.runs.last_mut().filter(|run| !self.is_unsupported && run.takes(&range, route)) {
+            match self
+                .runs
+                .last_mut()
+                .filter(|run| !self.is_unsupported && run.takes(&range, route))
+            {
                 Some(run) => (run.range.end, run.count) = (range.end, run.count + 1),
-                None => self.runs.push(Run { datagram_size: range.len(), range, route, count: 1 }),
+                None => self.runs.push(Run {
+                    datagram_size: range.len(),
+                    range,
+                    route,
+                    count: 1,
+                }),
             }
         }
     }
@@ -90,11 +122,18 @@ mod tests {
     use crate::sys::udp;
 
     fn to(socket: &UdpSocket) -> Route {
-        Route::Reply { peer: socket.local_addr().unwrap(), local: [127, 0, 0, 1].into() }
+        Route::Reply {
+            peer: socket.local_addr().unwrap(),
+            local: [127, 0, 0, 1].into(),
+        }
     }
 
     /// Sends datagrams of these lengths, each filled with its position. Returns how many failed.
-    fn send(sender: &mut SegmentingSender, socket: &UdpSocket, datagrams: &[(usize, Route)]) -> usize {
+    fn send(
+        sender: &mut SegmentingSender,
+        socket: &UdpSocket,
+        datagrams: &[(usize, Route)],
+    ) -> usize {
         let (mut bytes, mut parts, mut failures) = (Vec::new(), Vec::new(), 0);
         for (index, &(length, route)) in datagrams.iter().enumerate() {
             parts.push((bytes.len()..bytes.len() + length, route));
@@ -108,7 +147,13 @@ mod tests {
     fn received(socket: &UdpSocket) -> Vec<(usize, u8)> {
         socket.set_nonblocking(true).unwrap();
         let mut buffer = [0; 4096];
-        std::iter::from_fn(|| socket.recv(&mut buffer).ok().map(|length| (length, buffer[length - 1]))).collect()
+        std::iter::from_fn(|| {
+            socket
+                .recv(&mut buffer)
+                .ok()
+                .map(|length| (length, buffer[length - 1]))
+        })
+        .collect()
     }
 
     fn sockets() -> [UdpSocket; 3] {
@@ -118,9 +163,27 @@ mod tests {
     #[test]
     fn each_datagram_arrives_alone_and_at_its_own_peer() {
         let ([own, a, b], mut sender) = (sockets(), SegmentingSender::default());
-        let datagrams = [(40, &a), (40, &a), (40, &b), (41, &b), (41, &b), (2000, &a), (2000, &a)];
-        assert_eq!(send(&mut sender, &own, &datagrams.map(|(length, peer)| (length, to(peer)))), 0);
-        assert_eq!(sender.runs.iter().map(|run| run.count).collect::<Vec<_>>(), [2, 1, 2, 1, 1]);
+        let datagrams = [
+            (40, &a),
+            (40, &a),
+            (40, &b),
+            (41, &b),
+            (41, &b),
+            (2000, &a),
+            (2000, &a),
+        ];
+        assert_eq!(
+            send(
+                &mut sender,
+                &own,
+                &datagrams.map(|(length, peer)| (length, to(peer)))
+            ),
+            0
+        );
+        assert_eq!(
+            sender.runs.iter().map(|run| run.count).collect::<Vec<_>>(),
+            [2, 1, 2, 1, 1]
+        );
         assert_eq!(received(&a), [(40, 0), (40, 1), (2000, 5), (2000, 6)]);
         assert_eq!(received(&b), [(40, 2), (41, 3), (41, 4)]);
     }
@@ -130,7 +193,10 @@ mod tests {
         let ([own, a, _], mut sender) = (sockets(), SegmentingSender::default());
         for (length, counts) in [(12, [64, 6]), (1232, [53, 17])] {
             assert_eq!(send(&mut sender, &own, &[(length, to(&a)); 70]), 0);
-            assert_eq!(sender.runs.iter().map(|run| run.count).collect::<Vec<_>>(), counts);
+            assert_eq!(
+                sender.runs.iter().map(|run| run.count).collect::<Vec<_>>(),
+                counts
+            );
             assert!(!sender.is_unsupported);
         }
     }
@@ -138,7 +204,10 @@ mod tests {
     #[test]
     fn segments_that_the_kernel_refuses_go_singly_and_a_bad_peer_changes_nothing() {
         let ([own, a, _], mut sender) = (sockets(), SegmentingSender::default());
-        let port_zero = Route::Reply { peer: ([127, 0, 0, 1], 0).into(), local: [127, 0, 0, 1].into() };
+        let port_zero = Route::Reply {
+            peer: ([127, 0, 0, 1], 0).into(),
+            local: [127, 0, 0, 1].into(),
+        };
         assert_eq!(send(&mut sender, &own, &[(40, port_zero); 3]), 3);
         assert!(!sender.is_unsupported);
 

@@ -1,6 +1,8 @@
 //! What a worker's loop shares with its connection tasks.
 
-use std::{cell::RefCell, collections::VecDeque, net::SocketAddr, rc::Rc, task::Waker, time::Instant};
+use std::{
+    cell::RefCell, collections::VecDeque, net::SocketAddr, rc::Rc, task::Waker, time::Instant,
+};
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use tokio::sync::{Notify, oneshot};
@@ -84,7 +86,13 @@ pub(super) struct State {
 impl State {
     pub fn new(engine: Engine) -> SharedState {
         let (recipients, counters) = Default::default();
-        Rc::new(RefCell::new(Self { engine, recipients, counters, finishing: false, waker: Waker::noop().clone() }))
+        Rc::new(RefCell::new(Self {
+            engine,
+            recipients,
+            counters,
+            finishing: false,
+            waker: Waker::noop().clone(),
+        }))
     }
 
     /// Makes the loop take a turn, to carry out what is in the outbox.
@@ -92,8 +100,20 @@ impl State {
         self.waker.wake_by_ref();
     }
 
-    pub fn submit(&mut self, query: &[u8], peer: SocketAddr, transport: Transport, key: DefaultKey, now: Instant) {
-        let client = Client { peer, local: peer.ip(), transport, channel: key.data().as_ffi() };
+    pub fn submit(
+        &mut self,
+        query: &[u8],
+        peer: SocketAddr,
+        transport: Transport,
+        key: DefaultKey,
+        now: Instant,
+    ) {
+        let client = Client {
+            peer,
+            local: peer.ip(),
+            transport,
+            channel: key.data().as_ffi(),
+        };
         self.engine.handle_query(query, &client, now);
     }
 

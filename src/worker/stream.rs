@@ -69,13 +69,25 @@ pub(super) fn spawn(state: SharedState, stream: TcpStream, peer: SocketAddr, per
 }
 
 impl<'a> Connection<'a> {
-    fn new(state: SharedState, stream: TcpStream, peer: SocketAddr, permit: &'a Permit, wake: Rc<Notify>) -> Self {
+    fn new(
+        state: SharedState,
+        stream: TcpStream,
+        peer: SocketAddr,
+        permit: &'a Permit,
+        wake: Rc<Notify>,
+    ) -> Self {
         let (replies, large, input, output) = Default::default();
         let key = {
             let mut state = state.borrow_mut();
             state.counters.tcp_accepted += 1;
             state.counters.tcp_active += 1;
-            let queue = ReplyQueue { replies, large, pending: 0, wake, charge: permit.charge() };
+            let queue = ReplyQueue {
+                replies,
+                large,
+                pending: 0,
+                wake,
+                charge: permit.charge(),
+            };
             state.recipients.by_key.insert(Recipient::Stream(queue))
         };
         Self {
@@ -105,7 +117,12 @@ impl<'a> Connection<'a> {
             }
             let now = Instant::now();
             let (pending, has_room) = self.submit_queries(now);
-            if self.input_ended && has_room && pending == 0 && self.output.is_empty() && !self.has_large_replies() {
+            if self.input_ended
+                && has_room
+                && pending == 0
+                && self.output.is_empty()
+                && !self.has_large_replies()
+            {
                 return Ok(());
             }
             self.charge();
@@ -138,7 +155,13 @@ impl<'a> Connection<'a> {
     }
 
     fn has_large_replies(&self) -> bool {
-        !self.state.borrow_mut().recipients.queue(self.key).large.is_empty()
+        !self
+            .state
+            .borrow_mut()
+            .recipients
+            .queue(self.key)
+            .large
+            .is_empty()
     }
 
     fn take_large_replies(&mut self) {
@@ -152,7 +175,8 @@ impl<'a> Connection<'a> {
     }
 
     fn write(&mut self, now: Instant) -> io::Result<()> {
-        let replies = std::mem::take(&mut self.state.borrow_mut().recipients.queue(self.key).replies);
+        let replies =
+            std::mem::take(&mut self.state.borrow_mut().recipients.queue(self.key).replies);
         if self.output.is_empty() {
             self.output = replies;
         } else {
@@ -174,7 +198,12 @@ impl<'a> Connection<'a> {
     /// Frees what is not in use, and charges the rest to the budget.
     fn charge(&mut self) {
         let mut state = self.state.borrow_mut();
-        let ReplyQueue { replies, large, charge, .. } = state.recipients.queue(self.key);
+        let ReplyQueue {
+            replies,
+            large,
+            charge,
+            ..
+        } = state.recipients.queue(self.key);
         self.input.shrink_to_fit();
         self.output.shrink_to_fit();
         if large.is_empty() {
@@ -216,7 +245,8 @@ impl<'a> Connection<'a> {
             state.recipients.tcp_pending += 1;
             let queued_before = state.engine.outbox.replies.bytes.len();
             state.submit(query, self.peer, Transport::Tcp, self.key, now);
-            unsent += state.engine.outbox.replies.bytes.len() - queued_before + state.post_large_replies();
+            unsent += state.engine.outbox.replies.bytes.len() - queued_before
+                + state.post_large_replies();
         };
         let taken = self.input.len() - rest.len();
         if taken > 0 {
@@ -233,8 +263,17 @@ impl<'a> Connection<'a> {
     fn deadline(&self, pending: usize, now: Instant) -> Instant {
         let state = self.state.borrow();
         let limits = &state.engine.policy().limits;
-        let frame_timeout = if state.finishing { FINISHING_TIMEOUT } else { limits.tcp_frame_timeout };
-        match self.reading_since.into_iter().chain(self.writing_since).min() {
+        let frame_timeout = if state.finishing {
+            FINISHING_TIMEOUT
+        } else {
+            limits.tcp_frame_timeout
+        };
+        match self
+            .reading_since
+            .into_iter()
+            .chain(self.writing_since)
+            .min()
+        {
             Some(since) => since + frame_timeout,
             // The engine ends every query by its zone's deadline, which is well within this.
             None if pending > 0 => now + Duration::from_secs(60),

@@ -108,20 +108,33 @@ impl Worker {
             let closing = self.listeners.close_finished(state.engine.is_idle(), now);
             self.close_unused_at = closing.into_iter().chain(self.pools.close_idle(now)).min();
         }
-        if let Some(finished) = self.finished.take_if(|_| state.engine.is_idle() && state.recipients.by_key.is_empty())
+        if let Some(finished) = self
+            .finished
+            .take_if(|_| state.engine.is_idle() && state.recipients.by_key.is_empty())
         {
             let _ = finished.send(());
         }
-        if let Some(due) = state.engine.next_timeout().into_iter().chain(self.close_unused_at).min() {
+        if let Some(due) = state
+            .engine
+            .next_timeout()
+            .into_iter()
+            .chain(self.close_unused_at)
+            .min()
+        {
             self.timer.wake_by(cx, due);
         }
-        if more || self.listeners.end_burst() { Poll::Ready(Pause::Yield) } else { Poll::Pending }
+        if more || self.listeners.end_burst() {
+            Poll::Ready(Pause::Yield)
+        } else {
+            Poll::Pending
+        }
     }
 
     /// Empties the outbox. True if there is a new socket to poll.
     fn carry_out(&mut self, state: &mut State, now: Instant) -> bool {
         let opened = self.upstream.send(&mut state.engine, now);
-        self.listeners.send(&state.engine.outbox.replies, &mut state.counters);
+        self.listeners
+            .send(&state.engine.outbox.replies, &mut state.counters);
         state.post_replies();
         let outbox = &mut state.engine.outbox;
         for fetch in outbox.fetches.drain(..) {
@@ -132,7 +145,10 @@ impl Worker {
             self.log(notice, now);
         }
         for request in outbox.rounds.drain(..) {
-            let _ = self.monitor.as_ref().map(|monitor| monitor.try_send(request));
+            let _ = self
+                .monitor
+                .as_ref()
+                .map(|monitor| monitor.try_send(request));
         }
         if !outbox.events.is_empty() {
             self.feeds.send(&outbox.events);
@@ -157,7 +173,8 @@ impl Worker {
                 }
             }
             Command::Unlisten(socket) => {
-                self.listeners.stop_reading(Some(&socket), &mut state.engine, now);
+                self.listeners
+                    .stop_reading(Some(&socket), &mut state.engine, now);
                 self.close_unused_at = Some(now);
             }
             Command::Serve(stream, peer, permit) => {
@@ -178,9 +195,18 @@ impl Worker {
                 stats.sockets = state.counters;
                 let _ = reply.send(stats);
             }
-            Command::Resolve { query, client, transport, charge, reply } => {
+            Command::Resolve {
+                query,
+                client,
+                transport,
+                charge,
+                reply,
+            } => {
                 if !state.finishing {
-                    let key = state.recipients.by_key.insert(Recipient::Caller(reply, charge));
+                    let key = state
+                        .recipients
+                        .by_key
+                        .insert(Recipient::Caller(reply, charge));
                     state.submit(&query, client, transport, key, now);
                 }
             }
@@ -197,7 +223,10 @@ impl Worker {
     fn log(&mut self, Notice { backend, blame }: Notice, now: Instant) {
         self.noticed.retain(|_, then| now < *then + NOTICE_INTERVAL);
         if *self.noticed.entry((backend, blame)).or_insert(now) == now {
-            tracing::info!("avoiding backend {backend} for a moment: {}", blame.reason());
+            tracing::info!(
+                "avoiding backend {backend} for a moment: {}",
+                blame.reason()
+            );
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The connected UDP sockets that the engine names for its queries to backends.
 
-use std::{collections::hash_map::Entry, io, net::SocketAddr, ops::Range, os::fd::AsFd, task::Context, time::Instant};
+use std::{
+    collections::hash_map::Entry, io, net::SocketAddr, ops::Range, os::fd::AsFd, task::Context,
+    time::Instant,
+};
 
 use foldhash::HashMap;
 use socket2::{Domain, Socket, Type};
@@ -47,7 +50,9 @@ impl UpstreamSockets {
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
         for (&key, socket) in &self.sockets {
-            more |= socket.read_when_ready(cx, || read_batch(key, socket, &mut self.receiver, engine, now));
+            more |= socket.read_when_ready(cx, || {
+                read_batch(key, socket, &mut self.receiver, engine, now)
+            });
         }
         more
     }
@@ -57,7 +62,9 @@ impl UpstreamSockets {
     pub fn catch_up(&mut self, engine: &mut Engine, now: Instant) {
         for (&key, socket) in &self.sockets {
             for _ in 0..CATCH_UP_BATCHES {
-                if !engine.is_awaiting(key) || read_batch(key, socket, &mut self.receiver, engine, now) < BATCH {
+                if !engine.is_awaiting(key)
+                    || read_batch(key, socket, &mut self.receiver, engine, now) < BATCH
+                {
                     break;
                 }
             }
@@ -92,49 +99,78 @@ impl UpstreamSockets {
         opened
     }
 
-    fn send_on_socket(&mut self, bytes: &[u8], group: &[(Destination, Range<usize>)]) -> Result<(), Culprit> {
-        let Destination { socket: key, address } = group[0].0;
+    fn send_on_socket(
+        &mut self,
+        bytes: &[u8],
+        group: &[(Destination, Range<usize>)],
+    ) -> Result<(), Culprit> {
+        let Destination {
+            socket: key,
+            address,
+        } = group[0].0;
         let socket = match self.sockets.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(open(address).map_err(|error| culprit_of_opening(&error))?),
+            Entry::Vacant(entry) => {
+                entry.insert(open(address).map_err(|error| culprit_of_opening(&error))?)
+            }
         };
         // Sorted by length, they have to be laid end to end again.
         self.staged.clear();
-        group.iter().for_each(|(_, range)| self.staged.extend_from_slice(&bytes[range.clone()]));
+        group
+            .iter()
+            .for_each(|(_, range)| self.staged.extend_from_slice(&bytes[range.clone()]));
         let datagrams = group.iter().scan(0, |end, (_, range)| {
             *end += range.len();
             Some((*end - range.len()..*end, Route::Connected))
         });
         let mut result = Ok(());
-        self.sender.send(socket.as_fd(), &self.staged, datagrams, |error| match error.raw_os_error() {
-            // As good as lost on the way, which the engine's timers cover.
-            Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM) => {
-                shortage::report("send a query to a backend", error);
-                self.lost_sends = true;
-            }
-            _ => result = Err(Culprit::Backend),
-        });
+        self.sender.send(
+            socket.as_fd(),
+            &self.staged,
+            datagrams,
+            |error| match error.raw_os_error() {
+                // As good as lost on the way, which the engine's timers cover.
+                Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM) => {
+                    shortage::report("send a query to a backend", error);
+                    self.lost_sends = true;
+                }
+                _ => result = Err(Culprit::Backend),
+            },
+        );
         result
     }
 }
 
 /// Whose fault it is that a socket to a backend could not be opened. A shortage is reported.
 pub(super) fn culprit_of_opening(error: &io::Error) -> Culprit {
-    shortage::report_opening("open a socket to a backend", error).map_or(Culprit::Backend, |_| Culprit::Host)
+    shortage::report_opening("open a socket to a backend", error)
+        .map_or(Culprit::Backend, |_| Culprit::Host)
 }
 
 /// The kernel picks a random port, and passes on only what comes from `address`.
 fn open(address: SocketAddr) -> io::Result<Readable> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::DGRAM.nonblocking(),
+        None,
+    )?;
     socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
     socket.connect(&address.into())?;
     Readable::new(socket.into())
 }
 
-fn read_batch(key: SocketKey, socket: &Readable, receiver: &mut Receiver, engine: &mut Engine, now: Instant) -> usize {
+fn read_batch(
+    key: SocketKey,
+    socket: &Readable,
+    receiver: &mut Receiver,
+    engine: &mut Engine,
+    now: Instant,
+) -> usize {
     let socket = socket.as_fd();
     let mut result = receiver.receive(socket);
-    let unreachable = result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
+    let unreachable = result
+        .as_ref()
+        .is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
     if unreachable {
         // The error is reported ahead of the replies that came before it.
         result = receiver.receive(socket);

@@ -17,15 +17,26 @@ fn start(site: &Site, mut command: Command) -> Process {
     let process = Process::spawn(&mut command, &log);
     let client = Client::new(Transport::Tcp, FORWARDER).timeout(Duration::from_secs(1));
     wait_until("the forwarder", || {
-        assert_eq!(process.exit_status(), None, "{}", fs::read_to_string(&log).unwrap());
-        client.try_ask("consul.service.consul", RecordType::A).is_ok_and(|reply| !reply.answers.is_empty())
+        assert_eq!(
+            process.exit_status(),
+            None,
+            "{}",
+            fs::read_to_string(&log).unwrap()
+        );
+        client
+            .try_ask("consul.service.consul", RecordType::A)
+            .is_ok_and(|reply| !reply.answers.is_empty())
     });
     process
 }
 
 fn result(transport: Transport, qname: &str, qtype: RecordType) -> (ResponseCode, Vec<String>) {
     let reply = Client::new(transport, FORWARDER).ask(qname, qtype);
-    let records: String = reply.answers.iter().map(|record| format!("{}\n", record.data)).collect();
+    let records: String = reply
+        .answers
+        .iter()
+        .map(|record| format!("{}\n", record.data))
+        .collect();
     (reply.rcode(), sorted_lines(&records))
 }
 
@@ -45,7 +56,9 @@ fn check(site: &Site, forwarder: impl Fn(IpAddr) -> Command) {
         let _forwarder = start(site, forwarder(server));
         TRANSPORTS.map(|transport| cases.map(|(qname, qtype, ..)| result(transport, qname, qtype)))
     });
-    for ((qname, _, rcode, count), (got, records)) in cases.iter().cycle().zip(results.as_flattened()) {
+    for ((qname, _, rcode, count), (got, records)) in
+        cases.iter().cycle().zip(results.as_flattened())
+    {
         assert_eq!((got, records.len()), (rcode, *count), "{qname}");
     }
     let _forwarder = start(site, forwarder(GATEWAY));
@@ -59,7 +72,9 @@ fn dnsmasq_with(site: &Site, config: &str, flags: &[&str]) -> Command {
     let own = "no-resolv\nno-hosts\nbind-interfaces\nlisten-address=127.0.0.53\nstop-dns-rebind\n";
     let file = site.file("dnsmasq.conf", &format!("{own}{config}"));
     let mut dnsmasq = command(&[], "dnsmasq");
-    dnsmasq.args(flags).arg(format!("--conf-file={}", file.display()));
+    dnsmasq
+        .args(flags)
+        .arg(format!("--conf-file={}", file.display()));
     dnsmasq
 }
 
@@ -67,7 +82,9 @@ fn unbound_with(site: &Site, config: &str) -> Command {
     let own = "server:\n interface: 127.0.0.53\n username: \"\"\n chroot: \"\"\n directory: \"\"\n pidfile: \"\"\n \
                use-syslog: no\n private-address: 10.0.0.0/8\n";
     let mut unbound = command(&[], "unbound");
-    unbound.args(["-d", "-c"]).arg(site.file("unbound.conf", &format!("{own}{config}")));
+    unbound
+        .args(["-d", "-c"])
+        .arg(site.file("unbound.conf", &format!("{own}{config}")));
     unbound
 }
 
@@ -76,9 +93,15 @@ fn systemd_resolved() {
     at_site(&["systemd-resolved"], |site| {
         check(site, |server| {
             let files = [
-                ("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:65534:65534::/:/bin/false\n"),
+                (
+                    "/etc/passwd",
+                    "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:65534:65534::/:/bin/false\n",
+                ),
                 ("/etc/resolv.conf", ""),
-                ("/run/systemd/resolved.conf.d/consul.conf", &example("systemd-resolved", server)),
+                (
+                    "/run/systemd/resolved.conf.d/consul.conf",
+                    &example("systemd-resolved", server),
+                ),
             ];
             site.with_files(&files, "systemd-resolved")
         });
@@ -88,18 +111,33 @@ fn systemd_resolved() {
 #[test]
 fn dnsmasq() {
     at_site(&["dnsmasq"], |site| {
-        check(site, |server| dnsmasq_with(site, &example("dnsmasq", server), &["--no-daemon"]))
+        check(site, |server| {
+            dnsmasq_with(site, &example("dnsmasq", server), &["--no-daemon"])
+        })
     });
 }
 
 #[test]
 fn unbound() {
     at_site(&["unbound"], |site| {
-        check(site, |server| unbound_with(site, &example("Unbound", server)));
+        check(site, |server| {
+            unbound_with(site, &example("Unbound", server))
+        });
 
         let stub = example("Unbound", GATEWAY).replace("forward-", "stub-");
-        let _unbound = start(site, unbound_with(site, &format!(" qname-minimisation-strict: yes\n{stub}")));
-        assert_eq!(result(Transport::Udp, "primary.db.service.dc1.consul", RecordType::A).1, ["10.1.0.1"]);
+        let _unbound = start(
+            site,
+            unbound_with(site, &format!(" qname-minimisation-strict: yes\n{stub}")),
+        );
+        assert_eq!(
+            result(
+                Transport::Udp,
+                "primary.db.service.dc1.consul",
+                RecordType::A
+            )
+            .1,
+            ["10.1.0.1"]
+        );
     });
 }
 
@@ -120,10 +158,17 @@ fn dnsmasq_between_the_gateway_and_consul_costs_no_record() {
     at_site(&["dnsmasq"], |site| {
         // With --no-daemon it would serve nobody else while the gateway keeps a TCP connection open.
         let flags = ["--keep-in-foreground", "--pid-file=", "--user=root"];
-        let _dnsmasq = start(site, dnsmasq_with(site, &example("dnsmasq", CONSUL), &flags));
+        let _dnsmasq = start(
+            site,
+            dnsmasq_with(site, &example("dnsmasq", CONSUL), &flags),
+        );
         let gateway = Gateway::start(&zone("consul", &[FORWARDER]));
         for qtype in [RecordType::A, RecordType::SRV] {
-            assert_eq!(gateway.tcp().ask("big.service.consul", qtype).answers.len(), INSTANCES, "{qtype}");
+            assert_eq!(
+                gateway.tcp().ask("big.service.consul", qtype).answers.len(),
+                INSTANCES,
+                "{qtype}"
+            );
         }
     });
 }

@@ -53,14 +53,20 @@ pub fn at_site(programs: &[&str], body: impl FnOnce(&Site)) {
             consul.api("PUT", "/v1/txn", json!(operations));
         }
         let gateway = Gateway::start(&Site::gateway_config(""));
-        body(&Site { gateway, _consul: consul });
+        body(&Site {
+            gateway,
+            _consul: consul,
+        });
     });
 }
 
 impl Site {
     /// `more` is for the zone.
     pub fn gateway_config(more: &str) -> String {
-        format!("[server]\nlisten = ['{GATEWAY}:53']\n{}{more}", zone("consul", &[(CONSUL, 53).into()]))
+        format!(
+            "[server]\nlisten = ['{GATEWAY}:53']\n{}{more}",
+            zone("consul", &[(CONSUL, 53).into()])
+        )
     }
 
     /// Runs a client against each server, and returns the result that both must give.
@@ -80,25 +86,40 @@ impl Site {
     }
 
     /// A command that sees these files in place of the host's. One under `/run` hides the rest of that folder.
-    pub fn with_files(&self, files: &[(&str, &str)], program: impl AsRef<std::ffi::OsStr>) -> Command {
+    pub fn with_files(
+        &self,
+        files: &[(&str, &str)],
+        program: impl AsRef<std::ffi::OsStr>,
+    ) -> Command {
         let mut script = String::from("set -e");
         for (index, (path, content)) in files.iter().enumerate() {
-            let own = self.file(&format!("file-{index}"), content).display().to_string();
+            let own = self
+                .file(&format!("file-{index}"), content)
+                .display()
+                .to_string();
             script += &match path.strip_prefix("/run/") {
                 Some(_) => format!("; mount -t tmpfs none /run; install -D -m 644 {own} {path}"),
                 None => format!("; mount --bind {own} {path}"),
             };
         }
         let mut command = command(&[], "unshare");
-        command.args(["--mount", "sh", "-c", &(script + "; exec \"$@\""), "sh"]).arg(program);
+        command
+            .args(["--mount", "sh", "-c", &(script + "; exec \"$@\""), "sh"])
+            .arg(program);
         command
     }
 }
 
 /// The configuration under a heading of `docs/clients.md`, for another server.
 pub fn example(heading: &str, server: IpAddr) -> String {
-    let (_, section) = include_str!("../../docs/clients.md").split_once(&format!("\n## {heading}\n")).unwrap();
-    let (_, block) = section.split("```").nth(1).and_then(|block| block.split_once('\n')).unwrap();
+    let (_, section) = include_str!("../../docs/clients.md")
+        .split_once(&format!("\n## {heading}\n"))
+        .unwrap();
+    let (_, block) = section
+        .split("```")
+        .nth(1)
+        .and_then(|block| block.split_once('\n'))
+        .unwrap();
     block.replace(&GATEWAY.to_string(), &server.to_string())
 }
 

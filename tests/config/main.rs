@@ -26,7 +26,10 @@ impl Setup {
     fn new(file: impl AsRef<[u8]>) -> Self {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("dnsgate.toml"), file).unwrap();
-        Self { folder, variables: Vec::new() }
+        Self {
+            folder,
+            variables: Vec::new(),
+        }
     }
 
     fn with(mut self, name: &str, value: &str) -> Self {
@@ -35,13 +38,20 @@ impl Setup {
     }
 
     fn source(&self) -> dnsgate::config::Source {
-        dnsgate::config::Source { file: Some(self.folder.path().join("dnsgate.toml")), ..Default::default() }
+        dnsgate::config::Source {
+            file: Some(self.folder.path().join("dnsgate.toml")),
+            ..Default::default()
+        }
     }
 
     fn check(&self, flags: &[&str]) -> Finished {
         let mut check = dnsgate();
-        check.current_dir(self.folder.path()).envs(self.variables.clone());
-        run(check.args(["check", "--config", "dnsgate.toml"]).args(flags))
+        check
+            .current_dir(self.folder.path())
+            .envs(self.variables.clone());
+        run(check
+            .args(["check", "--config", "dnsgate.toml"])
+            .args(flags))
     }
 
     /// The configuration in effect, which must be valid.
@@ -61,7 +71,11 @@ impl Setup {
     #[track_caller]
     fn refused(&self, words: &[&str]) -> String {
         let finished = self.check(&[]);
-        assert_eq!((finished.status.code(), finished.stdout.as_str()), (Some(1), ""), "{words:?}: {finished}");
+        assert_eq!(
+            (finished.status.code(), finished.stdout.as_str()),
+            (Some(1), ""),
+            "{words:?}: {finished}"
+        );
         for word in words {
             assert!(finished.stderr.contains(word), "no {word:?} in: {finished}");
         }

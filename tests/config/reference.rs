@@ -20,7 +20,11 @@ fn defaults() -> BTreeMap<String, Value> {
             }
             Value::Object(table) => {
                 for (key, value) in table {
-                    flatten(format!("{path}.{key}").trim_start_matches('.'), value, found);
+                    flatten(
+                        format!("{path}.{key}").trim_start_matches('.'),
+                        value,
+                        found,
+                    );
                 }
             }
             value => drop(found.insert(path.into(), value)),
@@ -39,10 +43,16 @@ fn documented() -> BTreeMap<String, [&'static str; 3]> {
     let sections = REFERENCE.split("\n### `").skip(1);
     let rows = sections.flat_map(|section| {
         let table = section.split('`').next().unwrap().trim_matches(['[', ']']);
-        section.lines().filter(|line| line.starts_with("| `")).map(move |row| {
-            let cells: Vec<_> = row.split('|').map(str::trim).collect();
-            (format!("{table}.{}", cells[1].trim_matches('`')), [cells[2], cells[3], cells[4]])
-        })
+        section
+            .lines()
+            .filter(|line| line.starts_with("| `"))
+            .map(move |row| {
+                let cells: Vec<_> = row.split('|').map(str::trim).collect();
+                (
+                    format!("{table}.{}", cells[1].trim_matches('`')),
+                    [cells[2], cells[3], cells[4]],
+                )
+            })
     });
     rows.collect()
 }
@@ -56,47 +66,98 @@ fn the_reference_has_a_row_for_every_key_and_no_other() {
     let known: BTreeSet<_> = KEYS.iter().map(|(key, _)| key.to_string()).collect();
     let documented: BTreeSet<_> = documented().into_keys().collect();
     let differing: Vec<_> = known.symmetric_difference(&documented).collect();
-    assert!(differing.is_empty(), "docs/configuration.md and the schema differ in {differing:?}");
+    assert!(
+        differing.is_empty(),
+        "docs/configuration.md and the schema differ in {differing:?}"
+    );
 }
 
 #[test]
 fn the_documented_defaults_and_ranges_are_the_real_ones() {
     let (defaults, documented) = (defaults(), documented());
-    let private = REFERENCE.split("\"Private ranges\"").nth(1).unwrap().split("\n\n").next().unwrap();
+    let private = REFERENCE
+        .split("\"Private ranges\"")
+        .nth(1)
+        .unwrap()
+        .split("\n\n")
+        .next()
+        .unwrap();
     for (path, key) in KEYS.iter() {
         let [default, range, meaning] = documented[path];
         let real = defaults.get(path).unwrap_or(&Value::Null);
         assert_eq!(range, key.kind.range().unwrap_or_default(), "{path}");
         assert_eq!(meaning.contains("*restart*"), key.needs_restart, "{path}");
         if let Some(more) = default.strip_prefix(PRIVATE_RANGES) {
-            assert_eq!(*real, code_spans(private).chain(code_spans(more)).collect::<Value>(), "{path}");
+            assert_eq!(
+                *real,
+                code_spans(private)
+                    .chain(code_spans(more))
+                    .collect::<Value>(),
+                "{path}"
+            );
         } else if default.starts_with('`') {
-            assert_eq!(*real, default.trim_matches('`').parse::<Value>().unwrap(), "{path}");
+            assert_eq!(
+                *real,
+                default.trim_matches('`').parse::<Value>().unwrap(),
+                "{path}"
+            );
         } else {
-            assert!(real.is_null() || *real == Value::Array(vec![]), "{path} has a default");
+            assert!(
+                real.is_null() || *real == Value::Array(vec![]),
+                "{path} has a default"
+            );
         }
     }
 }
 
 #[test]
 fn the_references_examples_are_valid() {
-    let block =
-        |language: &str| REFERENCE.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap();
-    let variables = block("sh").lines().map(|line| line.split_once('=').unwrap());
-    let config = variables.fold(Setup::new(block("toml")), |setup, (name, value)| setup.with(name, value)).effective();
+    let block = |language: &str| {
+        REFERENCE
+            .split(&format!("```{language}\n"))
+            .nth(1)
+            .unwrap()
+            .split("```")
+            .next()
+            .unwrap()
+    };
+    let variables = block("sh")
+        .lines()
+        .map(|line| line.split_once('=').unwrap());
+    let config = variables
+        .fold(Setup::new(block("toml")), |setup, (name, value)| {
+            setup.with(name, value)
+        })
+        .effective();
     assert_eq!(config["cache"]["size"].as_str(), Some("256MiB"));
 
-    let shown = block("console").replace("$ dnsgate check\n", "").replace("/etc/dnsgate/", "");
-    assert_eq!(Setup::new("[server]\nwokers = 4\n\n[[zones]]\n\ndeadline = 2").refused(&[]), shown);
+    let shown = block("console")
+        .replace("$ dnsgate check\n", "")
+        .replace("/etc/dnsgate/", "");
+    assert_eq!(
+        Setup::new("[server]\nwokers = 4\n\n[[zones]]\n\ndeadline = 2").refused(&[]),
+        shown
+    );
 }
 
 #[test]
 fn the_packaged_file_is_valid_with_or_without_its_suggestions() {
-    assert_eq!(Setup::new(PACKAGED).effective()["nftables"]["enabled"].as_bool(), Some(true));
+    assert_eq!(
+        Setup::new(PACKAGED).effective()["nftables"]["enabled"].as_bool(),
+        Some(true)
+    );
 
-    let uncommented =
-        PACKAGED.lines().map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
-    let setup = Setup::new(uncommented.collect::<Vec<_>>().join("\n").replace("/etc/dnsgate/", ""));
+    let uncommented = PACKAGED.lines().map(|line| {
+        line.strip_prefix('#')
+            .filter(|rest| !rest.starts_with(' '))
+            .unwrap_or(line)
+    });
+    let setup = Setup::new(
+        uncommented
+            .collect::<Vec<_>>()
+            .join("\n")
+            .replace("/etc/dnsgate/", ""),
+    );
     std::fs::write(setup.folder.path().join("consul-token"), "0123\n").unwrap();
     assert_eq!(setup.effective()["server"]["drain"].as_str(), Some("15s"));
     assert_eq!(setup.check(&[]).stderr, "");

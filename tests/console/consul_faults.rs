@@ -8,7 +8,11 @@ const WEB: &str = "web.service.consul";
 
 fn config_for(agents: &[Consul], keys: &str) -> String {
     let addresses: Vec<_> = agents.iter().map(Consul::dns).collect();
-    format!("{}[zones.consul]\nhttp = \"http://{}\"\n{keys}", zone("consul", &addresses), agents[0].http())
+    format!(
+        "{}[zones.consul]\nhttp = \"http://{}\"\n{keys}",
+        zone("consul", &addresses),
+        agents[0].http()
+    )
 }
 
 fn instance(number: u8, status: &str, check_output: &str) -> Value {
@@ -21,7 +25,11 @@ fn instance(number: u8, status: &str, check_output: &str) -> Value {
 }
 
 fn register(consul: &Consul, number: u8, status: &str, check_output: &str) {
-    consul.api("PUT", "/v1/catalog/register", instance(number, status, check_output));
+    consul.api(
+        "PUT",
+        "/v1/catalog/register",
+        instance(number, status, check_output),
+    );
 }
 
 #[test]
@@ -29,7 +37,9 @@ fn failing_checks_are_named() {
     if !require(&["consul"]) {
         return;
     }
-    let agents = [Consul::dev(json!({ "dns_config": { "only_passing": true } }))];
+    let agents = [Consul::dev(
+        json!({ "dns_config": { "only_passing": true } }),
+    )];
     let gateway = Gateway::start(&config_for(&agents, ""));
     register(&agents[0], 1, "passing", "");
     register(&agents[0], 2, "critical", "connection refused\n\x1b[2J");
@@ -38,13 +48,25 @@ fn failing_checks_are_named() {
     assert_line(&text, &["2 instances of service web, 1 of them failing"]);
 
     register(&agents[0], 1, "warning", "429 Too Many Requests");
-    assert_line(&output(&gateway, &["trace", WEB]), &["No instance of service web is passing", "only_passing"]);
+    assert_line(
+        &output(&gateway, &["trace", WEB]),
+        &["No instance of service web is passing", "only_passing"],
+    );
 
     register(&agents[0], 1, "critical", "503 Service Unavailable");
     let text = output(&gateway, &["trace", WEB]);
     assert_line(&text, &["problem:", "does not resolve", "NXDOMAIN"]);
-    assert_line(&text, &["Every instance of service web is failing its checks (2 of 2)"]);
-    assert_line(&text, &["vm-1", "\"HTTP on 8080\" is critical: 503 Service Unavailable"]);
+    assert_line(
+        &text,
+        &["Every instance of service web is failing its checks (2 of 2)"],
+    );
+    assert_line(
+        &text,
+        &[
+            "vm-1",
+            "\"HTTP on 8080\" is critical: 503 Service Unavailable",
+        ],
+    );
     assert_line(&text, &["vm-2", r"connection refused \u{1b}[2J"]);
 }
 
@@ -55,17 +77,33 @@ fn each_kind_of_wrong_name_is_told_apart_with_or_without_a_gateway() {
     }
     let agents = [Consul::dev(json!({}))];
     register(&agents[0], 1, "passing", "");
-    agents[0].api("POST", "/v1/query", json!({ "Name": "nearest", "Service": { "Service": "gone" } }));
+    agents[0].api(
+        "POST",
+        "/v1/query",
+        json!({ "Name": "nearest", "Service": { "Service": "gone" } }),
+    );
     let config = config_for(&agents, "");
     for gateway in [Gateway::start(&config), Gateway::new(&config)] {
         for (name, cause) in [
             ("billing.service.consul", "Consul has no service billing."),
             ("wbe.service.dc1.consul", "did you mean web?"),
-            ("v2.web.service.consul", "no instance of service web with tag v2. Its tags include: v1."),
-            ("_web._udp.service.consul", "no instance of service web with tag udp"),
-            ("web.service.dc9.consul", "Consul knows no datacenter dc9. It knows: dc1."),
+            (
+                "v2.web.service.consul",
+                "no instance of service web with tag v2. Its tags include: v1.",
+            ),
+            (
+                "_web._udp.service.consul",
+                "no instance of service web with tag udp",
+            ),
+            (
+                "web.service.dc9.consul",
+                "Consul knows no datacenter dc9. It knows: dc1.",
+            ),
             ("vm-9.node.consul", "Consul has no node vm-9."),
-            ("farthest.query.consul", "Consul has no prepared query farthest."),
+            (
+                "farthest.query.consul",
+                "Consul has no prepared query farthest.",
+            ),
             ("nearest.query.consul", "Consul has no service gone."),
             ("web.consul", "no form that Consul knows"),
         ] {
@@ -87,7 +125,12 @@ fn a_large_answer_is_compared_whole() {
         assert_line(&text, &["and 112 more"]);
         assert_line(&text, &["gateway", "the same 120 records"]);
     }
-    assert_eq!(output(&gateway, &["trace", WEB, "--all"]).matches(" A 10.1.0.").count(), 120);
+    assert_eq!(
+        output(&gateway, &["trace", WEB, "--all"])
+            .matches(" A 10.1.0.")
+            .count(),
+        120
+    );
 }
 
 #[test]
@@ -98,27 +141,57 @@ fn acls_that_hide_a_service_from_dns_are_named() {
     const TOKEN: &str = "5b1f2a90-7c1e-4d55-9d0a-3f6e8c2b7a41";
     let tokens = json!({ "master": TOKEN, "agent": TOKEN });
     let acl = json!({ "enabled": true, "default_policy": "deny", "tokens": tokens });
-    let agents = [Consul::new(json!({ "bootstrap_expect": 1, "primary_datacenter": "dc1", "acl": acl })).spawned()];
+    let agents =
+        [
+            Consul::new(json!({ "bootstrap_expect": 1, "primary_datacenter": "dc1", "acl": acl }))
+                .spawned(),
+        ];
     let put = |path: &str, body: Value| {
-        let request = || agents[0].request("PUT", &format!("{path}?token={TOKEN}"), &body.to_string());
-        wait_until(path, || request().is_ok_and(|response| response.status == 200));
+        let request =
+            || agents[0].request("PUT", &format!("{path}?token={TOKEN}"), &body.to_string());
+        wait_until(path, || {
+            request().is_ok_and(|response| response.status == 200)
+        });
     };
     put("/v1/catalog/register", instance(1, "passing", ""));
     let blind = Gateway::new(&config_for(&agents, "")).spawned();
-    let sighted = Gateway::new(&config_for(&agents, "")).env("CONSUL_HTTP_TOKEN", TOKEN).spawned();
+    let sighted = Gateway::new(&config_for(&agents, ""))
+        .env("CONSUL_HTTP_TOKEN", TOKEN)
+        .spawned();
     blind.wait_live();
-    wait_until("the trace to blame ACLs", || output(&blind, &["trace", WEB]).contains("ACLs hide every service"));
+    wait_until("the trace to blame ACLs", || {
+        output(&blind, &["trace", WEB]).contains("ACLs hide every service")
+    });
 
     // Now the probe passes, and only `web` is hidden.
     let rules = r#"service "consul" { policy = "read" } node_prefix "" { policy = "read" }"#;
-    put("/v1/acl/policy", json!({ "Name": "narrow", "Rules": rules }));
-    put("/v1/acl/token/00000000-0000-0000-0000-000000000002", json!({ "Policies": [{ "Name": "narrow" }] }));
+    put(
+        "/v1/acl/policy",
+        json!({ "Name": "narrow", "Rules": rules }),
+    );
+    put(
+        "/v1/acl/token/00000000-0000-0000-0000-000000000002",
+        json!({ "Policies": [{ "Name": "narrow" }] }),
+    );
     sighted.wait_ready();
     // The command has no token: the gateway uses its own.
-    let text = run_ok(sighted.command(&["trace", WEB]).env_remove("CONSUL_HTTP_TOKEN"));
-    assert_line(&text, &["1 instance of service web", "ACLs probably hide it from DNS"]);
+    let text = run_ok(
+        sighted
+            .command(&["trace", WEB])
+            .env_remove("CONSUL_HTTP_TOKEN"),
+    );
+    assert_line(
+        &text,
+        &[
+            "1 instance of service web",
+            "ACLs probably hide it from DNS",
+        ],
+    );
     assert!(!text.contains(TOKEN));
-    assert_line(&output(&blind, &["trace", WEB]), &["token lacks service:read on web"]);
+    assert_line(
+        &output(&blind, &["trace", WEB]),
+        &["token lacks service:read on web"],
+    );
 }
 
 #[test]
@@ -129,8 +202,11 @@ fn a_cluster_with_no_leader_is_named() {
     let agents = [Consul::new(json!({ "bootstrap_expect": 3 })).spawned()];
     let gateway = Gateway::new(&config_for(&agents, "")).spawned();
     gateway.wait_live();
-    let blames_the_leader = |text: &str| has_line(text, &[&agents[0].dns().to_string(), "down", "leader"]);
-    wait_until("status to say why", || blames_the_leader(&output(&gateway, &["status"])));
+    let blames_the_leader =
+        |text: &str| has_line(text, &[&agents[0].dns().to_string(), "down", "leader"]);
+    wait_until("status to say why", || {
+        blames_the_leader(&output(&gateway, &["status"]))
+    });
     let text = output(&gateway, &["trace", WEB]);
     assert_line(&text, &["problem:", "does not resolve", "SERVFAIL"]);
     assert!(blames_the_leader(&text), "{text}");
@@ -145,7 +221,9 @@ fn lost_quorum_is_named_and_the_survivors_catalog_is_doubted() {
     let gateway = Gateway::start(&config_for(&agents, ""));
     gateway.wait_all_good();
     agents[1..].iter_mut().for_each(Consul::kill);
-    wait_until("the survivor to lose its leader", || agents[0].leader().is_none());
+    wait_until("the survivor to lose its leader", || {
+        agents[0].leader().is_none()
+    });
     wait_until("the trace to say why", || {
         let text = output(&gateway, &["trace", WEB]);
         has_line(&text, &[&agents[0].dns().to_string(), "is stale", "quorum"])

@@ -27,11 +27,17 @@ fn reload_and_restart(gateway: &mut Gateway) {
 #[test]
 fn a_drained_backend_is_probed_but_not_asked_until_it_is_resumed() {
     // The order makes the first the choice whenever it may be.
-    let (mut gateway, [first, _second]) = Gateway::with_backends("strategy = \"ordered\"\n[log]\nlevel = \"error\"");
+    let (mut gateway, [first, _second]) =
+        Gateway::with_backends("strategy = \"ordered\"\n[log]\nlevel = \"error\"");
     let (address, ip) = (first.addr.to_string(), first.addr.ip().to_string());
-    assert_line(&output(&gateway, &["backend", "drain", &ip]), &["drained", &address]);
+    assert_line(
+        &output(&gateway, &["backend", "drain", &ip]),
+        &["drained", &address],
+    );
     let uid = format!("uid={}", gateway.config_path().metadata().unwrap().uid());
-    wait_until("the audit line", || has_line(&gateway.log(), &["drained", &address, &uid]));
+    wait_until("the audit line", || {
+        has_line(&gateway.log(), &["drained", &address, &uid])
+    });
 
     reload_and_restart(&mut gateway);
     let probes = first.probes();
@@ -41,9 +47,15 @@ fn a_drained_backend_is_probed_but_not_asked_until_it_is_resumed() {
     assert_line(&output(&gateway, &["status"]), &[&address, "good, drained"]);
     assert_line(&output(&gateway, &["trace", WEB]), &["Drained", &address]);
     let traced = first.queries();
-    assert_eq!(gateway.metric("dnsgate_backend_drained", &[("backend", &address)]), 1.0);
+    assert_eq!(
+        gateway.metric("dnsgate_backend_drained", &[("backend", &address)]),
+        1.0
+    );
 
-    assert_line(&output(&gateway, &["backend", "resume", &address, "--wait", "30s"]), &["resumed", &address]);
+    assert_line(
+        &output(&gateway, &["backend", "resume", &address, "--wait", "30s"]),
+        &["resumed", &address],
+    );
     ask_new_names(&gateway);
     assert!(first.queries() > traced);
     reload_and_restart(&mut gateway);
@@ -57,17 +69,34 @@ fn draining_the_last_usable_backend_warns_and_it_still_answers() {
     gateway.wait_state(dead.addr, "down");
     let drained = gateway.cli(&["backend", "drain", &only.addr.to_string()]);
     assert!(drained.success(), "{drained}");
-    assert_line(&drained.stderr, &["warning", "last usable backend of zone consul"]);
+    assert_line(
+        &drained.stderr,
+        &["warning", "last usable backend of zone consul"],
+    );
     ask_new_names(&gateway);
 
-    let resume = ["backend", "resume", &dead.addr.to_string(), "--wait", "100ms"];
-    assert_line(&complaint(&gateway, &resume), &[&dead.addr.to_string(), "is still down"]);
+    let resume = [
+        "backend",
+        "resume",
+        &dead.addr.to_string(),
+        "--wait",
+        "100ms",
+    ];
+    assert_line(
+        &complaint(&gateway, &resume),
+        &[&dead.addr.to_string(), "is still down"],
+    );
 }
 
 #[test]
 fn an_override_of_each_type_is_answered_and_shown_until_it_is_removed() {
     let (mut gateway, [backend]) = Gateway::with_backends("");
-    let set = |words: &[&str]| output(&gateway, &[&["override", "set"], words, &["--for", "1h"]].concat());
+    let set = |words: &[&str]| {
+        output(
+            &gateway,
+            &[&["override", "set"], words, &["--for", "1h"]].concat(),
+        )
+    };
     set(&["Web.Service.Consul.", "a", "192.0.2.1", "192.0.2.2"]);
     set(&[WEB, "AAAA", "2001:db8::1"]);
     set(&[WEB, "SRV", "1", "2", "8080", WEB]);
@@ -79,19 +108,32 @@ fn an_override_of_each_type_is_answered_and_shown_until_it_is_removed() {
         (WEB, RecordType::AAAA, "2001:db8::1"),
         (WEB, RecordType::SRV, "1 2 8080 web.service.consul."),
         (WEB, RecordType::TXT, "one \x1b[2J text; whole"),
-        ("www.service.consul", RecordType::CNAME, "web.service.consul."),
+        (
+            "www.service.consul",
+            RecordType::CNAME,
+            "web.service.consul.",
+        ),
     ] {
-        assert_eq!(gateway.tcp().ask(name, rtype).answers[0].data.to_string(), expected);
+        assert_eq!(
+            gateway.tcp().ask(name, rtype).answers[0].data.to_string(),
+            expected
+        );
     }
     for name in [WEB, "www.service.consul"] {
         assert_eq!(addresses(&gateway, name), ["192.0.2.1", "192.0.2.2"]);
     }
-    assert_eq!((backend.queries(), gateway.queries_ended("override")), (0, 6));
+    assert_eq!(
+        (backend.queries(), gateway.queries_ended("override")),
+        (0, 6)
+    );
     assert_eq!(gateway.metric("dnsgate_overrides_active", &[]), 5.0);
     for command in [&["override", "list"][..], &["status"]] {
         assert_line(&output(&gateway, command), &[WEB, "192.0.2.1, 192.0.2.2"]);
     }
-    assert_line(&output(&gateway, &["trace", WEB]), &["override", "192.0.2.1"]);
+    assert_line(
+        &output(&gateway, &["trace", WEB]),
+        &["override", "192.0.2.1"],
+    );
     let load = Load::start(gateway.udp(), 50, |_| WEB.into());
     assert_line(&output(&gateway, &["tail", "-n", "1"]), &[WEB, "override"]);
     load.stop();
@@ -111,10 +153,18 @@ fn each_change_ends_by_itself() {
     ] {
         output(&gateway, &[command, &["--for", "300ms"]].concat());
     }
-    wait_until("three ends", || gateway.log().matches("its time is up").count() == 3);
-    wait_until("the backend's answer", || addresses(&gateway, WEB) == [address_of(WEB).to_string()]);
+    wait_until("three ends", || {
+        gateway.log().matches("its time is up").count() == 3
+    });
+    wait_until("the backend's answer", || {
+        addresses(&gateway, WEB) == [address_of(WEB).to_string()]
+    });
     let status = gateway.status();
-    assert!(status["drains"][0].is_null() && status["overrides"][0].is_null() && status["log_level"].is_null());
+    assert!(
+        status["drains"][0].is_null()
+            && status["overrides"][0].is_null()
+            && status["log_level"].is_null()
+    );
 }
 
 #[test]
@@ -142,12 +192,19 @@ fn a_log_level_outlasts_a_reload_and_the_configured_one_ends_it() {
 #[test]
 fn a_mistake_is_named_and_changes_nothing() {
     let (gateway, [backend]) = Gateway::with_backends("");
-    output(&gateway, &["override", "set", WEB, "A", "192.0.2.1", "--for", "1h"]);
-    let in_force = || ["drains", "overrides", "log_level"].map(|field| gateway.status()[field].clone());
+    output(
+        &gateway,
+        &["override", "set", WEB, "A", "192.0.2.1", "--for", "1h"],
+    );
+    let in_force =
+        || ["drains", "overrides", "log_level"].map(|field| gateway.status()[field].clone());
     let before = in_force();
     let ip = backend.addr.ip();
     for (command, words) in [
-        ("backend drain 192.0.2.1", &*format!("not a backend; the backends are {}", backend.addr)),
+        (
+            "backend drain 192.0.2.1",
+            &*format!("not a backend; the backends are {}", backend.addr),
+        ),
         (&format!("backend drain {ip}:53"), "not a backend"),
         ("backend drain 10.0.0", "expected a backend's address"),
         ("backend resume 192.0.2.1", "not a backend"),
@@ -156,20 +213,53 @@ fn a_mistake_is_named_and_changes_nothing() {
         (&format!("backend drain {ip} --for 0s"), "zero"),
         (&format!("backend drain {ip} --for 999999999999d"), "a year"),
         ("override set web.service.consul A 192.0.2.2", "--for"),
-        ("override set web.service.consul A 192.0.2.2 192.0.2.300 --for 1h", "\"192.0.2.300\" is not a valid A"),
-        ("override set web.service.consul MX mail --for 1h", "not one of the types"),
-        ("override set web.service.consul SRV 8080 web.node.consul --for 1h", "priority, weight, port and target"),
-        ("override set web.service.consul CNAME db.service.consul --for 1h", "no other record beside it"),
-        ("override set db.service.consul CNAME db.service.consul --for 1h", "leads back"),
-        ("override set web.service.consul A 192.0.2.2 --for 1h --ttl 30M", "months"),
-        ("override set web.service.consul A 192.0.2.2 --for 1h --ttl 2d", "the longest TTL"),
-        ("override set web.service.consul A 192.0.2.2 --for 1h --ttl 500ms", "whole number of seconds"),
-        ("override set web..consul A 192.0.2.2 --for 1h", "empty label"),
-        ("override set web.service.cosnul A 192.0.2.2 --for 1h", "in no zone"),
+        (
+            "override set web.service.consul A 192.0.2.2 192.0.2.300 --for 1h",
+            "\"192.0.2.300\" is not a valid A",
+        ),
+        (
+            "override set web.service.consul MX mail --for 1h",
+            "not one of the types",
+        ),
+        (
+            "override set web.service.consul SRV 8080 web.node.consul --for 1h",
+            "priority, weight, port and target",
+        ),
+        (
+            "override set web.service.consul CNAME db.service.consul --for 1h",
+            "no other record beside it",
+        ),
+        (
+            "override set db.service.consul CNAME db.service.consul --for 1h",
+            "leads back",
+        ),
+        (
+            "override set web.service.consul A 192.0.2.2 --for 1h --ttl 30M",
+            "months",
+        ),
+        (
+            "override set web.service.consul A 192.0.2.2 --for 1h --ttl 2d",
+            "the longest TTL",
+        ),
+        (
+            "override set web.service.consul A 192.0.2.2 --for 1h --ttl 500ms",
+            "whole number of seconds",
+        ),
+        (
+            "override set web..consul A 192.0.2.2 --for 1h",
+            "empty label",
+        ),
+        (
+            "override set web.service.cosnul A 192.0.2.2 --for 1h",
+            "in no zone",
+        ),
         ("override remove db.service.consul", "has no override"),
         ("log-level loud", "possible values"),
     ] {
-        assert_line(&complaint(&gateway, &Vec::from_iter(command.split(' '))), &[words]);
+        assert_line(
+            &complaint(&gateway, &Vec::from_iter(command.split(' '))),
+            &[words],
+        );
     }
     assert_eq!(in_force(), before);
 }
@@ -186,7 +276,10 @@ fn the_saved_file_of_this_version_is_read_and_a_damaged_one_is_set_aside() {
     gateway.wait_ready();
     assert_eq!(addresses(&gateway, WEB), ["192.0.2.8"]);
     gateway.udp().assert_resolves("ended.service.consul");
-    assert_line(&output(&gateway, &["status"]), &["drained", "10.0.0.11:8600", "user 1000"]);
+    assert_line(
+        &output(&gateway, &["status"]),
+        &["drained", "10.0.0.11:8600", "user 1000"],
+    );
 
     fs::write(&path, &sample[..sample.len() / 2]).unwrap();
     gateway.spawn();
@@ -197,9 +290,13 @@ fn the_saved_file_of_this_version_is_read_and_a_damaged_one_is_set_aside() {
 
 #[test]
 fn a_change_that_cannot_be_saved_is_in_force_with_a_warning() {
-    let (gateway, [_backend]) = Gateway::with_backends("[server]\nstate_dir = \"{dir}/dnsgate.toml/state\"");
+    let (gateway, [_backend]) =
+        Gateway::with_backends("[server]\nstate_dir = \"{dir}/dnsgate.toml/state\"");
     let set = gateway.cli(&["override", "set", WEB, "A", "192.0.2.1", "--for", "1h"]);
     assert!(set.success(), "{set}");
-    assert_line(&set.stderr, &["a restart may undo it", "interventions.json"]);
+    assert_line(
+        &set.stderr,
+        &["a restart may undo it", "interventions.json"],
+    );
     assert_eq!(addresses(&gateway, WEB), ["192.0.2.1"]);
 }

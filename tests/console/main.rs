@@ -19,7 +19,8 @@ use support::*;
 
 /// Would clear the screen, set the window's title, end a JSON string, start a new line and run a command.
 const HOSTILE_LABEL: &[u8] = b"\x1b[2J\x1b]0;x\x07\"'\r\n$(id).\\\xff\0";
-const HOSTILE_NAME: &str = r"\027\0912J\027\0930\059x\007\034\039\013\010\036\040id\041\046\092\255\000.service.consul";
+const HOSTILE_NAME: &str =
+    r"\027\0912J\027\0930\059x\007\034\039\013\010\036\040id\041\046\092\255\000.service.consul";
 
 fn hostile_query() -> Message {
     let mut message = query("placeholder", RecordType::A);
@@ -56,20 +57,30 @@ fn output(gateway: &Gateway, args: &[&str]) -> String {
 #[track_caller]
 fn complaint(gateway: &Gateway, args: &[&str]) -> String {
     let finished = gateway.cli(args);
-    assert!(!finished.success() && finished.stdout.is_empty(), "{finished}");
+    assert!(
+        !finished.success() && finished.stdout.is_empty(),
+        "{finished}"
+    );
     finished.stderr
 }
 
 #[track_caller]
 fn assert_harmless(text: &str) {
-    assert!(text.chars().all(|c| c == '\n' || !c.is_control()), "{text:?}");
+    assert!(
+        text.chars().all(|c| c == '\n' || !c.is_control()),
+        "{text:?}"
+    );
 }
 
 fn has_line(text: &str, parts: &[&str]) -> bool {
-    text.lines().any(|line| parts.iter().all(|part| line.contains(part)))
+    text.lines()
+        .any(|line| parts.iter().all(|part| line.contains(part)))
 }
 
 #[track_caller]
 fn assert_line(text: &str, parts: &[&str]) {
-    assert!(has_line(text, parts), "no line has all of {parts:?} in:\n{text}");
+    assert!(
+        has_line(text, parts),
+        "no line has all of {parts:?} in:\n{text}"
+    );
 }

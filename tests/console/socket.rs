@@ -11,7 +11,10 @@ fn the_socket_is_for_its_group_and_goes_at_a_stop() {
     let backend = Backend::start();
     let gateway = gateway_before(&[&backend]);
     let path = gateway.dir().join("control.sock");
-    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o660);
+    assert_eq!(
+        fs::metadata(&path).unwrap().permissions().mode() & 0o777,
+        0o660
+    );
     gateway.signal("TERM");
     assert!(gateway.wait_exit().success());
     assert!(!path.exists());
@@ -23,7 +26,10 @@ fn a_dead_gateways_socket_is_replaced() {
     let mut gateway = gateway_before(&[&backend]);
     gateway.kill();
     assert!(gateway.dir().join("control.sock").exists());
-    assert_line(&complaint(&gateway, &["reload"]), &["no gateway is listening", "control.sock", "Start it"]);
+    assert_line(
+        &complaint(&gateway, &["reload"]),
+        &["no gateway is listening", "control.sock", "Start it"],
+    );
     gateway.spawn();
     gateway.wait_ready();
     assert_eq!(output(&gateway, &["reload"]), "reloaded\n");
@@ -34,9 +40,15 @@ fn a_live_socket_or_another_file_is_left_alone() {
     let backend = Backend::start();
     let first = gateway_before(&[&backend]);
     let config = fs::read(first.config_path()).unwrap();
-    for (path, why) in [(first.dir().join("control.sock"), "another gateway"), (first.config_path(), "not a socket")] {
-        let second =
-            Gateway::new(&format!("[admin]\nsocket = {path:?}\n{}", zone("consul", &[backend.addr]))).spawned();
+    for (path, why) in [
+        (first.dir().join("control.sock"), "another gateway"),
+        (first.config_path(), "not a socket"),
+    ] {
+        let second = Gateway::new(&format!(
+            "[admin]\nsocket = {path:?}\n{}",
+            zone("consul", &[backend.addr])
+        ))
+        .spawned();
         assert!(!second.wait_exit().success());
         assert_line(&second.log(), &[why, "admin.socket"]);
     }
@@ -52,7 +64,10 @@ fn bad_requests_are_refused_in_words() {
         (b"{\"command\":\"dance\"}\n".to_vec(), "does not understand"),
         (b"\xff\xfe\n".to_vec(), "one line"),
         (vec![b'x'; 100_000], "at most 65536 bytes"),
-        (b"{\"command\":\"trace\",\"name\":\"a..b\",\"qtype\":1}\n".to_vec(), "empty label"),
+        (
+            b"{\"command\":\"trace\",\"name\":\"a..b\",\"qtype\":1}\n".to_vec(),
+            "empty label",
+        ),
         (Vec::new(), "no request arrived"),
     ] {
         let mut stream = UnixStream::connect(gateway.dir().join("control.sock")).unwrap();
@@ -74,13 +89,29 @@ fn reload_applies_a_good_file_and_reports_a_broken_one() {
     assert!(gateway.backend(old.addr).is_none());
     assert_line(&output(&gateway, &["status"]), &["reload", "succeeded"]);
 
-    for (fault, named) in [("deadlien = \"1s\"", "deadlien"), ("deadline = \"1s", "line")] {
-        fs::write(gateway.config_path(), format!("{good}\n[[zones]]\nname = \"other\"\n{fault}\n")).unwrap();
+    for (fault, named) in [
+        ("deadlien = \"1s\"", "deadlien"),
+        ("deadline = \"1s", "line"),
+    ] {
+        fs::write(
+            gateway.config_path(),
+            format!("{good}\n[[zones]]\nname = \"other\"\n{fault}\n"),
+        )
+        .unwrap();
         let message = complaint(&gateway, &["reload"]);
-        assert!(message.contains("keeps its configuration") && message.contains(named), "{message}");
+        assert!(
+            message.contains("keeps its configuration") && message.contains(named),
+            "{message}"
+        );
         let status = output(&gateway, &["status"]);
         assert_line(&status, &["reload", "FAILED"]);
-        assert!(status.contains(named) && status.contains(&new.addr.to_string()), "{status}");
+        assert!(
+            status.contains(named) && status.contains(&new.addr.to_string()),
+            "{status}"
+        );
     }
-    assert_line(&output(&gateway, &["trace", "web.service.consul"]), &["warning:", "last reload failed"]);
+    assert_line(
+        &output(&gateway, &["trace", "web.service.consul"]),
+        &["warning:", "last reload failed"],
+    );
 }

@@ -16,9 +16,26 @@ fn status_gives_each_backends_state_reason_and_remedy() {
     let text = output(&gateway, &["status"]);
     assert!(text.starts_with("READY: "), "{text}");
     assert_line(&text, &[&alive.addr.to_string(), " good ", "100%"]);
-    assert_line(&text, &[&dead.addr.to_string(), " down ", entry["reason"].as_str().unwrap()]);
-    assert_line(&text, &["to do:", &dead.addr.to_string(), entry["remedy"].as_str().unwrap()]);
-    assert_line(&text, &["queries", "2 since the start", "1 NOERROR", "1 NXDOMAIN"]);
+    assert_line(
+        &text,
+        &[
+            &dead.addr.to_string(),
+            " down ",
+            entry["reason"].as_str().unwrap(),
+        ],
+    );
+    assert_line(
+        &text,
+        &[
+            "to do:",
+            &dead.addr.to_string(),
+            entry["remedy"].as_str().unwrap(),
+        ],
+    );
+    assert_line(
+        &text,
+        &["queries", "2 since the start", "1 NOERROR", "1 NXDOMAIN"],
+    );
     assert_line(&text, &["cache", "of 64"]);
     assert_line(&text, &["nftables", "disabled"]);
 
@@ -36,14 +53,30 @@ fn status_falls_back_on_http_and_then_names_both_ways() {
     let mut gateway = gateway_before(&[&backend]);
     let socket = gateway.dir().join("control.sock");
     fs::remove_file(&socket).unwrap();
-    assert_line(&output(&gateway, &["status"]), &[&backend.addr.to_string(), " good "]);
+    assert_line(
+        &output(&gateway, &["status"]),
+        &[&backend.addr.to_string(), " good "],
+    );
     // The configured HTTP address may be another gateway's.
-    assert_line(&complaint(&gateway, &["status", "--socket", socket.to_str().unwrap()]), &["no gateway is listening"]);
+    assert_line(
+        &complaint(&gateway, &["status", "--socket", socket.to_str().unwrap()]),
+        &["no gateway is listening"],
+    );
 
     gateway.kill();
     let message = complaint(&gateway, &["status"]);
-    assert_line(&message, &["no gateway is listening", socket.to_str().unwrap(), "systemctl start dnsgate"]);
-    assert_line(&message, &[&format!("http://{}/status", gateway.admin), "refused"]);
+    assert_line(
+        &message,
+        &[
+            "no gateway is listening",
+            socket.to_str().unwrap(),
+            "systemctl start dnsgate",
+        ],
+    );
+    assert_line(
+        &message,
+        &[&format!("http://{}/status", gateway.admin), "refused"],
+    );
 }
 
 #[test]
@@ -60,11 +93,16 @@ fn an_ordinary_user_sees_the_status_but_no_names() {
     }
     let as_nobody = |args: &[&str]| {
         let mut nobody = command(&[], "setpriv");
-        nobody.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(&program);
+        nobody
+            .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
+            .arg(&program);
         run(nobody.args(args).arg("--config").arg(gateway.config_path()))
     };
     assert_line(&as_nobody(&["status"]).stdout, &["READY"]);
-    assert_line(&as_nobody(&["trace", "web.service.consul"]).stdout, &["ok:", "resolves"]);
+    assert_line(
+        &as_nobody(&["trace", "web.service.consul"]).stdout,
+        &["ok:", "resolves"],
+    );
     for refused in [as_nobody(&["tail"]), as_nobody(&["reload"])] {
         assert!(!refused.success(), "{refused}");
         assert_line(&refused.stderr, &["no permission", "sudo"]);

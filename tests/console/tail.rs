@@ -18,9 +18,14 @@ struct Tail {
 impl Tail {
     fn start(gateway: &Gateway, args: &[&str]) -> Self {
         let log = NamedTempFile::new().unwrap();
-        let process = Process::spawn(&mut gateway.command(&[&["tail"], args].concat()), log.path());
+        let process = Process::spawn(
+            &mut gateway.command(&[&["tail"], args].concat()),
+            log.path(),
+        );
         let tail = Self { process, log };
-        wait_until("tail to print its first line", || tail.text().contains('\n'));
+        wait_until("tail to print its first line", || {
+            tail.text().contains('\n')
+        });
         tail
     }
 
@@ -43,24 +48,60 @@ fn filters_select_by_name_client_type_and_rcode() {
     let other = Loopback::reserve();
     let client = other.ip.to_string();
     let expectations: [(&[&str], &[&str]); 5] = [
-        (&["--name", "WEB"], &["v1.Web.service.consul", "NOERROR", "forwarded", &backend.addr.to_string()]),
-        (&["--client", &client], &[&client, " tcp ", "db.service.consul"]),
+        (
+            &["--name", "WEB"],
+            &[
+                "v1.Web.service.consul",
+                "NOERROR",
+                "forwarded",
+                &backend.addr.to_string(),
+            ],
+        ),
+        (
+            &["--client", &client],
+            &[&client, " tcp ", "db.service.consul"],
+        ),
         (&["--type", "srv"], &["SRV", "db.service.consul"]),
-        (&["--rcode", "servfail,refused"], &["REFUSED", "no_zone", "example.com"]),
-        (&["--name", "dc2.consul.", "--rcode", "NXDOMAIN"], &["missing.service.dc2.consul"]),
+        (
+            &["--rcode", "servfail,refused"],
+            &["REFUSED", "no_zone", "example.com"],
+        ),
+        (
+            &["--name", "dc2.consul.", "--rcode", "NXDOMAIN"],
+            &["missing.service.dc2.consul"],
+        ),
     ];
-    let tails = expectations.map(|(filter, parts)| (Tail::start(&gateway, &[filter, &["-n", "1"]].concat()), parts));
-    for near_miss in ["webby.service.consul", "missing.service.consul", "db.service.dc2.consul"] {
+    let tails = expectations.map(|(filter, parts)| {
+        (
+            Tail::start(&gateway, &[filter, &["-n", "1"]].concat()),
+            parts,
+        )
+    });
+    for near_miss in [
+        "webby.service.consul",
+        "missing.service.consul",
+        "db.service.dc2.consul",
+    ] {
         gateway.udp().ask(near_miss, RecordType::A);
     }
-    for name in ["v1.Web.service.consul", "example.com", "missing.service.dc2.consul"] {
+    for name in [
+        "v1.Web.service.consul",
+        "example.com",
+        "missing.service.dc2.consul",
+    ] {
         gateway.udp().ask(name, RecordType::A);
     }
-    gateway.tcp().source(other.ip).ask("db.service.consul", RecordType::SRV);
+    gateway
+        .tcp()
+        .source(other.ip)
+        .ask("db.service.consul", RecordType::SRV);
     for (tail, parts) in tails {
         assert_line(&tail.finish().concat(), parts);
     }
-    assert_line(&complaint(&gateway, &["tail", "--client", "10.0.0"]), &["expected an address or a network"]);
+    assert_line(
+        &complaint(&gateway, &["tail", "--client", "10.0.0"]),
+        &["expected an address or a network"],
+    );
 }
 
 #[test]
@@ -71,10 +112,15 @@ fn a_hostile_name_is_one_harmless_line() {
     let json = Tail::start(&gateway, &["-n", "1", "--json"]);
     gateway.udp().send(&hostile_query());
     assert_line(&text.finish().concat(), &[HOSTILE_NAME]);
-    let [line] = &json.finish()[..] else { panic!("not one line") };
+    let [line] = &json.finish()[..] else {
+        panic!("not one line")
+    };
     let query: Value = serde_json::from_str(line).unwrap();
     let fields = ["name", "type", "rcode", "zone", "transport", "backend"].map(|key| &query[key]);
-    assert_eq!(json!(fields), json!([HOSTILE_NAME, "A", "NOERROR", "consul", "udp", backend.addr]));
+    assert_eq!(
+        json!(fields),
+        json!([HOSTILE_NAME, "A", "NOERROR", "consul", "udp", backend.addr])
+    );
 }
 
 #[test]
@@ -93,8 +139,13 @@ fn a_stalled_reader_loses_events_and_delays_no_query() {
     tail.process.signal("CONT");
     wait_until("every query to be shown or counted as skipped", || {
         let text = tail.text();
-        let notices =
-            text.lines().filter_map(|line| line.strip_prefix("skipped ")?.split(' ').next()?.parse::<usize>().ok());
+        let notices = text.lines().filter_map(|line| {
+            line.strip_prefix("skipped ")?
+                .split(' ')
+                .next()?
+                .parse::<usize>()
+                .ok()
+        });
         let skipped: usize = notices.sum();
         skipped > 0 && skipped + text.matches("example.com").count() == 12_000
     });
@@ -105,13 +156,20 @@ fn watchers_are_capped_and_never_block_other_commands() {
     let backend = Backend::start();
     let mut gateway = gateway_before(&[&backend]);
     let mut tails: Vec<_> = (0..8).map(|_| Tail::start(&gateway, &[])).collect();
-    assert_line(&complaint(&gateway, &["tail"]), &["already watching", "end one"]);
+    assert_line(
+        &complaint(&gateway, &["tail"]),
+        &["already watching", "end one"],
+    );
     assert_eq!(output(&gateway, &["reload"]), "reloaded\n");
     tails.pop();
-    wait_until("the place to be free", || gateway.cli(&["tail", "-n", "0"]).success());
+    wait_until("the place to be free", || {
+        gateway.cli(&["tail", "-n", "0"]).success()
+    });
 
     gateway.udp().ask("web.service.consul", RecordType::A);
-    wait_until("a query after the reload", || tails[0].text().contains("web.service.consul"));
+    wait_until("a query after the reload", || {
+        tails[0].text().contains("web.service.consul")
+    });
     gateway.kill();
     assert!(!tails[0].process.wait_exit().success());
     assert_line(&tails[0].text(), &["error:", "stopping or restarting"]);
@@ -123,9 +181,18 @@ fn a_closed_pipe_ends_it_quietly() {
     let gateway = gateway_before(&[&backend]);
     let errors = NamedTempFile::new().unwrap();
     let mut tail = gateway.command(&["tail"]);
-    let mut tail = tail.stdout(Stdio::piped()).stderr(File::create(&errors).unwrap()).spawn().unwrap();
+    let mut tail = tail
+        .stdout(Stdio::piped())
+        .stderr(File::create(&errors).unwrap())
+        .spawn()
+        .unwrap();
     let _load = Load::start(gateway.udp(), 50, Load::new_names());
-    BufReader::new(tail.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    BufReader::new(tail.stdout.take().unwrap())
+        .read_line(&mut String::new())
+        .unwrap();
     assert!(tail.wait().unwrap().success());
-    assert_eq!(fs::read_to_string(&errors).unwrap(), "watching queries; Ctrl-C stops\n");
+    assert_eq!(
+        fs::read_to_string(&errors).unwrap(),
+        "watching queries; Ctrl-C stops\n"
+    );
 }

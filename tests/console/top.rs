@@ -10,7 +10,8 @@ struct Terminal(TempDir);
 impl Terminal {
     fn run(gateway: &Gateway, arguments: &str) -> Self {
         let terminal = Self(TempDir::with_prefix("tmux-").unwrap());
-        let script = format!("\"$0\" {arguments} --config \"$1\"; echo \"exit $?\"; stty -a; read -r _");
+        let script =
+            format!("\"$0\" {arguments} --config \"$1\"; echo \"exit $?\"; stty -a; read -r _");
         let (program, config) = (env!("CARGO_BIN_EXE_dnsgate"), gateway.config_path());
         terminal.tmux(&[
             "new-session",
@@ -30,8 +31,11 @@ impl Terminal {
 
     fn command(&self) -> std::process::Command {
         let mut tmux = command(&[], "tmux");
-        tmux.args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.path().join("socket"));
-        tmux.env_remove("NO_COLOR").env_remove("CLICOLOR").env_remove("TMUX");
+        tmux.args(["-u", "-f", "/dev/null", "-S"])
+            .arg(self.0.path().join("socket"));
+        tmux.env_remove("NO_COLOR")
+            .env_remove("CLICOLOR")
+            .env_remove("TMUX");
         tmux
     }
 
@@ -41,7 +45,9 @@ impl Terminal {
 
     #[track_caller]
     fn wait_line(&self, parts: &[&str]) {
-        wait_until(&format!("{parts:?} on the screen"), || has_line(&self.tmux(&["capture-pane", "-p"]), parts));
+        wait_until(&format!("{parts:?} on the screen"), || {
+            has_line(&self.tmux(&["capture-pane", "-p"]), parts)
+        });
     }
 }
 
@@ -73,7 +79,10 @@ fn top_follows_traffic_faults_resizing_and_a_restart() {
     terminal.wait_line(&["NXDOMAIN missing.service.consul"]);
     terminal.wait_line(&[&client.ip.to_string()]);
     terminal.wait_line(&["Latency: p50", "s p99"]);
-    assert_ne!(terminal.tmux(&["display-message", "-p", "#{pane_title}"]), "x\n");
+    assert_ne!(
+        terminal.tmux(&["display-message", "-p", "#{pane_title}"]),
+        "x\n"
+    );
 
     b.kill();
     terminal.wait_line(&[&b.addr.to_string(), "down"]);
@@ -99,26 +108,41 @@ fn top_follows_traffic_faults_resizing_and_a_restart() {
 fn colour_and_top_are_for_terminals_alone() {
     let backend = Backend::start();
     let gateway = gateway_before(&[&backend]);
-    assert_line(&complaint(&gateway, &["top"]), &["needs a terminal", "dnsgate status"]);
+    assert_line(
+        &complaint(&gateway, &["top"]),
+        &["needs a terminal", "dnsgate status"],
+    );
     if require(&["tmux"]) {
         let terminal = Terminal::run(&gateway, "status");
         terminal.wait_line(&["exit 0"]);
-        assert_line(&terminal.tmux(&["capture-pane", "-p", "-e"]), &["\x1b[32mREADY"]);
+        assert_line(
+            &terminal.tmux(&["capture-pane", "-p", "-e"]),
+            &["\x1b[32mREADY"],
+        );
     }
 }
 
 #[test]
 fn one_reading_needs_no_terminal() {
     let (gateway, [backend]) = Gateway::with_backends("");
-    let load =
-        Load::start(gateway.udp(), 50, |index| ["web.service.consul", "missing.service.consul"][index % 2].into());
-    let reading = wait_for("a second with queries", || {
-        let reading: serde_json::Value = serde_json::from_str(&output(&gateway, &["top", "--once", "--json"])).unwrap();
-        (reading["names"][1].is_object() && reading["nxdomain_per_second"].as_f64() > Some(0.0)).then_some(reading)
+    let load = Load::start(gateway.udp(), 50, |index| {
+        ["web.service.consul", "missing.service.consul"][index % 2].into()
     });
-    assert!(reading["queries_per_second"].as_f64() > reading["nxdomain_per_second"].as_f64(), "{reading}");
+    let reading = wait_for("a second with queries", || {
+        let reading: serde_json::Value =
+            serde_json::from_str(&output(&gateway, &["top", "--once", "--json"])).unwrap();
+        (reading["names"][1].is_object() && reading["nxdomain_per_second"].as_f64() > Some(0.0))
+            .then_some(reading)
+    });
+    assert!(
+        reading["queries_per_second"].as_f64() > reading["nxdomain_per_second"].as_f64(),
+        "{reading}"
+    );
     assert_eq!(
-        [&reading["failing"][0]["text"], &reading["failing"][0]["kind"]],
+        [
+            &reading["failing"][0]["text"],
+            &reading["failing"][0]["kind"]
+        ],
         ["missing.service.consul", "NXDOMAIN"]
     );
     assert_eq!(reading["backends"][0]["address"], backend.addr.to_string());
@@ -128,6 +152,9 @@ fn one_reading_needs_no_terminal() {
             "{field} is undocumented"
         );
     }
-    assert_line(&output(&gateway, &["top", "--once"]), &["consul", &backend.addr.to_string(), "good"]);
+    assert_line(
+        &output(&gateway, &["top", "--once"]),
+        &["consul", &backend.addr.to_string(), "good"],
+    );
     load.stop();
 }

@@ -18,18 +18,56 @@ fn structural_names_exist() {
     }
     let (gateway, consul) = gateway_and_consul("");
     let of_one_datacenter = Gateway::start(&zone("dc1.consul", &[consul.dns()]));
-    let in_dc1 = ["dc1.consul", "service.dc1.consul", "node.dc1.consul", "Query.DC1.consul", "_tcp.service.dc1.consul"];
-    let in_any = ["consul", "service.consul", "node.consul", "query.consul", "addr.consul", "_tcp.service.consul"];
+    let in_dc1 = [
+        "dc1.consul",
+        "service.dc1.consul",
+        "node.dc1.consul",
+        "Query.DC1.consul",
+        "_tcp.service.dc1.consul",
+    ];
+    let in_any = [
+        "consul",
+        "service.consul",
+        "node.consul",
+        "query.consul",
+        "addr.consul",
+        "_tcp.service.consul",
+    ];
 
-    for (gateway, names) in [(&gateway, &in_any[..]), (&gateway, &in_dc1), (&of_one_datacenter, &in_dc1)] {
+    for (gateway, names) in [
+        (&gateway, &in_any[..]),
+        (&gateway, &in_dc1),
+        (&of_one_datacenter, &in_dc1),
+    ] {
         for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
             for qname in names {
                 let reply = client.ask(qname, RecordType::A);
-                assert_eq!((reply.rcode(), reply.answers.len()), (ResponseCode::NoError, 0), "{reply:?}");
-                assert!(matches!(reply.authorities[..], [Record { data: RData::SOA(_), .. }]), "{reply:?}");
+                assert_eq!(
+                    (reply.rcode(), reply.answers.len()),
+                    (ResponseCode::NoError, 0),
+                    "{reply:?}"
+                );
+                assert!(
+                    matches!(
+                        reply.authorities[..],
+                        [Record {
+                            data: RData::SOA(_),
+                            ..
+                        }]
+                    ),
+                    "{reply:?}"
+                );
             }
-            for absent in ["nothing.service.dc1.consul", "service.service.dc1.consul", "nobody.node.dc1.consul"] {
-                assert_eq!(client.ask(absent, RecordType::A).rcode(), ResponseCode::NXDomain, "{absent}");
+            for absent in [
+                "nothing.service.dc1.consul",
+                "service.service.dc1.consul",
+                "nobody.node.dc1.consul",
+            ] {
+                assert_eq!(
+                    client.ask(absent, RecordType::A).rcode(),
+                    ResponseCode::NXDomain,
+                    "{absent}"
+                );
             }
         }
     }
@@ -43,8 +81,18 @@ fn a_label_that_is_no_datacenter_does_not_exist() {
     let (gateway, consul) = gateway_and_consul("");
     consul.register("web", "web-1", "10.1.0.1", &[]);
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
-        for absent in ["web.consul", "service.web.consul", "_web._tcp.consul", "web.dc1.consul", "web.dc.consul"] {
-            assert_eq!(client.ask(absent, RecordType::A).rcode(), ResponseCode::NXDomain, "{absent}");
+        for absent in [
+            "web.consul",
+            "service.web.consul",
+            "_web._tcp.consul",
+            "web.dc1.consul",
+            "web.dc.consul",
+        ] {
+            assert_eq!(
+                client.ask(absent, RecordType::A).rcode(),
+                ResponseCode::NXDomain,
+                "{absent}"
+            );
         }
     }
     assert_eq!(gateway.blames(), 0);
@@ -61,16 +109,30 @@ fn a_label_is_checked_once_and_a_check_that_hangs_leaves_consuls_answer() {
         "consul.service.east.consul" | "consul.service.web.consul" => {
             counted.fetch_add(1, Ordering::Relaxed);
             let is_real = request.name.contains("east");
-            if is_real { request.healthy() } else { request.negative(ResponseCode::NXDomain, 0) }.into()
+            if is_real {
+                request.healthy()
+            } else {
+                request.negative(ResponseCode::NXDomain, 0)
+            }
+            .into()
         }
         _ => request.negative(ResponseCode::NXDomain, 0).into(),
     });
     for qtype in [RecordType::A, RecordType::AAAA, RecordType::NS] {
-        assert_eq!(gateway.udp().ask("east.consul", qtype).rcode(), ResponseCode::NoError);
-        assert_eq!(gateway.udp().ask("web.consul", qtype).rcode(), ResponseCode::NXDomain);
+        assert_eq!(
+            gateway.udp().ask("east.consul", qtype).rcode(),
+            ResponseCode::NoError
+        );
+        assert_eq!(
+            gateway.udp().ask("web.consul", qtype).rcode(),
+            ResponseCode::NXDomain
+        );
     }
     assert_eq!(checks.load(Ordering::Relaxed), 2);
-    assert_eq!(gateway.udp().ask("far.consul", RecordType::A).rcode(), ResponseCode::NXDomain);
+    assert_eq!(
+        gateway.udp().ask("far.consul", RecordType::A).rcode(),
+        ResponseCode::NXDomain
+    );
 }
 
 fn cname(owner: &str, target: &str) -> Record {
@@ -80,8 +142,9 @@ fn cname(owner: &str, target: &str) -> Record {
 /// Consul with the service `db` at the host name `target`, beside a scripted zone `corp.test`.
 fn service_by_host_name(target: &str) -> (Gateway, Consul, Backend) {
     let corp = Backend::start();
-    let (gateway, consul) =
-        gateway_and_consul(&(zone("corp.test", &[corp.addr]) + "kind = 'dns'\nprobe = 'probe.corp.test'"));
+    let (gateway, consul) = gateway_and_consul(
+        &(zone("corp.test", &[corp.addr]) + "kind = 'dns'\nprobe = 'probe.corp.test'"),
+    );
     consul.register("db", "db-1", target, &[]);
     (gateway, consul, corp)
 }
@@ -105,7 +168,11 @@ fn a_cname_into_another_zone_is_completed() {
     ];
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         let reply = client.ask("db.service.consul", RecordType::A);
-        assert_eq!((reply.rcode(), &reply.answers[..]), (ResponseCode::NoError, &chain[..]), "{reply:?}");
+        assert_eq!(
+            (reply.rcode(), &reply.answers[..]),
+            (ResponseCode::NoError, &chain[..]),
+            "{reply:?}"
+        );
     }
 }
 
@@ -116,7 +183,10 @@ fn a_cname_whose_target_is_in_no_zone_is_left_alone() {
     }
     let (gateway, _consul, corp) = service_by_host_name("db.elsewhere.test");
     let reply = gateway.udp().ask("db.service.consul", RecordType::A);
-    assert_eq!(reply.answers, [cname("db.service.consul", "db.elsewhere.test")]);
+    assert_eq!(
+        reply.answers,
+        [cname("db.service.consul", "db.elsewhere.test")]
+    );
     assert_eq!((reply.rcode(), corp.queries()), (ResponseCode::NoError, 0));
 }
 
@@ -129,9 +199,16 @@ fn a_cname_loop_across_zones_ends() {
     corp.script(|request| request.answer([cname(&request.name, "db.service.consul")]));
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         let reply = client.ask("db.service.consul", RecordType::A);
-        assert!(reply.addresses().is_empty() && reply.answers.len() <= 16, "{reply:?}");
+        assert!(
+            reply.addresses().is_empty() && reply.answers.len() <= 16,
+            "{reply:?}"
+        );
     }
-    assert!((1..=32).contains(&corp.queries()), "{} queries for the alias", corp.queries());
+    assert!(
+        (1..=32).contains(&corp.queries()),
+        "{} queries for the alias",
+        corp.queries()
+    );
 }
 
 #[test]
@@ -142,19 +219,33 @@ fn reverse_zones_work() {
     let consul = Consul::dev(json!({}));
     consul.register("web", "web-1", "10.1.0.7", &[]);
     consul.register("web", "web-6", "fd00::7", &[]);
-    let zones = ["consul", "10.in-addr.arpa", "d.f.ip6.arpa"].map(|name| zone(name, &[consul.dns()]));
+    let zones =
+        ["consul", "10.in-addr.arpa", "d.f.ip6.arpa"].map(|name| zone(name, &[consul.dns()]));
     let gateway = Gateway::start(&zones.concat());
     gateway.wait_all_good();
 
-    let reverse = |address: &str| hickory_proto::rr::Name::from(address.parse::<IpAddr>().unwrap()).to_ascii();
+    let reverse = |address: &str| {
+        hickory_proto::rr::Name::from(address.parse::<IpAddr>().unwrap()).to_ascii()
+    };
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         // Consul 1.7 says SERVFAIL for an address it does not know, and that is not its fault.
         for _ in 0..20 {
-            assert!(client.ask(&reverse("10.9.9.9"), RecordType::PTR).answers.is_empty());
+            assert!(
+                client
+                    .ask(&reverse("10.9.9.9"), RecordType::PTR)
+                    .answers
+                    .is_empty()
+            );
         }
-        for (address, node) in [("10.1.0.7", "web-1.node.dc1.consul"), ("fd00::7", "web-6.node.dc1.consul")] {
+        for (address, node) in [
+            ("10.1.0.7", "web-1.node.dc1.consul"),
+            ("fd00::7", "web-6.node.dc1.consul"),
+        ] {
             let reply = client.ask(&reverse(address), RecordType::PTR);
-            assert_eq!(reply.answers, [record(&reverse(address), 0, RData::PTR(PTR(name(node))))]);
+            assert_eq!(
+                reply.answers,
+                [record(&reverse(address), 0, RData::PTR(PTR(name(node))))]
+            );
         }
     }
     assert_eq!(gateway.blames(), 0);
@@ -170,27 +261,51 @@ fn nearest_means_nearest_to_the_client() {
     let gateway = Gateway::start(&config);
 
     // Two sites a second apart, each with a client's node and an instance.
-    let sites = [("east", Loopback::reserve(), "10.4.0.1", 0.0), ("west", Loopback::reserve(), "10.4.0.2", 1.0)];
+    let sites = [
+        ("east", Loopback::reserve(), "10.4.0.1", 0.0),
+        ("west", Loopback::reserve(), "10.4.0.2", 1.0),
+    ];
     for (site, client, instance, position) in &sites {
         consul.register("web", &format!("web-{site}"), instance, &[]);
         consul.register("app", &format!("app-{site}"), &client.ip.to_string(), &[]);
         for node in [format!("web-{site}"), format!("app-{site}")] {
             let vector = [*position; 8];
-            let coordinate = json!({ "Vec": vector, "Error": 0.1, "Adjustment": 0, "Height": 0.001 });
-            consul.api("PUT", "/v1/coordinate/update", json!({ "Node": node, "Coord": coordinate }));
+            let coordinate =
+                json!({ "Vec": vector, "Error": 0.1, "Adjustment": 0, "Height": 0.001 });
+            consul.api(
+                "PUT",
+                "/v1/coordinate/update",
+                json!({ "Node": node, "Coord": coordinate }),
+            );
         }
     }
     prepare_query(&consul, "near", json!({ "Service": "web", "Near": "_ip" }));
     wait_until("Consul to store the coordinates", || {
-        let stored = consul.request("GET", "/v1/coordinate/nodes", "").unwrap().body;
-        ["web-east", "app-east", "web-west", "app-west"].iter().all(|node| stored.contains(node))
+        let stored = consul
+            .request("GET", "/v1/coordinate/nodes", "")
+            .unwrap()
+            .body;
+        ["web-east", "app-east", "web-west", "app-west"]
+            .iter()
+            .all(|node| stored.contains(node))
     });
 
     for transport in TRANSPORTS.repeat(5) {
         for (site, client, instance, _) in &sites {
-            let reply = gateway.client(transport).source(client.ip).ask("near.query.consul", RecordType::A);
-            assert_eq!(reply.addresses()[0].to_string(), *instance, "from the {site}: {reply:?}");
-            assert_eq!(subnet(&reply), None, "the client sent no subnet, so it gets none back");
+            let reply = gateway
+                .client(transport)
+                .source(client.ip)
+                .ask("near.query.consul", RecordType::A);
+            assert_eq!(
+                reply.addresses()[0].to_string(),
+                *instance,
+                "from the {site}: {reply:?}"
+            );
+            assert_eq!(
+                subnet(&reply),
+                None,
+                "the client sent no subnet, so it gets none back"
+            );
         }
     }
 }

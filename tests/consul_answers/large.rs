@@ -13,13 +13,22 @@ const BIG: &str = "big.service.consul";
 fn big_service(more: &str) -> (Gateway, Consul) {
     let (gateway, consul) = gateway_and_consul(more);
     for index in 1..=INSTANCES {
-        consul.register("big", &format!("node-{index:03}"), &format!("10.2.0.{index}"), &[]);
+        consul.register(
+            "big",
+            &format!("node-{index:03}"),
+            &format!("10.2.0.{index}"),
+            &[],
+        );
     }
     (gateway, consul)
 }
 
 fn offering(mut message: Message, size: Option<u16>) -> Message {
-    message.edns = message.edns.take().zip(size).map(|(mut edns, size)| edns.set_max_payload(size).clone());
+    message.edns = message
+        .edns
+        .take()
+        .zip(size)
+        .map(|(mut edns, size)| edns.set_max_payload(size).clone());
     message
 }
 
@@ -29,7 +38,11 @@ fn ask_offering(client: Client, qtype: RecordType, size: Option<u16>) -> Reply {
 
 fn distinct_answers(reply: &Reply) -> HashSet<String> {
     let answers: HashSet<_> = reply.answers.iter().map(Record::to_string).collect();
-    assert_eq!(answers.len(), reply.answers.len(), "a record is repeated: {reply:?}");
+    assert_eq!(
+        answers.len(),
+        reply.answers.len(),
+        "a record is repeated: {reply:?}"
+    );
     answers
 }
 
@@ -48,17 +61,33 @@ fn all_records_or_tc_with_as_many_as_fit() {
             for offered in [None, Some(512), Some(1232), Some(4096), Some(8192)] {
                 let context = format!("{qtype}, offering {offered:?}, capped at {cap}");
                 let whole = ask_offering(gateway.tcp(), qtype, offered);
-                assert!(distinct_answers(&whole) == all && !whole.truncation, "{context}, over TCP: {whole:?}");
-                assert_eq!(whole.additionals.len(), if qtype == RecordType::SRV { INSTANCES } else { 0 });
+                assert!(
+                    distinct_answers(&whole) == all && !whole.truncation,
+                    "{context}, over TCP: {whole:?}"
+                );
+                assert_eq!(
+                    whole.additionals.len(),
+                    if qtype == RecordType::SRV {
+                        INSTANCES
+                    } else {
+                        0
+                    }
+                );
 
                 let reply = ask_offering(gateway.udp(), qtype, offered);
                 let room = usize::from(offered.unwrap_or(512).min(cap));
                 let answers = distinct_answers(&reply);
-                assert!(reply.bytes.len() <= room && answers.is_subset(&all), "{context}: {reply:?}");
+                assert!(
+                    reply.bytes.len() <= room && answers.is_subset(&all),
+                    "{context}: {reply:?}"
+                );
                 assert_eq!(reply.edns.is_some(), offered.is_some(), "{context}");
                 assert_eq!(reply.truncation, answers != all, "{context}: {reply:?}");
                 let is_full = reply.bytes.len() + record_size > room;
-                assert!(answers == all || is_full, "{context}: another record would fit: {reply:?}");
+                assert!(
+                    answers == all || is_full,
+                    "{context}: another record would fit: {reply:?}"
+                );
             }
         }
     }
@@ -73,19 +102,31 @@ fn srv_records_of_nodes_with_metadata_are_all_there_at_every_size() {
     let (gateway, consul) = gateway_and_consul("");
     let mut small_but_trimmed = false;
     for count in 1..=40 {
-        let meta = json!({ "zone": "europe-west1-b", "rack": "r12", "role": "web", "image": "2024-05" });
-        let (node, address, service) =
-            (format!("node-{count:03}"), format!("10.2.0.{count}"), json!({ "Service": "big" }));
-        let entry = json!({ "Node": node, "Address": address, "NodeMeta": meta, "Service": service });
+        let meta =
+            json!({ "zone": "europe-west1-b", "rack": "r12", "role": "web", "image": "2024-05" });
+        let (node, address, service) = (
+            format!("node-{count:03}"),
+            format!("10.2.0.{count}"),
+            json!({ "Service": "big" }),
+        );
+        let entry =
+            json!({ "Node": node, "Address": address, "NodeMeta": meta, "Service": service });
         consul.api("PUT", "/v1/catalog/register", entry);
 
         let whole = gateway.tcp().ask(BIG, RecordType::SRV);
-        assert_eq!((distinct_answers(&whole).len(), whole.truncation), (count, false));
+        assert_eq!(
+            (distinct_answers(&whole).len(), whole.truncation),
+            (count, false)
+        );
         let reply = gateway.udp().ask(BIG, RecordType::SRV);
-        assert!(reply.truncation || reply.answers.len() == count, "{count} nodes: {reply:?}");
+        assert!(
+            reply.truncation || reply.answers.len() == count,
+            "{count} nodes: {reply:?}"
+        );
 
         let theirs = ask_offering(consul.client(Transport::Udp), RecordType::SRV, Some(4096));
-        small_but_trimmed |= theirs.answers.len() < count && theirs.bytes.len() < 2048 && !theirs.truncation;
+        small_but_trimmed |=
+            theirs.answers.len() < count && theirs.bytes.len() < 2048 && !theirs.truncation;
     }
     assert!(small_but_trimmed, "no size showed the case");
 }
@@ -98,7 +139,11 @@ fn dig_follows_tc_to_the_whole_answer() {
     let (gateway, _consul) = big_service("");
     for qtype in ["A", "SRV"] {
         let printed = dig(&[], gateway.addr, &["+short", BIG, qtype]);
-        assert_eq!(printed.lines().collect::<HashSet<_>>().len(), INSTANCES, "{printed}");
+        assert_eq!(
+            printed.lines().collect::<HashSet<_>>().len(),
+            INSTANCES,
+            "{printed}"
+        );
     }
 }
 
@@ -108,12 +153,16 @@ fn the_subset_setting_gives_each_client_its_own_lasting_part_and_no_tc() {
         return;
     }
     let (gateway, consul) = big_service("oversize = 'subset'");
-    let other_gateway = Gateway::start(&(zone("consul", &[consul.dns()]) + "oversize = 'subset'\nmin_ttl = '60s'"));
+    let other_gateway =
+        Gateway::start(&(zone("consul", &[consul.dns()]) + "oversize = 'subset'\nmin_ttl = '60s'"));
     let clients: Vec<_> = (0..12).map(|_| Loopback::reserve()).collect();
     for qtype in [RecordType::A, RecordType::SRV] {
         let part = |gateway: &Gateway, client: &Loopback| {
             let reply = ask_offering(gateway.udp().source(client.ip), qtype, None);
-            assert!(!reply.truncation && !reply.answers.is_empty() && reply.bytes.len() <= 512, "{reply:?}");
+            assert!(
+                !reply.truncation && !reply.answers.is_empty() && reply.bytes.len() <= 512,
+                "{reply:?}"
+            );
             distinct_answers(&reply)
         };
         let mut seen = HashSet::new();
@@ -124,7 +173,11 @@ fn the_subset_setting_gives_each_client_its_own_lasting_part_and_no_tc() {
             }
             seen.extend(first);
         }
-        assert!(seen.len() > INSTANCES / 3, "{qtype}: only {} instances were ever given", seen.len());
+        assert!(
+            seen.len() > INSTANCES / 3,
+            "{qtype}: only {} instances were ever given",
+            seen.len()
+        );
         assert_eq!(gateway.tcp().ask(BIG, qtype).answers.len(), INSTANCES);
     }
 }
@@ -146,14 +199,19 @@ fn a_relay_that_offers_consul_a_smaller_buffer_loses_no_record() {
         let (gateway, [relay]) = Gateway::with_backends("");
         let consul_dns = consul.dns();
         relay.script(move |request| {
-            let reply = Client::new(request.transport, consul_dns).send(&offering(request.message.clone(), offered));
+            let reply = Client::new(request.transport, consul_dns)
+                .send(&offering(request.message.clone(), offered));
             Response::packets([reply.bytes])
         });
         for (qname, instances) in [(BIG, INSTANCES), ("few.service.consul", 8)] {
             for qtype in [RecordType::A, RecordType::SRV] {
                 let reply = gateway.tcp().ask(qname, qtype);
                 let context = format!("{qname} {qtype}, offering {offered:?}");
-                assert_eq!((reply.answers.len(), reply.truncation), (instances, false), "{context}");
+                assert_eq!(
+                    (reply.answers.len(), reply.truncation),
+                    (instances, false),
+                    "{context}"
+                );
             }
         }
     }

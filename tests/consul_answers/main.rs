@@ -21,5 +21,9 @@ fn gateway_and_consul(more: &str) -> (Gateway, Consul) {
 }
 
 fn prepare_query(consul: &Consul, name: &str, service: Value) {
-    consul.api("POST", "/v1/query", json!({ "Name": name, "Service": service }));
+    consul.api(
+        "POST",
+        "/v1/query",
+        json!({ "Name": name, "Service": service }),
+    );
 }

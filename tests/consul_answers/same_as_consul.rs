@@ -35,7 +35,11 @@ fn every_form_of_lookup() {
     consul.register("web", "web-2", "10.1.0.2", &["v2"]);
     consul.register("six", "six-1", "fd00:1::6", &[]);
     consul.register("hosted", "hosted-1", "db.example.test", &[]);
-    prepare_query(&consul, "stable", json!({ "Service": "web", "Tags": ["v1"] }));
+    prepare_query(
+        &consul,
+        "stable",
+        json!({ "Service": "web", "Tags": ["v1"] }),
+    );
 
     for (qname, qtype, rcode, answers) in [
         ("web.service.consul", A, NoError, 2),
@@ -68,7 +72,11 @@ fn every_form_of_lookup() {
             let theirs = consul.client(transport).ask(qname, qtype);
             let ours = gateway.client(transport).ask(qname, qtype);
             let context = format!("{qname} {qtype} over {transport:?}");
-            assert_eq!((ours.rcode(), ours.answers.len()), (rcode, answers), "{context}: {ours:?}");
+            assert_eq!(
+                (ours.rcode(), ours.answers.len()),
+                (rcode, answers),
+                "{context}: {ours:?}"
+            );
             assert_eq!(sections(&ours), sections(&theirs), "{context}");
             // Some resolvers skip a server that does not offer recursion.
             assert_eq!(
@@ -88,7 +96,10 @@ fn a_change_in_the_catalog_shows_in_the_next_answer() {
     let (gateway, consul) = gateway_and_consul("");
     for (option, address) in [("+notcp", "10.1.0.1"), ("+tcp", "10.1.0.2")] {
         consul.register("web", "web-1", address, &[]);
-        assert_eq!(dig(&[], gateway.addr, &[option, "+short", "web.service.consul"]).trim(), address);
+        assert_eq!(
+            dig(&[], gateway.addr, &[option, "+short", "web.service.consul"]).trim(),
+            address
+        );
         consul.deregister("web-1");
         let printed = dig(&[], gateway.addr, &[option, "web.service.consul"]);
         assert!(printed.contains("status: NXDOMAIN"), "{printed}");
@@ -101,7 +112,12 @@ fn a_mistyped_datacenter_fails_alone() {
         return;
     }
     let (gateway, consul) = gateway_and_consul("");
-    consul.register("web", "web-1", &address_of("web.service.consul").to_string(), &[]);
+    consul.register(
+        "web",
+        "web-1",
+        &address_of("web.service.consul").to_string(),
+        &[],
+    );
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         for _ in 0..20 {
             // Which of the two depends on Consul's version.

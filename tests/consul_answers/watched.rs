@@ -14,12 +14,18 @@ const MASTER_TOKEN: &str = "5e1ec7ed-0000-4000-8000-000000000001";
 
 /// Keys that follow belong to `[zones.consul]`.
 fn watching(dns: SocketAddr, http: SocketAddr) -> String {
-    format!("{}[zones.consul]\nhttp = \"http://{http}\"\ndiscover = false\nwatch = true\n", zone("consul", &[dns]))
+    format!(
+        "{}[zones.consul]\nhttp = \"http://{http}\"\ndiscover = false\nwatch = true\n",
+        zone("consul", &[dns])
+    )
 }
 
 /// The scripted backend has no API, so it is never the watched one.
 fn watching_one_of(consul: &Consul, other: &Backend) -> String {
-    let api = format!("[zones.consul]\nhttp = \"http://{}\"\ndiscover = false\nwatch = true\n", consul.http());
+    let api = format!(
+        "[zones.consul]\nhttp = \"http://{}\"\ndiscover = false\nwatch = true\n",
+        consul.http()
+    );
     zone("consul", &[consul.dns(), other.addr]) + &api + FOR_EVER
 }
 
@@ -54,12 +60,15 @@ fn generations(gateway: &Gateway) -> f64 {
 #[track_caller]
 fn wait_watched(gateway: &Gateway, name: &str, address: Option<&str>) {
     let expected = Vec::from_iter(address.map(|address| address.parse::<IpAddr>().unwrap()));
-    wait_until(&format!("a watched answer with {address:?} for {name}"), || {
-        let before = gateway.queries_ended("watched");
-        let reply = gateway.udp().ask(name, RecordType::A);
-        assert_ne!(reply.rcode(), ResponseCode::ServFail);
-        reply.addresses() == expected && gateway.queries_ended("watched") > before
-    });
+    wait_until(
+        &format!("a watched answer with {address:?} for {name}"),
+        || {
+            let before = gateway.queries_ended("watched");
+            let reply = gateway.udp().ask(name, RecordType::A);
+            assert_ne!(reply.rcode(), ResponseCode::ServFail);
+            reply.addresses() == expected && gateway.queries_ended("watched") > before
+        },
+    );
 }
 
 /// Waits until one stored answer has served for longer than a doubted one may.
@@ -79,7 +88,9 @@ fn wait_undoubted(gateway: &Gateway) {
 #[track_caller]
 fn wait_cause(gateway: &Gateway, cause: &str) -> Value {
     let watch = || gateway.status()["zones"][0]["watch"].clone();
-    wait_for(&format!("the watch's cause to be {cause}"), || Some(watch()).filter(|watch| watch["cause"] == cause))
+    wait_for(&format!("the watch's cause to be {cause}"), || {
+        Some(watch()).filter(|watch| watch["cause"] == cause)
+    })
 }
 
 #[test]
@@ -93,32 +104,58 @@ fn a_quiet_catalog_is_hardly_asked_and_operators_see_why() {
     let gateway = gateway_watching(&consul, FOR_EVER);
     let attempts = || gateway.metric("dnsgate_backend_attempts_total", &[]);
 
-    for (qtype, records) in [(RecordType::A, 3), (RecordType::AAAA, 0), (RecordType::SRV, 3)] {
+    for (qtype, records) in [
+        (RecordType::A, 3),
+        (RecordType::AAAA, 0),
+        (RecordType::SRV, 3),
+    ] {
         let replies = wait_for("under 5 of 100 queries to reach Consul", || {
             let before = attempts();
             let replies: Vec<_> = (0..100).map(|_| gateway.udp().ask(WEB, qtype)).collect();
             (attempts() - before < 5.0).then_some(replies)
         });
         for reply in &replies {
-            assert_eq!((reply.rcode(), reply.answers.len()), (ResponseCode::NoError, records));
-            assert!(reply.all_sections().all(|record| record.ttl == 0), "{reply:?}");
+            assert_eq!(
+                (reply.rcode(), reply.answers.len()),
+                (ResponseCode::NoError, records)
+            );
+            assert!(
+                reply.all_sections().all(|record| record.ttl == 0),
+                "{reply:?}"
+            );
         }
-        let firsts = replies.iter().filter_map(|reply| Some(reply.answers.first()?.data.to_string()));
-        assert_eq!(firsts.collect::<BTreeSet<_>>().len(), records, "{qtype} records take turns at the front");
+        let firsts = replies
+            .iter()
+            .filter_map(|reply| Some(reply.answers.first()?.data.to_string()));
+        assert_eq!(
+            firsts.collect::<BTreeSet<_>>().len(),
+            records,
+            "{qtype} records take turns at the front"
+        );
     }
 
     let before = gateway.queries_ended("watched");
     (0..5).for_each(|_| assert_has_address(&gateway, "near.query.consul"));
-    assert_eq!(gateway.queries_ended("watched"), before, "a prepared query was reused");
+    assert_eq!(
+        gateway.queries_ended("watched"),
+        before,
+        "a prepared query was reused"
+    );
 
     let watch = wait_cause(&gateway, "watching");
-    assert!(watch["server"] == consul.dns().to_string() && watch["spared"].as_f64() > Some(0.0), "{watch}");
+    assert!(
+        watch["server"] == consul.dns().to_string() && watch["spared"].as_f64() > Some(0.0),
+        "{watch}"
+    );
     let shows = |arguments: &[&str], words: &str| {
         wait_until(&format!("{words:?} from {arguments:?}"), || {
             run_ok(&mut gateway.command(arguments)).contains(words)
         });
     };
-    shows(&["status"], &format!("watching {}, the leader", consul.dns()));
+    shows(
+        &["status"],
+        &format!("watching {}, the leader", consul.dns()),
+    );
     shows(&["trace", WEB], "is a watched one");
     let _load = Load::start(gateway.udp(), 100, |_| WEB.into());
     shows(&["tail", "-n", "1"], "udp watched");
@@ -137,7 +174,10 @@ fn every_kind_of_change_ends_the_answers_but_new_output_does_not() {
         (instance("web", "10.9.0.1", "", "critical"), None),
         (instance("web", "10.9.0.1", "", "warning"), Some("10.9.0.1")),
         (instance("web", "10.9.0.2", "", "warning"), Some("10.9.0.2")),
-        (instance("web", "10.9.0.2", "10.9.0.3", "warning"), Some("10.9.0.3")),
+        (
+            instance("web", "10.9.0.2", "10.9.0.3", "warning"),
+            Some("10.9.0.3"),
+        ),
         (instance("renamed", "10.9.0.2", "10.9.0.3", "warning"), None),
         (instance("web", "10.9.0.2", "", "passing"), Some("10.9.0.2")),
     ] {
@@ -171,7 +211,10 @@ fn wait_moved_within_2_s(gateway: &Gateway) {
         let asked = changed.elapsed();
         let reply = gateway.udp().ask(WEB, RecordType::A);
         let is_new = reply.addresses() == moved;
-        assert!(is_new || asked < Duration::from_secs(2) && reply.addresses().len() == 1, "after {asked:?}: {reply:?}");
+        assert!(
+            is_new || asked < Duration::from_secs(2) && reply.addresses().len() == 1,
+            "after {asked:?}: {reply:?}"
+        );
         is_new
     });
 }
@@ -192,7 +235,10 @@ fn a_silent_api_ends_reuse_without_waiting_for_a_probe() {
     register(&consul, instance("web", "10.9.0.2", "", "passing"));
     wait_moved_within_2_s(&gateway);
     let watch = wait_cause(&gateway, "api_unavailable");
-    assert!(watch["server"].is_null() && watch["remedy"].is_string(), "{watch}");
+    assert!(
+        watch["server"].is_null() && watch["remedy"].is_string(),
+        "{watch}"
+    );
     assert_eq!(gateway.metric("dnsgate_watch_active", &[]), 0.0);
 
     drop(silence);
@@ -221,17 +267,31 @@ fn a_token_that_sees_nothing_misses_no_change_and_an_acl_change_shows_by_age() {
         return;
     }
     let tokens = json!({ "master": MASTER_TOKEN, "agent": MASTER_TOKEN });
-    let consul = Consul::dev(json!({ "acl": { "enabled": true, "default_policy": "allow", "tokens": tokens } }));
-    let as_master = |path: &str, body| consul.api("PUT", &format!("/v1/acl/{path}?token={MASTER_TOKEN}"), body);
+    let consul = Consul::dev(
+        json!({ "acl": { "enabled": true, "default_policy": "allow", "tokens": tokens } }),
+    );
+    let as_master =
+        |path: &str, body| consul.api("PUT", &format!("/v1/acl/{path}?token={MASTER_TOKEN}"), body);
     let deny = |name: &str, resources: &[&str]| {
-        let rules: String = resources.iter().map(|resource| format!("{resource} {{ policy = \"deny\" }}\n")).collect();
+        let rules: String = resources
+            .iter()
+            .map(|resource| format!("{resource} {{ policy = \"deny\" }}\n"))
+            .collect();
         as_master("policy", json!({ "Name": name, "Rules": rules }));
         json!({ "Policies": [{ "Name": name }] })
     };
-    let token = as_master("token", deny("narrow", &["service \"web\"", "node \"n\"", "agent_prefix \"\""]));
+    let token = as_master(
+        "token",
+        deny(
+            "narrow",
+            &["service \"web\"", "node \"n\"", "agent_prefix \"\""],
+        ),
+    );
     let config = watching(consul.dns(), consul.http());
     let gateway = Gateway::new(&(config.clone() + FOR_EVER));
-    let gateway = gateway.env("CONSUL_HTTP_TOKEN", token["SecretID"].as_str().unwrap()).spawned();
+    let gateway = gateway
+        .env("CONSUL_HTTP_TOKEN", token["SecretID"].as_str().unwrap())
+        .spawned();
     gateway.wait_ready();
 
     register(&consul, instance("web", "10.9.0.1", "", "passing"));
@@ -245,7 +305,10 @@ fn a_token_that_sees_nothing_misses_no_change_and_an_acl_change_shows_by_age() {
     wait_undoubted(&gateway);
     gateway.write_config(&(config + "watch_max_age = \"2s\"\n"));
     run_ok(&mut gateway.command(&["reload"]));
-    as_master("token/00000000-0000-0000-0000-000000000002", deny("no-web", &["service \"web\""]));
+    as_master(
+        "token/00000000-0000-0000-0000-000000000002",
+        deny("no-web", &["service \"web\""]),
+    );
     wait_watched(&gateway, WEB, None);
 }
 
@@ -268,7 +331,10 @@ fn a_server_that_hears_of_a_removal_first_is_not_blamed_but_one_that_keeps_denyi
     assert_eq!(gateway.metric("dnsgate_nxdomain_overruled_total", &[]), 0.0);
     wait_until("the blame", || {
         gateway.udp().assert_resolves(WEB);
-        gateway.metric("dnsgate_backend_blames_total", &[("backend", &consul.dns().to_string())]) > 0.0
+        gateway.metric(
+            "dnsgate_backend_blames_total",
+            &[("backend", &consul.dns().to_string())],
+        ) > 0.0
     });
 }
 
@@ -297,7 +363,8 @@ fn status_says_why_nothing_is_watched_and_a_reload_turns_the_watch_on_and_off() 
     }
     let server = Consul::dev(json!({}));
     server.register("web", "web-1", "10.9.0.1", &[]);
-    let client = Consul::new(json!({ "server": false, "retry_join": [server.join_address()] })).spawned();
+    let client =
+        Consul::new(json!({ "server": false, "retry_join": [server.join_address()] })).spawned();
     let caching = Consul::dev(json!({ "dns_config": { "use_cache": true } }));
     let gateway = Gateway::start(&zone("consul", &[server.dns()]));
     let reload = |config: String| {
@@ -307,13 +374,17 @@ fn status_says_why_nothing_is_watched_and_a_reload_turns_the_watch_on_and_off() 
     for (agent, cause) in [(&client, "no_server"), (&caching, "agent_cache")] {
         reload(watching(agent.dns(), agent.http()));
         let watch = wait_cause(&gateway, cause);
-        assert!(run_ok(&mut gateway.command(&["status"])).contains(watch["remedy"].as_str().unwrap()));
+        assert!(
+            run_ok(&mut gateway.command(&["status"])).contains(watch["remedy"].as_str().unwrap())
+        );
     }
 
     reload(watching(server.dns(), server.http()) + FOR_EVER);
     wait_watched(&gateway, WEB, Some("10.9.0.1"));
     reload(zone("consul", &[server.dns()]));
-    wait_until("the watch to end", || gateway.status()["zones"][0]["watch"].is_null());
+    wait_until("the watch to end", || {
+        gateway.status()["zones"][0]["watch"].is_null()
+    });
     let before = gateway.queries_ended("watched");
     (0..5).for_each(|_| assert_has_address(&gateway, WEB));
     assert_eq!(gateway.queries_ended("watched"), before);

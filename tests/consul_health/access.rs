@@ -6,7 +6,10 @@ use super::*;
 
 /// A zone whose API is described by `keys` and the environment alone.
 fn with_keys(backend: SocketAddr, keys: &str) -> Gateway {
-    Gateway::new(&format!("{}[zones.consul]\n{keys}", zone("consul", &[backend])))
+    Gateway::new(&format!(
+        "{}[zones.consul]\n{keys}",
+        zone("consul", &[backend])
+    ))
 }
 
 #[test]
@@ -16,18 +19,34 @@ fn a_rejected_token_takes_nothing_out_and_a_reload_reads_the_new_one() {
     }
     const REJECTED: &str = "5e1ec7ed-0000-4000-8000-00000000beef";
     let server = server_with_acls(MASTER_TOKEN);
-    let gateway = Gateway::new(&(with_api("consul", &[server.dns()]) + "token_file = \"{dir}/token\""));
+    let gateway =
+        Gateway::new(&(with_api("consul", &[server.dns()]) + "token_file = \"{dir}/token\""));
     let missing = gateway.cli(&["check"]);
-    assert!(!missing.success() && missing.stderr.contains("token_file"), "{missing}");
+    assert!(
+        !missing.success() && missing.stderr.contains("token_file"),
+        "{missing}"
+    );
 
     fs::write(gateway.dir().join("token"), REJECTED).unwrap();
     let gateway = live(gateway);
-    wait_reason(&gateway, server.dns(), ("good", "api_unavailable"), "ACL not found");
-    fs::write(gateway.dir().join("token"), format!("\u{feff}{MASTER_TOKEN}\r\n")).unwrap();
+    wait_reason(
+        &gateway,
+        server.dns(),
+        ("good", "api_unavailable"),
+        "ACL not found",
+    );
+    fs::write(
+        gateway.dir().join("token"),
+        format!("\u{feff}{MASTER_TOKEN}\r\n"),
+    )
+    .unwrap();
     gateway.signal("HUP");
     wait_healthy(&gateway, server.dns());
     let shown = gateway.log() + &gateway.get("/status").body;
-    assert!(!shown.contains(REJECTED) && !shown.contains(MASTER_TOKEN), "{shown}");
+    assert!(
+        !shown.contains(REJECTED) && !shown.contains(MASTER_TOKEN),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -36,8 +55,13 @@ fn the_address_and_token_may_come_from_the_environment_and_proxies_are_ignored()
         return;
     }
     let (server, other) = (server_with_acls(""), Backend::start());
-    let entry = json!({ "Node": "other", "Address": other.addr.ip(), "Service": { "Service": "consul" } });
-    server.api("PUT", &format!("/v1/catalog/register?token={MASTER_TOKEN}"), entry);
+    let entry =
+        json!({ "Node": "other", "Address": other.addr.ip(), "Service": { "Service": "consul" } });
+    server.api(
+        "PUT",
+        &format!("/v1/catalog/register?token={MASTER_TOKEN}"),
+        entry,
+    );
     let closed = Loopback::reserve();
     let gateway = with_keys(server.dns(), "")
         .env("CONSUL_HTTP_ADDR", &server.http().to_string())
@@ -60,15 +84,29 @@ fn the_api_may_be_a_unix_socket() {
         let folder = tempfile::tempdir().unwrap();
         let socket = format!("unix://{}/consul.sock", folder.path().display());
         let config = json!({ "bootstrap": true, "addresses": { "http": socket } });
-        let server = Consul::new(config).placed(&[""; 0], ip("127.0.0.1")).spawned();
-        wait_healthy(&live(with_keys(server.dns(), "").env("CONSUL_HTTP_ADDR", &socket)), server.dns());
+        let server = Consul::new(config)
+            .placed(&[""; 0], ip("127.0.0.1"))
+            .spawned();
+        wait_healthy(
+            &live(with_keys(server.dns(), "").env("CONSUL_HTTP_ADDR", &socket)),
+            server.dns(),
+        );
     });
 }
 
 /// Consul's own certificates: they name `server.dc1.consul`, and no address of ours.
 fn make_certificates(folder: &Path) {
-    for arguments in [&["ca", "create"][..], &["cert", "create", "-server"], &["cert", "create", "-cli"]] {
-        run_ok(command(&[], "consul").arg("tls").args(arguments).current_dir(folder));
+    for arguments in [
+        &["ca", "create"][..],
+        &["cert", "create", "-server"],
+        &["cert", "create", "-cli"],
+    ] {
+        run_ok(
+            command(&[], "consul")
+                .arg("tls")
+                .args(arguments)
+                .current_dir(folder),
+        );
     }
 }
 
@@ -80,7 +118,11 @@ fn tls_with_a_client_certificate_reaches_discovered_agents_too() {
     let folder = tempfile::tempdir().unwrap();
     make_certificates(folder.path());
     let file = |name: &str| folder.path().join(name).display().to_string();
-    let (ca, cert, key) = (file("consul-agent-ca.pem"), file("dc1-cli-consul-0.pem"), file("dc1-cli-consul-0-key.pem"));
+    let (ca, cert, key) = (
+        file("consul-agent-ca.pem"),
+        file("dc1-cli-consul-0.pem"),
+        file("dc1-cli-consul-0-key.pem"),
+    );
     let tls = json!({
         "ports": { "https": 18_501 },
         "verify_incoming_https": true,
@@ -91,27 +133,51 @@ fn tls_with_a_client_certificate_reaches_discovered_agents_too() {
     let servers = Consul::cluster(2, tls);
     let (first, address) = (servers[0].dns(), format!("{}:18501", servers[0].ip));
     let url = format!("http = \"https://{address}\"\n");
-    let (trust, name) = (format!("ca_file = {ca:?}\n"), "tls_server_name = \"server.dc1.consul\"\n");
+    let (trust, name) = (
+        format!("ca_file = {ca:?}\n"),
+        "tls_server_name = \"server.dc1.consul\"\n",
+    );
     let identity = format!("cert_file = {cert:?}\nkey_file = {key:?}\n");
     let by_variables = |variables: &[(&str, &str)]| {
         let common = [("CONSUL_HTTP_ADDR", &*address), ("CONSUL_HTTP_SSL", "true")];
-        let all = [&common, &[("CONSUL_CLIENT_CERT", &*cert), ("CONSUL_CLIENT_KEY", &*key)], variables].concat();
-        all.iter().fold(with_keys(first, ""), |gateway, (name, value)| gateway.env(name, value))
+        let all = [
+            &common,
+            &[("CONSUL_CLIENT_CERT", &*cert), ("CONSUL_CLIENT_KEY", &*key)],
+            variables,
+        ]
+        .concat();
+        all.iter()
+            .fold(with_keys(first, ""), |gateway, (name, value)| {
+                gateway.env(name, value)
+            })
     };
 
     for gateway in [
         with_keys(first, &format!("{url}{trust}{name}{identity}")),
-        by_variables(&[("CONSUL_CACERT", &ca), ("CONSUL_TLS_SERVER_NAME", "server.dc1.consul")]),
+        by_variables(&[
+            ("CONSUL_CACERT", &ca),
+            ("CONSUL_TLS_SERVER_NAME", "server.dc1.consul"),
+        ]),
         by_variables(&[("CONSUL_HTTP_SSL_VERIFY", "false")]),
     ] {
         let gateway = live(gateway);
-        servers.iter().for_each(|server| drop(wait_healthy(&gateway, server.dns())));
+        servers
+            .iter()
+            .for_each(|server| drop(wait_healthy(&gateway, server.dns())));
     }
     for (keys, words) in [
         (format!("{url}{trust}{identity}"), "not valid for name"),
         (format!("{url}{trust}{name}"), "TLS handshake"),
-        (format!("{url}ca_file = {cert:?}\n{name}{identity}"), "UnknownIssuer"),
+        (
+            format!("{url}ca_file = {cert:?}\n{name}{identity}"),
+            "UnknownIssuer",
+        ),
     ] {
-        wait_reason(&live(with_keys(first, &keys)), first, ("good", "api_unavailable"), words);
+        wait_reason(
+            &live(with_keys(first, &keys)),
+            first,
+            ("good", "api_unavailable"),
+            words,
+        );
     }
 }

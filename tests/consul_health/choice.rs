@@ -5,8 +5,7 @@ use super::*;
 /// Lists a scripted backend among the servers.
 fn add_server(server: &Consul, backend: &Backend, zone: &str) {
     let node = backend.addr.ip().to_string();
-    let entry =
-        json!({ "Node": node, "Address": node, "NodeMeta": { "zone": zone }, "Service": { "Service": "consul" } });
+    let entry = json!({ "Node": node, "Address": node, "NodeMeta": { "zone": zone }, "Service": { "Service": "consul" } });
     server.api("PUT", "/v1/catalog/register", entry);
 }
 
@@ -16,13 +15,21 @@ fn exclude_keeps_discovered_servers_out_and_follows_a_reload() {
         return;
     }
     let (server, [wanted, unwanted]) = (lone_server(), Backend::several());
-    [&wanted, &unwanted].into_iter().for_each(|backend| add_server(&server, backend, "a"));
+    [&wanted, &unwanted]
+        .into_iter()
+        .for_each(|backend| add_server(&server, backend, "a"));
     let excluding = |what: String| {
-        with_api("consul", &[server.dns()]).replace("[zones.consul]", &format!("exclude = [{what:?}]\n[zones.consul]"))
+        with_api("consul", &[server.dns()]).replace(
+            "[zones.consul]",
+            &format!("exclude = [{what:?}]\n[zones.consul]"),
+        )
     };
     let gateway = started(&excluding(unwanted.addr.ip().to_string()));
     gateway.wait_state(wanted.addr, "good");
-    assert_eq!((gateway.backend(unwanted.addr), unwanted.probes()), (None, 0));
+    assert_eq!(
+        (gateway.backend(unwanted.addr), unwanted.probes()),
+        (None, 0)
+    );
 
     gateway.write_config(&excluding(format!("{}/32", wanted.addr.ip())));
     run_ok(&mut gateway.command(&["reload"]));
@@ -39,12 +46,23 @@ fn agents_that_match_prefer_node_meta_are_asked_first_and_the_others_when_they_f
     add_server(&server, &far, "a");
     add_server(&server, &near, "b");
     let preferring = |pair: &str| {
-        let api = format!("http = \"http://{}\"\ndiscover = false\nprefer_node_meta = {{ {pair} }}", server.http());
-        format!("[cache]\nenabled = false\n{}[zones.consul]\n{api}", zone("consul", &[far.addr, near.addr]))
+        let api = format!(
+            "http = \"http://{}\"\ndiscover = false\nprefer_node_meta = {{ {pair} }}",
+            server.http()
+        );
+        format!(
+            "[cache]\nenabled = false\n{}[zones.consul]\n{api}",
+            zone("consul", &[far.addr, near.addr])
+        )
     };
     let gateway = started(&preferring("zone = \"b\""));
     gateway.wait_all_good();
-    wait_reason(&gateway, far.addr, ("good", "api_unavailable"), "asked after those that match");
+    wait_reason(
+        &gateway,
+        far.addr,
+        ("good", "api_unavailable"),
+        "asked after those that match",
+    );
     // A stall of this machine sends a hedge to the other, hence more than one try.
     wait_until("50 queries that all go to the near one", || {
         let before = far.queries();

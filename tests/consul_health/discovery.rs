@@ -23,7 +23,10 @@ fn servers_come_and_go_after_the_first_agent_freezes_and_outlast_a_restart() {
     }
     let mut servers = cluster();
     let mut gateway = started(&with_api("consul", &[servers[2].dns()]));
-    assert_eq!(wait_healthy(&gateway, servers[0].dns())["origin"], "catalog");
+    assert_eq!(
+        wait_healthy(&gateway, servers[0].dns())["origin"],
+        "catalog"
+    );
     wait_healthy(&gateway, servers[1].dns());
     assert_eq!(gateway.backends().len(), 3);
 
@@ -38,7 +41,9 @@ fn servers_come_and_go_after_the_first_agent_freezes_and_outlast_a_restart() {
     wait_saved(&gateway, &newcomer);
 
     newcomer.api("PUT", "/v1/agent/leave", Value::Null);
-    wait_until("it to be dropped", || gateway.backend(newcomer.dns()).is_none());
+    wait_until("it to be dropped", || {
+        gateway.backend(newcomer.dns()).is_none()
+    });
     gateway.wait_log("is no longer listed");
 
     servers[2].kill();
@@ -68,7 +73,10 @@ fn a_damaged_list_is_reported_and_replaced_and_an_error_keeps_the_new_one() {
     assert_eq!(gateway.wait_state(other.addr, "good")["origin"], "catalog");
     gateway.spawn();
     gateway.wait_ready();
-    assert_eq!(gateway.wait_state(other.addr, "good")["origin"], "saved_list");
+    assert_eq!(
+        gateway.wait_state(other.addr, "good")["origin"],
+        "saved_list"
+    );
 }
 
 #[test]
@@ -99,7 +107,10 @@ fn bind_addresses_and_the_gateway_itself_are_skipped() {
         let listen = format!("[server]\nlisten = [\"{{ip}}:{}\"]\n", Consul::DNS_PORT);
         let gateway = started(&(listen + &with_api("consul", &[server.dns()])));
         let own = gateway.addr.ip().to_string();
-        for (number, address) in ["0.0.0.0", "::ffff:0.0.0.0", "0:0:0:0:0:0:0:0", &own].iter().enumerate() {
+        for (number, address) in ["0.0.0.0", "::ffff:0.0.0.0", "0:0:0:0:0:0:0:0", &own]
+            .iter()
+            .enumerate()
+        {
             server.register("consul", &format!("odd-{number}"), address, &[]);
         }
         wait_note(&gateway, "this gateway's own listener");
@@ -118,12 +129,25 @@ fn a_host_name_may_resolve_late_change_and_fail_again() {
         let [a, b, c] = Backend::several();
         let hosts = tempfile::NamedTempFile::new().unwrap();
         let publish = |ips: &[IpAddr]| {
-            fs::write(&hosts, ips.iter().map(|ip| format!("{ip} agents.test\n")).collect::<String>()).unwrap();
+            fs::write(
+                &hosts,
+                ips.iter()
+                    .map(|ip| format!("{ip} agents.test\n"))
+                    .collect::<String>(),
+            )
+            .unwrap();
         };
-        let mount = format!("mount --bind {} /etc/hosts && exec \"$@\"", hosts.path().display());
-        let config =
-            format!("[health]\ninterval = \"100ms\"\n[[zones]]\nbackends = [\"agents.test:{}\"]", Backend::PORT);
-        let gateway = Gateway::new(&config).prefix(&["unshare", "--mount", "sh", "-c", &mount, "sh"]).spawned();
+        let mount = format!(
+            "mount --bind {} /etc/hosts && exec \"$@\"",
+            hosts.path().display()
+        );
+        let config = format!(
+            "[health]\ninterval = \"100ms\"\n[[zones]]\nbackends = [\"agents.test:{}\"]",
+            Backend::PORT
+        );
+        let gateway = Gateway::new(&config)
+            .prefix(&["unshare", "--mount", "sh", "-c", &mount, "sh"])
+            .spawned();
         gateway.wait_live();
         wait_note(&gateway, "agents.test does not resolve");
         assert_eq!(gateway.get("/ready").status, 503);

@@ -30,7 +30,10 @@ const QUICK_PROBES: &str = "[health]\ninterval = \"100ms\"\ntimeout = \"5s\"\n";
 /// The cache is off, so that a stored answer cannot hide a failure.
 fn with_api(name: &str, backends: &[SocketAddr]) -> String {
     let http = SocketAddr::new(backends[0].ip(), Consul::HTTP_PORT);
-    format!("[cache]\nenabled = false\n{}[zones.consul]\nhttp = \"http://{http}\"\n", zone(name, backends))
+    format!(
+        "[cache]\nenabled = false\n{}[zones.consul]\nhttp = \"http://{http}\"\n",
+        zone(name, backends)
+    )
 }
 
 /// A gateway before exactly these agents.
@@ -58,7 +61,9 @@ fn cluster() -> Vec<Consul> {
 fn cluster_with(config: Value) -> Vec<Consul> {
     let mut servers = Consul::cluster(3, config);
     register_surely(&servers[0], "web", WEB_ADDRESS);
-    servers.iter().for_each(|server| wait_answer(server.client(Transport::Udp), WEB, WEB_ADDRESS));
+    servers
+        .iter()
+        .for_each(|server| wait_answer(server.client(Transport::Udp), WEB, WEB_ADDRESS));
     let leader = wait_for("a leader", || servers[0].leader());
     servers.sort_by_key(|server| server.ip != leader.ip());
     servers
@@ -71,11 +76,16 @@ fn cluster_with_long_log() -> Vec<Consul> {
     thread::scope(|scope| {
         for writer in 0..WRITERS {
             let numbers = (writer..3000).step_by(WRITERS);
-            scope.spawn(|| numbers.for_each(|n| register_surely(&servers[0], &format!("filler-{n}"), "10.9.1.1")));
+            scope.spawn(|| {
+                numbers
+                    .for_each(|n| register_surely(&servers[0], &format!("filler-{n}"), "10.9.1.1"))
+            });
         }
     });
     register_surely(&servers[0], "web", MOVED);
-    servers.iter().for_each(|server| wait_answer(server.client(Transport::Udp), WEB, MOVED));
+    servers
+        .iter()
+        .for_each(|server| wait_answer(server.client(Transport::Udp), WEB, MOVED));
     servers
 }
 
@@ -83,7 +93,9 @@ fn cluster_with_long_log() -> Vec<Consul> {
 fn register_surely(server: &Consul, service: &str, address: &str) {
     let entry = json!({ "Node": format!("{service}-1"), "Address": address, "Service": { "Service": service } });
     let register = || server.request("PUT", "/v1/catalog/register", &entry.to_string());
-    wait_until("a write to succeed", || register().is_ok_and(|reply| reply.status == 200));
+    wait_until("a write to succeed", || {
+        register().is_ok_and(|reply| reply.status == 200)
+    });
 }
 
 fn lone_server() -> Consul {
@@ -100,7 +112,11 @@ fn server_with_acls(dns_token: &str) -> Consul {
     let acl = json!({ "enabled": true, "default_policy": "deny", "tokens": tokens });
     let server = Consul::new(json!({ "bootstrap": true, "acl": acl })).spawned();
     wait_until("the server to list itself", || {
-        let servers = server.request("GET", &format!("/v1/catalog/service/consul?token={MASTER_TOKEN}"), "");
+        let servers = server.request(
+            "GET",
+            &format!("/v1/catalog/service/consul?token={MASTER_TOKEN}"),
+            "",
+        );
         servers.is_ok_and(|reply| reply.body.contains("Address"))
     });
     server
@@ -112,8 +128,15 @@ fn ip(text: &str) -> IpAddr {
 
 #[track_caller]
 fn wait_answer(client: Client, name: &str, address: &str) {
-    let right = || client.try_ask(name, RecordType::A).is_ok_and(|reply| reply.addresses() == [ip(address)]);
-    wait_until(&format!("{name} to be {address} at {}", client.server), right);
+    let right = || {
+        client
+            .try_ask(name, RecordType::A)
+            .is_ok_and(|reply| reply.addresses() == [ip(address)])
+    };
+    wait_until(
+        &format!("{name} to be {address} at {}", client.server),
+        right,
+    );
 }
 
 fn steady_queries(gateway: &Gateway, name: &'static str) -> Load {
@@ -123,16 +146,35 @@ fn steady_queries(gateway: &Gateway, name: &'static str) -> Load {
 #[track_caller]
 fn assert_all_answered(load: Load, address: &str) {
     load.wait_for_more(30);
-    load.stop().assert_all(|outcome| outcome.reply.as_ref().is_ok_and(|reply| reply.addresses() == [ip(address)]));
+    load.stop().assert_all(|outcome| {
+        outcome
+            .reply
+            .as_ref()
+            .is_ok_and(|reply| reply.addresses() == [ip(address)])
+    });
 }
 
 /// Waits for a state, a cause and some words of the reason.
 #[track_caller]
-fn wait_reason(gateway: &Gateway, backend: SocketAddr, (state, cause): (&str, &str), words: &str) -> Value {
-    let entry = wait_for(&format!("{backend} to be {state} for {cause}, with {words:?}"), || {
-        let says_why = |entry: &Value| entry["reason"].as_str().is_some_and(|reason| reason.contains(words));
-        gateway.backend(backend).filter(|entry| entry["state"] == state && entry["cause"] == cause && says_why(entry))
-    });
+fn wait_reason(
+    gateway: &Gateway,
+    backend: SocketAddr,
+    (state, cause): (&str, &str),
+    words: &str,
+) -> Value {
+    let entry = wait_for(
+        &format!("{backend} to be {state} for {cause}, with {words:?}"),
+        || {
+            let says_why = |entry: &Value| {
+                entry["reason"]
+                    .as_str()
+                    .is_some_and(|reason| reason.contains(words))
+            };
+            gateway.backend(backend).filter(|entry| {
+                entry["state"] == state && entry["cause"] == cause && says_why(entry)
+            })
+        },
+    );
     assert_eq!(entry["remedy"].is_string(), cause != "healthy", "{entry}");
     entry
 }
@@ -144,7 +186,9 @@ fn wait_healthy(gateway: &Gateway, backend: SocketAddr) -> Value {
 
 #[track_caller]
 fn wait_watching(gateway: &Gateway) {
-    wait_until("the watch to be on", || gateway.metric("dnsgate_watch_active", &[]) == 1.0);
+    wait_until("the watch to be on", || {
+        gateway.metric("dnsgate_watch_active", &[]) == 1.0
+    });
 }
 
 fn notes(gateway: &Gateway) -> String {
@@ -153,6 +197,8 @@ fn notes(gateway: &Gateway) -> String {
 
 #[track_caller]
 fn wait_note(gateway: &Gateway, words: &str) {
-    wait_until(&format!("a note with {words:?}"), || notes(gateway).contains(words));
+    wait_until(&format!("a note with {words:?}"), || {
+        notes(gateway).contains(words)
+    });
     gateway.wait_log(words);
 }

@@ -6,12 +6,23 @@ use super::*;
 
 /// The connections that hold one of the places which Consul allows a client: open, or closed by the client alone.
 fn connections_at(server: SocketAddr) -> usize {
-    let IpAddr::V4(ip) = server.ip() else { panic!("{server} is not IPv4") };
-    let local = format!("{:08X}:{:04X}", u32::from_ne_bytes(ip.octets()), server.port());
+    let IpAddr::V4(ip) = server.ip() else {
+        panic!("{server} is not IPv4")
+    };
+    let local = format!(
+        "{:08X}:{:04X}",
+        u32::from_ne_bytes(ip.octets()),
+        server.port()
+    );
     let (established, close_wait) = ("01", "08");
-    let is_held = |fields: &Vec<&str>| fields[1] == local && [established, close_wait].contains(&fields[3]);
+    let is_held =
+        |fields: &Vec<&str>| fields[1] == local && [established, close_wait].contains(&fields[3]);
     let table = fs::read_to_string("/proc/net/tcp").unwrap();
-    table.lines().map(|line| line.split_whitespace().collect()).filter(is_held).count()
+    table
+        .lines()
+        .map(|line| line.split_whitespace().collect())
+        .filter(is_held)
+        .count()
 }
 
 #[test]
@@ -20,14 +31,19 @@ fn twenty_reloads_of_ten_zones_take_at_most_16_of_an_agents_connections() {
         return;
     }
     let server = lone_server();
-    let api = format!("[zones.consul]\nhttp = \"http://{}\"\nwatch = true\n", server.http());
+    let api = format!(
+        "[zones.consul]\nhttp = \"http://{}\"\nwatch = true\n",
+        server.http()
+    );
     let zone = |number| zone(&format!("app-{number}.service.consul"), &[server.dns()]) + &api;
     let gateway = Gateway::start(&(0..10).map(zone).collect::<String>());
     let mut most = 0;
     for number in 0..20 {
         server.register("web", "web-1", &format!("10.9.0.{number}"), &[]);
         run_ok(&mut gateway.command(&["reload"]));
-        wait_until("every watch", || gateway.metric("dnsgate_watch_active", &[]) == 10.0);
+        wait_until("every watch", || {
+            gateway.metric("dnsgate_watch_active", &[]) == 10.0
+        });
         most = most.max(connections_at(server.http()));
     }
     println!("at most {most} connections");
@@ -37,7 +53,11 @@ fn twenty_reloads_of_ten_zones_take_at_most_16_of_an_agents_connections() {
 const ZONES: usize = 1000;
 
 fn thousand_zones(backend: &Backend, keys: &str) -> Gateway {
-    Gateway::new(&(0..ZONES).map(|number| zone(&format!("z{number}"), &[backend.addr]) + keys).collect::<String>())
+    Gateway::new(
+        &(0..ZONES)
+            .map(|number| zone(&format!("z{number}"), &[backend.addr]) + keys)
+            .collect::<String>(),
+    )
 }
 
 #[test]
@@ -45,7 +65,10 @@ fn the_probes_of_a_thousand_zones_keep_to_500_a_second_and_check_says_so() {
     let backend = Backend::start();
     let gateway = thousand_zones(&backend, "");
     let checked = gateway.cli(&["check"]);
-    assert!(checked.success() && checked.to_string().contains("probed only every 2s"), "{checked}");
+    assert!(
+        checked.success() && checked.to_string().contains("probed only every 2s"),
+        "{checked}"
+    );
 
     let start = Instant::now();
     let gateway = live(gateway);

@@ -23,9 +23,19 @@ struct Shell<'a> {
 impl<'a> Shell<'a> {
     /// Follows the section with this heading.
     fn new(heading: &str, gateway: &'a Gateway, server: &Consul) -> Self {
-        let section = PAGE.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
-        let blocks = section.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
-        Self { gateway, server: server.ip, blocks: blocks.collect() }
+        let section = PAGE
+            .split("\n## ")
+            .find(|section| section.starts_with(heading))
+            .unwrap();
+        let blocks = section
+            .split("```sh\n")
+            .skip(1)
+            .map(|rest| rest.split_once("```").unwrap().0);
+        Self {
+            gateway,
+            server: server.ip,
+            blocks: blocks.collect(),
+        }
     }
 
     /// Runs the section's next block, and returns its output.
@@ -42,11 +52,15 @@ impl<'a> Shell<'a> {
             ("journalctl -u dnsgate", "cat log"),
         ];
         let block = self.blocks.pop_front().expect("another block").to_owned();
-        let block = ours.iter().fold(block, |block, (theirs, ours)| block.replace(theirs, ours));
+        let block = ours
+            .iter()
+            .fold(block, |block, (theirs, ours)| block.replace(theirs, ours));
         let (program, config) = (env!("CARGO_BIN_EXE_dnsgate"), self.gateway.config_path());
         let script = format!("dnsgate() {{ {program:?} --config {config:?} \"$@\"; }}\n{block}");
         let mut shell = command(&[], "bash");
-        shell.args(["-e", "-o", "pipefail", "-c", &script]).current_dir(folder);
+        shell
+            .args(["-e", "-o", "pipefail", "-c", &script])
+            .current_dir(folder);
         run_ok(at_server(&mut shell, self.server))
     }
 
@@ -59,18 +73,27 @@ impl<'a> Shell<'a> {
 
 impl Drop for Shell<'_> {
     fn drop(&mut self) {
-        assert!(self.blocks.is_empty() || std::thread::panicking(), "never run: {:?}", self.blocks);
+        assert!(
+            self.blocks.is_empty() || std::thread::panicking(),
+            "never run: {:?}",
+            self.blocks
+        );
     }
 }
 
 fn at_server(command: &mut Command, server: IpAddr) -> &mut Command {
     let address = SocketAddr::new(server, Consul::HTTP_PORT).to_string();
-    command.env("CONSUL_HTTP_ADDR", address).env("CONSUL_HTTP_TOKEN", MASTER_TOKEN)
+    command
+        .env("CONSUL_HTTP_ADDR", address)
+        .env("CONSUL_HTTP_TOKEN", MASTER_TOKEN)
 }
 
 #[track_caller]
 fn assert_has(text: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| text.contains(part)), "not all of {parts:?} in:\n{text}");
+    assert!(
+        parts.iter().all(|part| text.contains(part)),
+        "not all of {parts:?} in:\n{text}"
+    );
 }
 
 #[test]
@@ -80,7 +103,9 @@ fn three_servers_are_restarted_in_turn_and_one_is_retired_without_a_query_sent_t
     }
     let mut servers = cluster();
     let gateway = Gateway::start(&with_api("consul", &[servers[0].dns()]));
-    servers.iter().for_each(|server| drop(wait_healthy(&gateway, server.dns())));
+    servers
+        .iter()
+        .for_each(|server| drop(wait_healthy(&gateway, server.dns())));
     let load = steady_queries(&gateway, WEB);
     let attempts = |server: &Consul| gateway.backend(server.dns()).unwrap()["attempts"].clone();
 
@@ -97,31 +122,58 @@ fn three_servers_are_restarted_in_turn_and_one_is_retired_without_a_query_sent_t
         assert_has(&shell.run(), &["resumed"]);
         assert_eq!(shell.run().matches("true").count(), 3);
     }
-    for failures in ["dnsgate_backend_errors_total", "dnsgate_backend_timeouts_total"] {
+    for failures in [
+        "dnsgate_backend_errors_total",
+        "dnsgate_backend_timeouts_total",
+    ] {
         assert_eq!(gateway.metric(failures, &[]), 0.0, "{failures}");
     }
 
     let old = &servers[2];
     let mut shell = Shell::new("Replace a server", &gateway, old);
     shell.run();
-    wait_until("the drain", || gateway.backend(old.dns()).is_some_and(|backend| backend["drained"] == true));
+    wait_until("the drain", || {
+        gateway
+            .backend(old.dns())
+            .is_some_and(|backend| backend["drained"] == true)
+    });
     wait_until("its last answer", || {
-        gateway.metric("dnsgate_backend_attempts_active", &[("backend", &old.dns().to_string())]) == 0.0
+        gateway.metric(
+            "dnsgate_backend_attempts_active",
+            &[("backend", &old.dns().to_string())],
+        ) == 0.0
     });
     let when_drained = attempts(old);
     load.wait_for_more(30);
     assert_eq!(attempts(old), when_drained);
-    assert_has(&gateway.cli(&["status"]).stdout, &["good, drained", "while it is in Consul's maintenance mode"]);
+    assert_has(
+        &gateway.cli(&["status"]).stdout,
+        &["good, drained", "while it is in Consul's maintenance mode"],
+    );
     assert_eq!(gateway.metric("dnsgate_backend_drained", &[]), 1.0);
     shell.run();
-    wait_until("the server to be dropped", || gateway.backend(old.dns()).is_none());
+    wait_until("the server to be dropped", || {
+        gateway.backend(old.dns()).is_none()
+    });
     assert_has(&shell.run(), &["READY"]);
 
     let outcomes = load.stop();
-    outcomes.assert_all(|outcome| outcome.reply.as_ref().is_ok_and(|reply| reply.addresses() == [ip(WEB_ADDRESS)]));
-    let slowest = outcomes.iter().map(|outcome| outcome.latency).max().unwrap();
+    outcomes.assert_all(|outcome| {
+        outcome
+            .reply
+            .as_ref()
+            .is_ok_and(|reply| reply.addresses() == [ip(WEB_ADDRESS)])
+    });
+    let slowest = outcomes
+        .iter()
+        .map(|outcome| outcome.latency)
+        .max()
+        .unwrap();
     let hedges = gateway.metric("dnsgate_hedges_total", &[]);
-    println!("{} queries, {hedges} hedged; the slowest took {slowest:?}", outcomes.len());
+    println!(
+        "{} queries, {hedges} hedged; the slowest took {slowest:?}",
+        outcomes.len()
+    );
 }
 
 #[test]
@@ -130,9 +182,16 @@ fn a_drained_server_is_not_watched() {
         return;
     }
     let server = lone_server();
-    let api = format!("[zones.consul]\nhttp = \"http://{}\"\nwatch = true", server.http());
+    let api = format!(
+        "[zones.consul]\nhttp = \"http://{}\"\nwatch = true",
+        server.http()
+    );
     let gateway = Gateway::start(&(zone("consul", &[server.dns()]) + &api));
-    let wait_watch = |active| wait_until("the watch", || gateway.metric("dnsgate_watch_active", &[]) == active);
+    let wait_watch = |active| {
+        wait_until("the watch", || {
+            gateway.metric("dnsgate_watch_active", &[]) == active
+        })
+    };
     wait_watch(1.0);
     run_ok(&mut gateway.command(&["backend", "drain", &server.ip.to_string()]));
     wait_watch(0.0);
@@ -150,7 +209,13 @@ fn an_audit_and_an_outage() {
     let server = lone_server();
     let config = zone("consul", &[server.dns()]);
     let gateway = Gateway::start(&config);
-    let table = PAGE.split("```toml\n").nth(1).unwrap().split_once("```").unwrap().0;
+    let table = PAGE
+        .split("```toml\n")
+        .nth(1)
+        .unwrap()
+        .split_once("```")
+        .unwrap()
+        .0;
     gateway.write_config(&(config + &table.replace("/var/log/dnsgate", "{dir}")));
     let mut audit = Shell::new("An audit", &gateway, &server);
     audit.run();
@@ -167,7 +232,15 @@ fn an_audit_and_an_outage() {
     gateway.wait_state(server.dns(), "good");
     assert_has(&outage.run(), &["resolves", WEB_ADDRESS]);
 
-    assert_has(&audit.run(), &[&format!(" {}\n", client.ip), "\n0\n", "set the override", "flushed"]);
+    assert_has(
+        &audit.run(),
+        &[
+            &format!(" {}\n", client.ip),
+            "\n0\n",
+            "set the override",
+            "flushed",
+        ],
+    );
 }
 
 #[test]
@@ -178,36 +251,70 @@ fn a_second_datacenter_takes_a_failover_and_is_named_when_it_is_down() {
     let ports = json!({ "serf_wan": 18_302 });
     let mut remote = Consul::dev(json!({ "datacenter": "dc2", "ports": ports }));
     remote.register("web", "web-2", "10.9.0.2", &[]);
-    let local = Consul::dev(json!({ "ports": ports, "retry_join_wan": [format!("{}:18302", remote.ip)] }));
-    wait_answer(local.client(Transport::Udp), "web.service.dc2.consul", "10.9.0.2");
+    let local =
+        Consul::dev(json!({ "ports": ports, "retry_join_wan": [format!("{}:18302", remote.ip)] }));
+    wait_answer(
+        local.client(Transport::Udp),
+        "web.service.dc2.consul",
+        "10.9.0.2",
+    );
     let api = format!("[zones.consul]\nhttp = \"http://{}\"", local.http());
     let gateway = Gateway::start(&(zone("consul", &[local.dns()]) + &api));
     let reachable = || gateway.metric("dnsgate_datacenter_reachable", &[("datacenter", "dc2")]);
     let trace = |name: &str| run_ok(&mut gateway.command(&["trace", name]));
     wait_until("dc2 to be reachable", || reachable() == 1.0);
 
-    let check = json!({ "Name": "HTTP", "ServiceID": "web", "Status": "critical", "Output": "503 here" });
+    let check =
+        json!({ "Name": "HTTP", "ServiceID": "web", "Status": "critical", "Output": "503 here" });
     let failing = json!({ "Node": "web-1", "Address": WEB_ADDRESS, "Service": { "Service": "web" }, "Check": check });
     local.api("PUT", "/v1/catalog/register", failing);
     let service = json!({ "Service": "web", "Failover": { "Datacenters": ["dc2"] } });
-    local.api("POST", "/v1/query", json!({ "Name": "any-web", "Service": service }));
-    assert_has(&trace("any-web.query.consul"), &["10.9.0.2", "failed over to datacenter dc2", "503 here"]);
+    local.api(
+        "POST",
+        "/v1/query",
+        json!({ "Name": "any-web", "Service": service }),
+    );
+    assert_has(
+        &trace("any-web.query.consul"),
+        &["10.9.0.2", "failed over to datacenter dc2", "503 here"],
+    );
     wait_answer(gateway.udp(), "web.service.dc2.consul", "10.9.0.2");
 
     remote.kill();
     wait_note(&gateway, "datacenter dc2 cannot be reached");
     assert!(gateway.get("/metrics").body.contains("datacenter=\"dc2\"") && reachable() == 0.0);
-    assert_has(&trace("any-web.query.consul"), &["tried 1 other datacenter and found no instance"]);
+    assert_has(
+        &trace("any-web.query.consul"),
+        &["tried 1 other datacenter and found no instance"],
+    );
     assert!(!trace("consul.service.consul").contains("dc2"));
     let mut shell = Shell::new("Several datacenters", &gateway, &local);
-    let named = ["note:  datacenter dc2 cannot be reached", "Datacenter dc2 cannot be reached", "last_good"];
+    let named = [
+        "note:  datacenter dc2 cannot be reached",
+        "Datacenter dc2 cannot be reached",
+        "last_good",
+    ];
     assert_has(&shell.run(), &named);
     assert_has(&shell.run(), &["flushed 1 answer"]);
-    assert_eq!(gateway.udp().ask("web.service.dc2.consul", RecordType::A).rcode(), ResponseCode::ServFail);
-    assert_eq!((gateway.blames(), wait_healthy(&gateway, local.dns())["blamed"].is_null()), (0, true));
+    assert_eq!(
+        gateway
+            .udp()
+            .ask("web.service.dc2.consul", RecordType::A)
+            .rcode(),
+        ResponseCode::ServFail
+    );
+    assert_eq!(
+        (
+            gateway.blames(),
+            wait_healthy(&gateway, local.dns())["blamed"].is_null()
+        ),
+        (0, true)
+    );
 
     remote.spawn();
-    wait_until("dc2 to be back", || reachable() == 1.0 && notes(&gateway) == "[]");
+    wait_until("dc2 to be back", || {
+        reachable() == 1.0 && notes(&gateway) == "[]"
+    });
 }
 
 #[test]
@@ -217,17 +324,39 @@ fn the_documented_policy_lets_trace_see_the_catalog_and_a_missing_right_is_named
     }
     let server = server_with_acls(MASTER_TOKEN);
     server.register("web", "web-1", WEB_ADDRESS, &[]);
-    let without =
-        |right| documented_policy().lines().filter(|line| !line.contains(right)).collect::<Vec<_>>().join("\n");
+    let without = |right| {
+        documented_policy()
+            .lines()
+            .filter(|line| !line.contains(right))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
     let cases = [
-        (documented_policy().into(), "The catalog has 1 instance of service web"),
-        (without("service_prefix") + "\nservice \"consul\" { policy = \"read\" }", "lacks service:read on web"),
-        (without("node_prefix"), "lacks node:read on the nodes of service web"),
+        (
+            documented_policy().into(),
+            "The catalog has 1 instance of service web",
+        ),
+        (
+            without("service_prefix") + "\nservice \"consul\" { policy = \"read\" }",
+            "lacks service:read on web",
+        ),
+        (
+            without("node_prefix"),
+            "lacks node:read on the nodes of service web",
+        ),
     ];
     for (index, (rules, words)) in cases.into_iter().enumerate() {
         let name = format!("policy-{index}");
-        server.api("PUT", "/v1/acl/policy", json!({ "Name": name, "Rules": rules }));
-        let token = server.api("PUT", "/v1/acl/token", json!({ "Policies": [{ "Name": name }] }));
+        server.api(
+            "PUT",
+            "/v1/acl/policy",
+            json!({ "Name": name, "Rules": rules }),
+        );
+        let token = server.api(
+            "PUT",
+            "/v1/acl/token",
+            json!({ "Policies": [{ "Name": name }] }),
+        );
         let gateway = Gateway::new(&with_api("consul", &[server.dns()]));
         let gateway = live(gateway.env("CONSUL_HTTP_TOKEN", token["SecretID"].as_str().unwrap()));
         gateway.wait_ready();
@@ -236,14 +365,27 @@ fn the_documented_policy_lets_trace_see_the_catalog_and_a_missing_right_is_named
 }
 
 fn documented_policy() -> &'static str {
-    let section = include_str!("../../docs/consul.md").split_once("## Reaching the API").unwrap().1;
-    section.split("```hcl\n").nth(1).unwrap().split_once("```").unwrap().0
+    let section = include_str!("../../docs/consul.md")
+        .split_once("## Reaching the API")
+        .unwrap()
+        .1;
+    section
+        .split("```hcl\n")
+        .nth(1)
+        .unwrap()
+        .split_once("```")
+        .unwrap()
+        .0
 }
 
 /// Each certificate's role, with the days that it has left.
 fn days_left(gateway: &Gateway, role: &str) -> u64 {
-    let expires = gateway.metric("dnsgate_certificate_expiry_timestamp_seconds", &[("role", role)]);
-    let left = (SystemTime::UNIX_EPOCH + Duration::from_secs_f64(expires)).duration_since(SystemTime::now());
+    let expires = gateway.metric(
+        "dnsgate_certificate_expiry_timestamp_seconds",
+        &[("role", role)],
+    );
+    let left = (SystemTime::UNIX_EPOCH + Duration::from_secs_f64(expires))
+        .duration_since(SystemTime::now());
     left.unwrap_or_default().as_secs().div_ceil(86_400)
 }
 
@@ -259,8 +401,14 @@ fn a_token_and_a_certificate_are_rotated() {
         return;
     }
     let gateway = Gateway::new("");
-    let (folder, file) = (gateway.dir().to_owned(), |name: &str| gateway.dir().join(name));
-    for arguments in ["tls ca create -days 1000", "tls cert create -server -days 20", "tls cert create -cli -days 90"] {
+    let (folder, file) = (gateway.dir().to_owned(), |name: &str| {
+        gateway.dir().join(name)
+    });
+    for arguments in [
+        "tls ca create -days 1000",
+        "tls cert create -server -days 20",
+        "tls cert create -cli -days 90",
+    ] {
         run_ok(&mut consul_in(&folder, arguments));
     }
     fs::rename(file("dc1-server-consul-0.pem"), file("server.pem")).unwrap();
@@ -273,7 +421,11 @@ fn a_token_and_a_certificate_are_rotated() {
         "cert_file": file("server.pem"),
         "key_file": file("server-key.pem"),
     }));
-    server.api("PUT", "/v1/acl/policy", json!({ "Name": "dnsgate", "Rules": documented_policy() }));
+    server.api(
+        "PUT",
+        "/v1/acl/policy",
+        json!({ "Name": "dnsgate", "Rules": documented_policy() }),
+    );
     fs::write(file("consul-token"), "5e1ec7ed-0000-4000-8000-00000000dead").unwrap();
     gateway.write_config(&format!(
         "{}[zones.consul]\nhttp = \"https://{}:18501\"\ntoken_file = \"{{dir}}/consul-token\"\n\
@@ -284,19 +436,40 @@ fn a_token_and_a_certificate_are_rotated() {
     ));
     let gateway = live(gateway);
 
-    wait_reason(&gateway, server.dns(), ("good", "api_unavailable"), "ACL not found");
+    wait_reason(
+        &gateway,
+        server.dns(),
+        ("good", "api_unavailable"),
+        "ACL not found",
+    );
     assert_eq!(gateway.metric("dnsgate_backend_api_unavailable", &[]), 1.0);
     Shell::new("Rotate a token", &gateway, &server).run();
     wait_healthy(&gateway, server.dns());
     assert_eq!(gateway.metric("dnsgate_backend_api_unavailable", &[]), 0.0);
-    assert_eq!(folder.join("new-token").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        folder
+            .join("new-token")
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
 
-    wait_until("the agent's certificate", || days_left(&gateway, "consul_agent") == 20);
-    assert_eq!(["consul_ca", "consul_client"].map(|role| days_left(&gateway, role)), [1000, 90]);
+    wait_until("the agent's certificate", || {
+        days_left(&gateway, "consul_agent") == 20
+    });
+    assert_eq!(
+        ["consul_ca", "consul_client"].map(|role| days_left(&gateway, role)),
+        [1000, 90]
+    );
     assert_has(&gateway.cli(&["status"]).stdout, &["expires in 19d"]);
     let mut shell = Shell::new("Rotate a certificate", &gateway, &server);
     assert_has(&shell.run(), &["consul_agent\thttps://"]);
     shell.run();
     shell.run();
-    wait_until("the new certificate", || days_left(&gateway, "consul_agent") == 825);
+    wait_until("the new certificate", || {
+        days_left(&gateway, "consul_agent") == 825
+    });
 }

@@ -7,7 +7,12 @@ fn only_a_real_address_passes() {
     let [empty, unspecified, v6_only, garbage, refusing, closed] = Backend::several();
     empty.fault(Fault::Rcode(ResponseCode::NoError));
     unspecified.script_all(|request| request.addresses(0, [ip("0.0.0.0")]));
-    v6_only.script_all(|request| request.addresses(0, (request.qtype == RecordType::AAAA).then(|| ip("fd00::1"))));
+    v6_only.script_all(|request| {
+        request.addresses(
+            0,
+            (request.qtype == RecordType::AAAA).then(|| ip("fd00::1")),
+        )
+    });
     garbage.fault(Fault::OtherQuestion);
     refusing.fault(Fault::Rcode(ResponseCode::Refused));
     closed.kill();
@@ -68,7 +73,8 @@ fn a_backend_falls_and_rises_by_the_counts_and_each_change_is_logged_once() {
 #[test]
 fn a_reload_keeps_the_verdict() {
     let [failing, added] = Backend::several();
-    let config = |backends: &[SocketAddr]| format!("[health]\nrise = 100\n{}", zone("consul", backends));
+    let config =
+        |backends: &[SocketAddr]| format!("[health]\nrise = 100\n{}", zone("consul", backends));
     failing.fault(Fault::Rcode(ResponseCode::ServFail));
     let gateway = started(&config(&[failing.addr]));
     let before = wait_reason(&gateway, failing.addr, ("down", "servfail"), "");
@@ -81,5 +87,8 @@ fn a_reload_keeps_the_verdict() {
     let probes = failing.probes();
     wait_until("two more probes", || failing.probes() >= probes + 2);
     let after = gateway.backend(failing.addr).unwrap();
-    assert_eq!((&after["state"], &after["since"]), (&before["state"], &before["since"]));
+    assert_eq!(
+        (&after["state"], &after["since"]),
+        (&before["state"], &before["since"])
+    );
 }

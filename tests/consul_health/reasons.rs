@@ -8,17 +8,36 @@ fn no_query_fails_beside_agents_that_only_look_up() {
         return;
     }
     let unelected = Consul::new(json!({ "bootstrap_expect": 3 })).spawned();
-    let its_client = Consul::new(json!({ "server": false, "retry_join": [unelected.join_address()] })).spawned();
+    let its_client =
+        Consul::new(json!({ "server": false, "retry_join": [unelected.join_address()] })).spawned();
     let serverless = Consul::new(json!({ "server": false })).spawned();
-    let (blind, revoked) = (server_with_acls(""), server_with_acls("5e1ec7ed-0000-4000-8000-00000000dead"));
+    let (blind, revoked) = (
+        server_with_acls(""),
+        server_with_acls("5e1ec7ed-0000-4000-8000-00000000dead"),
+    );
     let right = lone_server();
-    let mut gateway = gateway_before([&blind, &unelected, &its_client, &serverless, &revoked, &right]);
+    let mut gateway = gateway_before([
+        &blind,
+        &unelected,
+        &its_client,
+        &serverless,
+        &revoked,
+        &right,
+    ]);
     gateway.wait_ready();
     let load = steady_queries(&gateway, WEB);
 
     for (agent, cause, words) in [
-        (&unelected, "never_had_leader", "expects 3 servers and sees 1"),
-        (&its_client, "never_had_leader", "expects 3 servers and sees 1"),
+        (
+            &unelected,
+            "never_had_leader",
+            "expects 3 servers and sees 1",
+        ),
+        (
+            &its_client,
+            "never_had_leader",
+            "expects 3 servers and sees 1",
+        ),
         (&serverless, "no_servers", "No known Consul servers"),
         (&blind, "acl_denied", "blinded by ACLs"),
         (&revoked, "acl_denied", "rejects the token"),
@@ -32,7 +51,10 @@ fn no_query_fails_beside_agents_that_only_look_up() {
     // With no daemon, one round gives the same account.
     gateway.kill();
     let doctor = gateway.cli(&["doctor"]);
-    assert!(doctor.stdout.contains("expects 3 servers and sees 1"), "{doctor}");
+    assert!(
+        doctor.stdout.contains("expects 3 servers and sees 1"),
+        "{doctor}"
+    );
 }
 
 #[test]
@@ -47,7 +69,12 @@ fn an_agent_in_another_datacenter_is_kept_out() {
         with_api("consul", &[astray.dns(), right.dns()]) + "datacenter = \"DC1\"",
     ] {
         let gateway = started(&config);
-        wait_reason(&gateway, astray.dns(), ("down", "wrong_datacenter"), "dc2, not dc1");
+        wait_reason(
+            &gateway,
+            astray.dns(),
+            ("down", "wrong_datacenter"),
+            "dc2, not dc1",
+        );
         wait_healthy(&gateway, right.dns());
     }
 }
@@ -59,7 +86,9 @@ fn a_canary_exposes_a_server_that_formed_its_own_cluster() {
     }
     let (right, empty) = (lone_server(), Consul::dev(json!({})));
     let canaries = format!("probe = [\"consul.service.consul\", {WEB:?}]\n[zones.consul]");
-    let gateway = started(&with_api("consul", &[right.dns(), empty.dns()]).replace("[zones.consul]", &canaries));
+    let gateway = started(
+        &with_api("consul", &[right.dns(), empty.dns()]).replace("[zones.consul]", &canaries),
+    );
     wait_reason(&gateway, empty.dns(), ("down", "nxdomain"), WEB);
     wait_healthy(&gateway, right.dns());
 }
@@ -68,7 +97,12 @@ fn a_canary_exposes_a_server_that_formed_its_own_cluster() {
 fn a_closed_api_takes_nothing_out() {
     let backend = Backend::start();
     let gateway = started(&with_api("consul", &[backend.addr]));
-    wait_reason(&gateway, backend.addr, ("good", "api_unavailable"), "is closed");
+    wait_reason(
+        &gateway,
+        backend.addr,
+        ("good", "api_unavailable"),
+        "is closed",
+    );
     wait_note(&gateway, "servers cannot be discovered");
     gateway.wait_ready();
 }

@@ -42,6 +42,8 @@ impl Drop for Cgroup {
 
 fn remove(folder: &Path) {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.path().is_dir()).for_each(|entry| remove(&entry.path()));
+    entries
+        .filter(|entry| entry.path().is_dir())
+        .for_each(|entry| remove(&entry.path()));
     let _ = fs::remove_dir(folder);
 }

@@ -27,7 +27,8 @@ pub use self::packages::{Packages, project_file};
 use crate::support::{Finished, Process, command, require, run, run_ok, wait_for, wait_until};
 
 /// With no repository to ask.
-pub const DNF: &str = "dnf --assumeyes --quiet --releasever=9 --disablerepo='*' --setopt=protected_packages=";
+pub const DNF: &str =
+    "dnf --assumeyes --quiet --releasever=9 --disablerepo='*' --setopt=protected_packages=";
 
 /// Whether containers can run here. If not, the skip is recorded and the caller returns.
 #[must_use]
@@ -37,7 +38,11 @@ pub fn available() -> bool {
 
 /// The Debian tree, bootstrapped on first use. That needs the network, which a test's namespace lacks.
 pub fn image() -> PathBuf {
-    run_ok(&mut with_host_network(&project_file("tests/container/image"))).trim().into()
+    run_ok(&mut with_host_network(&project_file(
+        "tests/container/image",
+    )))
+    .trim()
+    .into()
 }
 
 /// A script that fills a cache, run outside the test's network namespace if there is one.
@@ -71,36 +76,73 @@ impl Container {
     /// Takes more arguments for `systemd-nspawn`, such as `--hostname=`, `--bind=` or `--network-namespace-path=`.
     #[track_caller]
     pub fn boot_with(arguments: &[&str]) -> Self {
-        let names_network = arguments.iter().any(|argument| argument.starts_with("--network-namespace-path="));
-        assert!(names_network || has_own_network(), "a container must not share the host's network");
+        let names_network = arguments
+            .iter()
+            .any(|argument| argument.starts_with("--network-namespace-path="));
+        assert!(
+            names_network || has_own_network(),
+            "a container must not share the host's network"
+        );
 
         let name = format!("dnsgate-test-{:08x}", rand::random::<u32>());
         let cgroup = Cgroup::create(&name);
         let console = NamedTempFile::new().unwrap();
         let mut boot = command(&cgroup.prefix(), "systemd-nspawn");
-        boot.args(["--boot", "--volatile=overlay", "--register=no", "--keep-unit", "--capability=CAP_NET_ADMIN"])
-            .args(["--console=read-only", "--resolv-conf=off", "--timezone=off", "--link-journal=no", "--settings=no"])
-            .args(["--machine", &name, "--directory"])
-            .arg(image())
-            .args(arguments);
+        boot.args([
+            "--boot",
+            "--volatile=overlay",
+            "--register=no",
+            "--keep-unit",
+            "--capability=CAP_NET_ADMIN",
+        ])
+        .args([
+            "--console=read-only",
+            "--resolv-conf=off",
+            "--timezone=off",
+            "--link-journal=no",
+            "--settings=no",
+        ])
+        .args(["--machine", &name, "--directory"])
+        .arg(image())
+        .args(arguments);
         let nspawn = Process::spawn(&mut boot, console.path());
 
         let init = wait_for("systemd to start", || {
-            assert_eq!(nspawn.exit_status(), None, "{}", fs::read_to_string(console.path()).unwrap());
+            assert_eq!(
+                nspawn.exit_status(),
+                None,
+                "{}",
+                fs::read_to_string(console.path()).unwrap()
+            );
             child_named(nspawn.pid(), "systemd")
         });
-        let container = Self { init, nspawn, console, _cgroup: cgroup };
+        let container = Self {
+            init,
+            nspawn,
+            console,
+            _cgroup: cgroup,
+        };
         wait_until("the boot to finish", || {
-            matches!(container.sh("systemctl is-system-running").stdout.trim(), "running" | "degraded")
+            matches!(
+                container.sh("systemctl is-system-running").stdout.trim(),
+                "running" | "degraded"
+            )
         });
         container
     }
 
     /// Words that run the command after them inside, for fixtures that take a prefix.
     pub fn prefix(&self) -> Vec<String> {
-        let enter = format!("nsenter --target {} --mount --uts --ipc --net --pid --cgroup", self.init);
+        let enter = format!(
+            "nsenter --target {} --mount --uts --ipc --net --pid --cgroup",
+            self.init
+        );
         let environment = "env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root DEBIAN_FRONTEND=noninteractive";
-        enter.split(' ').chain(environment.split(' ')).map(String::from).collect()
+        enter
+            .split(' ')
+            .chain(environment.split(' '))
+            .map(String::from)
+            .collect()
     }
 
     pub fn command(&self, program: &str) -> Command {
@@ -115,14 +157,20 @@ impl Container {
     /// Runs a script that must succeed, and returns its trimmed output.
     #[track_caller]
     pub fn sh_ok(&self, script: &str) -> String {
-        run_ok(self.command("sh").args(["-ec", script])).trim().into()
+        run_ok(self.command("sh").args(["-ec", script]))
+            .trim()
+            .into()
     }
 
     /// Copies a file of the host to `path`, making the folders above it.
     #[track_caller]
     pub fn copy_in(&self, file: &Path, path: &str) {
         let script = r#"mkdir -p "${0%/*}/" && cat >"$0""#;
-        run_ok(self.command("sh").args(["-c", script, path]).stdin(fs::File::open(file).unwrap()));
+        run_ok(
+            self.command("sh")
+                .args(["-c", script, path])
+                .stdin(fs::File::open(file).unwrap()),
+        );
     }
 
     #[track_caller]
@@ -137,7 +185,11 @@ impl Container {
     pub fn install(&self, package: &Path) -> Finished {
         let path = format!("/root/{}", package.file_name().unwrap().display());
         self.copy_in(package, &path);
-        let installer = if path.ends_with(".rpm") { &format!("{DNF} install") } else { "dpkg --install" };
+        let installer = if path.ends_with(".rpm") {
+            &format!("{DNF} install")
+        } else {
+            "dpkg --install"
+        };
         let finished = self.sh(&format!("{installer} {path}; rm {path}"));
         assert!(finished.success(), "{finished}");
         finished
@@ -149,17 +201,27 @@ impl Container {
     }
 
     pub fn journal(&self, unit: &str) -> String {
-        self.sh(&format!("journalctl --sync; journalctl --output=cat --unit={unit}")).stdout
+        self.sh(&format!(
+            "journalctl --sync; journalctl --output=cat --unit={unit}"
+        ))
+        .stdout
     }
 }
 
 impl Drop for Container {
     fn drop(&mut self) {
         if self.nspawn.exit_status().is_some() {
-            return eprintln!("---- console\n{}", fs::read_to_string(self.console.path()).unwrap_or_default());
+            return eprintln!(
+                "---- console\n{}",
+                fs::read_to_string(self.console.path()).unwrap_or_default()
+            );
         }
         if std::thread::panicking() {
-            eprintln!("---- journal\n{}", self.sh("journalctl --lines=80 --output=short-precise").stdout);
+            eprintln!(
+                "---- journal\n{}",
+                self.sh("journalctl --lines=80 --output=short-precise")
+                    .stdout
+            );
         }
         // The end of a PID namespace's first process is the end of all the others. A reboot changes its id.
         if let Some(init) = child_named(self.nspawn.pid(), "systemd") {
@@ -171,7 +233,9 @@ impl Drop for Container {
 
 fn child_named(parent: u32, name: &str) -> Option<u32> {
     let identity = [format!("Name:\t{name}\n"), format!("\nPPid:\t{parent}\n")];
-    let mut processes = fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let mut processes = fs::read_dir("/proc")
+        .ok()?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     processes.find(|pid: &u32| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         identity.iter().all(|line| status.contains(line))

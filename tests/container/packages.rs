@@ -27,21 +27,49 @@ impl Packages {
         lock.lock().unwrap();
 
         let inputs = [BINARY, "packaging", "systemd", "docs"].map(project_file);
-        let (stamp, state) = (folder.join("inputs"), format!("{:?}", inputs.map(|input| last_change(&input))));
+        let (stamp, state) = (
+            folder.join("inputs"),
+            format!("{:?}", inputs.map(|input| last_change(&input))),
+        );
         let listing = folder.join("listing");
         if fs::read_to_string(&stamp).ok().as_ref() != Some(&state) {
             let mut build = command(&[], project_file("packaging/build"));
-            build.args(["--fast", "--binary", BINARY, "--revision", &revision.to_string(), "--output"]).arg(&folder);
+            build
+                .args([
+                    "--fast",
+                    "--binary",
+                    BINARY,
+                    "--revision",
+                    &revision.to_string(),
+                    "--output",
+                ])
+                .arg(&folder);
             fs::write(&listing, run_ok(&mut build)).unwrap();
             fs::write(stamp, state).unwrap();
         }
         let listing = fs::read_to_string(listing).unwrap();
-        let find = |ending| listing.lines().find(|line| line.ends_with(ending)).unwrap().into();
-        Self { deb: find(".deb"), rpm: find(".rpm"), image: find(".oci.tar") }
+        let find = |ending| {
+            listing
+                .lines()
+                .find(|line| line.ends_with(ending))
+                .unwrap()
+                .into()
+        };
+        Self {
+            deb: find(".deb"),
+            rpm: find(".rpm"),
+            image: find(".oci.tar"),
+        }
     }
 }
 
 fn last_change(path: &Path) -> SystemTime {
-    let inner = fs::read_dir(path).into_iter().flatten().map(|entry| last_change(&entry.unwrap().path()));
-    inner.fold(fs::metadata(path).unwrap().modified().unwrap(), SystemTime::max)
+    let inner = fs::read_dir(path)
+        .into_iter()
+        .flatten()
+        .map(|entry| last_change(&entry.unwrap().path()));
+    inner.fold(
+        fs::metadata(path).unwrap().modified().unwrap(),
+        SystemTime::max,
+    )
 }

@@ -2,8 +2,11 @@ use crate::fixture::{self, Loopback};
 
 /// Allocations in 200 batches of 64 queries for `names` names, after enough for the tables to reach their size.
 fn allocations(mut gateway: Loopback, names: u16) -> u64 {
-    let queries: Vec<_> = (0..64).map(|id| fixture::query(id, &format!("web-{}.service.consul", id % names))).collect();
-    let mut run = |batches| (0..batches).for_each(|_| assert_eq!(gateway.exchange(&queries), queries.len()));
+    let queries: Vec<_> = (0..64)
+        .map(|id| fixture::query(id, &format!("web-{}.service.consul", id % names)))
+        .collect();
+    let mut run =
+        |batches| (0..batches).for_each(|_| assert_eq!(gateway.exchange(&queries), queries.len()));
     run(1000);
     allocation_counter::measure(|| run(200)).count_total
 }

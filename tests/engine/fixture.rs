@@ -22,7 +22,9 @@ pub fn backend_address(index: usize) -> SocketAddr {
 /// The default settings, with three good backends.
 pub fn policy() -> Policy {
     let mut policy = snapshot::policy(&Config::default(), &[]);
-    policy.zones[0].backends = (0..3).map(|index| Backend::new(backend_address(index), Health::Good)).collect();
+    policy.zones[0].backends = (0..3)
+        .map(|index| Backend::new(backend_address(index), Health::Good))
+        .collect();
     policy
 }
 
@@ -33,7 +35,12 @@ pub fn engine(policy: Policy, seed: u64, now: Instant) -> Engine {
 }
 
 pub fn client(channel: u64) -> Client {
-    Client { peer: ([127, 0, 0, 1], 40_000).into(), local: [127, 0, 0, 1].into(), transport: Transport::Udp, channel }
+    Client {
+        peer: ([127, 0, 0, 1], 40_000).into(),
+        local: [127, 0, 0, 1].into(),
+        transport: Transport::Udp,
+        channel,
+    }
 }
 
 pub fn wire_name(name: &str) -> Vec<u8> {
@@ -42,7 +49,13 @@ pub fn wire_name(name: &str) -> Vec<u8> {
 
 /// An A query without EDNS.
 pub fn query(id: u16, name: &str) -> Vec<u8> {
-    [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &wire_name(name), &[0, 1, 0, 1]].concat()
+    [
+        &id.to_be_bytes()[..],
+        &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0],
+        &wire_name(name),
+        &[0, 1, 0, 1],
+    ]
+    .concat()
 }
 
 /// Appends a reply to `query` with these records, each a type and its data, owned by the name asked. An SOA comes alone.
@@ -50,7 +63,11 @@ pub fn write_reply(out: &mut Vec<u8>, query: &[u8], rcode: u8, ttl: u32, records
     out.extend_from_slice(&query[..2]);
     let authorities = u16::from(matches!(records, [(rtype::SOA, _)]));
     out.extend_from_slice(&[0x85, rcode]);
-    out.extend([1, records.len() as u16 - authorities, authorities, 0].into_iter().flat_map(u16::to_be_bytes));
+    out.extend(
+        [1, records.len() as u16 - authorities, authorities, 0]
+            .into_iter()
+            .flat_map(u16::to_be_bytes),
+    );
     out.extend_from_slice(Query::parse(query).unwrap().question);
     for (rtype, data) in records {
         out.extend_from_slice(&[0xc0, HEADER_LEN as u8, 0, *rtype as u8, 0, 1]);
@@ -72,7 +89,13 @@ pub struct Loopback {
 impl Loopback {
     pub fn new(policy: Policy, ttl: u32) -> Self {
         let now = Instant::now();
-        Self { engine: engine(policy, 1, now), now, ttl, replies: Vec::new(), sockets: Vec::new() }
+        Self {
+            engine: engine(policy, 1, now),
+            now,
+            ttl,
+            replies: Vec::new(),
+            sockets: Vec::new(),
+        }
     }
 
     /// Takes one batch of queries through a worker's two turns, and returns how many were answered.
@@ -84,17 +107,30 @@ impl Loopback {
         self.engine.next_timeout();
         self.replies.clear();
         for (upstream, query) in self.engine.outbox.datagrams.iter() {
-            write_reply(&mut self.replies, query, 0, self.ttl, &[(1, &[10, 0, 0, 1]), (1, &[10, 0, 0, 2])]);
+            write_reply(
+                &mut self.replies,
+                query,
+                0,
+                self.ttl,
+                &[(1, &[10, 0, 0, 1]), (1, &[10, 0, 0, 2])],
+            );
             self.sockets.push((upstream.socket, self.replies.len()));
         }
         self.now += Duration::from_micros(100);
         let mut start = 0;
         for (socket, end) in self.sockets.drain(..) {
-            self.engine.handle_reply(socket, &self.replies[start..end], self.now);
+            self.engine
+                .handle_reply(socket, &self.replies[start..end], self.now);
             start = end;
         }
         self.engine.next_timeout();
-        let answered = self.engine.outbox.replies.iter().filter(|(_, reply)| reply[7] == 2).count();
+        let answered = self
+            .engine
+            .outbox
+            .replies
+            .iter()
+            .filter(|(_, reply)| reply[7] == 2)
+            .count();
         self.engine.outbox.clear();
         answered
     }

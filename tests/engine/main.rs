@@ -22,6 +22,16 @@ fn only(backends: usize) -> impl Fn(&mut Policy) {
 
 #[track_caller]
 fn each(ended: &[Ended], holds: impl Fn(&Ended) -> bool) {
-    let failed: Vec<_> = ended.iter().enumerate().filter(|(_, ended)| !holds(ended)).collect();
-    assert!(failed.is_empty(), "{} of {} failed, first {:?}", failed.len(), ended.len(), failed[0]);
+    let failed: Vec<_> = ended
+        .iter()
+        .enumerate()
+        .filter(|(_, ended)| !holds(ended))
+        .collect();
+    assert!(
+        failed.is_empty(),
+        "{} of {} failed, first {:?}",
+        failed.len(),
+        ended.len(),
+        failed[0]
+    );
 }

@@ -35,7 +35,11 @@ fn with_fallback() -> World {
 }
 
 pub fn insider() -> Client {
-    Client { peer: ([10, 1, 0, 1], 40_000).into(), transport: Transport::Tcp, ..fixture::client(0) }
+    Client {
+        peer: ([10, 1, 0, 1], 40_000).into(),
+        transport: Transport::Tcp,
+        ..fixture::client(0)
+    }
 }
 
 fn resolve_inside(world: &mut World, name: &str) -> Ended {
@@ -49,7 +53,10 @@ fn both_spellings_share_flights_stored_answers_and_the_watch() {
     world.watch(0);
     world.pass(millis(10));
     let serials = [WEB, ALIASED_WEB].map(|name| world.ask(name));
-    assert_eq!(serials.map(|serial| world.wait_for(serial).outcome), [Outcome::Forwarded, Outcome::Coalesced]);
+    assert_eq!(
+        serials.map(|serial| world.wait_for(serial).outcome),
+        [Outcome::Forwarded, Outcome::Coalesced]
+    );
     assert_eq!(world.resolve(ALIASED_WEB).outcome, Outcome::Watched);
     assert_eq!(world.upstream_queries(), 1);
     world.set_all(Conduct::Closed);
@@ -65,7 +72,10 @@ fn clients_that_share_a_flight_each_get_as_much_of_a_chain_as_they_may_see() {
         clients.rotate_left(insider_first.into());
         let serials = clients.map(|client| world.ask_as(client, CNAME, rtype::A));
         let ended = serials.map(|serial| world.wait_for(serial));
-        assert_eq!(ended.map(|ended| ended.reply.answers.len()), if insider_first { [1, 2] } else { [2, 1] });
+        assert_eq!(
+            ended.map(|ended| ended.reply.answers.len()),
+            if insider_first { [1, 2] } else { [2, 1] }
+        );
     }
 }
 
@@ -75,7 +85,10 @@ fn a_chain_is_whole_from_last_good_answers_within_the_usual_wait() {
     resolve_inside(&mut world, CNAME);
     world.set_all(Conduct::Frozen);
     let ended = resolve_inside(&mut world, CNAME);
-    assert!(ended.is_last_good() && ended.addresses() == 1 && ended.took <= millis(425), "{ended:?}");
+    assert!(
+        ended.is_last_good() && ended.addresses() == 1 && ended.took <= millis(425),
+        "{ended:?}"
+    );
 }
 
 #[test]
@@ -87,7 +100,10 @@ fn a_second_lookup_does_not_extend_the_deadline_nor_shorten_anothers() {
     world.pass(millis(1600));
     assert!(resolve_inside(&mut world, "web0.example").is_right());
     let chained = world.wait_for(chained);
-    assert_eq!((chained.reply.answers.len(), chained.took), (1, millis(1990)));
+    assert_eq!(
+        (chained.reply.answers.len(), chained.took),
+        (1, millis(1990))
+    );
 }
 
 #[test]
@@ -95,8 +111,16 @@ fn names_that_a_zone_denies_or_fails_go_to_its_fallback() {
     for fault in [Conduct::Blind, Conduct::Error(2), Conduct::Closed] {
         let mut world = with_fallback();
         (0..3).for_each(|agent| world.set_unseen(agent, fault));
-        assert_eq!(resolve_inside(&mut world, WEB).backend(), Some(RESOLVER), "{fault:?}");
-        assert_eq!(world.resolve(WEB).addresses(), 0, "{fault:?}: the fallback is closed to this client");
+        assert_eq!(
+            resolve_inside(&mut world, WEB).backend(),
+            Some(RESOLVER),
+            "{fault:?}"
+        );
+        assert_eq!(
+            world.resolve(WEB).addresses(),
+            0,
+            "{fault:?}: the fallback is closed to this client"
+        );
     }
 }
 
@@ -109,7 +133,9 @@ fn a_last_good_answer_comes_before_the_fallback_whose_nxdomain_never_ends_it() {
     let other_type = world.ask_as(insider(), WEB, rtype::AAAA);
     assert_eq!(world.wait_for(other_type).rcode(), ResponseCode::NXDomain);
     let ended: Vec<_> = (0..5).map(|_| resolve_inside(&mut world, WEB)).collect();
-    each(&ended, |ended| ended.is_last_good() && ended.backend() != Some(RESOLVER));
+    each(&ended, |ended| {
+        ended.is_last_good() && ended.backend() != Some(RESOLVER)
+    });
 }
 
 #[test]
@@ -118,7 +144,11 @@ fn a_fallbacks_answer_is_saved_and_restored() {
     (0..3).for_each(|agent| world.set_unseen(agent, Conduct::Error(2)));
     resolve_inside(&mut world, WEB);
     let saved: Vec<_> = world.engine.store().list(&[0], world.now).collect();
-    assert!(fixture::engine(world.engine.policy().clone(), 1, world.now).store().restore(&saved[0], world.now));
+    assert!(
+        fixture::engine(world.engine.policy().clone(), 1, world.now)
+            .store()
+            .restore(&saved[0], world.now)
+    );
 }
 
 /// No packet leaves the engine here, and the test plays the cloud.
@@ -126,15 +156,37 @@ fn a_fallbacks_answer_is_saved_and_restored() {
 fn a_fallback_that_cloud_dns_sends_back_is_caught_at_once() {
     let mut policy = with_fallback().engine.policy().clone();
     policy.zones[0].backends.clear();
-    policy.zones[1].backends = vec![Backend::new(([169, 254, 169, 254], 53).into(), Health::Good)];
+    policy.zones[1].backends = vec![Backend::new(
+        ([169, 254, 169, 254], 53).into(),
+        Health::Good,
+    )];
     policy.zones[1].allow = None;
     let now = std::time::Instant::now();
     let mut engine = fixture::engine(policy, 0, now);
-    let forwarder = Client { peer: ([35, 199, 192, 5], 40_000).into(), ..fixture::client(0) };
+    let forwarder = Client {
+        peer: ([35, 199, 192, 5], 40_000).into(),
+        ..fixture::client(0)
+    };
     for hop in 0..2 {
-        engine.handle_query(&fixture::query(hop, WEB), &forwarder, now + millis(hop.into()));
+        engine.handle_query(
+            &fixture::query(hop, WEB),
+            &forwarder,
+            now + millis(hop.into()),
+        );
     }
-    assert_eq!((engine.outbox.datagrams.items.len(), engine.outbox.replies.items.len()), (1, 1));
+    assert_eq!(
+        (
+            engine.outbox.datagrams.items.len(),
+            engine.outbox.replies.items.len()
+        ),
+        (1, 1)
+    );
     let stats = engine.stats(now);
-    assert!(stats.zones.values().flat_map(|zone| zone.queries.keys()).all(|labels| labels.outcome == Outcome::Loop));
+    assert!(
+        stats
+            .zones
+            .values()
+            .flat_map(|zone| zone.queries.keys())
+            .all(|labels| labels.outcome == Outcome::Loop)
+    );
 }

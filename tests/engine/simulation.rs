@@ -22,11 +22,15 @@ use crate::{
 /// `seeds`, or the range in `DNSGATE_SEEDS`, such as `5000..9000`.
 fn each_seed(seeds: Range<u64>, mut history: impl FnMut(u64)) {
     let chosen = std::env::var("DNSGATE_SEEDS").ok().map(|range| {
-        let (first, end) = range.split_once("..").expect("DNSGATE_SEEDS is a range, such as 0..100");
+        let (first, end) = range
+            .split_once("..")
+            .expect("DNSGATE_SEEDS is a range, such as 0..100");
         first.parse().unwrap()..end.parse().unwrap()
     });
     let fails = |&seed: &u64| {
-        catch_unwind(AssertUnwindSafe(|| history(seed))).inspect_err(|_| eprintln!("in seed {seed}")).is_err()
+        catch_unwind(AssertUnwindSafe(|| history(seed)))
+            .inspect_err(|_| eprintln!("in seed {seed}"))
+            .is_err()
     };
     let failed: Vec<_> = chosen.unwrap_or(seeds).filter(fails).take(10).collect();
     assert!(failed.is_empty(), "the first failing seeds are {failed:?}");
@@ -35,18 +39,29 @@ fn each_seed(seeds: Range<u64>, mut history: impl FnMut(u64)) {
 /// Any zones, members and options, under caps small enough to be reached.
 fn random_policy(rng: &mut StdRng) -> Policy {
     let mut policy = fixture::policy();
-    (policy.limits.flights, policy.limits.waiters, policy.limits.backend_attempts) = (8, 12, 5);
+    (
+        policy.limits.flights,
+        policy.limits.waiters,
+        policy.limits.backend_attempts,
+    ) = (8, 12, 5);
     policy.cache = policy.cache.filter(|_| rng.random_bool(0.8));
     let consul = policy.zones.remove(0);
-    for (name, kind) in [("consul", ZoneKind::Consul), ("example", ZoneKind::Dns), ("dc2.consul", ZoneKind::Consul)] {
+    for (name, kind) in [
+        ("consul", ZoneKind::Consul),
+        ("example", ZoneKind::Dns),
+        ("dc2.consul", ZoneKind::Consul),
+    ] {
         let mut zone = consul.clone();
         (zone.name, zone.kind, zone.backends) = (name.parse().unwrap(), kind, Vec::new());
         for index in 0..AGENTS {
             let mut backend = Backend::new(backend_address(index), Health::Good);
             (backend.drained, backend.preferred) = (rng.random_bool(0.1), rng.random_bool(0.8));
-            zone.backends.extend(rng.random_bool(0.6).then_some(backend));
+            zone.backends
+                .extend(rng.random_bool(0.6).then_some(backend));
         }
-        zone.strategy = *[Strategy::Hedge, Strategy::Race, Strategy::Ordered].choose(rng).unwrap();
+        zone.strategy = *[Strategy::Hedge, Strategy::Race, Strategy::Ordered]
+            .choose(rng)
+            .unwrap();
         zone.deadline = millis(*[100, 700, 2000].choose(rng).unwrap());
         zone.min_ttl = millis(*[0, 0, 300].choose(rng).unwrap());
         zone.confirm_nxdomain = rng.random_bool(0.8);
@@ -57,9 +72,14 @@ fn random_policy(rng: &mut StdRng) -> Policy {
 
 /// One agent heals, restarts, or gets a fault.
 fn disturb(world: &mut World, agents: usize) {
-    let (agent, closed_for) = (world.rng.random_range(..agents), millis(world.rng.random_range(5..800)));
-    let (fault, replays_for) =
-        (*Conduct::FAULTS.choose(&mut world.rng).unwrap(), millis(world.rng.random_range(..2000)));
+    let (agent, closed_for) = (
+        world.rng.random_range(..agents),
+        millis(world.rng.random_range(5..800)),
+    );
+    let (fault, replays_for) = (
+        *Conduct::FAULTS.choose(&mut world.rng).unwrap(),
+        millis(world.rng.random_range(..2000)),
+    );
     match world.rng.random_range(0..10) {
         0..4 => world.set(agent, Conduct::Honest),
         4 => world.restart(agent, closed_for, replays_for),
@@ -68,7 +88,9 @@ fn disturb(world: &mut World, agents: usize) {
 }
 
 fn random_wait(world: &mut World) {
-    let micros = *[0, 0, 300, 4000, 30_000, 250_000, 900_000].choose(&mut world.rng).unwrap();
+    let micros = *[0, 0, 300, 4000, 30_000, 250_000, 900_000]
+        .choose(&mut world.rng)
+        .unwrap();
     world.pass(Duration::from_micros(micros));
 }
 
@@ -86,8 +108,17 @@ fn the_promises_hold_under_any_settings_and_reloads() {
                 disturb(&mut world, AGENTS);
             }
             let rng = &mut world.rng;
-            let label = ["web", "web", "kept", "missing", "cname", "cycle"].choose(rng).unwrap();
-            let zone = ["service.consul", "service.consul", "service.dc2.consul", "example"].choose(rng).unwrap();
+            let label = ["web", "web", "kept", "missing", "cname", "cycle"]
+                .choose(rng)
+                .unwrap();
+            let zone = [
+                "service.consul",
+                "service.consul",
+                "service.dc2.consul",
+                "example",
+            ]
+            .choose(rng)
+            .unwrap();
             let name = format!("{label}{}.{zone}", rng.random_range(0..3));
             world.ask(&name);
             random_wait(&mut world);
@@ -96,7 +127,10 @@ fn the_promises_hold_under_any_settings_and_reloads() {
         asked += world.ended.len();
         right += world.ended.iter().filter(|ended| ended.is_right()).count();
     });
-    assert!(right * 3 > asked, "only {right} of {asked} answers were right, so little was tested");
+    assert!(
+        right * 3 > asked,
+        "only {right} of {asked} answers were right, so little was tested"
+    );
 }
 
 const NAMES: [&str; 6] = ["web0", "web1", "web2", "kept0", "missing0", "large0"];
@@ -110,8 +144,15 @@ fn history(seed: u64) -> Vec<Ended> {
     for _ in 0..150 {
         let name = format!("{}.service.consul", NAMES.choose(&mut world.rng).unwrap());
         let rng = &mut world.rng;
-        let instances = if name.starts_with("large") { [1, MANY, MANY] } else { [0, 1, 3] };
-        let (instances, time) = (*instances.choose(rng).unwrap(), millis(rng.random_range(400..3000)));
+        let instances = if name.starts_with("large") {
+            [1, MANY, MANY]
+        } else {
+            [0, 1, 3]
+        };
+        let (instances, time) = (
+            *instances.choose(rng).unwrap(),
+            millis(rng.random_range(400..3000)),
+        );
         match rng.random_range(0..200) {
             0..12 => disturb(&mut world, 3),
             // `web0` is never removed, so its last good answer is always owed.
@@ -124,7 +165,10 @@ fn history(seed: u64) -> Vec<Ended> {
             36 => world.reload(|policy| policy.zones[0].backends.rotate_left(1)),
             37 => world.reload(|policy| policy.cache.as_mut().unwrap().bytes ^= 48 << 20),
             38 => drop(world.flush(&name)),
-            39 => world.watcher.iter_mut().for_each(|watcher| watcher.is_deaf = !watcher.is_deaf),
+            39 => world
+                .watcher
+                .iter_mut()
+                .for_each(|watcher| watcher.is_deaf = !watcher.is_deaf),
             _ => {}
         }
         world.ask(&name);
@@ -135,19 +179,42 @@ fn history(seed: u64) -> Vec<Ended> {
 }
 
 fn check_histories(seeds: Range<u64>) {
-    let (mut outcomes, mut exceptions) = (BTreeMap::<_, usize>::new(), BTreeMap::<Exception, usize>::new());
+    let (mut outcomes, mut exceptions) = (
+        BTreeMap::<_, usize>::new(),
+        BTreeMap::<Exception, usize>::new(),
+    );
     each_seed(seeds, |seed| {
         for ended in history(seed) {
             *outcomes.entry(ended.outcome.as_str()).or_default() += 1;
-            ended.exception.into_iter().for_each(|exception| *exceptions.entry(exception).or_default() += 1);
+            ended
+                .exception
+                .into_iter()
+                .for_each(|exception| *exceptions.entry(exception).or_default() += 1);
         }
     });
     println!("{outcomes:?}\n{exceptions:?}");
-    for outcome in ["forwarded", "coalesced", "cached", "watched", "stale", "timeout", "backend_error"] {
-        assert!(outcomes.contains_key(outcome), "no query ended as {outcome}, so that was not tested");
+    for outcome in [
+        "forwarded",
+        "coalesced",
+        "cached",
+        "watched",
+        "stale",
+        "timeout",
+        "backend_error",
+    ] {
+        assert!(
+            outcomes.contains_key(outcome),
+            "no query ended as {outcome}, so that was not tested"
+        );
     }
-    let (queries, excepted) = (outcomes.values().sum::<usize>(), exceptions.values().sum::<usize>());
-    assert!(excepted * 10 < queries, "{excepted} of {queries} queries needed an exception");
+    let (queries, excepted) = (
+        outcomes.values().sum::<usize>(),
+        exceptions.values().sum::<usize>(),
+    );
+    assert!(
+        excepted * 10 < queries,
+        "{excepted} of {queries} queries needed an exception"
+    );
 }
 
 #[test]
@@ -173,17 +240,31 @@ fn the_promises_hold_through_aliases_cnames_and_fallbacks_and_no_zone_leaks() {
                 disturb(&mut world, 4);
             }
             let rng = &mut world.rng;
-            let label = ["web0", "kept0", "missing0", "cname0", "cycle"].choose(rng).unwrap();
-            let zone = ["service.consul", "service.sd.test", "example"].choose(rng).unwrap();
-            let client = if rng.random() { insider() } else { fixture::client(0) };
+            let label = ["web0", "kept0", "missing0", "cname0", "cycle"]
+                .choose(rng)
+                .unwrap();
+            let zone = ["service.consul", "service.sd.test", "example"]
+                .choose(rng)
+                .unwrap();
+            let client = if rng.random() {
+                insider()
+            } else {
+                fixture::client(0)
+            };
             world.ask_as(client, &format!("{label}.{zone}"), rtype::A);
             random_wait(&mut world);
         }
         world.come_to_rest();
-        from_closed_zone +=
-            world.ended.iter().filter(|it| it.backend() == Some(3) && !it.name.ends_with("example")).count();
+        from_closed_zone += world
+            .ended
+            .iter()
+            .filter(|it| it.backend() == Some(3) && !it.name.ends_with("example"))
+            .count();
     });
-    assert_ne!(from_closed_zone, 0, "no query reached the other zone, so little was tested");
+    assert_ne!(
+        from_closed_zone, 0,
+        "no query reached the other zone, so little was tested"
+    );
 }
 
 /// No probe ever notices here, so this is blame and hedging alone.
@@ -191,21 +272,39 @@ fn the_promises_hold_through_aliases_cnames_and_fallbacks_and_no_zone_leaks() {
 fn while_one_backend_is_right_every_query_is() {
     each_seed(0..Conduct::FAULTS.len() as u64 * 3, |seed| {
         let mut world = World::new(seed, |_| {});
-        let (fault, variant) = (Conduct::FAULTS[seed as usize / 3 % Conduct::FAULTS.len()], seed % 3);
-        let (queries, per_second) = if variant == 1 { (1000, 20_000) } else { (400, 100) };
+        let (fault, variant) = (
+            Conduct::FAULTS[seed as usize / 3 % Conduct::FAULTS.len()],
+            seed % 3,
+        );
+        let (queries, per_second) = if variant == 1 {
+            (1000, 20_000)
+        } else {
+            (400, 100)
+        };
         world.load_new_names(50, per_second);
         world.set_unseen(0, fault);
         // Two agents that both deny a name are believed.
         if variant == 2 && fault != Conduct::Blind {
             world.set_unseen(1, fault);
         }
-        let name = |index| format!("{}{index}.service.consul", if index % 25 == 0 { "missing" } else { "web" });
+        let name = |index| {
+            format!(
+                "{}{index}.service.consul",
+                if index % 25 == 0 { "missing" } else { "web" }
+            )
+        };
         for ended in world.load(queries, per_second, name) {
-            assert!(ended.is_right() && ended.took < millis(1000), "{fault:?}: {ended:?}");
+            assert!(
+                ended.is_right() && ended.took < millis(1000),
+                "{fault:?}: {ended:?}"
+            );
         }
         // A truncated answer has to be fetched again.
         let upstream = world.upstream_queries();
-        assert!(upstream <= 50 + queries * 5 / 4 || fault == Conduct::Truncating, "{fault:?}: {upstream} upstream");
+        assert!(
+            upstream <= 50 + queries * 5 / 4 || fault == Conduct::Truncating,
+            "{fault:?}: {upstream} upstream"
+        );
         world.come_to_rest();
     });
 }

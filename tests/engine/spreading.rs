@@ -16,7 +16,12 @@ fn ordered(backends: usize) -> World {
 }
 
 /// Every agent has this fault for the names that contain `part`.
-fn fail_names(world: &mut World, agents: std::ops::Range<usize>, part: &'static str, fault: Conduct) {
+fn fail_names(
+    world: &mut World,
+    agents: std::ops::Range<usize>,
+    part: &'static str,
+    fault: Conduct,
+) {
     for agent in agents {
         world.agents[agent].only_for = part;
         world.set_unseen(agent, fault);
@@ -36,7 +41,11 @@ fn the_faster_backend_is_preferred() {
     let mut world = World::new(0, only(2));
     world.set(0, Conduct::Slow(100));
     each(&world.load_new_names(200, 100), Ended::is_right);
-    assert!(world.agents[0].queries < 20, "{} slow queries", world.agents[0].queries);
+    assert!(
+        world.agents[0].queries < 20,
+        "{} slow queries",
+        world.agents[0].queries
+    );
 }
 
 #[test]
@@ -56,7 +65,10 @@ fn a_late_backend_is_overtaken_but_not_given_up() {
     let mut world = ordered(2);
     world.set_unseen(0, Conduct::Slow(1000));
     let overtaken = world.resolve(WEB);
-    assert!(overtaken.backend() == Some(1) && overtaken.took < millis(28), "{overtaken:?}");
+    assert!(
+        overtaken.backend() == Some(1) && overtaken.took < millis(28),
+        "{overtaken:?}"
+    );
     world.set_unseen(1, Conduct::Frozen);
     assert_eq!(world.resolve("web1.service.consul").backend(), Some(0));
 }
@@ -77,9 +89,15 @@ fn traffic_leaves_a_backend_that_answers_only_its_probe_and_returns_with_it() {
         let mut world = ordered(2);
         world.set_unseen(0, fault);
         each(&world.load_new_names(200, 100), Ended::is_right);
-        assert!((1..=8).contains(&world.agents[0].queries), "{fault:?}: asked {} times", world.agents[0].queries);
+        assert!(
+            (1..=8).contains(&world.agents[0].queries),
+            "{fault:?}: asked {} times",
+            world.agents[0].queries
+        );
         world.set(0, Conduct::Honest);
-        each(&world.load_new_names(500, 100)[400..], |ended| ended.backend() == Some(0));
+        each(&world.load_new_names(500, 100)[400..], |ended| {
+            ended.backend() == Some(0)
+        });
     }
 }
 
@@ -96,20 +114,36 @@ fn a_drained_backend_is_asked_only_when_no_other_is_usable() {
 
 #[test]
 fn preferred_backends_are_asked_first_and_the_others_by_hedge() {
-    let mut world =
-        World::new(0, |policy| policy.zones[0].backends[1..].iter_mut().for_each(|it| it.preferred = false));
-    each(&world.load_new_names(100, 100), |ended| ended.backend() == Some(0));
+    let mut world = World::new(0, |policy| {
+        policy.zones[0].backends[1..]
+            .iter_mut()
+            .for_each(|it| it.preferred = false)
+    });
+    each(&world.load_new_names(100, 100), |ended| {
+        ended.backend() == Some(0)
+    });
     world.set(0, Conduct::Frozen);
-    each(&world.load_new_names(100, 100), |ended| ended.is_right() && ended.took < millis(10));
+    each(&world.load_new_names(100, 100), |ended| {
+        ended.is_right() && ended.took < millis(10)
+    });
 }
 
 #[test]
 fn a_datacenter_that_fails_everywhere_harms_no_other_name_and_blames_nobody() {
     for fault in [Conduct::Error(2), Conduct::Frozen] {
-        let mut world = World::new(0, |policy| (policy.limits.flights, policy.limits.backend_attempts) = (128, 96));
+        let mut world = World::new(0, |policy| {
+            (policy.limits.flights, policy.limits.backend_attempts) = (128, 96)
+        });
         fail_names(&mut world, 0..3, ".dc2.", fault);
-        let name = |index| format!("web{index}.service.{}.consul", if index % 10 == 9 { "dc1" } else { "dc2" });
-        each(&world.load(1500, 250, name), |ended| ended.is_right() == ended.name.contains("dc1"));
+        let name = |index| {
+            format!(
+                "web{index}.service.{}.consul",
+                if index % 10 == 9 { "dc1" } else { "dc2" }
+            )
+        };
+        each(&world.load(1500, 250, name), |ended| {
+            ended.is_right() == ended.name.contains("dc1")
+        });
         assert_eq!(world.blames(), 0, "{fault:?}");
     }
 }
@@ -141,7 +175,9 @@ fn dead_datacenters_leave_the_budget_that_local_names_need() {
         }
         fail_names(&mut world, 0..1, "", Conduct::Frozen);
         let ended = world.load(1500, 500, |index| name(1500 + index));
-        each(&ended, |ended| ended.name.contains("dead") || ended.is_right() && ended.took < millis(500));
+        each(&ended, |ended| {
+            ended.name.contains("dead") || ended.is_right() && ended.took < millis(500)
+        });
     }
 }
 
@@ -151,12 +187,20 @@ fn overloaded_backends_are_back_to_normal_within_three_seconds() {
     world.set_all(Conduct::Serving(200));
     let ended = world.load_new_names(10_000, 1000);
     let served = ended.iter().filter(|ended| ended.is_right()).count();
-    assert!(served > 3400 && world.upstream_queries() < 5000, "{served} of {} served", world.upstream_queries());
-    each(&ended, |ended| ended.is_right() || ended.outcome == Outcome::Shed || ended.outcome == Outcome::Timeout);
+    assert!(
+        served > 3400 && world.upstream_queries() < 5000,
+        "{served} of {} served",
+        world.upstream_queries()
+    );
+    each(&ended, |ended| {
+        ended.is_right() || ended.outcome == Outcome::Shed || ended.outcome == Outcome::Timeout
+    });
 
     let overload_ended = ended[9999].asked;
     let later = world.load_new_names(200, 50);
-    each(&later, |ended| ended.asked < overload_ended + millis(3000) || ended.is_right() && ended.took < millis(20));
+    each(&later, |ended| {
+        ended.asked < overload_ended + millis(3000) || ended.is_right() && ended.took < millis(20)
+    });
 }
 
 #[test]

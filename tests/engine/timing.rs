@@ -28,7 +28,9 @@ fn a_busy_name_is_refreshed_before_it_expires_and_a_quiet_one_is_not() {
     let mut world = World::new(0, |_| {});
     world.resolve("kept-quiet.service.consul");
     world.resolve(KEPT);
-    each(&world.load(1000, 100, |_| KEPT.into()), |ended| ended.outcome == Outcome::Cached);
+    each(&world.load(1000, 100, |_| KEPT.into()), |ended| {
+        ended.outcome == Outcome::Cached
+    });
     assert_eq!(world.upstream_queries(), 2 + 6);
 }
 
@@ -38,7 +40,9 @@ fn a_name_whose_early_refresh_hangs_gets_its_last_good_answer_as_any_other() {
     world.load(150, 100, |_| KEPT.into());
     world.set_unseen(0, Conduct::Frozen);
     let ended = world.load(300, 100, |_| KEPT.into());
-    each(&ended, |ended| ended.addresses() == 1 && ended.took <= millis(400));
+    each(&ended, |ended| {
+        ended.addresses() == 1 && ended.took <= millis(400)
+    });
     assert!(ended[299].is_last_good() && world.count(|zone| zone.prefetches) == 1);
 }
 
@@ -48,14 +52,20 @@ fn last_good_answers_come_after_400_ms_at_first_and_at_once_later() {
     let name = |index| format!("web{index}.service.consul");
     world.load(20, 200, name);
     world.set_all(Conduct::Frozen);
-    each(&world.load(20, 200, name), |ended| ended.is_last_good() && ended.took == millis(400));
+    each(&world.load(20, 200, name), |ended| {
+        ended.is_last_good() && ended.took == millis(400)
+    });
     world.pass(millis(4000));
-    each(&world.load(20, 200, name), |ended| ended.is_last_good() && ended.took <= millis(25));
+    each(&world.load(20, 200, name), |ended| {
+        ended.is_last_good() && ended.took <= millis(25)
+    });
 }
 
 #[test]
 fn last_good_answers_end_at_max_stale() {
-    let mut world = World::new(0, |policy| policy.cache.as_mut().unwrap().max_stale = millis(2000));
+    let mut world = World::new(0, |policy| {
+        policy.cache.as_mut().unwrap().max_stale = millis(2000)
+    });
     world.resolve(WEB);
     world.set_all(Conduct::Error(2));
     world.pass(millis(1900));
@@ -78,7 +88,9 @@ fn a_known_outage_fails_at_once_and_ends_before_the_probes_know() {
     let mut world = World::new(0, |_| {});
     world.set_all(Conduct::Frozen);
     world.pass(millis(4100));
-    each(&world.load_new_names(100, 50), |ended| ended.outcome == Outcome::Outage && ended.took <= millis(25));
+    each(&world.load_new_names(100, 50), |ended| {
+        ended.outcome == Outcome::Outage && ended.took <= millis(25)
+    });
     world.set_all(Conduct::Honest);
     each(&world.load_new_names(100, 50)[6..], Ended::is_right);
 }
@@ -88,7 +100,10 @@ fn an_error_with_a_header_only_counts_at_once() {
     let mut world = World::new(0, only(1));
     world.set_unseen(0, Conduct::BareError);
     let ended = world.resolve(WEB);
-    assert!(ended.outcome == Outcome::BackendError && ended.took <= millis(2), "{ended:?}");
+    assert!(
+        ended.outcome == Outcome::BackendError && ended.took <= millis(2),
+        "{ended:?}"
+    );
 }
 
 #[test]
@@ -98,7 +113,9 @@ fn an_answer_that_shrank_needs_no_tcp() {
     assert_eq!(world.resolve(LARGE).addresses(), 300);
     world.change(LARGE, 2);
     world.set(0, Conduct::SilentOverTcp);
-    each(&world.load(100, 50, |_| LARGE.into()), |ended| ended.is_right() && ended.addresses() == 2);
+    each(&world.load(100, 50, |_| LARGE.into()), |ended| {
+        ended.is_right() && ended.addresses() == 2
+    });
 }
 
 #[test]
@@ -110,7 +127,9 @@ fn nxdomain_waits_100_ms_for_a_silent_witness() {
         });
         world.set_unseen(silent, Conduct::Frozen);
         let ended = world.load(30, 100, |index| format!("missing{index}.service.consul"));
-        each(&ended, |ended| ended.is_right() && ended.took <= millis(130));
+        each(&ended, |ended| {
+            ended.is_right() && ended.took <= millis(130)
+        });
     }
 }
 
@@ -118,7 +137,9 @@ fn nxdomain_waits_100_ms_for_a_silent_witness() {
 fn a_name_that_keeps_failing_is_failed_here_for_a_second() {
     let mut world = World::new(0, |_| {});
     (0..3).for_each(|agent| world.set_unseen(agent, Conduct::Error(2)));
-    each(&world.load(500, 100, |_| WEB.into()), |ended| ended.outcome == Outcome::BackendError);
+    each(&world.load(500, 100, |_| WEB.into()), |ended| {
+        ended.outcome == Outcome::BackendError
+    });
     assert_eq!(world.count(|zone| zone.flights), 2 + 4);
 }
 
@@ -128,7 +149,9 @@ fn a_better_verdict_ends_a_remembered_failure() {
     world.set_unseen(0, Conduct::Error(2));
     world.load(10, 100, |_| WEB.into());
     assert_ne!(world.count(|zone| zone.remembered_failures), 0);
-    world.reload(|policy| policy.zones[0].backends = crate::fixture::policy().zones.remove(0).backends);
+    world.reload(|policy| {
+        policy.zones[0].backends = crate::fixture::policy().zones.remove(0).backends
+    });
     assert!(world.resolve(WEB).is_right());
 }
 

@@ -61,7 +61,9 @@ fn a_removed_service_is_gone_at_once_and_stays_gone_in_an_outage() {
     let ended = world.resolve(WEB);
     assert!(is_nxdomain(&ended) && ended.took < millis(10), "{ended:?}");
     world.set_all(Conduct::Frozen);
-    each(&world.load(50, 10, |_| WEB.into()), |ended| ended.rcode() == ResponseCode::ServFail);
+    each(&world.load(50, 10, |_| WEB.into()), |ended| {
+        ended.rcode() == ResponseCode::ServFail
+    });
 }
 
 #[test]
@@ -72,7 +74,11 @@ fn a_thousand_removals_cost_a_few_rounds() {
     (0..1000).for_each(|index| world.change(&name(index), 0));
     let before = rounds(&world);
     each(&world.load(1000, 200_000, name), is_nxdomain);
-    assert!(rounds(&world) - before <= 20, "{} rounds", rounds(&world) - before);
+    assert!(
+        rounds(&world) - before <= 20,
+        "{} rounds",
+        rounds(&world) - before
+    );
 }
 
 #[test]
@@ -82,7 +88,9 @@ fn queries_from_before_the_first_verdicts_wait_for_a_good_backend() {
         policy.zones[0].strategy = Strategy::Ordered;
         let mut world = World::with_verdict(Health::Unprobed, policy, seed);
         world.set(0, Conduct::Blind);
-        each(&world.load_new_names(100, 1_000_000), |ended| ended.is_right() && ended.took < millis(30));
+        each(&world.load_new_names(100, 1_000_000), |ended| {
+            ended.is_right() && ended.took < millis(30)
+        });
         assert_eq!(world.agents[0].queries, 0);
     }
 }
@@ -94,7 +102,10 @@ fn the_wait_for_verdicts_is_no_longer_than_for_a_last_good_answer() {
     world.pass(millis(20));
     world.set_all(Conduct::Honest);
     let ended = world.resolve(WEB);
-    assert!(ended.is_right() && (millis(400)..millis(410)).contains(&ended.took), "{ended:?}");
+    assert!(
+        ended.is_right() && (millis(400)..millis(410)).contains(&ended.took),
+        "{ended:?}"
+    );
 }
 
 #[test]
@@ -157,10 +168,13 @@ fn an_answer_ends_the_nxdomain_of_every_type_of_its_name() {
 fn nxdomain_gets_a_second_opinion_unless_that_is_turned_off() {
     for confirm in [true, false] {
         let mut world = World::new(0, |policy| {
-            (policy.zones[0].strategy, policy.zones[0].confirm_nxdomain) = (Strategy::Ordered, confirm);
+            (policy.zones[0].strategy, policy.zones[0].confirm_nxdomain) =
+                (Strategy::Ordered, confirm);
         });
         world.set_unseen(0, Conduct::Blind);
-        each(&world.load_new_names(40, 100), |ended| ended.is_right() == confirm);
+        each(&world.load_new_names(40, 100), |ended| {
+            ended.is_right() == confirm
+        });
         assert_eq!(world.count(|zone| zone.second_opinions) > 0, confirm);
     }
 }
@@ -168,7 +182,10 @@ fn nxdomain_gets_a_second_opinion_unless_that_is_turned_off() {
 #[test]
 fn a_name_confirmed_absent_is_not_confirmed_each_time_and_nobody_is_blamed() {
     let mut world = World::new(0, |_| {});
-    each(&world.load(100, 100, |_| "missing.service.consul".into()), is_nxdomain);
+    each(
+        &world.load(100, 100, |_| "missing.service.consul".into()),
+        is_nxdomain,
+    );
     assert_eq!((world.upstream_queries(), world.blames()), (101, 0));
 }
 
@@ -217,7 +234,9 @@ fn a_watch_spares_consul_until_the_catalog_changes() {
     let mut world = World::new(0, |_| {});
     world.watch(1);
     world.pass(millis(10));
-    each(&world.load(1000, 100, |_| WEB.into()), |ended| ended.backend() == Some(1) && ended.reply.answers[0].ttl == 0);
+    each(&world.load(1000, 100, |_| WEB.into()), |ended| {
+        ended.backend() == Some(1) && ended.reply.answers[0].ttl == 0
+    });
     assert_eq!(world.upstream_queries(), 2, "once for each watch_max_age");
     world.change(WEB, 1);
     world.pass(millis(80));
@@ -233,5 +252,7 @@ fn a_watch_that_goes_deaf_ends_within_two_seconds() {
     world.change(WEB, 1);
     let ended = world.load(300, 100, |_| WEB.into());
     assert_eq!(ended[0].outcome, Outcome::Watched);
-    each(&ended[200..], |ended| ended.version() == Some(1) && ended.outcome == Outcome::Forwarded);
+    each(&ended[200..], |ended| {
+        ended.version() == Some(1) && ended.outcome == Outcome::Forwarded
+    });
 }

@@ -15,7 +15,10 @@ fn deny(request: &Request) -> Message {
 /// Over UDP enough addresses to need TCP, and over TCP an error.
 fn large_but_no_tcp(request: &Request) -> Message {
     match request.transport {
-        Transport::Udp => request.addresses(0, (0..200).map(|host| IpAddr::from(Ipv4Addr::new(10, 0, 0, host)))),
+        Transport::Udp => request.addresses(
+            0,
+            (0..200).map(|host| IpAddr::from(Ipv4Addr::new(10, 0, 0, host))),
+        ),
         Transport::Tcp => request.reply(ResponseCode::ServFail),
     }
 }
@@ -44,6 +47,14 @@ fn an_answer_that_shrank_needs_no_tcp() {
 #[test]
 fn a_zone_below_a_lookup_label_keeps_its_nxdomain() {
     let backend = Backend::start();
-    let gateway = Gateway::start(&(zone("service.consul", &[backend.addr]) + "probe = 'consul.service.consul'"));
-    assert_eq!(gateway.udp().ask("missing.service.consul", RecordType::A).rcode(), ResponseCode::NXDomain);
+    let gateway = Gateway::start(
+        &(zone("service.consul", &[backend.addr]) + "probe = 'consul.service.consul'"),
+    );
+    assert_eq!(
+        gateway
+            .udp()
+            .ask("missing.service.consul", RecordType::A)
+            .rcode(),
+        ResponseCode::NXDomain
+    );
 }

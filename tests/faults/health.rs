@@ -8,7 +8,13 @@ fn a_probe_answered_without_records_means_down() {
     let (gateway, [a, b]) = Gateway::with_backends("strategy = 'ordered'");
     a.fault(Fault::Rcode(ResponseCode::NoError));
     let entry = gateway.wait_state(a.addr, "down");
-    assert!(entry["reason"].as_str().unwrap().contains("consul.service.consul"), "{entry}");
+    assert!(
+        entry["reason"]
+            .as_str()
+            .unwrap()
+            .contains("consul.service.consul"),
+        "{entry}"
+    );
     for transport in TRANSPORTS {
         ask_new_names(gateway.client(transport), 50, 200).assert_all(Outcome::is_right);
     }
@@ -24,10 +30,15 @@ fn an_outage_is_known_from_the_probes_and_ends_with_them() {
     on_each_transport(|transport| {
         let (gateway, backends) = Gateway::with_backends::<3>("");
         let client = gateway.client(transport);
-        backends.iter().for_each(|backend| backend.fault(Fault::Frozen));
-        backends.iter().for_each(|backend| drop(gateway.wait_state(backend.addr, "down")));
+        backends
+            .iter()
+            .for_each(|backend| backend.fault(Fault::Frozen));
+        backends
+            .iter()
+            .for_each(|backend| drop(gateway.wait_state(backend.addr, "down")));
         assert_eq!(gateway.get("/ready").status, 503);
-        ask_new_names(client, 20, 100).assert_all(|outcome| outcome.rcode() == Some(ResponseCode::ServFail));
+        ask_new_names(client, 20, 100)
+            .assert_all(|outcome| outcome.rcode() == Some(ResponseCode::ServFail));
         assert_eq!(gateway.queries_ended("outage"), 20);
 
         backends.iter().for_each(Backend::heal);
@@ -44,7 +55,10 @@ fn a_gateway_starts_before_its_backend_and_becomes_ready_with_it() {
     gateway.wait_live();
     assert_eq!(gateway.get("/ready").status, 503);
     for transport in TRANSPORTS {
-        assert_eq!(gateway.client(transport).ask(WEB, RecordType::A).rcode(), ResponseCode::ServFail);
+        assert_eq!(
+            gateway.client(transport).ask(WEB, RecordType::A).rcode(),
+            ResponseCode::ServFail
+        );
     }
 
     backend.heal();
@@ -67,5 +81,8 @@ fn the_log_has_lines_for_changes_of_state_and_none_for_queries() {
 
     let log = gateway.log();
     let added: Vec<_> = log.lines().skip(lines_at_start).collect();
-    assert!(added.iter().any(|line| line.contains(&a.addr.to_string())) && added.len() <= 10, "{added:#?}");
+    assert!(
+        added.iter().any(|line| line.contains(&a.addr.to_string())) && added.len() <= 10,
+        "{added:#?}"
+    );
 }

@@ -10,7 +10,8 @@ fn fail_queries(backend: &Backend) {
 }
 
 fn is_last_good(outcome: &Outcome) -> bool {
-    let is_marked = |reply: &Reply| reply.extended_error() == Some(STALE_ANSWER) && reply.answers[0].ttl <= 30;
+    let is_marked =
+        |reply: &Reply| reply.extended_error() == Some(STALE_ANSWER) && reply.answers[0].ttl <= 30;
     outcome.is_right() && outcome.reply.as_ref().is_ok_and(is_marked)
 }
 
@@ -22,13 +23,22 @@ fn a_passing_servfail_gives_the_last_good_answer_and_is_not_stored() {
         assert_eq!(client.ask(WEB, RecordType::A).extended_error(), None);
 
         fail_queries(&backend);
-        Load::of(3, client, 100, |_| WEB.into()).finish().assert_all(is_last_good);
-        assert_eq!(client.ask("new.service.consul", RecordType::A).rcode(), ResponseCode::ServFail);
+        Load::of(3, client, 100, |_| WEB.into())
+            .finish()
+            .assert_all(is_last_good);
+        assert_eq!(
+            client.ask("new.service.consul", RecordType::A).rcode(),
+            ResponseCode::ServFail
+        );
 
         answer_as(&backend, "moved", 0);
         for qname in [WEB, "new.service.consul"] {
             let reply = client.ask(qname, RecordType::A);
-            assert_eq!((reply.addresses(), reply.extended_error()), (vec![address_of("moved")], None), "{reply:?}");
+            assert_eq!(
+                (reply.addresses(), reply.extended_error()),
+                (vec![address_of("moved")], None),
+                "{reply:?}"
+            );
         }
     });
 }
@@ -41,7 +51,10 @@ fn a_believed_nxdomain_ends_them() {
         client.assert_resolves(WEB);
         backend.script(|request| request.negative(ResponseCode::NXDomain, 0));
         // The name is gone for every type, whichever one showed it.
-        assert_eq!(client.ask(WEB, RecordType::SRV).rcode(), ResponseCode::NXDomain);
+        assert_eq!(
+            client.ask(WEB, RecordType::SRV).rcode(),
+            ResponseCode::NXDomain
+        );
 
         fail_queries(&backend);
         let reply = client.ask(WEB, RecordType::A);
@@ -55,6 +68,10 @@ fn they_can_be_turned_off() {
         let (gateway, [backend]) = Gateway::with_backends(setting);
         gateway.udp().assert_resolves(WEB);
         fail_queries(&backend);
-        assert_eq!(gateway.udp().ask(WEB, RecordType::A).rcode(), ResponseCode::ServFail, "{setting}");
+        assert_eq!(
+            gateway.udp().ask(WEB, RecordType::A).rcode(),
+            ResponseCode::ServFail,
+            "{setting}"
+        );
     }
 }

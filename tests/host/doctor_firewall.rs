@@ -42,7 +42,11 @@ fn a_stateful_firewall_clashes_with_notrack_and_either_remedy_ends_it() {
         assert_unanswered(FORWARDER, VIP);
 
         let report = Report::of(&gateway);
-        let remedy = report.expect("firewall", "failure", "chain input of table inet filter clashes with notrack");
+        let remedy = report.expect(
+            "firewall",
+            "failure",
+            "chain input of table inet filter clashes with notrack",
+        );
         assert!(remedy.contains("nftables.notrack = false"), "{remedy}");
         follow(&vm, remedy);
         assert_resolves(FORWARDER, VIP);
@@ -81,13 +85,26 @@ fn the_verdict_on_dns_agrees_with_the_kernel() {
             ("udp dport 53 accept", Transport::Tcp),
             ("ip saddr 10.0.0.0/8 accept; reject", Transport::Udp),
             ("ip daddr 10.1.0.10 accept", Transport::Udp),
-            ("iifname \"eth1\" accept; ip saddr @forwarders th dport != 53 goto dns", Transport::Udp),
-            ("accept; }; chain out { type filter hook output priority 0; udp sport 53 drop", Transport::Udp),
+            (
+                "iifname \"eth1\" accept; ip saddr @forwarders th dport != 53 goto dns",
+                Transport::Udp,
+            ),
+            (
+                "accept; }; chain out { type filter hook output priority 0; udp sport 53 drop",
+                Transport::Udp,
+            ),
         ] {
             vm.nft(&default_drop(&format!("{PROBES}; {rules}")));
             let hasty = client(blocked, FORWARDER, VIP).timeout(Duration::from_millis(100));
             assert!(hasty.try_ask(NAME, RecordType::A).is_err(), "{rules}");
-            follow(&vm, Report::of(&gateway).expect("firewall", "failure", "blocks DNS from a cloud forwarder"));
+            follow(
+                &vm,
+                Report::of(&gateway).expect(
+                    "firewall",
+                    "failure",
+                    "blocks DNS from a cloud forwarder",
+                ),
+            );
             assert_resolves(FORWARDER, VIP);
         }
     });
@@ -109,7 +126,10 @@ fn the_remedies_of_one_run_open_every_chain_at_the_port_that_it_sees() {
             vm.wait_serving();
             vm.nft(&default_drop(rules));
             assert_unanswered(FORWARDER, VIP);
-            Report::of(&gateway).remedies("firewall", "failure").iter().for_each(|remedy| follow(&vm, remedy));
+            Report::of(&gateway)
+                .remedies("firewall", "failure")
+                .iter()
+                .for_each(|remedy| follow(&vm, remedy));
             assert_resolves(FORWARDER, VIP);
             Report::of(&gateway).expect_clean("firewall");
         }
@@ -126,9 +146,21 @@ fn blocked_probes_fail_and_doubtful_rules_warn() {
             vm.nft(&default_drop(rules));
             Report::of(&gateway)
         };
-        report("th dport 53 accept").expect("firewall", "failure", "blocks the load balancer's health probes");
-        report("ip saddr 35.0.0.0/8 accept").expect("firewall", "warning", "blocks DNS from the VPC");
-        report("meta mark 7 accept").expect("firewall", "warning", "may block DNS from a cloud forwarder");
+        report("th dport 53 accept").expect(
+            "firewall",
+            "failure",
+            "blocks the load balancer's health probes",
+        );
+        report("ip saddr 35.0.0.0/8 accept").expect(
+            "firewall",
+            "warning",
+            "blocks DNS from the VPC",
+        );
+        report("meta mark 7 accept").expect(
+            "firewall",
+            "warning",
+            "may block DNS from a cloud forwarder",
+        );
     });
 }
 
@@ -141,13 +173,29 @@ fn rules_made_by_iptables_are_read_as_far_as_nft_shows_them() {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
         let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
-        let iptables = |words: &str| run_ok(command(&vm.prefix, "iptables-nft").args(words.split(' ')));
+        let iptables =
+            |words: &str| run_ok(command(&vm.prefix, "iptables-nft").args(words.split(' ')));
         iptables("-A INPUT -s 35.199.192.0/19 -j REJECT");
-        follow(&vm, Report::of(&gateway).expect("firewall", "failure", "chain INPUT of table ip filter blocks DNS"));
+        follow(
+            &vm,
+            Report::of(&gateway).expect(
+                "firewall",
+                "failure",
+                "chain INPUT of table ip filter blocks DNS",
+            ),
+        );
         Report::of(&gateway).expect_clean("firewall");
-        assert_eq!(iptables("-S INPUT").matches("--dport 53 -j ACCEPT").count(), 2, "iptables still reads its table");
+        assert_eq!(
+            iptables("-S INPUT").matches("--dport 53 -j ACCEPT").count(),
+            2,
+            "iptables still reads its table"
+        );
         iptables("-I INPUT -s 35.199.192.0/19 -j REJECT");
         iptables("-I INPUT -m conntrack --ctstate NEW -j ACCEPT");
-        assert!(Report::of(&gateway).expect("firewall", "warning", "may block DNS").contains("notrack = false"));
+        assert!(
+            Report::of(&gateway)
+                .expect("firewall", "warning", "may block DNS")
+                .contains("notrack = false")
+        );
     });
 }

@@ -14,15 +14,29 @@ fn a_missing_table_or_a_bypass_is_named_with_the_command_that_fits() {
         let vm = Vm::behind_balancer(10);
         let mut gateway = vm.start(&zone);
         gateway.write_config(&vm.config(&format!("{ENABLED}{zone}")));
-        assert_eq!(Report::of(&gateway).expect("table", "failure", "is missing"), "sudo dnsgate reload");
+        assert_eq!(
+            Report::of(&gateway).expect("table", "failure", "is missing"),
+            "sudo dnsgate reload"
+        );
         cli(&gateway, "reload");
         vm.wait_serving();
         Report::of(&gateway).expect("table", "ok", "is installed");
 
         // With no Consul on this VM, a bypass is refused while the gateway serves.
-        std::fs::write(gateway.dir().join("bypass.nft"), cli(&gateway, "nft show --bypass")).unwrap();
-        vm.nft(&format!("delete table inet dnsgate; include \"{}/bypass.nft\"", gateway.dir().display()));
-        let remedy = |gateway: &Gateway| Report::of(gateway).expect("table", "warning", "a bypass").to_owned();
+        std::fs::write(
+            gateway.dir().join("bypass.nft"),
+            cli(&gateway, "nft show --bypass"),
+        )
+        .unwrap();
+        vm.nft(&format!(
+            "delete table inet dnsgate; include \"{}/bypass.nft\"",
+            gateway.dir().display()
+        ));
+        let remedy = |gateway: &Gateway| {
+            Report::of(gateway)
+                .expect("table", "warning", "a bypass")
+                .to_owned()
+        };
         assert_eq!(remedy(&gateway), "sudo dnsgate nft apply");
         gateway.kill();
         assert_eq!(remedy(&gateway), "sudo systemctl start dnsgate");
@@ -38,19 +52,39 @@ fn a_redirect_that_is_overridden_emptied_or_doubtful_only_warns() {
         let vm = Vm::behind_balancer(10);
         let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
         vm.nft(OLD_RECIPE);
-        Report::of(&gateway).expect("leftovers", "warning", "dnsnat redirects DNS until the gateway starts");
+        Report::of(&gateway).expect(
+            "leftovers",
+            "warning",
+            "dnsnat redirects DNS until the gateway starts",
+        );
         let mut gateway = started(gateway);
         wait_until("the table", || vm.table().contains("notrack"));
-        Report::of(&gateway).expect("leftovers", "warning", "dnsnat would redirect DNS past the gateway");
+        Report::of(&gateway).expect(
+            "leftovers",
+            "warning",
+            "dnsnat would redirect DNS past the gateway",
+        );
         gateway.kill();
-        Report::of(&gateway).expect("leftovers", "warning", "dnsnat would serve DNS while the gateway is stopped");
+        Report::of(&gateway).expect(
+            "leftovers",
+            "warning",
+            "dnsnat would serve DNS while the gateway is stopped",
+        );
 
         vm.nft("delete table inet dnsgate; flush table ip dnsnat");
         vm.nft("table ip other { chain pre { type nat hook prerouting priority 0; meta mark 7 redirect; }; }");
         gateway.write_config(&vm.config(&zone));
         let report = Report::of(&gateway);
-        report.expect("leftovers", "warning", "table ip dnsnat has no rule in force");
-        report.expect("leftovers", "warning", "chain pre of table ip other may redirect remote DNS");
+        report.expect(
+            "leftovers",
+            "warning",
+            "table ip dnsnat has no rule in force",
+        );
+        report.expect(
+            "leftovers",
+            "warning",
+            "chain pre of table ip other may redirect remote DNS",
+        );
     });
 }
 
@@ -63,20 +97,36 @@ fn what_nft_cannot_show_is_called_unchecked() {
         let report = Report::of(&gateway);
         report.expect_clean("table");
         for step in ["leftovers", "firewall"] {
-            assert!(report.expect(step, "warning", "nft was not found").contains("nft list tables"));
+            assert!(
+                report
+                    .expect(step, "warning", "nft was not found")
+                    .contains("nft list tables")
+            );
         }
         gateway.write_config(&vm.config(&format!("{ENABLED}program = '{{dir}}/nft'\n{zone}")));
         Report::of(&gateway).expect("table", "failure", "nft was not found");
 
-        vm.nft(&format!("add table ip garbled; add table ip fatal; {OLD_RECIPE}"));
+        vm.nft(&format!(
+            "add table ip garbled; add table ip fatal; {OLD_RECIPE}"
+        ));
         let faults = "*garbled*) echo '{' ;; *fatal*) exit 1 ;;";
-        provide_nft(&gateway, &format!("ask=$(cat); case $ask in {faults} *) echo \"$ask\" | nft \"$@\" ;; esac"));
+        provide_nft(
+            &gateway,
+            &format!("ask=$(cat); case $ask in {faults} *) echo \"$ask\" | nft \"$@\" ;; esac"),
+        );
         let report = Report::of(&gateway);
         report.expect_clean("table");
         report.expect("leftovers", "warning", "the leftover table ip dnsnat");
         for step in ["leftovers", "firewall"] {
             for table in ["garbled", "fatal"] {
-                follow(&vm, report.expect(step, "warning", &format!("nft cannot list table ip {table}")));
+                follow(
+                    &vm,
+                    report.expect(
+                        step,
+                        "warning",
+                        &format!("nft cannot list table ip {table}"),
+                    ),
+                );
             }
         }
     });
@@ -126,21 +176,34 @@ fn each_remedy_for_our_table_ends_its_finding_for_good() {
             (ENABLED, true, "warning", "a bypass"),
             ("", true, "warning", "a bypass"),
         ];
-        let wait_state = |state| wait_until(state, || gateway.status()["nftables"]["state"] == state);
+        let wait_state =
+            |state| wait_until(state, || gateway.status()["nftables"]["state"] == state);
         for (config, is_bypassed, status, words) in cases {
             if is_bypassed {
                 cli(&gateway, "nft bypass");
                 wait_state("bypassed");
             }
             gateway.write_config(&vm.config(config));
-            follow_with(&gateway, Report::of(&gateway).expect("table", status, words));
-            wait_state(if config.is_empty() { "disabled" } else { "installed" });
-            wait_until("the table to follow", || vm.table().contains("chain inbound") != config.is_empty());
+            follow_with(
+                &gateway,
+                Report::of(&gateway).expect("table", status, words),
+            );
+            wait_state(if config.is_empty() {
+                "disabled"
+            } else {
+                "installed"
+            });
+            wait_until("the table to follow", || {
+                vm.table().contains("chain inbound") != config.is_empty()
+            });
             Report::of(&gateway).expect_clean("table");
         }
         gateway.kill();
         cli(&gateway, "nft apply");
-        follow_with(&gateway, Report::of(&gateway).expect("table", "warning", "though nftables.enabled is false"));
+        follow_with(
+            &gateway,
+            Report::of(&gateway).expect("table", "warning", "though nftables.enabled is false"),
+        );
         Report::of(&gateway).expect_clean("table");
     });
 }
@@ -151,11 +214,15 @@ fn the_remedy_for_a_redirect_also_frees_a_client_that_keeps_its_port() {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
         let rules = "udp dport 53 redirect to :8600; tcp dport 53 redirect to :8600; tcp dport 80 redirect to :8080";
-        vm.nft(&format!("table ip old {{ chain pre {{ type nat hook prerouting priority -100; {rules}; }}; }}"));
+        vm.nft(&format!(
+            "table ip old {{ chain pre {{ type nat hook prerouting priority -100; {rules}; }}; }}"
+        ));
         let gateway = vm.start("");
         let mut socket = client(Transport::Udp, FORWARDER, VIP).connect().unwrap();
         let mut rcode = || {
-            socket.send(&query("elsewhere.test", RecordType::A)).unwrap();
+            socket
+                .send(&query("elsewhere.test", RecordType::A))
+                .unwrap();
             socket.receive().unwrap().rcode()
         };
         assert_eq!(rcode(), ResponseCode::ServFail);
@@ -163,7 +230,11 @@ fn the_remedy_for_a_redirect_also_frees_a_client_that_keeps_its_port() {
         let remedies = report.remedies("leftovers", "failure");
         remedies.iter().for_each(|remedy| follow(&vm, remedy));
         assert_reaches_gateway(true);
-        assert_eq!(rcode(), ResponseCode::ServFail, "the rules are gone, but not the flow");
+        assert_eq!(
+            rcode(),
+            ResponseCode::ServFail,
+            "the rules are gone, but not the flow"
+        );
         run_ok(command(&vm.prefix, "sh").args(["-c", remedies[0].split('`').nth(1).unwrap()]));
         assert_eq!(rcode(), ResponseCode::Refused);
     });

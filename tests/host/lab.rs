@@ -45,12 +45,23 @@ table ip clouddns {
 
 /// Runs a test in the network. This call must be the whole of the test.
 pub fn in_lab(body: impl FnOnce()) {
-    if !require(&["nft", "conntrack", "consul", "curl", "dig", "nsenter", "setpriv"]) {
+    if !require(&[
+        "nft",
+        "conntrack",
+        "consul",
+        "curl",
+        "dig",
+        "nsenter",
+        "setpriv",
+    ]) {
         return;
     }
     in_own_network(|| {
         skip_address_probing(&[]);
-        ip(&[], "link add name vpc address 02:00:00:00:00:01 type bridge mcast_snooping 0");
+        ip(
+            &[],
+            "link add name vpc address 02:00:00:00:00:01 type bridge mcast_snooping 0",
+        );
         ip(&[], "link set vpc up");
         ip(&[], &format!("address add {NEIGHBOUR}/24 dev vpc"));
         ip(&[], &format!("address add {NEIGHBOUR6}/64 dev vpc nodad"));
@@ -67,7 +78,9 @@ fn ip(prefix: &[String], words: &str) {
 
 /// Duplicate address detection would hold IPv6 back for a second or two.
 fn skip_address_probing(prefix: &[String]) {
-    run_ok(command(prefix, "sh").args(["-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad"]));
+    run_ok(
+        command(prefix, "sh").args(["-c", "echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad"]),
+    );
 }
 
 pub struct Vm {
@@ -90,10 +103,16 @@ impl Vm {
     }
 
     pub fn new(number: u8) -> Self {
-        let holder = command(&[], "unshare").args(["--net", "cat"]).stdin(Stdio::piped()).spawn().unwrap();
+        let holder = command(&[], "unshare")
+            .args(["--net", "cat"])
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         let namespace = format!("/proc/{}/ns/net", holder.id());
         let own = fs::read_link("/proc/self/ns/net").unwrap();
-        wait_until("a new namespace", || fs::read_link(&namespace).unwrap() != own);
+        wait_until("a new namespace", || {
+            fs::read_link(&namespace).unwrap() != own
+        });
         let vm = Self {
             ip: Ipv4Addr::new(10, 1, 0, number).into(),
             ip6: format!("fd20:1::{number}").parse().unwrap(),
@@ -101,7 +120,13 @@ impl Vm {
             holder,
         };
         skip_address_probing(&vm.prefix);
-        ip(&[], &format!("link add name vm{number} master vpc type veth peer name eth0 netns {}", vm.holder.id()));
+        ip(
+            &[],
+            &format!(
+                "link add name vm{number} master vpc type veth peer name eth0 netns {}",
+                vm.holder.id()
+            ),
+        );
         ip(&[], &format!("link set vm{number} up"));
         vm.ip("link set lo up");
         vm.ip("link set eth0 mtu 1460 up");
@@ -112,9 +137,13 @@ impl Vm {
         }
         // The kernel notices a link's carrier up to a second late, and drops packets until then.
         for address in [vm.ip, vm.ip6] {
-            let closed = Client::new(Transport::Udp, SocketAddr::new(address, 9)).timeout(Duration::from_millis(100));
-            let is_refused = |error: std::io::Error| error.kind() == std::io::ErrorKind::ConnectionRefused;
-            wait_until("the VM's link", || closed.try_ask(NAME, RecordType::A).is_err_and(is_refused));
+            let closed = Client::new(Transport::Udp, SocketAddr::new(address, 9))
+                .timeout(Duration::from_millis(100));
+            let is_refused =
+                |error: std::io::Error| error.kind() == std::io::ErrorKind::ConnectionRefused;
+            wait_until("the VM's link", || {
+                closed.try_ask(NAME, RecordType::A).is_err_and(is_refused)
+            });
         }
         vm
     }
@@ -143,23 +172,35 @@ impl Vm {
     pub fn nft(&self, script: &str) -> String {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         writeln!(file, "{script}").unwrap();
-        run_ok(command(&self.prefix, "nft").args(["--stateless", "--file"]).arg(file.path()))
+        run_ok(
+            command(&self.prefix, "nft")
+                .args(["--stateless", "--file"])
+                .arg(file.path()),
+        )
     }
 
     /// The gateway's table, or nothing.
     pub fn table(&self) -> String {
-        run(command(&self.prefix, "nft").args(["--stateless", "list", "table", "inet", "dnsgate"])).stdout
+        run(command(&self.prefix, "nft").args(["--stateless", "list", "table", "inet", "dnsgate"]))
+            .stdout
     }
 
     /// Waits until the table is the one that stays, after any handover.
     pub fn wait_serving(&self) -> String {
-        let is_final = |table: &String| !table.is_empty() && !table.contains("handover") && !table.contains("bypass");
+        let is_final = |table: &String| {
+            !table.is_empty() && !table.contains("handover") && !table.contains("bypass")
+        };
         wait_for("the serving table", || Some(self.table()).filter(is_final))
     }
 
     pub fn tracked_dns_flows(&self) -> usize {
-        let list = |family| run_ok(command(&self.prefix, "conntrack").args(["--dump", "--family", family]));
-        (list("ipv4") + &list("ipv6")).lines().filter(|flow| flow.contains("port=53 ")).count()
+        let list = |family| {
+            run_ok(command(&self.prefix, "conntrack").args(["--dump", "--family", family]))
+        };
+        (list("ipv4") + &list("ipv6"))
+            .lines()
+            .filter(|flow| flow.contains("port=53 "))
+            .count()
     }
 
     /// An agent on this VM, on the usual ports of every address. It resolves [`NAME`] to the VM.
@@ -173,7 +214,11 @@ impl Vm {
     }
 
     pub fn config(&self, config: &str) -> String {
-        let listen = if config.contains("listen =") { "" } else { "listen = ['0.0.0.0:53', '[::]:53']" };
+        let listen = if config.contains("listen =") {
+            ""
+        } else {
+            "listen = ['0.0.0.0:53', '[::]:53']"
+        };
         format!("[admin]\nlisten = '0.0.0.0:9153'\n[server]\n{listen}\n{config}")
     }
 
@@ -183,8 +228,14 @@ impl Vm {
 
     /// The prefix of a process that has only the given capabilities, such as `+net_admin`, or `-all`.
     pub fn unprivileged(&self, capabilities: &str) -> Vec<String> {
-        let words = format!("setpriv --securebits=+noroot --inh-caps={capabilities} --ambient-caps={capabilities}");
-        self.prefix.iter().cloned().chain(words.split(' ').map(String::from)).collect()
+        let words = format!(
+            "setpriv --securebits=+noroot --inh-caps={capabilities} --ambient-caps={capabilities}"
+        );
+        self.prefix
+            .iter()
+            .cloned()
+            .chain(words.split(' ').map(String::from))
+            .collect()
     }
 }
 
@@ -222,7 +273,10 @@ fn usual_consul(prefix: &[String], ip: IpAddr, mut config: Value) -> Consul {
 /// Consul somewhere in the network, quick to start, and the `[[zones]]` table that names it.
 pub fn remote_consul() -> (Consul, String) {
     let consul = Consul::dev(json!({ "client_addr": "0.0.0.0" }));
-    (consul, zone("consul", &[SocketAddr::new(NEIGHBOUR, Consul::DNS_PORT)]))
+    (
+        consul,
+        zone("consul", &[SocketAddr::new(NEIGHBOUR, Consul::DNS_PORT)]),
+    )
 }
 
 /// Its socket is connected, so like Cloud DNS it takes a reply only from the address that it asked.
@@ -234,15 +288,23 @@ pub fn client(transport: Transport, from: IpAddr, to: IpAddr) -> Client {
 pub fn assert_resolves(from: IpAddr, to: IpAddr) {
     for transport in TRANSPORTS {
         let reply = client(transport, from, to).ask(NAME, RecordType::A);
-        assert!(!reply.addresses().is_empty(), "{from} to {to} over {transport:?}: {reply:?}");
+        assert!(
+            !reply.addresses().is_empty(),
+            "{from} to {to} over {transport:?}: {reply:?}"
+        );
     }
 }
 
 #[track_caller]
 pub fn assert_unanswered(from: IpAddr, to: IpAddr) {
     for transport in TRANSPORTS {
-        let reply = client(transport, from, to).timeout(Duration::from_millis(250)).try_ask(NAME, RecordType::A);
-        assert!(reply.is_err(), "{from} to {to} over {transport:?}: {reply:?}");
+        let reply = client(transport, from, to)
+            .timeout(Duration::from_millis(250))
+            .try_ask(NAME, RecordType::A);
+        assert!(
+            reply.is_err(),
+            "{from} to {to} over {transport:?}: {reply:?}"
+        );
     }
 }
 
@@ -250,8 +312,18 @@ pub fn assert_unanswered(from: IpAddr, to: IpAddr) {
 #[track_caller]
 pub fn assert_reaches_gateway(expected: bool) {
     for transport in TRANSPORTS {
-        let rcode = client(transport, FORWARDER, VIP).ask("elsewhere.test", RecordType::A).rcode();
-        assert_eq!(rcode, if expected { ResponseCode::Refused } else { ResponseCode::ServFail }, "{transport:?}");
+        let rcode = client(transport, FORWARDER, VIP)
+            .ask("elsewhere.test", RecordType::A)
+            .rcode();
+        assert_eq!(
+            rcode,
+            if expected {
+                ResponseCode::Refused
+            } else {
+                ResponseCode::ServFail
+            },
+            "{transport:?}"
+        );
     }
 }
 
@@ -264,16 +336,27 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn start(transports: &[Transport]) -> Self {
-        let load = |&transport| Load::start(client(transport, FORWARDER, VIP), 200, |_| NAME.into());
+        let load =
+            |&transport| Load::start(client(transport, FORWARDER, VIP), 200, |_| NAME.into());
         let (running, stopped) = mpsc::channel();
         let one_port = thread::spawn(move || {
             let mut socket = client(Transport::Udp, FORWARDER, VIP).connect().unwrap();
             while stopped.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
                 socket.send(&query(NAME, RecordType::A)).unwrap();
-                assert!(!socket.receive().expect("a reply to the port in use").addresses().is_empty());
+                assert!(
+                    !socket
+                        .receive()
+                        .expect("a reply to the port in use")
+                        .addresses()
+                        .is_empty()
+                );
             }
         });
-        let traffic = Self { loads: transports.iter().map(load).collect(), running, one_port };
+        let traffic = Self {
+            loads: transports.iter().map(load).collect(),
+            running,
+            one_port,
+        };
         traffic.flow();
         traffic
     }

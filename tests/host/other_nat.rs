@@ -18,13 +18,24 @@ const SERVICES: &str = "table inet proxy {
 }";
 
 fn route(address: impl ToString, via: IpAddr) {
-    run_ok(command(&[], "ip").args(["route", "add", &address.to_string(), "via", &via.to_string()]));
+    run_ok(command(&[], "ip").args([
+        "route",
+        "add",
+        &address.to_string(),
+        "via",
+        &via.to_string(),
+    ]));
 }
 
 fn local_status(vm: &Vm, server: SocketAddr, qname: &str) -> [String; 2] {
     ["+notcp", "+tcp"].map(|transport| {
         let printed = dig(&vm.prefix, server, &[transport, qname]);
-        printed.split("status: ").nth(1).and_then(|rest| rest.split(',').next()).unwrap_or(&printed).to_owned()
+        printed
+            .split("status: ")
+            .nth(1)
+            .and_then(|rest| rest.split(',').next())
+            .unwrap_or(&printed)
+            .to_owned()
     })
 }
 
@@ -45,19 +56,28 @@ fn a_service_address_is_answered_while_the_old_redirect_stays_overridden() {
             assert_resolves(NEIGHBOUR6, SERVICE6.parse().unwrap());
             assert_resolves(FORWARDER, SERVICE);
             for transport in TRANSPORTS {
-                let reply = Client::new(transport, SocketAddr::new(vm.ip, 30_053)).ask(NAME, RecordType::A);
+                let reply =
+                    Client::new(transport, SocketAddr::new(vm.ip, 30_053)).ask(NAME, RecordType::A);
                 assert!(!reply.addresses().is_empty(), "{reply:?}");
             }
-            assert_eq!(local_status(&vm, SocketAddr::new(SERVICE, 53), NAME), ["NOERROR"; 2]);
+            assert_eq!(
+                local_status(&vm, SocketAddr::new(SERVICE, 53), NAME),
+                ["NOERROR"; 2]
+            );
         };
-        wait_until("the table to allow for local NAT", || !vm.table().contains("queries from this host"));
+        wait_until("the table to allow for local NAT", || {
+            !vm.table().contains("queries from this host")
+        });
         assert_translated();
         assert_reaches_gateway(true);
 
         // Other clients stay out of connection tracking, and what the rules remember is no edit to repair.
         assert_resolves(FORWARDER6, VIP6);
         let flows = run_ok(command(&vm.prefix, "conntrack").args(["--dump", "--family", "ipv6"]));
-        assert!(flows.contains(SERVICE6) && !flows.contains(&FORWARDER6.to_string()), "{flows}");
+        assert!(
+            flows.contains(SERVICE6) && !flows.contains(&FORWARDER6.to_string()),
+            "{flows}"
+        );
         cli(&gateway, "reload");
         assert!(vm.table().contains("35.199.192.5"));
         assert_eq!(gateway.metric("dnsgate_nftables_repairs_total", &[]), 0.0);
@@ -74,12 +94,17 @@ fn a_redirect_of_this_hosts_own_queries_is_left_alone_and_reported() {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
         let rule = "ip daddr 127.0.0.1 meta l4proto { tcp, udp } th dport 53 redirect to :8600";
-        vm.nft(&format!("table ip own {{ chain out {{ type nat hook output priority -100; {rule}; }}; }}"));
+        vm.nft(&format!(
+            "table ip own {{ chain out {{ type nat hook output priority -100; {rule}; }}; }}"
+        ));
         let gateway = vm.start(ENABLED);
         vm.wait_serving();
         let status = || local_status(&vm, "127.0.0.1:53".parse().unwrap(), "elsewhere.test");
         assert_eq!(status(), ["SERVFAIL"; 2], "only Consul says that");
-        follow(&vm, Report::of(&gateway).expect("leftovers", "warning", "redirects this host's own DNS"));
+        follow(
+            &vm,
+            Report::of(&gateway).expect("leftovers", "warning", "redirects this host's own DNS"),
+        );
         assert_eq!(status(), ["REFUSED"; 2]);
     });
 }
@@ -92,19 +117,32 @@ fn a_port_that_docker_publishes_is_taken_and_doctor_names_it() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let iptables =
-            |words: &str| run_ok(command(&vm.prefix, "iptables-nft").args(["-t", "nat"]).args(words.split(' ')));
+        let iptables = |words: &str| {
+            run_ok(
+                command(&vm.prefix, "iptables-nft")
+                    .args(["-t", "nat"])
+                    .args(words.split(' ')),
+            )
+        };
         iptables("-N DOCKER");
         iptables("-A PREROUTING -m addrtype --dst-type LOCAL -j DOCKER");
         iptables("-A OUTPUT ! -d 127.0.0.0/8 -m addrtype --dst-type LOCAL -j DOCKER");
-        iptables("-A DOCKER ! -i docker0 -p tcp --dport 8080 -j DNAT --to-destination 172.17.0.2:80");
+        iptables(
+            "-A DOCKER ! -i docker0 -p tcp --dport 8080 -j DNAT --to-destination 172.17.0.2:80",
+        );
         let gateway = vm.start(&format!("vips = ['{VIP}']\n{ENABLED}{zone}"));
         vm.wait_serving();
         Report::of(&gateway).expect_clean("leftovers");
         for address in ["0.0.0.0/0", "10.1.0.10"] {
-            iptables(&format!("-I DOCKER -d {address} ! -i docker0 -p udp --dport 53 -j DNAT --to 172.17.0.2:53"));
+            iptables(&format!(
+                "-I DOCKER -d {address} ! -i docker0 -p udp --dport 53 -j DNAT --to 172.17.0.2:53"
+            ));
             assert_resolves(FORWARDER, vm.ip);
-            Report::of(&gateway).expect("leftovers", "warning", "Docker publishes the gateway's port");
+            Report::of(&gateway).expect(
+                "leftovers",
+                "warning",
+                "Docker publishes the gateway's port",
+            );
             iptables("-D DOCKER 1");
         }
     });

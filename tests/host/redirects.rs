@@ -10,11 +10,17 @@ use crate::{lab::*, support::*};
 /// Starts the gateway while Consul holds a redirected TCP connection, which must last out the handover.
 fn take_over(gateway: &mut Gateway, vm: &Vm) {
     let mut connection = client(Transport::Tcp, FORWARDER, VIP).connect().unwrap();
-    let mut ask = || connection.send(&query(NAME, RecordType::A)).and_then(|()| connection.receive());
+    let mut ask = || {
+        connection
+            .send(&query(NAME, RecordType::A))
+            .and_then(|()| connection.receive())
+    };
     let start = Instant::now();
     ask().unwrap();
     gateway.spawn();
-    wait_until("the gateway's table", || vm.table().contains("untracked_in"));
+    wait_until("the gateway's table", || {
+        vm.table().contains("untracked_in")
+    });
     let reply = ask();
     assert!(reply.is_ok() || start.elapsed() > HANDOVER, "{reply:?}");
     gateway.wait_ready();
@@ -40,7 +46,10 @@ fn migration_from_the_old_recipe_loses_nothing() {
         assert_reaches_gateway(true);
         assert!(vm.nft("list ruleset").starts_with(&old_tables));
         let report = cli(&gateway, "doctor");
-        assert!(report.contains("nft delete table ip dnsnat") && report.contains("nft delete table ip clouddns"));
+        assert!(
+            report.contains("nft delete table ip dnsnat")
+                && report.contains("nft delete table ip clouddns")
+        );
 
         vm.nft("delete table ip dnsnat; delete table ip clouddns");
         assert_reaches_gateway(true);
@@ -76,8 +85,12 @@ fn a_bypass_carries_dns_through_a_stop_and_the_next_run_takes_over() {
         let bypass = |gateway: &Gateway| {
             let mut open = client(Transport::Tcp, FORWARDER, VIP).connect().unwrap();
             cli(gateway, "nft bypass");
-            open.send(&query(NAME, RecordType::A)).and_then(|()| open.receive()).expect("the open connection to last");
-            wait_until("the gateway to notice", || gateway.status()["nftables"]["state"] == "bypassed");
+            open.send(&query(NAME, RecordType::A))
+                .and_then(|()| open.receive())
+                .expect("the open connection to last");
+            wait_until("the gateway to notice", || {
+                gateway.status()["nftables"]["state"] == "bypassed"
+            });
             assert_reaches_gateway(false);
             traffic.flow();
         };
@@ -110,7 +123,10 @@ fn a_bypass_that_would_cut_dns_off_is_refused() {
         let _consul = loopback_consul(json!({}));
         let gateway = Gateway::start(&format!("[server]\nlisten = ['0.0.0.0:53']\n{ENABLED}"));
         let refused = gateway.cli(&["nft", "bypass"]);
-        assert!(!refused.success() && refused.stderr.contains("listens only on 127.0.0.1:8600"), "{refused}");
+        assert!(
+            !refused.success() && refused.stderr.contains("listens only on 127.0.0.1:8600"),
+            "{refused}"
+        );
         assert!(!run_ok(command(&[], "nft").args(["list", "ruleset"])).contains("bypass"));
     });
 }

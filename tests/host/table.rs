@@ -10,15 +10,19 @@ use std::{
 use crate::{lab::*, support::*};
 
 /// Any use of state turns connection tracking on for the whole host.
-const STATEFUL: &str = "table inet host { chain input { type filter hook input priority 0; ct state new counter; }; }";
-const EVERYTHING: &str = "[nftables]\nenabled = true\nrewrite_source = '10.1.0.100'\ndrop_unlisted = true\n";
+const STATEFUL: &str =
+    "table inet host { chain input { type filter hook input priority 0; ct state new counter; }; }";
+const EVERYTHING: &str =
+    "[nftables]\nenabled = true\nrewrite_source = '10.1.0.100'\ndrop_unlisted = true\n";
 
 fn repairs(gateway: &Gateway) -> f64 {
     gateway.metric("dnsgate_nftables_repairs_total", &[])
 }
 
 fn wait_state(gateway: &Gateway, state: &str) -> serde_json::Value {
-    wait_for(state, || Some(gateway.status()["nftables"].take()).filter(|table| table["state"] == state))
+    wait_for(state, || {
+        Some(gateway.status()["nftables"].take()).filter(|table| table["state"] == state)
+    })
 }
 
 /// Writes the script that `program = '{dir}/nft'` names.
@@ -39,11 +43,24 @@ fn ten_thousand_queries_add_no_conntrack_entry() {
         let gateway = vm.start(&format!("{ENABLED}{zone}"));
         vm.wait_serving();
         for index in 0..10_000 {
-            let transport = if index % 50 < 2 { Transport::Tcp } else { Transport::Udp };
-            let (from, to) = if index % 2 == 0 { (FORWARDER, VIP) } else { (FORWARDER6, VIP6) };
-            assert_eq!(client(transport, from, to).ask(NAME, RecordType::A).rcode(), ResponseCode::NoError);
+            let transport = if index % 50 < 2 {
+                Transport::Tcp
+            } else {
+                Transport::Udp
+            };
+            let (from, to) = if index % 2 == 0 {
+                (FORWARDER, VIP)
+            } else {
+                (FORWARDER6, VIP6)
+            };
+            assert_eq!(
+                client(transport, from, to).ask(NAME, RecordType::A).rcode(),
+                ResponseCode::NoError
+            );
         }
-        assert!(dig(&vm.prefix, "127.0.0.1:53".parse().unwrap(), &[NAME]).contains("ANSWER SECTION"));
+        assert!(
+            dig(&vm.prefix, "127.0.0.1:53".parse().unwrap(), &[NAME]).contains("ANSWER SECTION")
+        );
         assert_eq!(vm.tracked_dns_flows(), 0);
 
         gateway.write_config(&vm.config(&format!("{ENABLED}notrack = false\n{zone}")));
@@ -133,7 +150,11 @@ fn the_table_follows_reloads_and_outlives_a_restart() {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
         let gateway = vm.start(&zone);
-        for (settings, state) in [(ENABLED, "installed"), ("", "disabled"), (EVERYTHING, "installed")] {
+        for (settings, state) in [
+            (ENABLED, "installed"),
+            ("", "disabled"),
+            (EVERYTHING, "installed"),
+        ] {
             assert_eq!(vm.table().is_empty(), state == "installed");
             gateway.write_config(&vm.config(&format!("{settings}{zone}")));
             cli(&gateway, "reload");
@@ -152,19 +173,31 @@ fn dns_goes_on_when_nft_is_missing_hangs_or_is_denied() {
         let vm = Vm::behind_balancer(10);
         let assert_reports = |gateway: &Gateway, cause: &str| {
             assert_resolves(FORWARDER, VIP);
-            wait_until(cause, || wait_state(gateway, "failed")["error"].to_string().contains(cause));
+            wait_until(cause, || {
+                wait_state(gateway, "failed")["error"]
+                    .to_string()
+                    .contains(cause)
+            });
             gateway.wait_log(cause);
             let doctor = gateway.cli(&["doctor"]);
-            assert!(!doctor.success() && doctor.stdout.contains(cause), "{doctor}");
+            assert!(
+                !doctor.success() && doctor.stdout.contains(cause),
+                "{doctor}"
+            );
         };
 
-        let denied = vm.gateway(&format!("{ENABLED}{zone}")).prefix(&vm.unprivileged("+net_bind_service"));
+        let denied = vm
+            .gateway(&format!("{ENABLED}{zone}"))
+            .prefix(&vm.unprivileged("+net_bind_service"));
         assert_reports(&started(denied), "CAP_NET_ADMIN");
 
         let gateway = vm.start(&format!("{ENABLED}program = '{{dir}}/nft'\n{zone}"));
         assert_reports(&gateway, "was not found");
         // It hangs only the once, so that no process outlives the test.
-        provide_nft(&gateway, "mkdir \"$0.hung\" 2>/dev/null && exec sleep 20; exec nft \"$@\"");
+        provide_nft(
+            &gateway,
+            "mkdir \"$0.hung\" 2>/dev/null && exec sleep 20; exec nft \"$@\"",
+        );
         wait_until("nft to hang", || gateway.dir().join("nft.hung").exists());
         assert_resolves(FORWARDER, VIP);
         gateway.wait_log("timed out");
@@ -185,7 +218,11 @@ fn a_bypass_that_lands_in_the_middle_of_a_repair_or_a_stop_survives() {
             printf %s "$input" | nft "$@""#;
         provide_nft(&gateway, script);
         let bypass = format!("flush ruleset\n{}", cli(&gateway, "nft show --bypass"));
-        for damage in [Some("flush ruleset"), Some("flush table inet dnsgate"), None] {
+        for damage in [
+            Some("flush ruleset"),
+            Some("flush table inet dnsgate"),
+            None,
+        ] {
             vm.nft("flush ruleset");
             gateway.spawn();
             gateway.wait_ready();
@@ -213,13 +250,23 @@ fn unlisted_clients_are_dropped_early_and_refused_without_the_table() {
         assert_resolves(FORWARDER, VIP);
         assert_unanswered(STRANGER, VIP);
         assert_unanswered(FORWARDER6, VIP6);
-        let dropped = || gateway.metric("dnsgate_nftables_packets_total", &[("counter", "dropped_unlisted")]);
+        let dropped = || {
+            gateway.metric(
+                "dnsgate_nftables_packets_total",
+                &[("counter", "dropped_unlisted")],
+            )
+        };
         wait_until("the counter", || dropped() >= 4.0);
 
         gateway.write_config(&vm.config(&format!("{allow}{zone}")));
         cli(&gateway, "reload");
         wait_state(&gateway, "disabled");
-        assert_eq!(client(Transport::Udp, STRANGER, VIP).ask(NAME, RecordType::A).rcode(), ResponseCode::Refused);
+        assert_eq!(
+            client(Transport::Udp, STRANGER, VIP)
+                .ask(NAME, RecordType::A)
+                .rcode(),
+            ResponseCode::Refused
+        );
     });
 }
 
@@ -228,7 +275,10 @@ fn port_53_is_redirected_to_an_unprivileged_listener() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        for listen in ["['0.0.0.0:5353', '[::]:5353']", "['10.1.0.100:5354', '[fd20:2::100]:5354']"] {
+        for listen in [
+            "['0.0.0.0:5353', '[::]:5353']",
+            "['10.1.0.100:5354', '[fd20:2::100]:5354']",
+        ] {
             let config = format!("listen = {listen}\n{ENABLED}redirect = true\n{zone}");
             let gateway = started(vm.gateway(&config).prefix(&vm.unprivileged("+net_admin")));
             wait_state(&gateway, "installed");
@@ -255,7 +305,10 @@ fn show_needs_no_privilege_and_prints_what_apply_installs() {
         ] {
             let commands = vm.gateway(&config);
             let unprivileged = vm.gateway(&config).prefix(&vm.unprivileged("-all"));
-            for (show, install) in [("nft show", "nft apply"), ("nft show --bypass", "nft bypass")] {
+            for (show, install) in [
+                ("nft show", "nft apply"),
+                ("nft show --bypass", "nft bypass"),
+            ] {
                 vm.nft(&cli(&unprivileged, show));
                 let shown = vm.table();
                 assert!(cli(&commands, "nft remove").contains("removed"));
@@ -264,7 +317,10 @@ fn show_needs_no_privilege_and_prints_what_apply_installs() {
                 assert_eq!(vm.nft("list ruleset"), shown);
 
                 let refused = unprivileged.cli(&["nft", "remove"]);
-                assert!(!refused.success() && refused.stderr.contains("run as root"), "{refused}");
+                assert!(
+                    !refused.success() && refused.stderr.contains("run as root"),
+                    "{refused}"
+                );
                 cli(&commands, "nft remove");
             }
         }

@@ -30,7 +30,12 @@ fn it_lints_and_names_each_bad_value() {
     run_ok(helm(&home).args(["lint", "--strict"]).arg(chart()));
     let about = run_ok(helm(&home).args(["show", "chart"]).arg(chart()));
     for field in ["appVersion", "version"] {
-        assert!(about.lines().any(|line| line == format!("{field}: {}", env!("CARGO_PKG_VERSION"))), "{about}");
+        assert!(
+            about
+                .lines()
+                .any(|line| line == format!("{field}: {}", env!("CARGO_PKG_VERSION"))),
+            "{about}"
+        );
     }
 
     for (setting, words) in [
@@ -38,10 +43,18 @@ fn it_lints_and_names_each_bad_value() {
         ("drainSeconds=301", "drainSeconds"),
         ("consul.host=http://consul:8500", "host"),
         ("config.server.drain=1m", "set drainSeconds"),
-        ("consul.api.enabled=false,consul.token.secretName=token", "consul.api.enabled"),
+        (
+            "consul.api.enabled=false,consul.token.secretName=token",
+            "consul.api.enabled",
+        ),
     ] {
-        let refusal = run(helm(&home).args(["template", "--set", setting]).arg(chart()));
-        assert!(!refusal.success() && refusal.stderr.contains(words), "{setting}: {refusal}");
+        let refusal = run(helm(&home)
+            .args(["template", "--set", setting])
+            .arg(chart()));
+        assert!(
+            !refusal.success() && refusal.stderr.contains(words),
+            "{setting}: {refusal}"
+        );
     }
 }
 
@@ -54,7 +67,10 @@ fn it_installs_and_its_pods_serve() {
     in_own_network(|| {
         let cluster = Cluster::start();
         let strictest = json!({ "pod-security.kubernetes.io/enforce": "restricted" });
-        cluster.create("/api/v1/namespaces", &json!({ "metadata": { "name": "dns", "labels": strictest } }));
+        cluster.create(
+            "/api/v1/namespaces",
+            &json!({ "metadata": { "name": "dns", "labels": strictest } }),
+        );
         install_with_no_values(&cluster);
         upgrade_to_tls_tokens_and_monitoring(&cluster);
     });
@@ -64,7 +80,10 @@ fn install_with_no_values(cluster: &Cluster) {
     let consul = Consul::dev(json!({ "ports": { "dns": 8600, "http": 8500 } }));
     consul.register("web", "node", &SERVICE_ADDRESS.to_string(), &[]);
     let notes = install(cluster, &json!({}));
-    assert!(notes.contains("consul:53 {") && notes.contains("get service dnsgate"), "{notes}");
+    assert!(
+        notes.contains("consul:53 {") && notes.contains("get service dnsgate"),
+        "{notes}"
+    );
 
     let pod = create_pod(cluster, "plain");
     let container = &pod["spec"]["containers"][0];
@@ -73,24 +92,45 @@ fn install_with_no_values(cluster: &Cluster) {
     let budget = cluster.get("/apis/policy/v1/namespaces/dns/poddisruptionbudgets/dnsgate");
     assert_selects(&budget["spec"]["selector"]["matchLabels"], &pod);
 
-    let running = run_pod(cluster, &pod, &format!("{} consul-server.consul.svc.cluster.local", consul.ip), &[]);
+    let running = run_pod(
+        cluster,
+        &pod,
+        &format!("{} consul-server.consul.svc.cluster.local", consul.ip),
+        &[],
+    );
     for protocol in ["UDP", "TCP"] {
         let port = find(&service["spec"]["ports"], "protocol", &json!(protocol));
         let target = find(&container["ports"], "name", &port["targetPort"]);
-        assert_eq!((&port["port"], &target["protocol"]), (&json!(53), &json!(protocol)));
+        assert_eq!(
+            (&port["port"], &target["protocol"]),
+            (&json!(53), &json!(protocol))
+        );
         assert_answers(&format!("{POD_ADDRESS}:{}", target["containerPort"]));
     }
     assert!(running.exec(&["status"]).contains(&consul.ip.to_string()));
-    assert!(running.exec(&["check", "--print"]).contains("drain = \"15s\""));
+    assert!(
+        running
+            .exec(&["check", "--print"])
+            .contains("drain = \"15s\"")
+    );
     assert_eq!(pod["spec"]["terminationGracePeriodSeconds"], 15 + 35);
 
     // Without Consul, the pod must neither be restarted nor leave the Service.
     drop(consul);
-    wait_until("the loss of Consul to show", || running.get("/ready") == Some(503));
+    wait_until("the loss of Consul to show", || {
+        running.get("/ready") == Some(503)
+    });
     for probe in ["livenessProbe", "readinessProbe"] {
         let request = &container[probe]["httpGet"];
-        assert_eq!(find(&container["ports"], "name", &request["port"])["containerPort"], 9153);
-        assert_eq!(running.get(request["path"].as_str().unwrap()), Some(200), "{probe}");
+        assert_eq!(
+            find(&container["ports"], "name", &request["port"])["containerPort"],
+            9153
+        );
+        assert_eq!(
+            running.get(request["path"].as_str().unwrap()),
+            Some(200),
+            "{probe}"
+        );
     }
     assert_answers("127.0.0.1:8053");
 }
@@ -115,14 +155,28 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     });
     let notes = install(cluster, &values);
     let address = &cluster.get(&format!("{CORE}/services/dnsgate"))["spec"]["clusterIP"];
-    assert!(notes.contains(&format!("forward . {}\n", address.as_str().unwrap())), "{notes}");
+    assert!(
+        notes.contains(&format!("forward . {}\n", address.as_str().unwrap())),
+        "{notes}"
+    );
 
     let pod = create_pod(cluster, "secured");
     let authority = fs::read_to_string(folder.path().join("consul-agent-ca.pem")).unwrap();
     let secrets = [("acl/token", TOKEN), ("authority/tls.crt", &authority)];
-    let running = run_pod(cluster, &pod, &format!("{} servers.mesh.svc", consul.ip), &secrets);
+    let running = run_pod(
+        cluster,
+        &pod,
+        &format!("{} servers.mesh.svc", consul.ip),
+        &secrets,
+    );
     let in_effect = running.exec(&["check", "--print"]);
-    for line in ["waiters = 1000000", "min_ttl = \"1s\"", "max_lag = \"5s\"", "token_file = ", "\"dc2.consul\""] {
+    for line in [
+        "waiters = 1000000",
+        "min_ttl = \"1s\"",
+        "max_lag = \"5s\"",
+        "token_file = ",
+        "\"dc2.consul\"",
+    ] {
         assert!(in_effect.contains(line), "no {line} in {in_effect}");
     }
     running.terminate();
@@ -133,19 +187,36 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     assert_selects(&metrics["spec"]["selector"], &pod);
     assert_selects(&monitor["spec"]["selector"]["matchLabels"], &metrics);
     assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
-    assert_eq!(metrics["metadata"]["labels"][monitor["spec"]["jobLabel"].as_str().unwrap()], "dnsgate");
+    assert_eq!(
+        metrics["metadata"]["labels"][monitor["spec"]["jobLabel"].as_str().unwrap()],
+        "dnsgate"
+    );
 
     let rules = folder.path().join("rules.json");
-    fs::write(&rules, cluster.get(&format!("{MONITORING}/prometheusrules/dnsgate"))["spec"].to_string()).unwrap();
+    fs::write(
+        &rules,
+        cluster.get(&format!("{MONITORING}/prometheusrules/dnsgate"))["spec"].to_string(),
+    )
+    .unwrap();
     let verdict = run_ok(command(&[], "promtool").args(["check", "rules"]).arg(rules));
-    let shipped = include_str!("../../packaging/monitoring/alerts.yml").matches(" expr:").count();
-    assert!(verdict.contains(&format!(" {shipped} rules found")), "{verdict}");
+    let shipped = include_str!("../../packaging/monitoring/alerts.yml")
+        .matches(" expr:")
+        .count();
+    assert!(
+        verdict.contains(&format!(" {shipped} rules found")),
+        "{verdict}"
+    );
 }
 
 /// A server with ACLs, whose API is on HTTPS at the port of HashiCorp's chart. Its certificates go to `folder`.
 fn secured_consul(folder: &std::path::Path) -> Consul {
     for arguments in [&["ca", "create"][..], &["cert", "create", "-server"]] {
-        run_ok(command(&[], "consul").arg("tls").args(arguments).current_dir(folder));
+        run_ok(
+            command(&[], "consul")
+                .arg("tls")
+                .args(arguments)
+                .current_dir(folder),
+        );
     }
     let tokens = json!({ "master": TOKEN, "agent": TOKEN, "default": TOKEN });
     Consul::dev(json!({
@@ -161,12 +232,18 @@ fn install(cluster: &Cluster, values: &Value) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, values.to_string()).unwrap();
     let mut helm = cluster.helm();
-    run_ok(helm.args(["upgrade", "--install", "--namespace=dns", "dnsgate"]).arg(chart()).arg("-f").arg(file.path()))
+    run_ok(
+        helm.args(["upgrade", "--install", "--namespace=dns", "dnsgate"])
+            .arg(chart())
+            .arg("-f")
+            .arg(file.path()),
+    )
 }
 
 /// Does the Deployment controller's part, which puts the pod before the namespace's security policy.
 fn create_pod(cluster: &Cluster, name: &str) -> Value {
-    let mut pod = cluster.get("/apis/apps/v1/namespaces/dns/deployments/dnsgate")["spec"]["template"].take();
+    let mut pod =
+        cluster.get("/apis/apps/v1/namespaces/dns/deployments/dnsgate")["spec"]["template"].take();
     pod["metadata"]["name"] = json!(name);
     cluster.create(&format!("{CORE}/pods"), &pod)
 }
@@ -176,24 +253,42 @@ fn create_pod(cluster: &Cluster, name: &str) -> Value {
 fn run_pod(cluster: &Cluster, pod: &Value, hosts: &str, secrets: &[(&str, &str)]) -> Running {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let container = &pod["spec"]["containers"][0];
-    assert_eq!(container["image"], concat!("localhost/dnsgate:", env!("CARGO_PKG_VERSION")));
+    assert_eq!(
+        container["image"],
+        concat!("localhost/dnsgate:", env!("CARGO_PKG_VERSION"))
+    );
     let mut bundle = Bundle::unpack();
-    assert_eq!(bundle.spec["process"]["user"]["uid"], pod["spec"]["securityContext"]["runAsUser"]);
+    assert_eq!(
+        bundle.spec["process"]["user"]["uid"],
+        pod["spec"]["securityContext"]["runAsUser"]
+    );
     bundle.mount_file("/etc/hosts", &format!("{hosts}\n"));
     for variable in container["env"].as_array().unwrap() {
-        assert_eq!(variable["valueFrom"]["fieldRef"]["fieldPath"], "status.podIP");
+        assert_eq!(
+            variable["valueFrom"]["fieldRef"]["fieldPath"],
+            "status.podIP"
+        );
         bundle.set_variable(&text(&variable["name"]), &POD_ADDRESS.to_string());
     }
     for mount in container["volumeMounts"].as_array().unwrap() {
-        let (path, volume) = (text(&mount["mountPath"]), find(&pod["spec"]["volumes"], "name", &mount["name"]));
+        let (path, volume) = (
+            text(&mount["mountPath"]),
+            find(&pod["spec"]["volumes"], "name", &mount["name"]),
+        );
         if let Some(name) = volume["configMap"]["name"].as_str() {
-            for (file, content) in cluster.get(&format!("{CORE}/configmaps/{name}"))["data"].as_object().unwrap() {
+            for (file, content) in cluster.get(&format!("{CORE}/configmaps/{name}"))["data"]
+                .as_object()
+                .unwrap()
+            {
                 bundle.mount_file(&format!("{path}/{file}"), &text(content));
             }
         } else if let Some(name) = volume["secret"]["secretName"].as_str() {
             let item = &volume["secret"]["items"][0];
             let wanted = format!("{name}/{}", text(&item["key"]));
-            let (_, content) = secrets.iter().find(|(secret, _)| *secret == wanted).expect(&wanted);
+            let (_, content) = secrets
+                .iter()
+                .find(|(secret, _)| *secret == wanted)
+                .expect(&wanted);
             bundle.mount_file(&format!("{path}/{}", text(&item["path"])), content);
         } else {
             assert!(volume["emptyDir"].is_object(), "{volume}");
@@ -207,12 +302,19 @@ fn run_pod(cluster: &Cluster, pod: &Value, hosts: &str, secrets: &[(&str, &str)]
 
 #[track_caller]
 fn find<'a>(list: &'a Value, key: &str, value: &Value) -> &'a Value {
-    let found = list.as_array().unwrap().iter().find(|item| item[key] == *value);
+    let found = list
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|item| item[key] == *value);
     found.unwrap_or_else(|| panic!("no {key} {value} in {list}"))
 }
 
 #[track_caller]
 fn assert_selects(selector: &Value, object: &Value) {
     let (wanted, labels) = (selector.as_object().unwrap(), &object["metadata"]["labels"]);
-    assert!(!wanted.is_empty() && wanted.iter().all(|(key, value)| labels[key] == *value), "{selector} in {labels}");
+    assert!(
+        !wanted.is_empty() && wanted.iter().all(|(key, value)| labels[key] == *value),
+        "{selector} in {labels}"
+    );
 }

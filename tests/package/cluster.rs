@@ -22,7 +22,9 @@ pub fn available() -> bool {
 /// Helm, with none of the developer's clusters or settings.
 pub fn helm(home: &TempDir) -> Command {
     let mut helm = command(&[], "helm");
-    helm.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home.path());
+    helm.env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap())
+        .env("HOME", home.path());
     helm
 }
 
@@ -41,8 +43,14 @@ impl Cluster {
             program.args(words).current_dir(&folder);
             program
         };
-        fs::write(folder.path().join("tokens.csv"), format!("{TOKEN},admin,1,system:masters\n")).unwrap();
-        run_ok(&mut program("openssl ecparam -genkey -name prime256v1 -noout -out accounts.key"));
+        fs::write(
+            folder.path().join("tokens.csv"),
+            format!("{TOKEN},admin,1,system:masters\n"),
+        )
+        .unwrap();
+        run_ok(&mut program(
+            "openssl ecparam -genkey -name prime256v1 -noout -out accounts.key",
+        ));
         let etcd = "etcd --data-dir=etcd --unsafe-no-fsync
             --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379";
         let api = "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certificates
@@ -57,12 +65,21 @@ impl Cluster {
             assert_eq!(ended, None, "{}", fs::read_to_string(&log).unwrap());
             run(&mut curl("/readyz")).success()
         });
-        Self { _servers: servers, folder }
+        Self {
+            _servers: servers,
+            folder,
+        }
     }
 
     pub fn helm(&self) -> Command {
         let mut helm = helm(&self.folder);
-        helm.args(["--kube-apiserver", SERVER, "--kube-token", TOKEN, "--kube-insecure-skip-tls-verify"]);
+        helm.args([
+            "--kube-apiserver",
+            SERVER,
+            "--kube-token",
+            TOKEN,
+            "--kube-insecure-skip-tls-verify",
+        ]);
         helm
     }
 
@@ -74,7 +91,9 @@ impl Cluster {
     #[track_caller]
     pub fn create(&self, collection: &str, object: &Value) -> Value {
         let mut post = curl(&format!("{collection}?fieldValidation=Strict"));
-        run_ok(post.args(["--json", &object.to_string()])).parse().unwrap()
+        run_ok(post.args(["--json", &object.to_string()]))
+            .parse()
+            .unwrap()
     }
 
     /// Adds one of the Prometheus Operator's kinds, with a schema that takes any field.
@@ -90,16 +109,30 @@ impl Cluster {
                 "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
             },
         });
-        self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition);
+        self.create(
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+            &definition,
+        );
         wait_until_within("the kind to be served", START_LIMIT, || {
-            run(&mut curl(&format!("/apis/{group}/v1"))).stdout.contains(kind)
+            run(&mut curl(&format!("/apis/{group}/v1")))
+                .stdout
+                .contains(kind)
         });
     }
 }
 
 fn curl(path: &str) -> Command {
     let mut curl = command(&[], "curl");
-    curl.args(["-q", "--silent", "--insecure", "--noproxy", "*", "--fail-with-body", "--oauth2-bearer", TOKEN]);
+    curl.args([
+        "-q",
+        "--silent",
+        "--insecure",
+        "--noproxy",
+        "*",
+        "--fail-with-body",
+        "--oauth2-bearer",
+        TOKEN,
+    ]);
     curl.arg(format!("{SERVER}{path}"));
     curl
 }

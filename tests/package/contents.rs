@@ -11,8 +11,13 @@ fn both_hold_every_part() {
         return;
     }
     let packages = Packages::build(1);
-    let deb = run_ok(command(&[], "dpkg").arg("--contents").arg(&packages.deb)).replace("/\n", "\n");
-    let rpm = run_ok(command(&[], "rpm").args(["--query", "--list", "--package"]).arg(&packages.rpm));
+    let deb =
+        run_ok(command(&[], "dpkg").arg("--contents").arg(&packages.deb)).replace("/\n", "\n");
+    let rpm = run_ok(
+        command(&[], "rpm")
+            .args(["--query", "--list", "--package"])
+            .arg(&packages.rpm),
+    );
     for part in [
         "/usr/bin/dnsgate",
         "/etc/dnsgate/dnsgate.toml",
@@ -29,14 +34,23 @@ fn both_hold_every_part() {
         "/usr/share/doc/dnsgate/alerts.md",
         "/usr/share/doc/dnsgate/configuration.md",
     ] {
-        assert!([&deb, &rpm].iter().all(|listing| listing.contains(&format!("{part}\n"))), "{part}:\n{deb}\n{rpm}");
+        assert!(
+            [&deb, &rpm]
+                .iter()
+                .all(|listing| listing.contains(&format!("{part}\n"))),
+            "{part}:\n{deb}\n{rpm}"
+        );
     }
 }
 
 #[test]
 fn lintian_finds_no_error() {
     if require(&["lintian"]) {
-        run_ok(command(&[], "lintian").args(["--fail-on", "error"]).arg(Packages::build(1).deb));
+        run_ok(
+            command(&[], "lintian")
+                .args(["--fail-on", "error"])
+                .arg(Packages::build(1).deb),
+        );
     }
 }
 
@@ -59,10 +73,13 @@ fn rpmlint_finds_no_error_in_a_signed_rpm() {
         rpmlint dist/*.rpm"#;
     let scratch = tempfile::tempdir().unwrap();
     let mut lint = command(&[], "sh");
-    lint.args(["-ec", script]).arg(project_file("packaging/build")).arg(env!("CARGO_BIN_EXE_dnsgate"));
+    lint.args(["-ec", script])
+        .arg(project_file("packaging/build"))
+        .arg(env!("CARGO_BIN_EXE_dnsgate"));
     let report = run_ok(lint.current_dir(scratch.path()));
     assert!(
-        report.contains("signatures OK") && report.contains("1 packages and 0 specfiles checked; 0 errors"),
+        report.contains("signatures OK")
+            && report.contains("1 packages and 0 specfiles checked; 0 errors"),
         "{report}"
     );
 }
@@ -85,9 +102,14 @@ fn the_rpm_installs_into_a_scratch_root() {
         find root/etc root/usr -name '*dnsgate*'"#;
     let scratch = tempfile::tempdir().unwrap();
     let mut install = command(&[], "unshare");
-    install.args(["--mount", "--net", "sh", "-ec", script]).args([container::image(), Packages::build(1).rpm]);
+    install
+        .args(["--mount", "--net", "sh", "-ec", script])
+        .args([container::image(), Packages::build(1).rpm]);
     let finished = run(install.current_dir(scratch.path()));
-    assert!(finished.success() && !finished.stderr.contains("scriptlet"), "{finished}");
+    assert!(
+        finished.success() && !finished.stderr.contains("scriptlet"),
+        "{finished}"
+    );
     assert_eq!(
         finished.stdout,
         "dnsgate\nenabled\n/etc/dnsgate/dnsgate.toml is valid\n  zone consul: 127.0.0.1:8600\n"
@@ -101,15 +123,32 @@ fn the_build_refuses_a_binary_that_needs_a_newer_glibc() {
     }
     // A library of our own stands in for the newer glibc, which this machine may not have.
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("new.c"), "int novelty(void) { return 0; }").unwrap();
+    fs::write(
+        folder.path().join("new.c"),
+        "int novelty(void) { return 0; }",
+    )
+    .unwrap();
     fs::write(folder.path().join("new.map"), "GLIBC_2.35 { novelty; };").unwrap();
-    fs::write(folder.path().join("main.c"), "int novelty(void); int main(void) { return novelty(); }").unwrap();
+    fs::write(
+        folder.path().join("main.c"),
+        "int novelty(void); int main(void) { return novelty(); }",
+    )
+    .unwrap();
     let compile = "cc -shared -fPIC -Wl,--version-script=new.map -o libnew.so new.c && cc -o main main.c ./libnew.so";
-    run_ok(command(&[], "sh").current_dir(folder.path()).args(["-c", compile]));
+    run_ok(
+        command(&[], "sh")
+            .current_dir(folder.path())
+            .args(["-c", compile]),
+    );
 
     let mut build = command(&[], project_file("packaging/build"));
-    let finished = run(build.current_dir(folder.path()).args(["--binary", "main", "--output", "dist"]));
-    assert!(!finished.success() && finished.stderr.contains("glibc 2.35 (for novelty)"), "{finished}");
+    let finished = run(build
+        .current_dir(folder.path())
+        .args(["--binary", "main", "--output", "dist"]));
+    assert!(
+        !finished.success() && finished.stderr.contains("glibc 2.35 (for novelty)"),
+        "{finished}"
+    );
     assert!(!folder.path().join("dist").exists());
 }
 
@@ -126,11 +165,25 @@ fn a_program_linked_against_the_stubs_needs_no_newer_glibc() {
         int main(int count, char **words) { if (arc4random) arc4random(); printf("%g\n", hypot(count + 2, 4)); }"#;
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("main.c"), source).unwrap();
-    let script = r#""$0" 2.34 stubs && cc -fPIC -L stubs -o main main.c -lm && ./main && objdump -p main"#;
+    let script =
+        r#""$0" 2.34 stubs && cc -fPIC -L stubs -o main main.c -lm && ./main && objdump -p main"#;
     let mut link = command(&[], "sh");
-    let output = run_ok(link.args(["-c", script]).arg(project_file("packaging/glibc-stubs")).current_dir(&folder));
-    let minor_versions = output.split("GLIBC_2.").skip(1).map(|rest| rest.split(['.', '\n']).next().unwrap());
-    assert_eq!(minor_versions.map(|minor| minor.parse::<u32>().unwrap()).max(), Some(34), "{output}");
+    let output = run_ok(
+        link.args(["-c", script])
+            .arg(project_file("packaging/glibc-stubs"))
+            .current_dir(&folder),
+    );
+    let minor_versions = output
+        .split("GLIBC_2.")
+        .skip(1)
+        .map(|rest| rest.split(['.', '\n']).next().unwrap());
+    assert_eq!(
+        minor_versions
+            .map(|minor| minor.parse::<u32>().unwrap())
+            .max(),
+        Some(34),
+        "{output}"
+    );
     assert!(output.starts_with("5\n"), "{output}");
 }
 
@@ -159,6 +212,11 @@ fn the_same_sources_give_the_same_bytes() {
         TZ=Asia/Tokyo "$0" --binary main --output second
         diff --recursive first second"#;
     let mut build = command(&[], "sh");
-    let written = run_ok(build.args(["-ec", script]).arg(project_file("packaging/build")).current_dir(&folder));
+    let written = run_ok(
+        build
+            .args(["-ec", script])
+            .arg(project_file("packaging/build"))
+            .current_dir(&folder),
+    );
     assert_eq!(written.lines().count(), 6, "{written}");
 }

@@ -14,7 +14,10 @@ fn it_serves_from_variables_alone_with_no_privilege_and_nothing_writable() {
         consul.register("web", "node", &SERVICE_ADDRESS.to_string(), &[]);
         let mut bundle = Bundle::unpack();
         bundle.set_variable("DNSGATE_ZONES__0__BACKENDS", &consul.dns().to_string());
-        bundle.set_variable("DNSGATE_ZONES__0__CONSUL__HTTP", &format!("http://{}", consul.http()));
+        bundle.set_variable(
+            "DNSGATE_ZONES__0__CONSUL__HTTP",
+            &format!("http://{}", consul.http()),
+        );
         bundle.set_variable("DNSGATE_SERVER__DRAIN", "5m");
         let container = bundle.start(Ipv4Addr::LOCALHOST.into());
 
@@ -22,11 +25,16 @@ fn it_serves_from_variables_alone_with_no_privilege_and_nothing_writable() {
         assert_answers("127.0.0.1:8053");
         assert_answers("[::1]:8053");
         let status = container.process_status();
-        assert!(status.contains("Uid:\t65532\t") && status.contains("CapBnd:\t0000000000000000"), "{status}");
+        assert!(
+            status.contains("Uid:\t65532\t") && status.contains("CapBnd:\t0000000000000000"),
+            "{status}"
+        );
 
         // The first process of a container gets only the signals that it handles.
         container.terminate();
-        wait_until("the drain to begin", || container.get("/serving") == Some(503));
+        wait_until("the drain to begin", || {
+            container.get("/serving") == Some(503)
+        });
         assert_eq!(container.get("/live"), Some(200));
         assert_answers("127.0.0.1:8053");
     });
@@ -40,7 +48,13 @@ fn skopeo_reads_it_as_an_oci_archive_and_as_a_docker_archive() {
     let image = Packages::build(1).image;
     for transport in ["oci-archive", "docker-archive"] {
         let source = format!("{transport}:{}", image.display());
-        let details: serde_json::Value = run_ok(command(&[], "skopeo").args(["inspect", &source])).parse().unwrap();
-        assert_eq!(details["Labels"]["org.opencontainers.image.version"], env!("CARGO_PKG_VERSION"), "{details}");
+        let details: serde_json::Value = run_ok(command(&[], "skopeo").args(["inspect", &source]))
+            .parse()
+            .unwrap();
+        assert_eq!(
+            details["Labels"]["org.opencontainers.image.version"],
+            env!("CARGO_PKG_VERSION"),
+            "{details}"
+        );
     }
 }

@@ -20,7 +20,9 @@ use std::ops::Deref;
 
 use container::{Container, Packages};
 use serde_json::json;
-use support::{Client, Consul, Load, Outcome, Transport, http, in_own_network, require, wait_until};
+use support::{
+    Client, Consul, Load, Outcome, Transport, http, in_own_network, require, wait_until,
+};
 
 const CONFIG: &str = "/etc/dnsgate/dnsgate.toml";
 const SERVICE: &str = "web.service.consul";
@@ -37,9 +39,14 @@ fn on_host(test: impl FnOnce(&Host)) {
         return;
     }
     in_own_network(|| {
-        let consul = Consul::dev(json!({ "client_addr": "0.0.0.0", "ports": { "dns": 8600, "http": 8500 } }));
+        let consul = Consul::dev(
+            json!({ "client_addr": "0.0.0.0", "ports": { "dns": 8600, "http": 8500 } }),
+        );
         consul.register("web", "node", &SERVICE_ADDRESS.to_string(), &[]);
-        test(&Host { machine: Container::boot(), consul });
+        test(&Host {
+            machine: Container::boot(),
+            consul,
+        });
     });
 }
 
@@ -64,7 +71,10 @@ impl Host {
     }
 
     fn override_unit(&self, settings: &str) {
-        self.write("/etc/systemd/system/dnsgate.service.d/test.conf", &format!("[Service]\n{settings}\n"));
+        self.write(
+            "/etc/systemd/system/dnsgate.service.d/test.conf",
+            &format!("[Service]\n{settings}\n"),
+        );
         self.sh_ok("systemctl daemon-reload");
     }
 
@@ -74,7 +84,8 @@ impl Host {
         let before = self.service("MainPID");
         action();
         wait_until("a new process", || {
-            ![before.as_str(), "0"].contains(&self.service("MainPID").as_str()) && self.service("SubState") == "running"
+            ![before.as_str(), "0"].contains(&self.service("MainPID").as_str())
+                && self.service("SubState") == "running"
         });
     }
 
@@ -103,13 +114,25 @@ fn udp(address: &str) -> Client {
 #[track_caller]
 fn assert_answers(address: &str) {
     for transport in support::TRANSPORTS {
-        let reply = Client::new(transport, address.parse().unwrap()).ask(SERVICE, support::RecordType::A);
-        assert_eq!(reply.addresses(), [SERVICE_ADDRESS], "{transport:?} at {address}");
+        let reply =
+            Client::new(transport, address.parse().unwrap()).ask(SERVICE, support::RecordType::A);
+        assert_eq!(
+            reply.addresses(),
+            [SERVICE_ADDRESS],
+            "{transport:?} at {address}"
+        );
     }
 }
 
 fn readiness() -> Option<u16> {
-    http(SocketAddr::from((Ipv4Addr::LOCALHOST, 9153)), "GET", "/ready", "").ok().map(|response| response.status)
+    http(
+        SocketAddr::from((Ipv4Addr::LOCALHOST, 9153)),
+        "GET",
+        "/ready",
+        "",
+    )
+    .ok()
+    .map(|response| response.status)
 }
 
 /// Queries that are never retried, already flowing.
@@ -120,7 +143,10 @@ fn steady_load(address: &str) -> Load {
 }
 
 fn is_answered(outcome: &Outcome) -> bool {
-    outcome.reply.as_ref().is_ok_and(|reply| reply.addresses() == [SERVICE_ADDRESS])
+    outcome
+        .reply
+        .as_ref()
+        .is_ok_and(|reply| reply.addresses() == [SERVICE_ADDRESS])
 }
 
 #[track_caller]

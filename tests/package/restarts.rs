@@ -6,12 +6,16 @@ use crate::support::{Backend, Fault, wait_until};
 use crate::*;
 
 fn listens_on(host: &Host, address: &str) -> bool {
-    host.sh_ok("ss --listening --tcp --udp --numeric").split_whitespace().any(|word| word == address)
+    host.sh_ok("ss --listening --tcp --udp --numeric")
+        .split_whitespace()
+        .any(|word| word == address)
 }
 
 #[track_caller]
 fn wait_closed(host: &Host, address: &str) {
-    wait_until(&format!("{address} to close"), || !listens_on(host, address));
+    wait_until(&format!("{address} to close"), || {
+        !listens_on(host, address)
+    });
 }
 
 #[test]
@@ -21,12 +25,16 @@ fn a_crash_loses_only_the_queries_in_flight() {
         let (before, mut after) = (Instant::now(), Instant::now());
         host.replace_process(|| {
             let process = host.service("MainPID");
-            host.sh_ok(&format!("kill -9 {process}; while [ -e /proc/{process} ]; do sleep 0.01; done"));
+            host.sh_ok(&format!(
+                "kill -9 {process}; while [ -e /proc/{process} ]; do sleep 0.01; done"
+            ));
             after = Instant::now();
         });
         load.wait_for_more(40);
         let earliest_in_flight = before - Duration::from_secs(2);
-        load.stop().assert_all(|outcome| is_answered(outcome) || (earliest_in_flight..after).contains(&outcome.sent));
+        load.stop().assert_all(|outcome| {
+            is_answered(outcome) || (earliest_in_flight..after).contains(&outcome.sent)
+        });
         assert_eq!(host.sh_ok("nft list tables"), "table inet dnsgate");
     });
 }
@@ -41,10 +49,17 @@ fn queries_wait_out_a_long_gap_even_on_sockets_that_are_no_longer_wanted() {
         host.edit_config("workers = 2", "workers = 1\nlisten = [\"0.0.0.0:53\"]");
         host.override_unit("ExecStartPre=/bin/sh -c 'until [ -e /run/go ]; do sleep 0.05; done'");
         host.sh_ok("systemctl restart --no-block dnsgate");
-        wait_until("the old process to end", || host.service("SubState") == "start-pre");
+        wait_until("the old process to end", || {
+            host.service("SubState") == "start-pre"
+        });
 
         let loads = [("127.0.0.1:53", QUEUED), ("[::1]:53", 50)].map(|(address, count)| {
-            let load = Load::of(count, udp(address).timeout(support::TIME_LIMIT), 2000, |_| SERVICE.into());
+            let load = Load::of(
+                count,
+                udp(address).timeout(support::TIME_LIMIT),
+                2000,
+                |_| SERVICE.into(),
+            );
             wait_until("the queries to be sent", || load.sent() == count);
             load
         });
@@ -59,7 +74,10 @@ fn queries_wait_out_a_long_gap_even_on_sockets_that_are_no_longer_wanted() {
 fn the_old_process_finishes_its_flights() {
     on_gateway(|host| {
         let backend = Backend::start();
-        host.edit_config("127.0.0.1:8600\"]", &format!("{}\"]\ndeadline = \"20s\"", backend.addr));
+        host.edit_config(
+            "127.0.0.1:8600\"]",
+            &format!("{}\"]\ndeadline = \"20s\"", backend.addr),
+        );
         host.sh_ok("systemctl reload dnsgate");
         backend.fault(Fault::Slow(Duration::from_millis(700)));
         let load = Load::of(20, udp("127.0.0.1:53"), 200, Load::new_names());
@@ -75,13 +93,19 @@ fn other_workers_or_listeners_strand_no_socket() {
         let load = steady_load("127.0.0.1:53");
         host.edit_config("[server]", "[server]\nworkers = 4");
         host.restart();
-        for (from, to) in [("workers = 4", "workers = 1"), ("workers = 1", "workers = 3")] {
+        for (from, to) in [
+            ("workers = 4", "workers = 1"),
+            ("workers = 1", "workers = 3"),
+        ] {
             load.wait_for_more(40);
             host.edit_config(from, to);
             host.restart();
         }
         assert!(listens_on(host, "0.0.0.0:53") && listens_on(host, "[::]:53"));
-        host.edit_config("[server]", "[server]\nlisten = [\"0.0.0.0:53\", \"127.0.0.1:5300\"]");
+        host.edit_config(
+            "[server]",
+            "[server]\nlisten = [\"0.0.0.0:53\", \"127.0.0.1:5300\"]",
+        );
         host.restart();
         assert_answers("127.0.0.1:5300");
         wait_closed(host, "[::]:53");

@@ -26,26 +26,41 @@ pub struct Bundle {
 impl Bundle {
     pub fn unpack() -> Self {
         let folder = TempDir::with_prefix("dnsgate-").unwrap();
-        let script = r#"mkdir layout && tar -C layout -xf "$0" && umoci unpack --image "layout:$1" bundle"#;
+        let script =
+            r#"mkdir layout && tar -C layout -xf "$0" && umoci unpack --image "layout:$1" bundle"#;
         let name = concat!("localhost/dnsgate:", env!("CARGO_PKG_VERSION"));
-        run_ok(command(&[], "sh").args(["-c", script]).arg(Packages::build(1).image).arg(name).current_dir(&folder));
+        run_ok(
+            command(&[], "sh")
+                .args(["-c", script])
+                .arg(Packages::build(1).image)
+                .arg(name)
+                .current_dir(&folder),
+        );
 
         let mut spec: Value =
-            serde_json::from_slice(&fs::read(folder.path().join("bundle/config.json")).unwrap()).unwrap();
+            serde_json::from_slice(&fs::read(folder.path().join("bundle/config.json")).unwrap())
+                .unwrap();
         spec["root"]["readonly"] = json!(true);
         spec["process"]["terminal"] = json!(false);
         spec["process"]["capabilities"] = json!({});
-        spec["linux"]["namespaces"].as_array_mut().unwrap().retain(|namespace| namespace["type"] != "network");
-        // Not the image's volumes, so that nothing is writable unless a test says so.
-        spec["mounts"]
+        spec["linux"]["namespaces"]
             .as_array_mut()
             .unwrap()
-            .retain(|mount| ["/proc", "/dev"].iter().any(|at| mount["destination"] == *at));
+            .retain(|namespace| namespace["type"] != "network");
+        // Not the image's volumes, so that nothing is writable unless a test says so.
+        spec["mounts"].as_array_mut().unwrap().retain(|mount| {
+            ["/proc", "/dev"]
+                .iter()
+                .any(|at| mount["destination"] == *at)
+        });
         Self { spec, folder }
     }
 
     pub fn set_variable(&mut self, name: &str, value: &str) {
-        self.spec["process"]["env"].as_array_mut().unwrap().push(json!(format!("{name}={value}")));
+        self.spec["process"]["env"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!(format!("{name}={value}")));
     }
 
     pub fn mount_empty(&mut self, path: &str) {
@@ -66,12 +81,24 @@ impl Bundle {
     /// Waits until `/serving` at `admin` says yes.
     pub fn start(self, admin: IpAddr) -> Running {
         let folder = self.folder;
-        fs::write(folder.path().join("bundle/config.json"), self.spec.to_string()).unwrap();
+        fs::write(
+            folder.path().join("bundle/config.json"),
+            self.spec.to_string(),
+        )
+        .unwrap();
         let name = folder.path().file_name().unwrap().display().to_string();
         let mut start = runc(folder.path());
-        start.args(["run", "--bundle"]).arg(folder.path().join("bundle")).arg(&name);
+        start
+            .args(["run", "--bundle"])
+            .arg(folder.path().join("bundle"))
+            .arg(&name);
         let process = Process::spawn(&mut start, &folder.path().join("log"));
-        let running = Running { process, admin: SocketAddr::new(admin, 9153), name, folder };
+        let running = Running {
+            process,
+            admin: SocketAddr::new(admin, 9153),
+            name,
+            folder,
+        };
         wait_until("the container to serve", || {
             assert_eq!(running.process.exit_status(), None);
             running.get("/serving") == Some(200)
@@ -97,26 +124,35 @@ pub struct Running {
 impl Running {
     /// An HTTP route's status code.
     pub fn get(&self, path: &str) -> Option<u16> {
-        http(self.admin, "GET", path, "").ok().map(|response| response.status)
+        http(self.admin, "GET", path, "")
+            .ok()
+            .map(|response| response.status)
     }
 
     /// Waits until the first backend is good by DNS and by the API.
     #[track_caller]
     pub fn wait_healthy(&self) {
         wait_until("a healthy backend", || {
-            http(self.admin, "GET", "/status", "").unwrap().json()["zones"][0]["backends"][0]["cause"] == "healthy"
+            http(self.admin, "GET", "/status", "").unwrap().json()["zones"][0]["backends"][0]["cause"]
+                == "healthy"
         });
     }
 
     /// Runs a command of dnsgate inside, as `kubectl exec` does.
     #[track_caller]
     pub fn exec(&self, arguments: &[&str]) -> String {
-        run_ok(runc(self.folder.path()).args(["exec", &self.name, "dnsgate"]).args(arguments))
+        run_ok(
+            runc(self.folder.path())
+                .args(["exec", &self.name, "dnsgate"])
+                .args(arguments),
+        )
     }
 
     /// The kernel's `status` file for the container's process.
     pub fn process_status(&self) -> String {
-        let state: Value = run_ok(runc(self.folder.path()).args(["state", &self.name])).parse().unwrap();
+        let state: Value = run_ok(runc(self.folder.path()).args(["state", &self.name]))
+            .parse()
+            .unwrap();
         fs::read_to_string(format!("/proc/{}/status", state["pid"])).unwrap()
     }
 

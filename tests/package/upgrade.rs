@@ -12,15 +12,28 @@ fn the_configuration_and_state_of_0_1_0_still_serve() {
         let sample = |name| project_file("tests/package/from-0.1.0").join(name);
         host.sh_ok("systemctl stop dnsgate; find /var/lib/dnsgate -mindepth 1 -delete");
         host.copy_in(&sample("dnsgate.toml"), CONFIG);
-        host.copy_in(&sample("servers-consul.json"), "/var/lib/dnsgate/servers-consul.json");
-        host.sh_ok(&format!("echo secret >{TOKEN}; chown -R dnsgate: /var/lib/dnsgate"));
+        host.copy_in(
+            &sample("servers-consul.json"),
+            "/var/lib/dnsgate/servers-consul.json",
+        );
+        host.sh_ok(&format!(
+            "echo secret >{TOKEN}; chown -R dnsgate: /var/lib/dnsgate"
+        ));
 
         let upgrade = host.install(&Packages::build(2).deb);
         assert!(upgrade.stderr.is_empty(), "{upgrade}");
-        wait_until("the saved server to be found good", || readiness() == Some(200));
+        wait_until("the saved server to be found good", || {
+            readiness() == Some(200)
+        });
         assert_answers("127.0.0.1:53");
-        assert!(host.sh_ok("nft list table inet dnsgate").contains("saddr set 10.0.0.100"));
-        assert_eq!(host.sh_ok(&format!("cat {CONFIG}")), include_str!("from-0.1.0/dnsgate.toml").trim());
+        assert!(
+            host.sh_ok("nft list table inet dnsgate")
+                .contains("saddr set 10.0.0.100")
+        );
+        assert_eq!(
+            host.sh_ok(&format!("cat {CONFIG}")),
+            include_str!("from-0.1.0/dnsgate.toml").trim()
+        );
     });
 }
 
@@ -32,12 +45,20 @@ fn the_check_sees_the_files_as_the_service_does() {
             let process = host.service("MainPID");
             host.sh_ok("dnsgate check");
             let finished = host.install(&upgrade);
-            assert!(finished.stderr.contains(file) && finished.stderr.contains("left as it is"), "{finished}");
+            assert!(
+                finished.stderr.contains(file) && finished.stderr.contains("left as it is"),
+                "{finished}"
+            );
             assert_eq!(host.service("MainPID"), process);
         };
 
-        host.sh_ok(&format!("groupadd tokens; echo secret >{TOKEN}; chown root:tokens {TOKEN}; chmod 640 {TOKEN}"));
-        host.edit_config("#[zones.consul]", &format!("[zones.consul]\ntoken_file = \"{TOKEN}\""));
+        host.sh_ok(&format!(
+            "groupadd tokens; echo secret >{TOKEN}; chown root:tokens {TOKEN}; chmod 640 {TOKEN}"
+        ));
+        host.edit_config(
+            "#[zones.consul]",
+            &format!("[zones.consul]\ntoken_file = \"{TOKEN}\""),
+        );
         assert_refused(TOKEN);
 
         // Anyone may read this one, but the unit hides /home.
@@ -46,7 +67,10 @@ fn the_check_sees_the_files_as_the_service_does() {
         assert_refused("/home/token");
 
         // What a drop-in gives the service, the check has too. The usual file is still wrong.
-        host.write("/etc/other.toml", "[[zones]]\nname = 'consul'\n[zones.consul]\n");
+        host.write(
+            "/etc/other.toml",
+            "[[zones]]\nname = 'consul'\n[zones.consul]\n",
+        );
         let command = "ExecStart=\nExecStart=/usr/bin/dnsgate run --config /etc/other.toml";
         host.override_unit(&format!(
             "{command}\nSupplementaryGroups=tokens\nEnvironment=CONSUL_HTTP_TOKEN_FILE={TOKEN}"

@@ -26,11 +26,21 @@ fn assert_rejected(rcode: ResponseCode, packets: &[(&str, Vec<u8>)]) -> Vec<Repl
     let mut replies = Vec::new();
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         for (what, packet) in packets {
-            let reply = client.send_bytes(packet).unwrap_or_else(|error| panic!("{what}, {client:?}: {error}"));
+            let reply = client
+                .send_bytes(packet)
+                .unwrap_or_else(|error| panic!("{what}, {client:?}: {error}"));
             // BADVERS shares its number with BADSIG, so compare numbers.
-            assert_eq!(u16::from(reply.rcode()), u16::from(rcode), "{what}: {reply:?}");
+            assert_eq!(
+                u16::from(reply.rcode()),
+                u16::from(rcode),
+                "{what}: {reply:?}"
+            );
             assert_eq!(reply.bytes[..2], packet[..2], "the id, for {what}");
-            assert_eq!(reply.bytes[2] & 0x78, packet[2] & 0x78, "the opcode, for {what}");
+            assert_eq!(
+                reply.bytes[2] & 0x78,
+                packet[2] & 0x78,
+                "the opcode, for {what}"
+            );
             assert_eq!(reply.message_type, MessageType::Response, "{what}");
             assert!(reply.answers.is_empty(), "{what}: {reply:?}");
             replies.push(reply);
@@ -48,16 +58,33 @@ fn runts_and_replies_get_silence() {
     let reply = web_bytes(|message| message.metadata.message_type = MessageType::Response);
     let broken_reply = reply[..14].to_vec();
     for transport in TRANSPORTS {
-        for packet in [&whole[..0], &whole[..1], &whole[..11], &reply, &broken_reply] {
+        for packet in [
+            &whole[..0],
+            &whole[..1],
+            &whole[..11],
+            &reply,
+            &broken_reply,
+        ] {
             // A forwarded query takes longer than any rejection, so its answer must come first.
             let mut connection = gateway.client(transport).connect().unwrap();
             connection.send_bytes(packet).unwrap();
             let sent = connection.send(&query("after.service.consul", RecordType::A));
             match sent.and_then(|()| connection.receive()) {
-                Ok(first) => assert_eq!(first.addresses(), [address_of("after.service.consul")], "{first:?}"),
+                Ok(first) => assert_eq!(
+                    first.addresses(),
+                    [address_of("after.service.consul")],
+                    "{first:?}"
+                ),
                 Err(error) => {
-                    let closed = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
-                    assert!(transport == Transport::Tcp && closed.contains(&error.kind()), "{error}");
+                    let closed = [
+                        ErrorKind::UnexpectedEof,
+                        ErrorKind::ConnectionReset,
+                        ErrorKind::BrokenPipe,
+                    ];
+                    assert!(
+                        transport == Transport::Tcp && closed.contains(&error.kind()),
+                        "{error}"
+                    );
                 }
             }
         }
@@ -73,19 +100,29 @@ fn malformed_queries_get_a_well_formed_formerr() {
     let mut two_opts = [&with_opt, opt].concat();
     two_opts[11] = 2;
     let question = |name: &[u8]| [&plain[..12], name, &[0, 1, 0, 1]].concat();
-    let long_name = [[&[63][..], &[b'a'; 63]].concat().repeat(4), b"\x06consul\0".to_vec()].concat();
+    let long_name = [
+        [&[63][..], &[b'a'; 63]].concat().repeat(4),
+        b"\x06consul\0".to_vec(),
+    ]
+    .concat();
 
     assert_rejected(
         ResponseCode::FormErr,
         &[
             ("no question", web_bytes(|message| message.queries.clear())),
-            ("two questions", web_bytes(|message| message.queries.push(message.queries[0].clone()))),
+            (
+                "two questions",
+                web_bytes(|message| message.queries.push(message.queries[0].clone())),
+            ),
             ("a pointer to itself", question(&[0xc0, 12])),
             ("a loop through a label", question(&[1, b'a', 0xc0, 12])),
             ("two OPT records", two_opts),
             ("a name over 255 bytes", question(&long_name)),
             ("half a question", plain[..20].to_vec()),
-            ("half an OPT record", with_opt[..with_opt.len() - 4].to_vec()),
+            (
+                "half an OPT record",
+                with_opt[..with_opt.len() - 4].to_vec(),
+            ),
         ],
     );
 }
@@ -95,7 +132,11 @@ fn other_opcodes_get_notimp() {
     let with = |opcode| web_bytes(|message| message.metadata.op_code = opcode);
     assert_rejected(
         ResponseCode::NotImp,
-        &[("UPDATE", with(OpCode::Update)), ("NOTIFY", with(OpCode::Notify)), ("opcode 9", with(OpCode::Unknown(9)))],
+        &[
+            ("UPDATE", with(OpCode::Update)),
+            ("NOTIFY", with(OpCode::Notify)),
+            ("opcode 9", with(OpCode::Unknown(9))),
+        ],
     );
 }
 
@@ -114,9 +155,20 @@ fn a_signed_query_is_told_that_its_key_is_unknown() {
     }
     let (gateway, [backend]) = Gateway::with_backends("");
     for option in ["+notcp", "+tcp", "+noedns"] {
-        let printed = dig(&[], gateway.addr, &[option, "-y", "hmac-sha256:key.consul:c2VjcmV0", WEB]);
-        assert!(printed.contains("status: NOTAUTH") && printed.contains("BADKEY"), "{printed}");
-        assert_eq!(printed.contains("TSIG and SIG(0) are not supported"), option != "+noedns", "{printed}");
+        let printed = dig(
+            &[],
+            gateway.addr,
+            &[option, "-y", "hmac-sha256:key.consul:c2VjcmV0", WEB],
+        );
+        assert!(
+            printed.contains("status: NOTAUTH") && printed.contains("BADKEY"),
+            "{printed}"
+        );
+        assert_eq!(
+            printed.contains("TSIG and SIG(0) are not supported"),
+            option != "+noedns",
+            "{printed}"
+        );
     }
     assert_eq!(backend.queries(), 0);
 }
@@ -128,11 +180,16 @@ fn the_hosts_own_link_local_addresses_are_allowed() {
             run_ok(command(&[], "ip").args(["address", "add", address, "dev", "lo"]));
         }
         // With and without a stand-in for systemd-resolved, which keeps the gateway from the wildcard address.
-        for _stub in [false, true].into_iter().map(|held| held.then(|| Backend::start_at(([127, 0, 0, 53], 53).into())))
+        for _stub in [false, true]
+            .into_iter()
+            .map(|held| held.then(|| Backend::start_at(([127, 0, 0, 53], 53).into())))
         {
-            let (_gateway, [_backend]) = Gateway::with_backends("[server]\nlisten = ['0.0.0.0:53', '[::]:53']");
+            let (_gateway, [_backend]) =
+                Gateway::with_backends("[server]\nlisten = ['0.0.0.0:53', '[::]:53']");
             for server in ["169.254.1.1:53", "[fe80::53%1]:53"] {
-                on_each_transport(|transport| Client::new(transport, server.parse().unwrap()).assert_resolves(WEB));
+                on_each_transport(|transport| {
+                    Client::new(transport, server.parse().unwrap()).assert_resolves(WEB)
+                });
             }
         }
     });
@@ -144,10 +201,20 @@ fn assert_refused_briefly(client: Client, mut query: Message) {
         query.edns = edns;
         let reply = client.send(&query);
         assert_eq!(reply.rcode(), ResponseCode::Refused, "{reply:?}");
-        assert_eq!(reply.extended_error().is_some(), query.edns.is_some(), "{reply:?}");
-        let extended_error = reply.edns.as_ref().and_then(|edns| edns.option(EdnsCode::from(15)));
+        assert_eq!(
+            reply.extended_error().is_some(),
+            query.edns.is_some(),
+            "{reply:?}"
+        );
+        let extended_error = reply
+            .edns
+            .as_ref()
+            .and_then(|edns| edns.option(EdnsCode::from(15)));
         let allowance = extended_error.map_or(0, |option| 4 + usize::from(option.len()));
-        assert!(reply.bytes.len() <= query.to_vec().unwrap().len() + allowance, "{reply:?}");
+        assert!(
+            reply.bytes.len() <= query.to_vec().unwrap().len() + allowance,
+            "{reply:?}"
+        );
     }
 }
 
@@ -174,12 +241,16 @@ fn transfers_other_classes_and_foreign_names_are_refused() {
 #[test]
 fn a_client_outside_the_allow_list_is_refused_even_a_stored_answer() {
     let (inside, outside) = (Loopback::reserve(), Loopback::reserve());
-    let (gateway, [backend]) = Gateway::with_backends(&format!("[server]\nallow = ['{}/32']", inside.ip));
+    let (gateway, [backend]) =
+        Gateway::with_backends(&format!("[server]\nallow = ['{}/32']", inside.ip));
     backend.script(|request| request.addresses(300, [address_of(&request.name)]));
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
         client.source(inside.ip).assert_resolves(WEB);
         assert_refused_briefly(client.source(outside.ip), query(WEB, RecordType::A));
-        assert_refused_briefly(client.source(outside.ip), query("new.service.consul", RecordType::A));
+        assert_refused_briefly(
+            client.source(outside.ip),
+            query("new.service.consul", RecordType::A),
+        );
     }
     assert!(backend.requests().iter().all(|request| request.name == WEB));
 }

@@ -19,23 +19,36 @@ fn assert_unchanged(qtype: RecordType, answer: fn(&Request) -> Message) {
         let given = answer(&backend.requests()[0]);
         assert_eq!(reply.rcode(), given.response_code);
         assert_eq!(sections(&reply), sections(&given));
-        assert_eq!((reply.authoritative, reply.recursion_desired, reply.truncation), (true, true, false));
+        assert_eq!(
+            (
+                reply.authoritative,
+                reply.recursion_desired,
+                reply.truncation
+            ),
+            (true, true, false)
+        );
     });
 }
 
 #[test]
 fn nxdomain_with_soa() {
-    assert_unchanged(RecordType::A, |request| request.negative(ResponseCode::NXDomain, 30));
+    assert_unchanged(RecordType::A, |request| {
+        request.negative(ResponseCode::NXDomain, 30)
+    });
 }
 
 #[test]
 fn nodata_with_soa() {
-    assert_unchanged(RecordType::AAAA, |request| request.negative(ResponseCode::NoError, 30));
+    assert_unchanged(RecordType::AAAA, |request| {
+        request.negative(ResponseCode::NoError, 30)
+    });
 }
 
 #[test]
 fn nodata_without_soa() {
-    assert_unchanged(RecordType::AAAA, |request| request.reply(ResponseCode::NoError));
+    assert_unchanged(RecordType::AAAA, |request| {
+        request.reply(ResponseCode::NoError)
+    });
 }
 
 #[test]
@@ -43,9 +56,17 @@ fn srv_with_additionals() {
     assert_unchanged(RecordType::SRV, |request| {
         let mut reply = request.reply(ResponseCode::NoError);
         for node in ["b.node.dc1.consul", "a.node.dc1.consul"] {
-            reply.add_answer(record(&request.name, 30, RData::SRV(SRV::new(1, 1, 8080, name(node)))));
+            reply.add_answer(record(
+                &request.name,
+                30,
+                RData::SRV(SRV::new(1, 1, 8080, name(node))),
+            ));
             reply.add_additional(a_record(node, 20, address_of(node)));
-            reply.add_additional(record(node, 10, RData::TXT(TXT::try_new([*b"rack=7"].into_iter()).unwrap())));
+            reply.add_additional(record(
+                node,
+                10,
+                RData::TXT(TXT::try_new([*b"rack=7"].into_iter()).unwrap()),
+            ));
         }
         reply
     });
@@ -54,7 +75,11 @@ fn srv_with_additionals() {
 #[test]
 fn a_lone_cname() {
     assert_unchanged(RecordType::A, |request| {
-        request.answer([record(&request.name, 30, RData::CNAME(CNAME(name("db.example.test"))))])
+        request.answer([record(
+            &request.name,
+            30,
+            RData::CNAME(CNAME(name("db.example.test"))),
+        )])
     });
 }
 
@@ -63,7 +88,14 @@ fn an_unknown_type() {
     assert_unchanged(OPAQUE, |request| {
         // The data looks like a compression pointer, and must not be read as one.
         let rdata = NULL::with(vec![0xc0, 0x0c, 0xff, 0x00]);
-        request.answer([record(&request.name, 30, RData::Unknown { code: request.qtype, rdata })])
+        request.answer([record(
+            &request.name,
+            30,
+            RData::Unknown {
+                code: request.qtype,
+                rdata,
+            },
+        )])
     });
 }
 
@@ -75,8 +107,16 @@ fn names_below_an_nxdomain_still_resolve() {
         _ => request.healthy(),
     });
     for client in TRANSPORTS.map(|transport| gateway.client(transport)) {
-        assert!(client.ask("service.consul", RecordType::A).answers.is_empty());
-        assert_eq!(client.ask("web.service.consul", RecordType::A).rcode(), ResponseCode::NXDomain);
+        assert!(
+            client
+                .ask("service.consul", RecordType::A)
+                .answers
+                .is_empty()
+        );
+        assert_eq!(
+            client.ask("web.service.consul", RecordType::A).rcode(),
+            ResponseCode::NXDomain
+        );
         client.assert_resolves("db.service.consul");
         client.assert_resolves("v1.web.service.consul");
     }
@@ -121,8 +161,16 @@ fn the_longest_suffix_chooses_the_zone() {
         gateway.udp().assert_resolves(qname);
         gateway.tcp().assert_resolves(qname);
         for backend in backends {
-            let asked = backend.requests().iter().any(|request| request.name == qname.to_lowercase());
-            assert_eq!(asked, backend.addr == owner.addr, "{qname} at {}", backend.addr);
+            let asked = backend
+                .requests()
+                .iter()
+                .any(|request| request.name == qname.to_lowercase());
+            assert_eq!(
+                asked,
+                backend.addr == owner.addr,
+                "{qname} at {}",
+                backend.addr
+            );
         }
     }
 }
@@ -133,9 +181,21 @@ fn dig_accepts_the_answers() {
         return;
     }
     let (gateway, _backends) = Gateway::with_backends::<1>("");
-    for option in ["+notcp", "+tcp", "+noedns", "+dnssec", "+nsid", "+padding=128", "+ednsopt=65001:00"] {
+    for option in [
+        "+notcp",
+        "+tcp",
+        "+noedns",
+        "+dnssec",
+        "+nsid",
+        "+padding=128",
+        "+ednsopt=65001:00",
+    ] {
         let printed = dig(&[], gateway.addr, &["+short", option, "web.service.consul"]);
-        assert_eq!(printed.trim(), address_of("web.service.consul").to_string(), "{option}");
+        assert_eq!(
+            printed.trim(),
+            address_of("web.service.consul").to_string(),
+            "{option}"
+        );
     }
 }
 
@@ -148,10 +208,17 @@ fn one_client_never_sees_the_cookie_of_another() {
         reply
     });
     let mut with_cookie = query("web.service.consul", RecordType::A);
-    with_cookie.edns.as_mut().unwrap().options_mut().insert(EdnsOption::Unknown(10, b"a secret".to_vec()));
+    with_cookie
+        .edns
+        .as_mut()
+        .unwrap()
+        .options_mut()
+        .insert(EdnsOption::Unknown(10, b"a secret".to_vec()));
     assert_eq!(gateway.udp().send(&with_cookie).answers.len(), 1);
     for transport in TRANSPORTS {
-        let reply = gateway.client(transport).ask("web.service.consul", RecordType::A);
+        let reply = gateway
+            .client(transport)
+            .ask("web.service.consul", RecordType::A);
         assert_eq!(reply.edns.as_ref().unwrap().options().options, []);
     }
 }

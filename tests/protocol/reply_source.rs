@@ -7,7 +7,10 @@ use crate::support::*;
 
 fn check_every_kind_of_reply(wildcard: &str, source: &str, asked: [&str; 2]) {
     let port = Port::reserve();
-    let (_gateway, [backend]) = Gateway::with_backends(&format!("[server]\nlisten = ['{wildcard}:{}']", port.number));
+    let (_gateway, [backend]) = Gateway::with_backends(&format!(
+        "[server]\nlisten = ['{wildcard}:{}']",
+        port.number
+    ));
     backend.script(|request| match request.name.split('.').next() {
         Some("stored") => request.addresses(300, [address_of(&request.name)]).into(),
         Some("broken") => request.reply(ResponseCode::ServFail).into(),
@@ -25,22 +28,45 @@ fn check_every_kind_of_reply(wildcard: &str, source: &str, asked: [&str; 2]) {
         for client in clients.iter().cycle().take(6) {
             client.assert_resolves("web.service.consul");
             client.assert_resolves("stored.service.consul");
-            assert_eq!(client.ask("broken.service.consul", RecordType::A).rcode(), ResponseCode::ServFail);
-            assert_eq!(client.ask("example.test", RecordType::A).rcode(), ResponseCode::Refused);
+            assert_eq!(
+                client.ask("broken.service.consul", RecordType::A).rcode(),
+                ResponseCode::ServFail
+            );
+            assert_eq!(
+                client.ask("example.test", RecordType::A).rcode(),
+                ResponseCode::Refused
+            );
             assert_eq!(client.send(&no_question).rcode(), ResponseCode::FormErr);
         }
 
         // Queries that share a flight are answered in one batch, each from its own address.
-        let mut sockets: Vec<_> = clients.iter().cycle().take(16).map(|client| client.connect().unwrap()).collect();
+        let mut sockets: Vec<_> = clients
+            .iter()
+            .cycle()
+            .take(16)
+            .map(|client| client.connect().unwrap())
+            .collect();
         for socket in &mut sockets {
-            socket.send(&query("slow.service.consul", RecordType::A)).unwrap();
+            socket
+                .send(&query("slow.service.consul", RecordType::A))
+                .unwrap();
         }
         for socket in &mut sockets {
-            assert_eq!(socket.receive().unwrap().addresses(), [address_of("slow.service.consul")]);
+            assert_eq!(
+                socket.receive().unwrap().addresses(),
+                [address_of("slow.service.consul")]
+            );
         }
     }
-    let stored_fetches = backend.requests().iter().filter(|request| request.name.starts_with("stored")).count();
-    assert!(stored_fetches < 6, "the stored name was fetched {stored_fetches} times, so few replies were cache hits");
+    let stored_fetches = backend
+        .requests()
+        .iter()
+        .filter(|request| request.name.starts_with("stored"))
+        .count();
+    assert!(
+        stored_fetches < 6,
+        "the stored name was fetched {stored_fetches} times, so few replies were cache hits"
+    );
 }
 
 #[test]
@@ -65,7 +91,9 @@ fn an_ipv4_client_reaches_an_ipv6_backend() {
         let backend = Backend::start_at("[::1]:8600".parse().unwrap());
         let gateway = Gateway::start(&zone("consul", &[backend.addr]));
         for transport in TRANSPORTS {
-            gateway.client(transport).assert_resolves("web.service.consul");
+            gateway
+                .client(transport)
+                .assert_resolves("web.service.consul");
         }
     });
 }

@@ -11,13 +11,17 @@ fn framed(qname: &str) -> Vec<u8> {
 }
 
 pub fn open(client: Client) -> TcpStream {
-    let Connection::Tcp(stream) = client.connect().unwrap() else { panic!("not a TCP client") };
+    let Connection::Tcp(stream) = client.connect().unwrap() else {
+        panic!("not a TCP client")
+    };
     stream
 }
 
 fn is_open(mut stream: &TcpStream) -> bool {
     stream.set_nonblocking(true).unwrap();
-    stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    stream
+        .read(&mut [0])
+        .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 fn count_open(streams: &[TcpStream]) -> usize {
@@ -28,17 +32,27 @@ fn count_open(streams: &[TcpStream]) -> usize {
 fn a_fast_query_overtakes_a_slow_one_in_the_same_segment() {
     let (gateway, [backend]) = Gateway::with_backends("deadline = '8s'");
     backend.script(|request| {
-        let delay = if request.name.starts_with("slow") { Duration::from_secs(1) } else { Duration::ZERO };
+        let delay = if request.name.starts_with("slow") {
+            Duration::from_secs(1)
+        } else {
+            Duration::ZERO
+        };
         Response::after(delay, request.healthy())
     });
     let mut stream = open(gateway.tcp());
-    stream.write_all(&[framed("slow.service.consul"), framed("fast.service.consul")].concat()).unwrap();
+    stream
+        .write_all(&[framed("slow.service.consul"), framed("fast.service.consul")].concat())
+        .unwrap();
     // A client that has no more to say still gets its answers.
     stream.shutdown(Shutdown::Write).unwrap();
 
     let mut connection = Connection::Tcp(stream);
     for qname in ["fast.service.consul", "slow.service.consul"] {
-        assert_eq!(connection.receive().unwrap().addresses(), [address_of(qname)], "{qname}");
+        assert_eq!(
+            connection.receive().unwrap().addresses(),
+            [address_of(qname)],
+            "{qname}"
+        );
     }
 }
 
@@ -51,11 +65,18 @@ fn a_long_pipeline_is_answered_in_full() {
     let bytes: Vec<_> = names.iter().flat_map(|qname| framed(qname)).collect();
     let writer = std::thread::spawn(move || stream.write_all(&bytes).unwrap());
 
-    let mut answered: Vec<_> = names.iter().flat_map(|_| connection.receive().unwrap().addresses()).collect();
+    let mut answered: Vec<_> = names
+        .iter()
+        .flat_map(|_| connection.receive().unwrap().addresses())
+        .collect();
     let mut expected: Vec<_> = names.iter().map(|qname| address_of(qname)).collect();
     answered.sort();
     expected.sort();
-    assert!(answered == expected, "{} addresses came back, or the wrong ones", answered.len());
+    assert!(
+        answered == expected,
+        "{} addresses came back, or the wrong ones",
+        answered.len()
+    );
     writer.join().unwrap();
 }
 
@@ -67,7 +88,10 @@ fn a_query_may_arrive_a_byte_at_a_time() {
         stream.write_all(&[byte]).unwrap();
         std::thread::sleep(Duration::from_millis(1));
     }
-    assert_eq!(Connection::Tcp(stream).receive().unwrap().addresses(), [address_of("web.service.consul")]);
+    assert_eq!(
+        Connection::Tcp(stream).receive().unwrap().addresses(),
+        [address_of("web.service.consul")]
+    );
 }
 
 #[test]
@@ -78,15 +102,22 @@ fn idle_and_half_written_connections_delay_nobody_and_time_out() {
     let streams: Vec<_> = (0..2000)
         .map(|index| {
             let mut stream = open(gateway.tcp());
-            stream.write_all(if index % 2 == 0 { &[] } else { half }).unwrap();
+            stream
+                .write_all(if index % 2 == 0 { &[] } else { half })
+                .unwrap();
             stream
         })
         .collect();
 
     gateway.udp().assert_resolves("web.service.consul");
     gateway.tcp().assert_resolves("web.service.consul");
-    assert!(count_open(&streams) >= 1000, "the answers waited for the idle connections to go");
-    wait_until("every connection to time out", || !streams.iter().any(is_open));
+    assert!(
+        count_open(&streams) >= 1000,
+        "the answers waited for the idle connections to go"
+    );
+    wait_until("every connection to time out", || {
+        !streams.iter().any(is_open)
+    });
 }
 
 #[test]
@@ -95,13 +126,16 @@ fn a_trickle_of_bytes_does_not_keep_a_connection() {
         Gateway::with_backends::<1>("[limits]\ntcp_idle_timeout = '60s'\ntcp_frame_timeout = '1s'");
     let (idle, mut trickling) = (open(gateway.tcp()), open(gateway.tcp()));
     trickling.write_all(&4000u16.to_be_bytes()).unwrap();
-    wait_until("the unfinished query to time out", || trickling.write_all(&[0]).is_err() || !is_open(&trickling));
+    wait_until("the unfinished query to time out", || {
+        trickling.write_all(&[0]).is_err() || !is_open(&trickling)
+    });
     assert!(is_open(&idle));
 }
 
 #[test]
 fn a_client_that_never_reads_is_dropped_and_delays_nobody() {
-    let (gateway, [backend]) = Gateway::with_backends("[limits]\ntcp_idle_timeout = '60s'\ntcp_frame_timeout = '1s'");
+    let (gateway, [backend]) =
+        Gateway::with_backends("[limits]\ntcp_idle_timeout = '60s'\ntcp_frame_timeout = '1s'");
     backend.script(|request| match (request.qtype, request.transport) {
         (RecordType::A, _) => request.healthy(),
         (_, Transport::Udp) => request.truncated(),
@@ -109,14 +143,18 @@ fn a_client_that_never_reads_is_dropped_and_delays_nobody() {
     });
     // 60 MB of answers is more than the kernel will buffer.
     let mut deaf = open(gateway.tcp());
-    deaf.write_all(&frame(&query("big.service.consul", OPAQUE).to_vec().unwrap()).repeat(1000)).unwrap();
+    deaf.write_all(&frame(&query("big.service.consul", OPAQUE).to_vec().unwrap()).repeat(1000))
+        .unwrap();
     wait_until("the connection to be dropped", || {
         gateway.udp().assert_resolves("web.service.consul");
         gateway.metric("dnsgate_tcp_timeouts_total", &[]) == 1.0
     });
     // 128 may be pending, beside what the kernel's buffers took. The rest were never read, so cost no memory.
     let taken = gateway.metric("dnsgate_queries_total", &[("transport", "tcp")]);
-    assert!((1.0..700.0).contains(&taken), "{taken} queries were taken from a client that read nothing");
+    assert!(
+        (1.0..700.0).contains(&taken),
+        "{taken} queries were taken from a client that read nothing"
+    );
 }
 
 #[test]
@@ -125,7 +163,10 @@ fn at_the_total_cap_idle_connections_make_room() {
         "[limits]\ntcp_connections = 8\ntcp_connections_per_client = 8\ntcp_idle_timeout = '60s'",
     );
     let clients: Vec<_> = (0..30).map(|_| Loopback::reserve()).collect();
-    let streams: Vec<_> = clients.iter().map(|client| open(gateway.tcp().source(client.ip))).collect();
+    let streams: Vec<_> = clients
+        .iter()
+        .map(|client| open(gateway.tcp().source(client.ip)))
+        .collect();
     wait_until("the excess to be closed", || count_open(&streams) <= 8);
     assert_ne!(count_open(&streams), 0);
     gateway.tcp().assert_resolves("web.service.consul");
@@ -133,12 +174,18 @@ fn at_the_total_cap_idle_connections_make_room() {
 
 #[test]
 fn a_client_at_its_own_cap_does_not_displace_another() {
-    let (gateway, _backends) =
-        Gateway::with_backends::<1>("[limits]\ntcp_connections_per_client = 4\ntcp_idle_timeout = '60s'");
+    let (gateway, _backends) = Gateway::with_backends::<1>(
+        "[limits]\ntcp_connections_per_client = 4\ntcp_idle_timeout = '60s'",
+    );
     let (modest, greedy) = (Loopback::reserve(), Loopback::reserve());
     let oldest = open(gateway.tcp().source(modest.ip));
-    let streams: Vec<_> = (0..30).map(|_| open(gateway.tcp().source(greedy.ip))).collect();
+    let streams: Vec<_> = (0..30)
+        .map(|_| open(gateway.tcp().source(greedy.ip)))
+        .collect();
     wait_until("the excess to be closed", || count_open(&streams) <= 4);
     assert!(is_open(&oldest));
-    gateway.tcp().source(greedy.ip).assert_resolves("web.service.consul");
+    gateway
+        .tcp()
+        .source(greedy.ip)
+        .assert_resolves("web.service.consul");
 }

@@ -12,7 +12,8 @@ const WEB: &str = "web.service.consul";
 
 /// Runs `steps` under UDP and TCP load, and fails if a query is lost, `/ready` dips, or an open connection breaks.
 fn undisturbed(gateway: &Gateway, steps: impl FnOnce()) {
-    let loads = TRANSPORTS.map(|transport| Load::start(gateway.client(transport), 100, Load::new_names()));
+    let loads =
+        TRANSPORTS.map(|transport| Load::start(gateway.client(transport), 100, Load::new_names()));
     let mut kept_open = gateway.tcp().connect().unwrap();
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -40,7 +41,9 @@ fn undisturbed(gateway: &Gateway, steps: impl FnOnce()) {
 /// Some queries are then always in flight. Probes take a while too, so a new backend is not known good at once.
 fn unhurried_backends<const N: usize>() -> [Backend; N] {
     let backends = Backend::several();
-    backends.iter().for_each(|backend| backend.fault(Fault::Slow(Duration::from_millis(30))));
+    backends
+        .iter()
+        .for_each(|backend| backend.fault(Fault::Slow(Duration::from_millis(30))));
     backends
 }
 
@@ -63,7 +66,9 @@ fn sighup_moves_a_zone_to_new_backends() {
     assert_eq!(gateway.backend(old.addr), None);
 
     let asked = old.queries();
-    Load::of(50, gateway.udp(), 500, Load::new_names()).finish().assert_all(Outcome::is_right);
+    Load::of(50, gateway.udp(), 500, Load::new_names())
+        .finish()
+        .assert_all(Outcome::is_right);
     assert_eq!(old.queries(), asked);
 }
 
@@ -72,10 +77,19 @@ fn many_reloads_in_a_row() {
     let [a, b, c] = unhurried_backends();
     let gateway = Gateway::start(&zone("consul", &[a.addr]));
     undisturbed(&gateway, || {
-        for backends in [&[a.addr, b.addr][..], &[c.addr], &[b.addr, a.addr], &[a.addr]].repeat(4) {
+        for backends in [
+            &[a.addr, b.addr][..],
+            &[c.addr],
+            &[b.addr, a.addr],
+            &[a.addr],
+        ]
+        .repeat(4)
+        {
             reload(&gateway, &zone("consul", backends));
             let asked = a.queries() + b.queries() + c.queries();
-            wait_until("more queries", || a.queries() + b.queries() + c.queries() > asked + 10);
+            wait_until("more queries", || {
+                a.queries() + b.queries() + c.queries() > asked + 10
+            });
         }
     });
 }
@@ -85,21 +99,38 @@ fn zones_access_and_limits_change_by_the_time_the_command_returns() {
     let [backend] = unhurried_backends();
     let (guest, consul) = (Loopback::reserve(), zone("consul", &[backend.addr]));
     let gateway = Gateway::start(&consul);
-    let rcode = |qname| gateway.udp().source(guest.ip).ask(qname, RecordType::A).rcode();
+    let rcode = |qname| {
+        gateway
+            .udp()
+            .source(guest.ip)
+            .ask(qname, RecordType::A)
+            .rcode()
+    };
     undisturbed(&gateway, || {
         assert_eq!(rcode("web.service.other"), ResponseCode::Refused);
         reload(&gateway, &(zone("other", &[backend.addr]) + &consul));
         assert_eq!(rcode("web.service.other"), ResponseCode::NoError);
 
-        reload(&gateway, &format!("{consul}[server]\nallow = ['127.0.0.1/32']"));
+        reload(
+            &gateway,
+            &format!("{consul}[server]\nallow = ['127.0.0.1/32']"),
+        );
         assert_eq!(rcode(WEB), ResponseCode::Refused);
 
-        reload(&gateway, &format!("{consul}[rate_limit]\nqueries_per_second = 1\nexempt = ['127.0.0.1/32']"));
+        reload(
+            &gateway,
+            &format!("{consul}[rate_limit]\nqueries_per_second = 1\nexempt = ['127.0.0.1/32']"),
+        );
         assert_eq!(rcode(WEB), ResponseCode::NoError);
-        wait_until("the rate limit to bite", || rcode(WEB) == ResponseCode::Refused);
+        wait_until("the rate limit to bite", || {
+            rcode(WEB) == ResponseCode::Refused
+        });
 
         reload(&gateway, &consul);
-        assert_eq!((rcode(WEB), rcode("web.service.other")), (ResponseCode::NoError, ResponseCode::Refused));
+        assert_eq!(
+            (rcode(WEB), rcode("web.service.other")),
+            (ResponseCode::NoError, ResponseCode::Refused)
+        );
     });
 }
 
@@ -110,13 +141,21 @@ fn a_listener_comes_and_goes() {
     let gateway = Gateway::start(&consul);
     let clients = TRANSPORTS.map(|transport| Client::new(transport, extra.port(15_353)));
     undisturbed(&gateway, || {
-        reload(&gateway, &format!("{consul}[server]\nlisten = ['{}', '{}']", extra.port(15_353), gateway.addr));
+        reload(
+            &gateway,
+            &format!(
+                "{consul}[server]\nlisten = ['{}', '{}']",
+                extra.port(15_353),
+                gateway.addr
+            ),
+        );
         for client in clients.repeat(5) {
             client.assert_resolves(WEB);
         }
         reload(&gateway, &consul);
         wait_until("the port to be free", || {
-            UdpSocket::bind(extra.port(15_353)).is_ok() && TcpListener::bind(extra.port(15_353)).is_ok()
+            UdpSocket::bind(extra.port(15_353)).is_ok()
+                && TcpListener::bind(extra.port(15_353)).is_ok()
         });
     });
 }
@@ -126,14 +165,29 @@ fn a_listener_that_was_just_removed_swallows_nothing() {
     let (extra, backend) = (Loopback::reserve(), Backend::start());
     let consul = zone("consul", &[backend.addr]) + "deadline = '20s'\n";
     let gateway = Gateway::start(&consul);
-    let both = format!("{consul}[server]\nlisten = ['{}', '{}']", extra.port(15_353), gateway.addr);
+    let both = format!(
+        "{consul}[server]\nlisten = ['{}', '{}']",
+        extra.port(15_353),
+        gateway.addr
+    );
     reload(&gateway, &both);
     // Queries that hang keep the old socket open for their replies.
-    backend.script(
-        |request| if request.name.starts_with("hang") { Response::silence() } else { request.healthy().into() },
-    );
+    backend.script(|request| {
+        if request.name.starts_with("hang") {
+            Response::silence()
+        } else {
+            request.healthy().into()
+        }
+    });
     let asker = UdpSocket::bind((extra.port(0).ip(), 0)).unwrap();
-    asker.send_to(&query("hang.service.consul", RecordType::A).to_vec().unwrap(), extra.port(15_353)).unwrap();
+    asker
+        .send_to(
+            &query("hang.service.consul", RecordType::A)
+                .to_vec()
+                .unwrap(),
+            extra.port(15_353),
+        )
+        .unwrap();
     wait_until("the hanging query", || backend.queries() > 0);
     reload(&gateway, &consul);
     reload(&gateway, &both);
@@ -161,7 +215,10 @@ fn last_good_answers_outlive_a_reload() {
     let (gateway, [backend]) = Gateway::with_backends("");
     gateway.udp().assert_resolves(WEB);
     backend.kill();
-    reload(&gateway, &(zone("consul", &[backend.addr]) + "deadline = '3s'"));
+    reload(
+        &gateway,
+        &(zone("consul", &[backend.addr]) + "deadline = '3s'"),
+    );
     gateway.udp().assert_resolves(WEB);
 }
 
@@ -171,7 +228,11 @@ fn assert_rejected(bad: impl Fn(&str) -> String, mentions: &[&str]) -> Gateway {
     let good = zone("consul", &[backend.addr]);
     let gateway = Gateway::start(&good);
     undisturbed(&gateway, || {
-        gateway.write_config(&format!("{good}{}{}", zone("other", &[unused.addr]), bad(&gateway.addr.to_string())));
+        gateway.write_config(&format!(
+            "{good}{}{}",
+            zone("other", &[unused.addr]),
+            bad(&gateway.addr.to_string())
+        ));
         let logged = gateway.log().len();
         gateway.signal("HUP");
         wait_until("the reason in the log", || {
@@ -181,8 +242,17 @@ fn assert_rejected(bad: impl Fn(&str) -> String, mentions: &[&str]) -> Gateway {
 
         // The command cannot learn where the socket is from a file that is not TOML.
         let reload = gateway.cli(&["reload", "--socket", "control.sock"]);
-        assert!(!reload.success() && mentions.iter().all(|word| reload.stderr.contains(word)), "{reload}");
-        assert_eq!(gateway.udp().ask("web.service.other", RecordType::A).rcode(), ResponseCode::Refused);
+        assert!(
+            !reload.success() && mentions.iter().all(|word| reload.stderr.contains(word)),
+            "{reload}"
+        );
+        assert_eq!(
+            gateway
+                .udp()
+                .ask("web.service.other", RecordType::A)
+                .rcode(),
+            ResponseCode::Refused
+        );
     });
     assert_eq!(unused.probes(), 0);
     gateway
@@ -195,7 +265,10 @@ fn a_file_that_is_not_toml_changes_nothing() {
 
 #[test]
 fn an_unknown_key_changes_nothing() {
-    assert_rejected(|_| "[cache]\nmax_stail = '1h'".into(), &["max_stail", "max_stale"]);
+    assert_rejected(
+        |_| "[cache]\nmax_stail = '1h'".into(),
+        &["max_stail", "max_stale"],
+    );
 }
 
 #[test]
@@ -205,17 +278,28 @@ fn an_occupied_port_changes_nothing() {
     let holder = TcpListener::bind(taken).unwrap();
     let listen = |own: &str| format!("[server]\nlisten = ['{own}', '{free}', '{taken}']");
     let gateway = assert_rejected(listen, &[&taken.to_string()]);
-    assert!(UdpSocket::bind(free).is_ok() && TcpListener::bind(free).is_ok(), "{free} was kept");
+    assert!(
+        UdpSocket::bind(free).is_ok() && TcpListener::bind(free).is_ok(),
+        "{free} was kept"
+    );
 
     drop(holder);
     let reload = gateway.cli(&["reload"]);
     assert!(reload.success(), "{reload}");
-    assert_eq!(Client::new(Transport::Tcp, taken).ask("example.test", RecordType::A).rcode(), ResponseCode::Refused);
+    assert_eq!(
+        Client::new(Transport::Tcp, taken)
+            .ask("example.test", RecordType::A)
+            .rcode(),
+        ResponseCode::Refused
+    );
 }
 
 #[test]
 fn a_key_that_needs_a_restart_is_named() {
-    assert_rejected(|_| "[server]\nworkers = 3".into(), &["server.workers", "restart"]);
+    assert_rejected(
+        |_| "[server]\nworkers = 3".into(),
+        &["server.workers", "restart"],
+    );
 }
 
 #[test]
@@ -225,6 +309,8 @@ fn a_file_that_has_gone_changes_nothing() {
         std::fs::remove_file(gateway.config_path()).unwrap();
         let logged = gateway.log().len();
         gateway.signal("HUP");
-        wait_until("the file's name in the log", || gateway.log()[logged..].contains("dnsgate.toml"));
+        wait_until("the file's name in the log", || {
+            gateway.log()[logged..].contains("dnsgate.toml")
+        });
     });
 }

@@ -39,7 +39,10 @@ fn has_last_good(gateway: &Gateway, qname: &str) -> bool {
     if reply.rcode() == ResponseCode::ServFail {
         return false;
     }
-    assert_eq!((reply.addresses(), reply.extended_error()), (vec![address_of(qname)], Some(STALE_ANSWER)));
+    assert_eq!(
+        (reply.addresses(), reply.extended_error()),
+        (vec![address_of(qname)], Some(STALE_ANSWER))
+    );
     true
 }
 
@@ -48,7 +51,10 @@ fn they_outlive_a_restart_and_a_stop_during_an_outage() {
     let (mut gateway, backend) = with_answers("");
     for signal in ["USR2", "TERM"] {
         stop(&gateway, signal);
-        assert_eq!(file(&gateway).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            file(&gateway).metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
         start_in_an_outage(&mut gateway, &backend);
         assert!(has_last_good(&gateway, WEB), "{signal}");
     }
@@ -72,8 +78,15 @@ fn what_is_answered_during_the_stop_is_saved_too() {
     let (mut gateway, backend) = with_answers("deadline = '8s'");
     backend.script(|request| Response::after(Duration::from_millis(300), request.healthy()));
     let mut connection = gateway.udp().connect().unwrap();
-    connection.send(&query("late.service.consul", RecordType::A)).unwrap();
-    wait_until("the query to be forwarded", || backend.requests().iter().any(|it| it.name.starts_with("late")));
+    connection
+        .send(&query("late.service.consul", RecordType::A))
+        .unwrap();
+    wait_until("the query to be forwarded", || {
+        backend
+            .requests()
+            .iter()
+            .any(|it| it.name.starts_with("late"))
+    });
     stop(&gateway, "USR2");
     start_in_an_outage(&mut gateway, &backend);
     assert!(has_last_good(&gateway, "late.service.consul"));
@@ -101,7 +114,10 @@ fn those_of_a_zone_that_points_elsewhere_are_dropped() {
     gateway.write_config(&config(&new));
     kept.kill();
     start_in_an_outage(&mut gateway, &new);
-    assert_eq!([WEB, "web.service.other"].map(|qname| has_last_good(&gateway, qname)), [false, true]);
+    assert_eq!(
+        [WEB, "web.service.other"].map(|qname| has_last_good(&gateway, qname)),
+        [false, true]
+    );
 }
 
 #[test]
@@ -111,7 +127,10 @@ fn a_flushed_answer_does_not_come_back_after_a_crash() {
     start_in_an_outage(&mut gateway, &backend);
     run_ok(&mut gateway.command(&["cache", "flush", WEB]));
     start_in_an_outage(&mut gateway, &backend);
-    assert_eq!([WEB, DB].map(|qname| has_last_good(&gateway, qname)), [false, true]);
+    assert_eq!(
+        [WEB, DB].map(|qname| has_last_good(&gateway, qname)),
+        [false, true]
+    );
 }
 
 #[test]
@@ -130,12 +149,18 @@ fn a_cut_or_newer_file_is_reported_and_set_aside() {
     let (mut gateway, backend) = with_answers("");
     stop(&gateway, "TERM");
     let whole = fs::read(file(&gateway)).unwrap();
-    for (bytes, cause) in [(&whole[..whole.len() - 9], "cut short"), (b"{\"version\":2}\n\xff", "has version 2")] {
+    for (bytes, cause) in [
+        (&whole[..whole.len() - 9], "cut short"),
+        (b"{\"version\":2}\n\xff", "has version 2"),
+    ] {
         fs::write(file(&gateway), bytes).unwrap();
         start_in_an_outage(&mut gateway, &backend);
         gateway.wait_log(cause);
         assert!(!has_last_good(&gateway, WEB));
-        assert_eq!(fs::read(file(&gateway).with_extension("unusable")).unwrap(), bytes);
+        assert_eq!(
+            fs::read(file(&gateway).with_extension("unusable")).unwrap(),
+            bytes
+        );
     }
 }
 
@@ -144,20 +169,39 @@ fn a_full_or_read_only_disk_costs_one_warning() {
     if !require(&["root", "unshare"]) {
         return;
     }
-    for (mount, is_full) in
-        [("-o size=4k tmpfs state && head -c 4096 /dev/zero >state/x", true), ("-r tmpfs state", false)]
-    {
+    for (mount, is_full) in [
+        (
+            "-o size=4k tmpfs state && head -c 4096 /dev/zero >state/x",
+            true,
+        ),
+        ("-r tmpfs state", false),
+    ] {
         let backend = Backend::start();
         let script = format!("mkdir -p state && mount -t tmpfs {mount} && exec \"$@\"");
         let mut gateway = Gateway::new(&zone("consul", &[backend.addr]));
-        gateway = gateway.prefix(&["unshare", "--mount", "sh", "-c", &script, "sh"]).spawned().prefix(&[] as &[&str]);
+        gateway = gateway
+            .prefix(&["unshare", "--mount", "sh", "-c", &script, "sh"])
+            .spawned()
+            .prefix(&[] as &[&str]);
         gateway.wait_ready();
         for _ in 0..2 {
             gateway.udp().assert_resolves(WEB);
             run_ok(&mut gateway.command(&["cache", "flush", DB]));
         }
-        assert_eq!(gateway.cli(&["status"]).stdout.contains("ran out of disk space"), is_full);
+        assert_eq!(
+            gateway
+                .cli(&["status"])
+                .stdout
+                .contains("ran out of disk space"),
+            is_full
+        );
         stop(&gateway, "TERM");
-        assert_eq!(gateway.log().matches("cannot save the last good answers").count(), 1);
+        assert_eq!(
+            gateway
+                .log()
+                .matches("cannot save the last good answers")
+                .count(),
+            1
+        );
     }
 }

@@ -69,7 +69,9 @@ fn a_privileged_port() {
 fn a_start_after_kill_9_takes_the_ports_and_the_socket_back() {
     let (mut gateway, _backends) = Gateway::with_backends::<1>("");
     let mut lingering = gateway.tcp().connect().unwrap();
-    lingering.send(&query("web.service.consul", RecordType::A)).unwrap();
+    lingering
+        .send(&query("web.service.consul", RecordType::A))
+        .unwrap();
     lingering.receive().unwrap();
 
     gateway.spawn();
@@ -85,7 +87,12 @@ fn flags_override_the_file_also_after_a_reload() {
     let ([in_file, in_flag], elsewhere) = (Backend::several(), Loopback::reserve());
     let listen = elsewhere.port(15_353);
     let gateway = unstarted(&in_file, "")
-        .args(&["--listen", &listen.to_string(), "--backend", &in_flag.addr.to_string()])
+        .args(&[
+            "--listen",
+            &listen.to_string(),
+            "--backend",
+            &in_flag.addr.to_string(),
+        ])
         .spawned();
     gateway.wait_ready();
     Client::new(Transport::Udp, listen).assert_resolves("before.service.consul");

@@ -23,7 +23,12 @@ pub struct Loopback {
 impl Loopback {
     pub fn reserve() -> Self {
         loop {
-            let ip = Ipv4Addr::new(127, rand::random_range(64..128), rand::random(), rand::random_range(1..255));
+            let ip = Ipv4Addr::new(
+                127,
+                rand::random_range(64..128),
+                rand::random(),
+                rand::random_range(1..255),
+            );
             if let Some(_claim) = claim(ip) {
                 let ip = ip.into();
                 return Self { ip, _claim };

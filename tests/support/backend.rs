@@ -66,13 +66,21 @@ impl Backend {
             tcp_streams: Mutex::default(),
             killed: AtomicBool::new(false),
         };
-        let backend = Self { addr, state: Arc::new(state), running: Mutex::new(None), loopback: None };
+        let backend = Self {
+            addr,
+            state: Arc::new(state),
+            running: Mutex::new(None),
+            loopback: None,
+        };
         backend.open();
         backend
     }
 
     /// Scripts the replies to client queries. Probes get healthy answers.
-    pub fn script<R: Into<Response>>(&self, mut script: impl FnMut(&Request) -> R + Send + 'static) {
+    pub fn script<R: Into<Response>>(
+        &self,
+        mut script: impl FnMut(&Request) -> R + Send + 'static,
+    ) {
         self.script_all(move |request| match request.is_probe() {
             true => request.healthy().into(),
             false => script(request).into(),
@@ -80,7 +88,10 @@ impl Backend {
     }
 
     /// Scripts every reply, probes included.
-    pub fn script_all<R: Into<Response>>(&self, mut script: impl FnMut(&Request) -> R + Send + 'static) {
+    pub fn script_all<R: Into<Response>>(
+        &self,
+        mut script: impl FnMut(&Request) -> R + Send + 'static,
+    ) {
         *self.state.script.lock().unwrap() = Box::new(move |request| script(request).into());
     }
 
@@ -187,7 +198,8 @@ impl State {
             let Ok((length, source)) = socket.recv_from(&mut buffer) else {
                 continue;
             };
-            let Response { delay, packets } = self.respond(&buffer[..length], Transport::Udp, source);
+            let Response { delay, packets } =
+                self.respond(&buffer[..length], Transport::Udp, source);
             if delay.is_zero() {
                 send_all(socket, source, &packets);
             } else {
@@ -232,8 +244,9 @@ fn send_all(socket: &UdpSocket, peer: SocketAddr, packets: &[Vec<u8>]) {
 fn send_when_due(socket: &UdpSocket, delayed: &mpsc::Receiver<Delayed>) {
     let mut waiting: BTreeMap<(Instant, u64), (SocketAddr, Vec<_>)> = BTreeMap::new();
     for arrival in 0.. {
-        let pause =
-            waiting.first_key_value().map_or(Duration::MAX, |(key, _)| key.0.saturating_duration_since(Instant::now()));
+        let pause = waiting.first_key_value().map_or(Duration::MAX, |(key, _)| {
+            key.0.saturating_duration_since(Instant::now())
+        });
         match delayed.recv_timeout(pause) {
             Ok((due, peer, packets)) => drop(waiting.insert((due, arrival), (peer, packets))),
             Err(mpsc::RecvTimeoutError::Timeout) => {

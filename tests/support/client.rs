@@ -27,7 +27,9 @@ pub fn on_each_transport(scenario: impl Fn(Transport) + Sync) {
         for transport in TRANSPORTS {
             let scenario = &scenario;
             let thread = std::thread::Builder::new().name(format!("over {transport:?}"));
-            thread.spawn_scoped(scope, move || scenario(transport)).unwrap();
+            thread
+                .spawn_scoped(scope, move || scenario(transport))
+                .unwrap();
         }
     });
 }
@@ -107,7 +109,12 @@ pub struct Client {
 
 impl Client {
     pub fn new(transport: Transport, server: SocketAddr) -> Self {
-        Self { transport, server, source: None, timeout: Duration::from_secs(10) }
+        Self {
+            transport,
+            server,
+            source: None,
+            timeout: Duration::from_secs(10),
+        }
     }
 
     pub fn source(self, ip: IpAddr) -> Self {
@@ -129,7 +136,11 @@ impl Client {
     pub fn assert_resolves(&self, qname: &str) {
         let reply = self.ask(qname, RecordType::A);
         let expected = (ResponseCode::NoError, vec![address_of(qname)]);
-        assert_eq!((reply.rcode(), reply.addresses()), expected, "{self:?}: {reply:?}");
+        assert_eq!(
+            (reply.rcode(), reply.addresses()),
+            expected,
+            "{self:?}: {reply:?}"
+        );
     }
 
     pub fn try_ask(&self, qname: &str, qtype: RecordType) -> io::Result<Reply> {

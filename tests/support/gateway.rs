@@ -53,7 +53,8 @@ impl Gateway {
     #[track_caller]
     pub fn with_backends<const N: usize>(more: &str) -> (Self, [Backend; N]) {
         let backends = Backend::several();
-        let gateway = Self::start(&(zone("consul", &backends.each_ref().map(|backend| backend.addr)) + more));
+        let gateway =
+            Self::start(&(zone("consul", &backends.each_ref().map(|backend| backend.addr)) + more));
         gateway.wait_all_good();
         (gateway, backends)
     }
@@ -116,8 +117,9 @@ impl Gateway {
 
     /// Replaces the file and returns its text. Text that is not TOML is written as it is.
     pub fn write_config(&self, config: &str) -> String {
-        let config =
-            config.replace("{dir}", self.dir().to_str().unwrap()).replace("{ip}", &self.loopback.ip.to_string());
+        let config = config
+            .replace("{dir}", self.dir().to_str().unwrap())
+            .replace("{ip}", &self.loopback.ip.to_string());
         let config = config.parse().map_or(config, |toml| self.completed(toml));
         fs::write(self.config_path(), &config).unwrap();
         config
@@ -207,7 +209,9 @@ impl Gateway {
 
     #[track_caller]
     pub fn wait_log(&self, text: &str) {
-        wait_until(&format!("{text:?} in the log"), || self.log().contains(text));
+        wait_until(&format!("{text:?} in the log"), || {
+            self.log().contains(text)
+        });
     }
 
     pub fn try_get(&self, path: &str) -> std::io::Result<HttpResponse> {
@@ -261,7 +265,9 @@ impl Gateway {
     /// Waits for `"good"`, `"stale"` or `"down"`, and returns the backend's entry.
     #[track_caller]
     pub fn wait_state(&self, addr: SocketAddr, state: &str) -> Value {
-        wait_for(&format!("{addr} to be {state}"), || self.backend(addr).filter(|entry| entry["state"] == state))
+        wait_for(&format!("{addr} to be {state}"), || {
+            self.backend(addr).filter(|entry| entry["state"] == state)
+        })
     }
 
     #[track_caller]

@@ -31,7 +31,11 @@ impl HttpResponse {
 
     fn parse(text: &str) -> io::Result<Self> {
         let parts = text.split_once("\r\n\r\n").and_then(|(head, body)| {
-            Some(Self { status: head.split(' ').nth(1)?.parse().ok()?, head: head.to_owned(), body: body.to_owned() })
+            Some(Self {
+                status: head.split(' ').nth(1)?.parse().ok()?,
+                head: head.to_owned(),
+                body: body.to_owned(),
+            })
         });
         parts.ok_or_else(|| io::Error::other(format!("not an HTTP response: {text:?}")))
     }
@@ -41,7 +45,10 @@ pub fn http(server: SocketAddr, method: &str, path: &str, body: &str) -> io::Res
     let mut stream = TcpStream::connect_timeout(&server, TIME_LIMIT)?;
     stream.set_read_timeout(Some(TIME_LIMIT))?;
     // Version 1.0 rules out chunks, so the body ends where the connection does.
-    let request = format!("{method} {path} HTTP/1.0\r\nHost: {server}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    let request = format!(
+        "{method} {path} HTTP/1.0\r\nHost: {server}\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
     stream.write_all(request.as_bytes())?;
     let mut text = String::new();
     stream.read_to_string(&mut text)?;

@@ -79,14 +79,23 @@ pub struct Load {
 
 impl Load {
     /// Runs until stopped. `names` turns a query's index into its name.
-    pub fn start(client: Client, per_second: u32, names: impl Fn(usize) -> String + Send + 'static) -> Self {
+    pub fn start(
+        client: Client,
+        per_second: u32,
+        names: impl Fn(usize) -> String + Send + 'static,
+    ) -> Self {
         const FIVE_MINUTES: usize = 300;
         let count = per_second as usize * FIVE_MINUTES;
         Self::of(count, client, per_second, names)
     }
 
     /// Ends by itself after `count` queries.
-    pub fn of(count: usize, client: Client, per_second: u32, names: impl Fn(usize) -> String + Send + 'static) -> Self {
+    pub fn of(
+        count: usize,
+        client: Client,
+        per_second: u32,
+        names: impl Fn(usize) -> String + Send + 'static,
+    ) -> Self {
         let progress = Arc::new(Progress::default());
         let shared = progress.clone();
         let interval = Duration::from_secs(1) / per_second;
@@ -152,8 +161,13 @@ impl Progress {
     fn ask(&self, client: Client, index: usize, name: String) {
         let sent = Instant::now();
         let reply = client.try_ask(&name, RecordType::A);
-        let outcome =
-            Outcome { index, name, sent, latency: sent.elapsed(), reply: reply.map_err(|error| error.to_string()) };
+        let outcome = Outcome {
+            index,
+            name,
+            sent,
+            latency: sent.elapsed(),
+            reply: reply.map_err(|error| error.to_string()),
+        };
         self.outcomes.lock().unwrap().push(outcome);
     }
 }

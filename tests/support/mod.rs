@@ -21,7 +21,9 @@ pub use hickory_proto::rr::{RData, Record, RecordType};
 
 pub use address::{Loopback, Port};
 pub use backend::Backend;
-pub use client::{Client, Connection, Reply, TRANSPORTS, Transport, dig, frame, name, on_each_transport, query};
+pub use client::{
+    Client, Connection, Reply, TRANSPORTS, Transport, dig, frame, name, on_each_transport, query,
+};
 pub use consul::Consul;
 pub use gateway::{Gateway, zone};
 pub use http::{HttpResponse, http, http_via};

@@ -30,17 +30,28 @@ impl ApiProxy {
     /// Listens at `ip`, which is that of the backend whose API it is to be.
     pub fn start(ip: IpAddr, agent: SocketAddr) -> Self {
         let addr = SocketAddr::new(ip, Self::PORT);
-        let (listener, state) = (Arc::new(TcpListener::bind(addr).unwrap()), Arc::<State>::default());
-        let proxy = Self { addr, state: state.clone(), listener: listener.clone() };
+        let (listener, state) = (
+            Arc::new(TcpListener::bind(addr).unwrap()),
+            Arc::<State>::default(),
+        );
+        let proxy = Self {
+            addr,
+            state: state.clone(),
+            listener: listener.clone(),
+        };
         thread::spawn(move || {
             while let Ok((client, _)) = listener.accept() {
-                let Ok(agent) = TcpStream::connect(agent) else { continue };
+                let Ok(agent) = TcpStream::connect(agent) else {
+                    continue;
+                };
                 let streams = Arc::new([client, agent]);
                 for pass in [State::pass_requests, State::pass_replies] {
                     let (state, streams) = (state.clone(), streams.clone());
                     thread::spawn(move || {
                         let _ = pass(&state, &streams[0], &streams[1]);
-                        streams.iter().for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+                        streams
+                            .iter()
+                            .for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
                     });
                 }
             }
@@ -50,7 +61,10 @@ impl ApiProxy {
 
     /// A reply for a script. Each header ends in CRLF.
     pub fn reply(status: u16, headers: &str, body: &str) -> String {
-        format!("HTTP/1.1 {status} Scripted\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len())
+        format!(
+            "HTTP/1.1 {status} Scripted\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
     }
 
     pub fn script(&self, script: impl Fn(&str) -> Option<String> + Send + 'static) {
@@ -64,7 +78,14 @@ impl ApiProxy {
 
     /// The path and query of each request so far that contains `text`.
     pub fn requests_with(&self, text: &str) -> Vec<String> {
-        self.state.paths.lock().unwrap().iter().filter(|path| path.contains(text)).cloned().collect()
+        self.state
+            .paths
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|path| path.contains(text))
+            .cloned()
+            .collect()
     }
 }
 
@@ -83,7 +104,12 @@ impl State {
             }
             let path = head.split(' ').nth(1).unwrap_or_default();
             self.paths.lock().unwrap().push(path.into());
-            let scripted = self.script.lock().unwrap().as_ref().and_then(|script| script(path));
+            let scripted = self
+                .script
+                .lock()
+                .unwrap()
+                .as_ref()
+                .and_then(|script| script(path));
             match scripted {
                 // An empty reply never comes.
                 Some(reply) => client.write_all(reply.as_bytes())?,

@@ -106,7 +106,14 @@ impl Request {
 
     /// One [`OPAQUE`] record with `size` bytes of data.
     pub fn opaque(&self, ttl: u32, size: usize) -> Message {
-        self.answer([record(&self.name, ttl, RData::Unknown { code: OPAQUE, rdata: NULL::with(vec![7; size]) })])
+        self.answer([record(
+            &self.name,
+            ttl,
+            RData::Unknown {
+                code: OPAQUE,
+                rdata: NULL::with(vec![7; size]),
+            },
+        )])
     }
 
     /// NXDOMAIN or NODATA, with Consul's SOA.
@@ -153,7 +160,10 @@ impl Response {
     }
 
     pub fn packets(packets: impl IntoIterator<Item = Vec<u8>>) -> Self {
-        Self { delay: Duration::ZERO, packets: packets.into_iter().collect() }
+        Self {
+            delay: Duration::ZERO,
+            packets: packets.into_iter().collect(),
+        }
     }
 
     pub fn after(delay: Duration, response: impl Into<Self>) -> Self {
@@ -185,7 +195,9 @@ impl Fault {
     pub fn respond(self, request: &Request) -> Response {
         match self {
             Self::Frozen => Response::silence(),
-            Self::Rcode(rcode @ (ResponseCode::NXDomain | ResponseCode::NoError)) => request.negative(rcode, 0).into(),
+            Self::Rcode(rcode @ (ResponseCode::NXDomain | ResponseCode::NoError)) => {
+                request.negative(rcode, 0).into()
+            }
             Self::Rcode(rcode) => request.reply(rcode).into(),
             Self::Slow(delay) => Response::after(delay, request.healthy()),
             Self::Drops(share) if rand::random_bool(share) => Response::silence(),

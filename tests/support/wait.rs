@@ -23,7 +23,11 @@ pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-pub fn wait_for_within<T>(what: &str, limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for_within<T>(
+    what: &str,
+    limit: Duration,
+    mut attempt: impl FnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     let mut pause = Duration::from_millis(2);
     loop {

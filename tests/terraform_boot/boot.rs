@@ -28,7 +28,13 @@ fn a_cluster_boots_answers_and_keeps_its_data() {
 
         // With no quorum a server is live, so that autohealing leaves it alone, but not ready.
         boot(&project, &vms[0]);
-        assert_eq!([admin_status(&vms[0], "live"), admin_status(&vms[0], "ready")], ["200", "503"]);
+        assert_eq!(
+            [
+                admin_status(&vms[0], "live"),
+                admin_status(&vms[0], "ready")
+            ],
+            ["200", "503"]
+        );
 
         each(&vms[1..], |vm| boot(&project, vm));
         slots[0].take_traffic(VIP);
@@ -62,9 +68,12 @@ fn a_cluster_boots_answers_and_keeps_its_data() {
         // Discovery works through TLS and ACLs, on a server and on the lone gateway.
         for vm in [&vms[0], &vms[3]] {
             wait_until_within("three good backends", ELECTION, || {
-                vm.sh_ok("dnsgate status --json | jq -c '[.zones[].backends[].state]'") == r#"["good","good","good"]"#
+                vm.sh_ok("dnsgate status --json | jq -c '[.zones[].backends[].state]'")
+                    == r#"["good","good","good"]"#
             });
-            wait_until("doctor to find no failure", || vm.sh("dnsgate doctor").success());
+            wait_until("doctor to find no failure", || {
+                vm.sh("dnsgate doctor").success()
+            });
         }
 
         // The gateway has `rewrite_source = false`, so it follows the load balancer to a new address as it runs.
@@ -89,9 +98,12 @@ fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
             assert_eq!(vm.property("consul", "ActiveState"), "inactive");
         };
 
-        let damaged_ext4 = format!("mkfs.ext4 -qF {device}; dd if=/dev/zero of={device} bs=4k count=1");
-        for (prepare, cause) in [(format!("mkswap {device}"), "it holds swap"), (damaged_ext4, "it holds unknown data")]
-        {
+        let damaged_ext4 =
+            format!("mkfs.ext4 -qF {device}; dd if=/dev/zero of={device} bs=4k count=1");
+        for (prepare, cause) in [
+            (format!("mkswap {device}"), "it holds swap"),
+            (damaged_ext4, "it holds unknown data"),
+        ] {
             let before = vm.sh_ok(&format!("({prepare}) >&2; cksum {device}"));
             refuses(cause);
             assert_eq!(vm.sh_ok(&format!("cksum {device}")), before);
@@ -99,21 +111,43 @@ fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
         vm.sh_ok(&format!("dd if=/dev/zero of={device} bs=16M count=1"));
 
         let while_altered = |file: &str, text: &str, cause: &str| {
-            let (path, original) = (project.operator.path(file), project.operator.path("original"));
+            let (path, original) = (
+                project.operator.path(file),
+                project.operator.path("original"),
+            );
             fs::rename(&path, &original).unwrap();
             fs::write(&path, text).unwrap();
             refuses(cause);
             fs::rename(&original, &path).unwrap();
         };
-        while_altered("packages/consul.zip", "another file", "consul.zip has SHA-256");
+        while_altered(
+            "packages/consul.zip",
+            "another file",
+            "consul.zip has SHA-256",
+        );
         assert!(!vm.sh("command -v consul").success());
-        while_altered("secrets/consul-agent-token", "hunter2", "consul-agent-token/versions/latest must be a UUID");
-        while_altered("secrets/consul-gossip-key", "\u{feff}AAAA", "no byte order mark");
-        while_altered("secrets/consul-gossip-key", "not-base64", "Consul refuses the new configuration");
+        while_altered(
+            "secrets/consul-agent-token",
+            "hunter2",
+            "consul-agent-token/versions/latest must be a UUID",
+        );
+        while_altered(
+            "secrets/consul-gossip-key",
+            "\u{feff}AAAA",
+            "no byte order mark",
+        );
+        while_altered(
+            "secrets/consul-gossip-key",
+            "not-base64",
+            "Consul refuses the new configuration",
+        );
 
         // None of that left anything in the way.
         boot_waits_for_another_apt(&project, &vm);
-        assert_eq!(vm.sh_ok("systemctl is-active consul dnsgate"), "active\nactive");
+        assert_eq!(
+            vm.sh_ok("systemctl is-active consul dnsgate"),
+            "active\nactive"
+        );
         the_rejoin_limit_is_set_if_consul_knows_it(&vm);
 
         // A lone server has no leader, so it can take no snapshot.
@@ -126,37 +160,77 @@ fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
 fn boot_waits_for_another_apt(project: &Project, vm: &Container) {
     vm.sh_ok(include_str!("move-unzip-to-a-mirror"));
     let pause = "touch /run/apt-paused; while test -e /run/apt-paused; do sleep 0.1; done";
-    vm.sh_ok(&format!("systemd-run apt-get update -o 'APT::Update::Pre-Invoke::={pause}'"));
-    wait_until("apt to hold its lock", || vm.sh("test -e /run/apt-paused").success());
+    vm.sh_ok(&format!(
+        "systemd-run apt-get update -o 'APT::Update::Pre-Invoke::={pause}'"
+    ));
+    wait_until("apt to hold its lock", || {
+        vm.sh("test -e /run/apt-paused").success()
+    });
 
     let log = project.operator.path("console");
     let console = || fs::read_to_string(&log).unwrap();
     let boot = Process::spawn(&mut startup_script(vm), &log);
-    wait_until("boot to wait", || console().contains("waiting for apt's lock"));
+    wait_until("boot to wait", || {
+        console().contains("waiting for apt's lock")
+    });
     vm.sh_ok("rm /run/apt-paused");
     let status = wait_for_within("boot to end", ELECTION, || boot.exit_status());
-    assert!(status.success() && console().contains("Setting up unzip"), "{}", console());
+    assert!(
+        status.success() && console().contains("Setting up unzip"),
+        "{}",
+        console()
+    );
 }
 
 fn the_rejoin_limit_is_set_if_consul_knows_it(vm: &Container) {
     vm.write("/root/rejoin.json", r#"{"server_rejoin_age_max": "1h"}"#);
-    let is_known = vm.sh("consul validate /etc/consul.d /root/rejoin.json").success();
-    assert_eq!(vm.sh("grep -rq server_rejoin_age_max /etc/consul.d").success(), is_known);
+    let is_known = vm
+        .sh("consul validate /etc/consul.d /root/rejoin.json")
+        .success();
+    assert_eq!(
+        vm.sh("grep -rq server_rejoin_age_max /etc/consul.d")
+            .success(),
+        is_known
+    );
     vm.sh_ok("grep -q server_rejoin_age_max /opt/dnsgate-boot/15-rejoin.json");
 }
 
 fn wait_for_snapshot_log(project: &Project, severity: &str, message: &str) {
-    let entry = wait_for(&format!("an entry of severity {severity} in Cloud Logging"), || {
-        project.google.log_entries.lock().iter().find(|entry| entry["severity"] == severity).cloned()
-    });
-    assert_eq!(entry["logName"], format!("projects/{PROJECT}/logs/consul-snapshots"));
-    assert!(entry["jsonPayload"]["message"].as_str().unwrap().starts_with(message), "{entry}");
+    let entry = wait_for(
+        &format!("an entry of severity {severity} in Cloud Logging"),
+        || {
+            project
+                .google
+                .log_entries
+                .lock()
+                .iter()
+                .find(|entry| entry["severity"] == severity)
+                .cloned()
+        },
+    );
+    assert_eq!(
+        entry["logName"],
+        format!("projects/{PROJECT}/logs/consul-snapshots")
+    );
+    assert!(
+        entry["jsonPayload"]["message"]
+            .as_str()
+            .unwrap()
+            .starts_with(message),
+        "{entry}"
+    );
 }
 
 fn each<T: Sync, R: Send>(items: &[T], action: impl Fn(&T) -> R + Sync) -> Vec<R> {
     thread::scope(|scope| {
-        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| action(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = items
+            .iter()
+            .map(|item| scope.spawn(|| action(item)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
@@ -166,22 +240,44 @@ fn boot(project: &Project, vm: &Container) -> String {
     assert!(boot.success(), "{boot}");
     let console = boot.to_string();
     for secret in ["gossip-key", "management-token", "agent-token", "dns-token"] {
-        assert!(!console.contains(project.operator.secret(&format!("consul-{secret}")).trim()), "{secret} was printed");
+        assert!(
+            !console.contains(project.operator.secret(&format!("consul-{secret}")).trim()),
+            "{secret} was printed"
+        );
     }
     console
 }
 
 fn admin_status(vm: &Container, route: &str) -> String {
-    vm.sh_ok(&format!("curl -so /dev/null -w '%{{http_code}}' http://127.0.0.1:9153/{route}"))
+    vm.sh_ok(&format!(
+        "curl -so /dev/null -w '%{{http_code}}' http://127.0.0.1:9153/{route}"
+    ))
 }
 
 /// A write to Consul's API on the load balancer's address.
 fn put(project: &Project, with_token: bool, path: &str, body: &str) -> Finished {
-    let token = if with_token { project.operator.secret("consul-management-token") } else { String::new() };
+    let token = if with_token {
+        project.operator.secret("consul-management-token")
+    } else {
+        String::new()
+    };
     run(command(&[], "curl")
-        .args(["-q", "-fsS", "--noproxy", "*", "--request", "PUT", "--data", body])
+        .args([
+            "-q",
+            "-fsS",
+            "--noproxy",
+            "*",
+            "--request",
+            "PUT",
+            "--data",
+            body,
+        ])
         .args(["--header", &format!("X-Consul-Token: {token}")])
-        .args(["--resolve", &format!("consul.service.consul:8501:{VIP}"), "--cacert"])
+        .args([
+            "--resolve",
+            &format!("consul.service.consul:8501:{VIP}"),
+            "--cacert",
+        ])
         .arg(project.operator.path("consul-ca/consul-agent-ca.pem"))
         .arg(format!("https://consul.service.consul:8501/v1/{path}")))
 }
@@ -195,10 +291,18 @@ fn each_answers(project: &Project, slots: &[Slot]) {
 fn answers_at(project: &Project, slot: &Slot, vip: &str) {
     slot.take_traffic(vip);
     for transport in TRANSPORTS {
-        wait_until_within(&format!("{} to resolve web at {vip}", slot.name), ELECTION, || {
-            let reply = project.cloud_dns(vip, transport).try_ask("web.service.consul", RecordType::A);
-            reply.is_ok_and(|reply| reply.addresses() == [IpAddr::from(WEB)] && reply.extended_error().is_none())
-        });
+        wait_until_within(
+            &format!("{} to resolve web at {vip}", slot.name),
+            ELECTION,
+            || {
+                let reply = project
+                    .cloud_dns(vip, transport)
+                    .try_ask("web.service.consul", RecordType::A);
+                reply.is_ok_and(|reply| {
+                    reply.addresses() == [IpAddr::from(WEB)] && reply.extended_error().is_none()
+                })
+            },
+        );
     }
 }
 
@@ -208,21 +312,39 @@ fn access_is_limited(project: &Project, slot: &Slot, vm: &Container) {
     assert!(http((slot.address, 8500).into(), "GET", "/v1/status/leader", "").is_err());
 
     let unnamed_client = Client::new(Transport::Udp, (slot.address, 53).into());
-    assert_eq!(unnamed_client.ask("web.service.consul", RecordType::A).rcode(), ResponseCode::Refused);
+    assert_eq!(
+        unnamed_client
+            .ask("web.service.consul", RecordType::A)
+            .rcode(),
+        ResponseCode::Refused
+    );
 
-    assert_eq!(vm.sh_ok("find /etc/consul.d /etc/dnsgate/consul-token -type f -perm /o=r"), "");
-    wait_until("the source rewrite", || vm.sh("nft list table inet dnsgate").stdout.contains(VIP));
+    assert_eq!(
+        vm.sh_ok("find /etc/consul.d /etc/dnsgate/consul-token -type f -perm /o=r"),
+        ""
+    );
+    wait_until("the source rewrite", || {
+        vm.sh("nft list table inet dnsgate").stdout.contains(VIP)
+    });
     wait_until("both tokens to be created", || {
-        ["ActiveState", "Result"].map(|name| vm.property("consul-tokens", name)) == ["inactive", "success"]
+        ["ActiveState", "Result"].map(|name| vm.property("consul-tokens", name))
+            == ["inactive", "success"]
     });
 }
 
 fn a_second_boot_changes_nothing(project: &Project, vm: &Container) {
     let state = || {
-        let files = vm.sh_ok("find /etc/consul.d /etc/dnsgate /etc/fstab -type f -printf '%p %i %T@\\n' | sort");
+        let files = vm.sh_ok(
+            "find /etc/consul.d /etc/dnsgate /etc/fstab -type f -printf '%p %i %T@\\n' | sort",
+        );
         let mounts = vm.sh_ok("grep /var/lib/consul /proc/mounts");
         let processes = ["consul", "dnsgate"].map(|unit| vm.property(unit, "InvocationID"));
-        (files, mounts, processes, project.google.downloads.lock().len())
+        (
+            files,
+            mounts,
+            processes,
+            project.google.downloads.lock().len(),
+        )
     };
     let before = state();
     boot(project, vm);
@@ -241,9 +363,17 @@ fn a_second_boot_changes_nothing(project: &Project, vm: &Container) {
 /// What a reboot does, short of losing the container's in-memory root.
 fn the_units_return_without_the_script(vm: &Container) {
     let units = "dnsgate consul consul-snapshot.timer var-lib-consul.mount";
-    vm.sh_ok(&format!("systemctl stop {units}; systemctl isolate multi-user.target"));
-    assert_eq!(vm.sh(&format!("systemctl is-active {units}")).stdout, "active\n".repeat(4));
-    assert!(!vm.journal("consul").contains("starting leave"), "a stopping server must stay in the Raft peer set");
+    vm.sh_ok(&format!(
+        "systemctl stop {units}; systemctl isolate multi-user.target"
+    ));
+    assert_eq!(
+        vm.sh(&format!("systemctl is-active {units}")).stdout,
+        "active\n".repeat(4)
+    );
+    assert!(
+        !vm.journal("consul").contains("starting leave"),
+        "a stopping server must stay in the Raft peer set"
+    );
 }
 
 fn restored_tokens_cover_a_renamed_deployment(project: &Project, vm: &Container) {
@@ -253,22 +383,34 @@ fn restored_tokens_cover_a_renamed_deployment(project: &Project, vm: &Container)
         token.trim(),
         "http://127.0.0.1:8500/v1/catalog/register"
     );
-    wait_until_within("a refusal", ELECTION, || vm.sh(&register).stderr.contains("403"));
+    wait_until_within("a refusal", ELECTION, || {
+        vm.sh(&register).stderr.contains("403")
+    });
     vm.sh_ok(r#"sed -i 's/"name":"consul"/"name":"moved"/' /opt/dnsgate-boot/server.json"#);
     vm.sh_ok("systemctl restart consul-tokens");
-    wait_until_within("the agent token to cover the new name", ELECTION, || vm.sh(&register).success());
+    wait_until_within("the agent token to cover the new name", ELECTION, || {
+        vm.sh(&register).success()
+    });
 }
 
 /// Leaves the service `web` deleted unless the restore brings it back.
 fn a_snapshot_restores(project: &Project, vms: &[Container]) {
     let snapshot = wait_for_within("the leader's snapshot", ELECTION, || {
         each(vms, |vm| vm.sh("systemctl start consul-snapshot.service"));
-        Some(fs::read_dir(project.operator.path("uploads")).unwrap().next()?.unwrap().path())
+        Some(
+            fs::read_dir(project.operator.path("uploads"))
+                .unwrap()
+                .next()?
+                .unwrap()
+                .path(),
+        )
     });
     wait_for_snapshot_log(project, "INFO", "saved gs://snapshots/consul/");
     wait_until_within("web to be gone", ELECTION, || {
         put(project, true, "catalog/deregister", r#"{"Node": "web-1"}"#);
-        let reply = project.cloud_dns(VIP, Transport::Udp).try_ask("web.service.consul", RecordType::A);
+        let reply = project
+            .cloud_dns(VIP, Transport::Udp)
+            .try_ask("web.service.consul", RecordType::A);
         reply.is_ok_and(|reply| reply.rcode() == ResponseCode::NXDomain)
     });
 
@@ -276,6 +418,10 @@ fn a_snapshot_restores(project: &Project, vms: &[Container]) {
     let token = project.operator.secret("consul-management-token");
     vms[0].sh_ok("consul snapshot inspect /root/saved.snap");
     wait_until_within("the restore", ELECTION, || {
-        vms[0].sh(&format!("CONSUL_HTTP_TOKEN={token} consul snapshot restore /root/saved.snap")).success()
+        vms[0]
+            .sh(&format!(
+                "CONSUL_HTTP_TOKEN={token} consul snapshot restore /root/saved.snap"
+            ))
+            .success()
     });
 }

@@ -83,7 +83,10 @@ impl Google {
     fn accept(&self, stream: TcpStream, tls: Option<Arc<ServerConfig>>) -> io::Result<()> {
         let client = stream.peer_addr()?.ip();
         match tls {
-            Some(tls) => self.serve(client, StreamOwned::new(ServerConnection::new(tls).unwrap(), stream)),
+            Some(tls) => self.serve(
+                client,
+                StreamOwned::new(ServerConnection::new(tls).unwrap(), stream),
+            ),
             None => self.serve(client, stream),
         }
     }
@@ -91,9 +94,15 @@ impl Google {
     fn serve(&self, client: IpAddr, stream: impl Read + Write) -> io::Result<()> {
         let mut reader = BufReader::new(stream);
         let request = read_request(client, &mut reader)?;
-        let (status, body) = self.answer(&request).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+        let (status, body) = self
+            .answer(&request)
+            .map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
         let stream = reader.get_mut();
-        write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
+        write!(
+            stream,
+            "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+            body.len()
+        )?;
         stream.write_all(&body)?;
         stream.flush()
     }
@@ -103,12 +112,18 @@ impl Google {
         let authorized = header("authorization") == Some(&format!("Bearer {ACCESS_TOKEN}"));
         let path: Vec<_> = request.path.split('/').skip(1).collect();
         let reply = match (header("host")?, path.as_slice()) {
-            (ADDRESS, ["computeMetadata", "v1", key @ ..]) if header("metadata-flavor") == Some("Google") => {
-                return self.metadata(request.client, &key.join("/")).map(String::into_bytes);
+            (ADDRESS, ["computeMetadata", "v1", key @ ..])
+                if header("metadata-flavor") == Some("Google") =>
+            {
+                return self
+                    .metadata(request.client, &key.join("/"))
+                    .map(String::into_bytes);
             }
             ("packages.example", [file]) => return self.download(file, authorized),
             _ if !authorized => return None,
-            ("storage.googleapis.com", ["packages", file]) => return self.download(file, authorized),
+            ("storage.googleapis.com", ["packages", file]) => {
+                return self.download(file, authorized);
+            }
             ("storage.googleapis.com", ["upload", "storage", "v1", "b", "snapshots", "o"]) => {
                 let object = request.query.get("name")?.strip_prefix("consul/")?;
                 fs::write(self.dir.join("uploads").join(object), &request.body).unwrap();
@@ -116,18 +131,45 @@ impl Google {
             }
             ("logging.googleapis.com", ["v2", "entries:write"]) => {
                 let body: Value = serde_json::from_slice(&request.body).ok()?;
-                self.log_entries.lock().extend(body["entries"].as_array()?.iter().cloned());
+                self.log_entries
+                    .lock()
+                    .extend(body["entries"].as_array()?.iter().cloned());
                 json!({})
             }
             (
                 "secretmanager.googleapis.com",
-                ["v1", "projects", PROJECT, "secrets", name, "versions", "latest:access"],
+                [
+                    "v1",
+                    "projects",
+                    PROJECT,
+                    "secrets",
+                    name,
+                    "versions",
+                    "latest:access",
+                ],
             ) => {
-                let data = run_ok(command(&[], "base64").arg("--wrap=0").arg(self.dir.join("secrets").join(name)));
+                let data = run_ok(
+                    command(&[], "base64")
+                        .arg("--wrap=0")
+                        .arg(self.dir.join("secrets").join(name)),
+                );
                 json!({ "payload": { "data": data } })
             }
-            (_, ["compute", "v1", "projects", PROJECT, "zones"]) => json!({ "items": [{ "name": "europe-west1-b" }] }),
-            (_, ["compute", "v1", "projects", PROJECT, "zones", _, "instances"]) => self.list_instances(),
+            (_, ["compute", "v1", "projects", PROJECT, "zones"]) => {
+                json!({ "items": [{ "name": "europe-west1-b" }] })
+            }
+            (
+                _,
+                [
+                    "compute",
+                    "v1",
+                    "projects",
+                    PROJECT,
+                    "zones",
+                    _,
+                    "instances",
+                ],
+            ) => self.list_instances(),
             _ => return None,
         };
         Some(reply.to_string().into_bytes())
@@ -135,13 +177,16 @@ impl Google {
 
     fn metadata(&self, client: IpAddr, key: &str) -> Option<String> {
         let instances = self.instances.lock();
-        let instance = instances.iter().find(|instance| instance.address == client)?;
+        let instance = instances
+            .iter()
+            .find(|instance| instance.address == client)?;
         Some(match key {
             "instance/name" => instance.name.clone(),
             "instance/network-interfaces/0/ip" => client.to_string(),
             "project/project-id" => PROJECT.into(),
             "instance/service-accounts/default/token" => {
-                json!({ "access_token": ACCESS_TOKEN, "expires_in": 3600, "token_type": "Bearer" }).to_string()
+                json!({ "access_token": ACCESS_TOKEN, "expires_in": 3600, "token_type": "Bearer" })
+                    .to_string()
             }
             _ => return None,
         })
@@ -159,31 +204,68 @@ impl Google {
 }
 
 fn read_request(client: IpAddr, reader: &mut BufReader<impl Read + Write>) -> io::Result<Request> {
-    let lines = reader.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
+    let lines = reader
+        .by_ref()
+        .lines()
+        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
     let head = lines.collect::<io::Result<Vec<_>>>()?;
-    let target = head.first().and_then(|line| line.split(' ').nth(1)).ok_or(io::ErrorKind::InvalidData)?;
+    let target = head
+        .first()
+        .and_then(|line| line.split(' ').nth(1))
+        .ok_or(io::ErrorKind::InvalidData)?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let fields = head.iter().filter_map(|line| line.split_once(": "));
-    let headers: HashMap<_, _> = fields.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
+    let headers: HashMap<_, _> = fields
+        .map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+        .collect();
     if headers.contains_key("expect") {
-        reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+        reader
+            .get_mut()
+            .write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
     }
-    let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+    let mut body = vec![
+        0;
+        headers
+            .get("content-length")
+            .map_or(0, |length| length.parse().unwrap())
+    ];
     reader.read_exact(&mut body)?;
-    let query = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
-    Ok(Request { client, path: path.into(), query, headers, body })
+    let query = url::form_urlencoded::parse(query.as_bytes())
+        .into_owned()
+        .collect();
+    Ok(Request {
+        client,
+        path: path.into(),
+        query,
+        headers,
+        body,
+    })
 }
 
 /// A throwaway CA, and a certificate from it for the mocked hosts.
 fn certify(dir: &Path) -> ServerConfig {
-    let consul_tls = |args: &[&str]| run_ok(command(&[], "consul").current_dir(dir).arg("tls").args(args));
+    let consul_tls = |args: &[&str]| {
+        run_ok(
+            command(&[], "consul")
+                .current_dir(dir)
+                .arg("tls")
+                .args(args),
+        )
+    };
     consul_tls(&["ca", "create", "-domain=mock"]);
     let names = HOSTS.map(|host| format!("-additional-dnsname={host}"));
-    consul_tls(&[&["cert", "create", "-server", "-domain=mock"], &names.each_ref().map(String::as_str)[..]].concat());
+    consul_tls(
+        &[
+            &["cert", "create", "-server", "-domain=mock"],
+            &names.each_ref().map(String::as_str)[..],
+        ]
+        .concat(),
+    );
     let certificate = CertificateDer::from_pem_file(dir.join("dc1-server-mock-0.pem")).unwrap();
     let key = PrivateKeyDer::from_pem_file(dir.join("dc1-server-mock-0-key.pem")).unwrap();
     #[expect(deprecated, reason = "ring is the only provider in this build")]
-    let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     builder
         .with_safe_default_protocol_versions()
         .unwrap()

@@ -25,7 +25,11 @@ impl Operator {
         for folder in ["bin", "secrets"] {
             fs::create_dir(operator.path(folder)).unwrap();
         }
-        symlink(repository("tests/terraform_boot/gcloud"), operator.path("bin/gcloud")).unwrap();
+        symlink(
+            repository("tests/terraform_boot/gcloud"),
+            operator.path("bin/gcloud"),
+        )
+        .unwrap();
         operator
     }
 
@@ -35,8 +39,15 @@ impl Operator {
 
     pub fn script(&self, name: &str) -> Command {
         let mut script = command(&[], repository("terraform/scripts").join(name));
-        let search = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
-        script.current_dir(self.0.path()).env("FAKE_GCLOUD", self.0.path()).env("PATH", search);
+        let search = format!(
+            "{}:{}",
+            self.path("bin").display(),
+            env::var("PATH").unwrap()
+        );
+        script
+            .current_dir(self.0.path())
+            .env("FAKE_GCLOUD", self.0.path())
+            .env("PATH", search);
         script
     }
 
@@ -54,18 +65,30 @@ impl Operator {
         let mut check = command(&[], repository("terraform/check"));
         check.args(["terraform", "test", "-json", "-verbose"]);
         for phase in ["init", "test"] {
-            check.env(format!("TF_CLI_ARGS_{phase}"), "-test-directory=tests/render");
+            check.env(
+                format!("TF_CLI_ARGS_{phase}"),
+                "-test-directory=tests/render",
+            );
         }
-        for (name, text) in [("test.tfvars.json", variables.to_string().as_str()), ("secrets.tfvars", secrets)] {
+        for (name, text) in [
+            ("test.tfvars.json", variables.to_string().as_str()),
+            ("secrets.tfvars", secrets),
+        ] {
             fs::write(self.path(name), text).unwrap();
             check.arg("-var-file").arg(self.path(name));
         }
         let output = run_ok(&mut check);
-        let events = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let events = output
+            .lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap());
         let scripts = events.filter_map(|event| {
             let modules = event["test_state"]["root_module"]["child_modules"].as_array()?;
-            let mut resources = modules.iter().filter_map(|module| module["resources"].as_array()).flatten();
-            let script = resources.find_map(|resource| resource["values"]["metadata"]["startup-script"].as_str())?;
+            let mut resources = modules
+                .iter()
+                .filter_map(|module| module["resources"].as_array())
+                .flatten();
+            let script = resources
+                .find_map(|resource| resource["values"]["metadata"]["startup-script"].as_str())?;
             Some((event["@testrun"].as_str()?.to_owned(), script.to_owned()))
         });
         scripts.collect()

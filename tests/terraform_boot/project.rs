@@ -24,7 +24,9 @@ pub fn available() -> bool {
 }
 
 fn sh(prefix: &[String], script: &str) -> String {
-    run_ok(command(prefix, "sh").args(["-ec", script])).trim().into()
+    run_ok(command(prefix, "sh").args(["-ec", script]))
+        .trim()
+        .into()
 }
 
 pub struct Project {
@@ -36,7 +38,10 @@ pub struct Project {
 impl Project {
     /// Call it inside `in_own_network`. That namespace is the VPC's router and Cloud DNS.
     pub fn new() -> Self {
-        sh(&[], &format!("ip link add vpc up type bridge; ip address add {ROUTER}/24 dev vpc"));
+        sh(
+            &[],
+            &format!("ip link add vpc up type bridge; ip address add {ROUTER}/24 dev vpc"),
+        );
         sh(&[], &format!("ip address add {CLOUD_DNS} dev lo"));
 
         let operator = Operator::new();
@@ -49,35 +54,81 @@ impl Project {
         let packages = operator.path("packages");
         fs::create_dir(&packages).unwrap();
         fs::copy(Packages::build(1).deb, packages.join("dnsgate.deb")).unwrap();
-        sh(&[], &format!(r#"zip -q -0 -j '{}/consul.zip' "$(command -v consul)""#, packages.display()));
+        sh(
+            &[],
+            &format!(
+                r#"zip -q -0 -j '{}/consul.zip' "$(command -v consul)""#,
+                packages.display()
+            ),
+        );
 
         let scripts = operator.render(&variables(&packages), &secrets.stdout);
-        Self { google: Google::start(&operator.path("")), operator, scripts }
+        Self {
+            google: Google::start(&operator.path("")),
+            operator,
+            scripts,
+        }
     }
 
     /// What outlives a VM. `role` is `server` or `gateway`.
     pub fn slot(&self, role: &str, number: u8) -> Slot<'_> {
-        let (name, tag) = if role == "server" { ("consul", "consul-server") } else { ("dnsgate", "none") };
-        let (name, address) = (format!("{name}-{number}"), IpAddr::from([10, 10, 0, 10 + number]));
-        self.google.instances.lock().push(Instance { name: name.clone(), address, tag });
+        let (name, tag) = if role == "server" {
+            ("consul", "consul-server")
+        } else {
+            ("dnsgate", "none")
+        };
+        let (name, address) = (
+            format!("{name}-{number}"),
+            IpAddr::from([10, 10, 0, 10 + number]),
+        );
+        self.google.instances.lock().push(Instance {
+            name: name.clone(),
+            address,
+            tag,
+        });
 
         let mut hold = command(&[], "unshare");
-        let holder = Process::spawn(hold.args(["--net", "sleep", "1800"]), &self.operator.path("holder.log"));
+        let holder = Process::spawn(
+            hold.args(["--net", "sleep", "1800"]),
+            &self.operator.path("holder.log"),
+        );
         let network = format!("/proc/{}/ns/net", holder.pid());
-        wait_until("a namespace", || fs::read_link(&network).unwrap() != fs::read_link("/proc/self/ns/net").unwrap());
-        sh(&[], &format!("ip link add {name} up master vpc type veth peer name nic0 netns {}", holder.pid()));
+        wait_until("a namespace", || {
+            fs::read_link(&network).unwrap() != fs::read_link("/proc/self/ns/net").unwrap()
+        });
+        sh(
+            &[],
+            &format!(
+                "ip link add {name} up master vpc type veth peer name nic0 netns {}",
+                holder.pid()
+            ),
+        );
         let inside = ["nsenter".into(), format!("--net={network}")];
-        sh(&inside, &format!("ip link set lo up; ip link set nic0 up; ip address add {address}/24 dev nic0"));
+        sh(
+            &inside,
+            &format!(
+                "ip link set lo up; ip link set nic0 up; ip address add {address}/24 dev nic0"
+            ),
+        );
         sh(&inside, &format!("ip route add default via {ROUTER}"));
 
         let script = &self.scripts[role];
-        let slot = Slot { project: self, script, name, address, network, disk: Disk::new(), _holder: holder };
+        let slot = Slot {
+            project: self,
+            script,
+            name,
+            address,
+            network,
+            disk: Disk::new(),
+            _holder: holder,
+        };
         slot.add_vip(VIP);
         slot
     }
 
     pub fn cloud_dns(&self, vip: &str, transport: Transport) -> Client {
-        Client::new(transport, format!("{vip}:53").parse().unwrap()).source(CLOUD_DNS.parse().unwrap())
+        Client::new(transport, format!("{vip}:53").parse().unwrap())
+            .source(CLOUD_DNS.parse().unwrap())
     }
 }
 
@@ -86,8 +137,10 @@ fn variables(packages: &Path) -> Value {
         let digest = run_ok(command(&[], "sha256sum").arg(packages.join(file)));
         json!({ "url": format!("{base}/{file}"), "sha256": digest.split(' ').next() })
     };
-    let (consul, dnsgate) =
-        (package("https://packages.example", "consul.zip"), package("gs://packages", "dnsgate.deb"));
+    let (consul, dnsgate) = (
+        package("https://packages.example", "consul.zip"),
+        package("gs://packages", "dnsgate.deb"),
+    );
     let secret = |name| format!("projects/{PROJECT}/secrets/consul-{name}");
     json!({
         "project_id": PROJECT,
@@ -125,14 +178,23 @@ impl Disk {
     fn new() -> Self {
         let file = NamedTempFile::new().unwrap();
         file.as_file().set_len(256 << 20).unwrap();
-        let device = run_ok(command(&[], "losetup").args(["--find", "--show"]).arg(file.path()));
-        Self { device: device.trim().into(), _file: file }
+        let device = run_ok(
+            command(&[], "losetup")
+                .args(["--find", "--show"])
+                .arg(file.path()),
+        );
+        Self {
+            device: device.trim().into(),
+            _file: file,
+        }
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        let _ = command(&[], "losetup").args(["--detach", &self.device]).status();
+        let _ = command(&[], "losetup")
+            .args(["--detach", &self.device])
+            .status();
     }
 }
 
@@ -156,16 +218,38 @@ impl Slot<'_> {
             &format!("--bind={}", self.disk.device),
         ]);
         vm.write("/root/startup-script", self.script);
-        vm.write("/etc/hosts", &format!("127.0.0.1 localhost\n{} {}\n", google::ADDRESS, google::HOSTS.join(" ")));
-        vm.write("/etc/ssl/certs/ca-certificates.crt", &self.project.google.ca());
-        vm.sh_ok(&format!("systemctl set-environment GCE_METADATA_HOST={}", google::ADDRESS));
-        vm.sh_ok(&format!("mkdir -p /dev/disk/by-id; ln -s {} /dev/disk/by-id/google-consul-data", self.disk.device));
+        vm.write(
+            "/etc/hosts",
+            &format!(
+                "127.0.0.1 localhost\n{} {}\n",
+                google::ADDRESS,
+                google::HOSTS.join(" ")
+            ),
+        );
+        vm.write(
+            "/etc/ssl/certs/ca-certificates.crt",
+            &self.project.google.ca(),
+        );
+        vm.sh_ok(&format!(
+            "systemctl set-environment GCE_METADATA_HOST={}",
+            google::ADDRESS
+        ));
+        vm.sh_ok(&format!(
+            "mkdir -p /dev/disk/by-id; ln -s {} /dev/disk/by-id/google-consul-data",
+            self.disk.device
+        ));
         vm
     }
 
     /// Adds the local route that Google's guest agent adds for a load balancer's address.
     pub fn add_vip(&self, vip: &str) {
-        sh(&[], &format!("nsenter --net={} ip route add local {vip} dev nic0 proto 66", self.network));
+        sh(
+            &[],
+            &format!(
+                "nsenter --net={} ip route add local {vip} dev nic0 proto 66",
+                self.network
+            ),
+        );
     }
 
     /// Makes the load balancer at `vip` send everything to this VM.
@@ -176,6 +260,10 @@ impl Slot<'_> {
 
 pub fn startup_script(vm: &Container) -> Command {
     let mut script = vm.command("env");
-    script.args([&format!("GCE_METADATA_HOST={}", google::ADDRESS), "bash", "/root/startup-script"]);
+    script.args([
+        &format!("GCE_METADATA_HOST={}", google::ADDRESS),
+        "bash",
+        "/root/startup-script",
+    ]);
     script
 }

@@ -7,7 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::{Value, json};
 
 use crate::operator::{Operator, PROJECT};
-use crate::support::{Consul, Process, TIME_LIMIT, require, run, wait_for_within, wait_until, wait_until_within};
+use crate::support::{
+    Consul, Process, TIME_LIMIT, require, run, wait_for_within, wait_until, wait_until_within,
+};
 
 #[test]
 fn create_secrets_never_replaces_those_of_a_running_cluster() {
@@ -24,7 +26,10 @@ fn create_secrets_never_replaces_those_of_a_running_cluster() {
     assert_eq!(ca_key.permissions().mode() & 0o077, 0);
 
     let second = operator.create_secrets();
-    assert!(!second.success() && second.stderr.contains("consul-gossip-key exists already"), "{second}");
+    assert!(
+        !second.success() && second.stderr.contains("consul-gossip-key exists already"),
+        "{second}"
+    );
     assert_eq!(operator.secret("consul-management-token"), token);
 }
 
@@ -34,9 +39,15 @@ fn node_name(server: &Consul) -> String {
 
 /// What autopilot, asked through `via`, knows of the server `name`.
 fn server_health(via: &Consul, name: &str) -> Option<Value> {
-    let reply = via.request("GET", "/v1/operator/autopilot/health", "").ok()?;
+    let reply = via
+        .request("GET", "/v1/operator/autopilot/health", "")
+        .ok()?;
     let health: Value = serde_json::from_str(&reply.body).ok()?;
-    health["Servers"].as_array()?.iter().find(|server| server["Name"] == name).cloned()
+    health["Servers"]
+        .as_array()?
+        .iter()
+        .find(|server| server["Name"] == name)
+        .cloned()
 }
 
 /// What the stand-in for `gcloud` lists.
@@ -47,7 +58,10 @@ struct InstanceGroup<'a> {
 
 impl<'a> InstanceGroup<'a> {
     fn new(operator: &'a Operator, names: &[String]) -> Self {
-        let mut group = Self { operator, instances: BTreeMap::new() };
+        let mut group = Self {
+            operator,
+            instances: BTreeMap::new(),
+        };
         for name in names {
             group.report(name, "old", "NONE");
         }
@@ -63,7 +77,11 @@ impl<'a> InstanceGroup<'a> {
         self.instances.insert(name.into(), instance);
         // Renamed into place, since the script may be reading it.
         let draft = self.operator.path("instances.new");
-        fs::write(&draft, Value::from_iter(self.instances.values().cloned()).to_string()).unwrap();
+        fs::write(
+            &draft,
+            Value::from_iter(self.instances.values().cloned()).to_string(),
+        )
+        .unwrap();
         fs::rename(draft, self.operator.path("instances.json")).unwrap();
     }
 }
@@ -75,22 +93,39 @@ fn replace_servers_never_takes_a_second_server_while_one_is_away() {
     }
     // Slow elections, so that a busy machine does not move the leadership.
     let autopilot = json!({ "min_quorum": 3, "server_stabilization_time": "1s", "last_contact_threshold": "2s" });
-    let mut servers = Consul::cluster(3, json!({ "autopilot": autopilot, "performance": { "raft_multiplier": 4 } }));
+    let mut servers = Consul::cluster(
+        3,
+        json!({ "autopilot": autopilot, "performance": { "raft_multiplier": 4 } }),
+    );
     let leader_address = servers[0].leader().unwrap().ip();
-    let leader = servers.swap_remove(servers.iter().position(|server| server.ip == leader_address).unwrap());
+    let leader = servers.swap_remove(
+        servers
+            .iter()
+            .position(|server| server.ip == leader_address)
+            .unwrap(),
+    );
 
     let operator = Operator::new();
-    let names: Vec<_> = [&leader].into_iter().chain(&servers).map(node_name).collect();
+    let names: Vec<_> = [&leader]
+        .into_iter()
+        .chain(&servers)
+        .map(node_name)
+        .collect();
     let mut group = InstanceGroup::new(&operator, &names);
     let replace_servers = |timeout: &str| {
         let mut script = operator.script("replace-servers");
-        script.args([PROJECT, "europe-west1", "consul"]).env("no_proxy", "*").env("REPLACE_TIMEOUT", timeout);
+        script
+            .args([PROJECT, "europe-west1", "consul"])
+            .env("no_proxy", "*")
+            .env("REPLACE_TIMEOUT", timeout);
         script.env("CONSUL_HTTP_ADDR", format!("http://{}", leader.http()));
         script
     };
     let request = operator.path("request");
     let next_request = || {
-        let name = wait_for_within("a server to be replaced", 2 * TIME_LIMIT, || fs::read_to_string(&request).ok());
+        let name = wait_for_within("a server to be replaced", 2 * TIME_LIMIT, || {
+            fs::read_to_string(&request).ok()
+        });
         name.trim().to_owned()
     };
 
@@ -99,7 +134,10 @@ fn replace_servers_never_takes_a_second_server_while_one_is_away() {
     let output = || fs::read_to_string(&log).unwrap();
     let script = Process::spawn(&mut replace_servers("120"), &log);
     let first = next_request();
-    let away = servers.iter_mut().find(|server| node_name(server) == first).expect("a follower goes first");
+    let away = servers
+        .iter_mut()
+        .find(|server| node_name(server) == first)
+        .expect("a follower goes first");
     away.kill();
     wait_until_within("Consul to miss it", 2 * TIME_LIMIT, || {
         server_health(&leader, &first).is_some_and(|server| server["SerfStatus"] == "failed")
@@ -107,22 +145,42 @@ fn replace_servers_never_takes_a_second_server_while_one_is_away() {
     group.report(&first, "new", "NONE");
     fs::remove_file(&request).unwrap();
     wait_until("the script to wait", || {
-        output().split_once("replacing").is_some_and(|(_, rest)| rest.contains("waiting"))
+        output()
+            .split_once("replacing")
+            .is_some_and(|(_, rest)| rest.contains("waiting"))
     });
     let impatient = run(&mut replace_servers("0"));
-    assert!(impatient.stderr.contains("not every server is a healthy voter"), "{impatient}");
+    assert!(
+        impatient
+            .stderr
+            .contains("not every server is a healthy voter"),
+        "{impatient}"
+    );
     assert!(!impatient.success() && !request.exists(), "{impatient}");
 
     // Once it is back the others follow, the leader last. Google accepts each request before it has
     // acted on it: one VM is still being recreated, and the other still has the old template.
     away.spawn();
-    let second = servers.iter().map(node_name).find(|name| *name != first).unwrap();
-    for (name, template, action) in [(second, "new", "RECREATING"), (node_name(&leader), "old", "NONE")] {
+    let second = servers
+        .iter()
+        .map(node_name)
+        .find(|name| *name != first)
+        .unwrap();
+    for (name, template, action) in [
+        (second, "new", "RECREATING"),
+        (node_name(&leader), "old", "NONE"),
+    ] {
         assert_eq!(next_request(), name);
         group.report(&name, template, action);
         fs::remove_file(&request).unwrap();
-        wait_until("the script to wait", || output().contains(&format!("waiting until {name} runs new")));
-        assert!(!request.exists() && script.exit_status().is_none(), "{}", output());
+        wait_until("the script to wait", || {
+            output().contains(&format!("waiting until {name} runs new"))
+        });
+        assert!(
+            !request.exists() && script.exit_status().is_none(),
+            "{}",
+            output()
+        );
         group.report(&name, "new", "NONE");
     }
     assert!(script.wait_exit().success(), "{}", output());

@@ -14,7 +14,13 @@ use hickory_proto::{
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 fn edits(limit: usize) -> Edits<'static> {
-    Edits { limit, ttl: Ttl::Aged(0), rotation: 0, subset: None, opt: Opt::plain(1232) }
+    Edits {
+        limit,
+        ttl: Ttl::Aged(0),
+        rotation: 0,
+        subset: None,
+        opt: Opt::plain(1232),
+    }
 }
 
 /// What the client gets when the backend answers `query` with `reply`.
@@ -28,7 +34,10 @@ fn relay(query: &Message, reply: &[u8], edits: &Edits<'_>) -> Message {
     wire::write_answer(&mut out, &parsed.request, parsed.question, answer, edits);
     assert!(out.len() <= edits.limit);
     let relayed = Message::from_vec(&out).expect("hickory can read the edited reply");
-    assert_eq!((relayed.metadata.id, relayed.metadata.message_type), (query.metadata.id, MessageType::Response));
+    assert_eq!(
+        (relayed.metadata.id, relayed.metadata.message_type),
+        (query.metadata.id, MessageType::Response)
+    );
     assert!(relayed.queries[0].name().eq_case(query.queries[0].name()));
     assert_eq!(relayed.edns.is_some(), query.edns.is_some());
     relayed
@@ -36,9 +45,15 @@ fn relay(query: &Message, reply: &[u8], edits: &Edits<'_>) -> Message {
 
 /// Each record with its section and TTL, which `Record`'s own equality leaves out.
 fn records(message: &Message) -> Vec<(usize, Record, u32)> {
-    let sections = [&message.answers, &message.authorities, &message.additionals].into_iter().enumerate();
+    let sections = [&message.answers, &message.authorities, &message.additionals]
+        .into_iter()
+        .enumerate();
     sections
-        .flat_map(|(section, records)| records.iter().map(move |record| (section, record.clone(), record.ttl)))
+        .flat_map(|(section, records)| {
+            records
+                .iter()
+                .map(move |record| (section, record.clone(), record.ttl))
+        })
         .collect()
 }
 

@@ -43,7 +43,11 @@ ports {{ dns = {dns}, http = {http}, serf_lan = {serf}, server = {server}, serf_
         let mut command = lab.command(Core::Any, "consul");
         command.arg("agent").args(flags).arg("-config-file");
         command.arg(lab.write(&format!("consul-{host}.hcl"), &config)?);
-        let mut agent = Process::spawn(command, (ip, dns).into(), lab.path(&format!("consul-{host}.log")))?;
+        let mut agent = Process::spawn(
+            command,
+            (ip, dns).into(),
+            lab.path(&format!("consul-{host}.log")),
+        )?;
         agent.http = Some((ip, http).into());
         Ok(agent)
     }
@@ -86,7 +90,9 @@ acl {{ enabled = true, default_policy = \"allow\", tokens {{ master = \"{MASTER_
         ports.spawn(lab, host, &[], &config)
     };
     let mut servers = (1..=3).map(spawn).collect::<Result<Vec<_>>>()?;
-    servers.iter_mut().try_for_each(|server| server.await_answer(PROBE, 3))?;
+    servers
+        .iter_mut()
+        .try_for_each(|server| server.await_answer(PROBE, 3))?;
     Ok(servers)
 }
 
@@ -95,7 +101,13 @@ pub fn api(agent: &Process) -> Result<SocketAddr> {
 }
 
 pub fn put(agent: &Process, path: &str, body: &str) -> Result<()> {
-    http::request(api(agent)?, "PUT", &format!("/v1/{path}?token={MASTER_TOKEN}"), body).map(drop)
+    http::request(
+        api(agent)?,
+        "PUT",
+        &format!("/v1/{path}?token={MASTER_TOKEN}"),
+        body,
+    )
+    .map(drop)
 }
 
 /// One instance and its check, as the catalog holds them. Registering it again changes only what differs.
@@ -131,8 +143,18 @@ impl Instance {
     }
 
     pub fn register(&self, agent: &Process) -> Result<()> {
-        let Self { id, service, node, node_address, address, status, output } = self;
-        let address = address.map(|address| address.to_string()).unwrap_or_default();
+        let Self {
+            id,
+            service,
+            node,
+            node_address,
+            address,
+            status,
+            output,
+        } = self;
+        let address = address
+            .map(|address| address.to_string())
+            .unwrap_or_default();
         let body = format!(
             r#"{{"Node": "{node}", "Address": "{node_address}",
             "Service": {{"ID": "{id}", "Service": "{service}", "Address": "{address}", "Port": 80}},
@@ -143,7 +165,11 @@ impl Instance {
     }
 
     pub fn deregister(&self, agent: &Process) -> Result<()> {
-        put(agent, "catalog/deregister", &format!(r#"{{"Node": "{}", "ServiceID": "{}"}}"#, self.node, self.id))
+        put(
+            agent,
+            "catalog/deregister",
+            &format!(r#"{{"Node": "{}", "ServiceID": "{}"}}"#, self.node, self.id),
+        )
     }
 }
 
@@ -156,7 +182,9 @@ pub fn fill(agent: &Process, services: usize) -> Result<()> {
 pub fn random_shares() -> impl Iterator<Item = f64> {
     let mut state = 1_u64;
     std::iter::repeat_with(move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
         (state >> 32) as f64 / (1_u64 << 32) as f64
     })
 }

@@ -31,7 +31,10 @@ pub fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
 }
 
 pub fn route_to(peer: SocketAddr) -> Route {
-    Route::Reply { peer, local: Ipv4Addr::UNSPECIFIED.into() }
+    Route::Reply {
+        peer,
+        local: Ipv4Addr::UNSPECIFIED.into(),
+    }
 }
 
 pub struct Inbox(Receiver);
@@ -42,7 +45,10 @@ impl Inbox {
     }
 
     /// One batch, which may be empty.
-    pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<impl Iterator<Item = Datagram<'_>>> {
+    pub fn receive(
+        &mut self,
+        socket: &UdpSocket,
+    ) -> io::Result<impl Iterator<Item = Datagram<'_>>> {
         match self.0.receive(socket.as_fd()) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
             _ => Ok(self.0.datagrams()),
@@ -66,16 +72,21 @@ impl Outbox {
     pub fn push_segments(&mut self, message: &[u8], route: Route, segment_size: Option<u16>) {
         let start = self.bytes.len();
         self.bytes.extend(message);
-        self.messages.push((start..self.bytes.len(), route, segment_size));
+        self.messages
+            .push((start..self.bytes.len(), route, segment_size));
     }
 
     /// Sends and forgets what was pushed. An error here would be the rig's loss, not the subject's.
     pub fn send(&mut self, socket: &UdpSocket) -> io::Result<()> {
         let mut result = Ok(());
         let messages = self.messages.drain(..);
-        let messages =
-            messages.map(|(range, route, segment_size)| Message { bytes: &self.bytes[range], route, segment_size });
-        self.sender.send(socket.as_fd(), messages, |_, error| result = Err(error));
+        let messages = messages.map(|(range, route, segment_size)| Message {
+            bytes: &self.bytes[range],
+            route,
+            segment_size,
+        });
+        self.sender
+            .send(socket.as_fd(), messages, |_, error| result = Err(error));
         self.bytes.clear();
         result
     }
@@ -85,7 +96,12 @@ pub struct Poller<'a>(Vec<PollFd<'a>>);
 
 impl<'a> Poller<'a> {
     pub fn new(sockets: &'a [impl AsFd]) -> Self {
-        Self(sockets.iter().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN)).collect())
+        Self(
+            sockets
+                .iter()
+                .map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN))
+                .collect(),
+        )
     }
 
     /// Sleeps until a socket can be read, and returns the positions of those that can.
@@ -97,6 +113,11 @@ impl<'a> Poller<'a> {
                 Err(error) => return Err(error),
             }
         }
-        Ok(self.0.iter().enumerate().filter(|(_, socket)| socket.any() == Some(true)).map(|(index, _)| index))
+        Ok(self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, socket)| socket.any() == Some(true))
+            .map(|(index, _)| index))
     }
 }

@@ -43,9 +43,9 @@ pub fn is_nxdomain(reply: &[u8]) -> bool {
 
 /// Each name has an address of its own, so that one name's answer cannot pass for another's.
 fn address_of(question: &[u8]) -> [u8; 4] {
-    let hash = question
-        .iter()
-        .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193));
+    let hash = question.iter().fold(0x811c_9dc5_u32, |hash, byte| {
+        (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193)
+    });
     let [a, b, c, d] = hash.to_be_bytes();
     [10, a ^ b, c, d]
 }
@@ -86,10 +86,40 @@ pub fn write_reply(query: &[u8], ttl: u32, out: &mut Vec<u8>) -> Option<()> {
 pub fn write_large_reply(query: &[u8], addresses: Option<u16>, out: &mut Vec<u8>) -> Option<()> {
     let question = query.get(HEADER..end_of_name(query, HEADER)? + 4)?;
     let [high, low] = addresses.unwrap_or(0).to_be_bytes();
-    out.extend([query[0], query[1], if addresses.is_some() { 0x85 } else { 0x87 }, 0x80, 0, 1, high, low, 0, 0, 0, 0]);
+    out.extend([
+        query[0],
+        query[1],
+        if addresses.is_some() { 0x85 } else { 0x87 },
+        0x80,
+        0,
+        1,
+        high,
+        low,
+        0,
+        0,
+        0,
+        0,
+    ]);
     out.extend(question);
     for [high, low] in (0..addresses.unwrap_or(0)).map(u16::to_be_bytes) {
-        out.extend([0xc0, HEADER as u8, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 10, 0, high, low]);
+        out.extend([
+            0xc0,
+            HEADER as u8,
+            0,
+            1,
+            0,
+            1,
+            0,
+            0,
+            0,
+            0,
+            0,
+            4,
+            10,
+            0,
+            high,
+            low,
+        ]);
     }
     Some(())
 }
@@ -115,8 +145,13 @@ fn repeats(reply: &[u8], question: &[u8]) -> bool {
 /// The address in a whole reply to `question` that has exactly one.
 pub fn only_address(reply: &[u8], question: &[u8]) -> Option<[u8; 4]> {
     let at = end_of_name(reply, HEADER + question.len())?;
-    let record = reply.get(at..at + 14).filter(|record| record[..4] == A_IN && record[8..10] == [0, 4])?;
-    record.last_chunk().copied().filter(|_| answer_count(reply) == Some(1) && repeats(reply, question))
+    let record = reply
+        .get(at..at + 14)
+        .filter(|record| record[..4] == A_IN && record[8..10] == [0, 4])?;
+    record
+        .last_chunk()
+        .copied()
+        .filter(|_| answer_count(reply) == Some(1) && repeats(reply, question))
 }
 
 /// Whether `reply` repeats `question` and gives exactly the instant backend's address for it.
@@ -126,7 +161,9 @@ pub fn is_right(reply: &[u8], question: &[u8]) -> bool {
 
 /// Whether `reply` is NOERROR for `question`, with `records` answers. `None` accepts a reply that was cut to size.
 pub fn has_records(reply: &[u8], question: &[u8], records: Option<u16>) -> bool {
-    repeats(reply, question) && reply[3] & 0x0f == 0 && (records.is_none() || answer_count(reply) == records)
+    repeats(reply, question)
+        && reply[3] & 0x0f == 0
+        && (records.is_none() || answer_count(reply) == records)
 }
 
 /// Appends what `write` produces, behind TCP's length prefix.

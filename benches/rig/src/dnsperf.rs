@@ -31,12 +31,22 @@ impl Dnsperf {
         names: impl Iterator<Item = String>,
         types: &[&str],
     ) -> Result<Self> {
-        let lines: Vec<String> =
-            names.zip(types.iter().cycle()).map(|(name, kind)| format!("{name} {kind}\n")).collect();
+        let lines: Vec<String> = names
+            .zip(types.iter().cycle())
+            .map(|(name, kind)| format!("{name} {kind}\n"))
+            .collect();
         // Named after its first query, so that two loads can run at once.
-        let first = lines.first().and_then(|line| line.split('.').next()).context("no names")?;
+        let first = lines
+            .first()
+            .and_then(|line| line.split('.').next())
+            .context("no names")?;
         let queries = lab.write(&format!("dnsperf-{first}.txt"), &lines.concat())?;
-        Ok(Self { queries, core, outstanding, more_flags: Vec::new() })
+        Ok(Self {
+            queries,
+            core,
+            outstanding,
+            more_flags: Vec::new(),
+        })
     }
 
     pub fn at_rate(mut self, queries_per_second: u32) -> Self {
@@ -52,7 +62,8 @@ impl Dnsperf {
 
     /// `dot` or `doh`.
     pub fn over(mut self, mode: &str) -> Self {
-        self.more_flags.extend(["-m", mode, "-O", "doh-uri=https://bench/dns-query"].map(String::from));
+        self.more_flags
+            .extend(["-m", mode, "-O", "doh-uri=https://bench/dns-query"].map(String::from));
         self
     }
 
@@ -65,7 +76,11 @@ impl Dnsperf {
             duration.as_secs_f64(),
         );
         let mut command = lab.command(self.core, "dnsperf");
-        let output = command.args(flags.split(' ')).arg(&self.queries).args(&self.more_flags).output()?;
+        let output = command
+            .args(flags.split(' '))
+            .arg(&self.queries)
+            .args(&self.more_flags)
+            .output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "dnsperf failed: {complaint}");
 
@@ -73,7 +88,10 @@ impl Dnsperf {
         let sent = number_after(&text, "Queries sent:");
         let sent = sent.with_context(|| format!("dnsperf printed no statistics: {text}"))?;
         let answered = number_after(&text, "NOERROR").unwrap_or(0.0);
-        Ok(Counts { answered, failed: sent - answered })
+        Ok(Counts {
+            answered,
+            failed: sent - answered,
+        })
     }
 }
 

@@ -58,7 +58,12 @@ impl Lab {
 
         let folder = std::path::absolute(options.out.join("logs"))?;
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        Ok(Self { options, cores, folder, ports_used: AtomicUsize::new(0) })
+        Ok(Self {
+            options,
+            cores,
+            folder,
+            ports_used: AtomicUsize::new(0),
+        })
     }
 
     /// A loopback address that no recent measurement has used.
@@ -111,7 +116,9 @@ impl Lab {
         mut measure: impl FnMut(Subject) -> Result<Vec<f64>>,
     ) -> Result<Vec<Row>> {
         let selected = subjects.iter().filter(|subject| self.selects(**subject));
-        let trials: Vec<_> = selected.map(|subject| (subject.label().to_owned(), *subject)).collect();
+        let trials: Vec<_> = selected
+            .map(|subject| (subject.label().to_owned(), *subject))
+            .collect();
         self.interleave(&trials, |subject| measure(*subject))
     }
 

@@ -17,7 +17,10 @@ pub fn describe(options: &Options) -> Result<String> {
     let cores = cores.count();
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
 
-    let mut programs = vec![format!("dnsgate {}", version(&options.dnsgate, "--version")?)];
+    let mut programs = vec![format!(
+        "dnsgate {}",
+        version(&options.dnsgate, "--version")?
+    )];
     for (name, flag) in [
         ("dnsdist", "--version"),
         ("Unbound", "-V"),

@@ -13,9 +13,15 @@ const WATCH_LIMIT: Duration = Duration::from_secs(20);
 
 /// The sum of the samples of `metric` whose labels contain `label`, which may be empty.
 pub fn sum(gateway: &Process, metric: &str, label: &str) -> Result<f64> {
-    let page = http::request(gateway.http.context("it serves no metrics")?, "GET", "/metrics", "")?;
+    let page = http::request(
+        gateway.http.context("it serves no metrics")?,
+        "GET",
+        "/metrics",
+        "",
+    )?;
     let samples = page.lines().filter_map(|line| line.rsplit_once(' '));
-    let chosen = samples.filter(|(series, _)| series.split('{').next() == Some(metric) && series.contains(label));
+    let chosen = samples
+        .filter(|(series, _)| series.split('{').next() == Some(metric) && series.contains(label));
     chosen.map(|(_, value)| Ok(value.parse::<f64>()?)).sum()
 }
 
@@ -31,7 +37,10 @@ pub fn watched_answers(gateway: &Process) -> Result<f64> {
 pub fn await_watch(gateway: &Process) -> Result<()> {
     let start = Instant::now();
     while sum(gateway, "dnsgate_watch_active", "").unwrap_or(0.0) == 0.0 {
-        ensure!(start.elapsed() < WATCH_LIMIT, "the watch did not start; see dnsgate's log");
+        ensure!(
+            start.elapsed() < WATCH_LIMIT,
+            "the watch did not start; see dnsgate's log"
+        );
         thread::sleep(Duration::from_millis(10));
     }
     Ok(())

@@ -43,7 +43,9 @@ impl Options {
                 Long("names") => {
                     options.flood_names = number(&mut parser, "names", 1000, 1_000_000_000)?;
                 }
-                Long("soak") => options.soak = Duration::from_secs(number(&mut parser, "soak", 10, 86_400)?),
+                Long("soak") => {
+                    options.soak = Duration::from_secs(number(&mut parser, "soak", 10, 86_400)?)
+                }
                 Long("subjects") => options.subjects = subjects(&parser.value()?.string()?)?,
                 Long("dnsgate") => options.dnsgate = parser.value()?.into(),
                 Long("out") => options.out = parser.value()?.into(),
@@ -52,7 +54,10 @@ impl Options {
             }
         }
         if options.scenarios.is_empty() {
-            options.scenarios = scenarios::ALL.iter().filter(|scenario| scenario.name != "soak").collect();
+            options.scenarios = scenarios::ALL
+                .iter()
+                .filter(|scenario| scenario.name != "soak")
+                .collect();
         }
         Ok(options)
     }
@@ -78,17 +83,22 @@ fn subjects(list: &str) -> Result<Vec<Subject>> {
     let mut chosen = Vec::new();
     for name in list.split(',').map(|name| name.trim().to_lowercase()) {
         let before = chosen.len();
-        chosen.extend(
-            Subject::ALL.iter().filter(|subject| subject.name() == name || (name == "dnsgate" && subject.is_dnsgate())),
+        chosen.extend(Subject::ALL.iter().filter(|subject| {
+            subject.name() == name || (name == "dnsgate" && subject.is_dnsgate())
+        }));
+        ensure!(
+            chosen.len() > before,
+            "no subject {name:?}; benches/compare --help lists them"
         );
-        ensure!(chosen.len() > before, "no subject {name:?}; benches/compare --help lists them");
     }
     Ok(chosen)
 }
 
 pub fn help() -> String {
-    let scenarios: String =
-        scenarios::ALL.iter().map(|scenario| format!("  {:<11}{}\n", scenario.name, scenario.summary)).collect();
+    let scenarios: String = scenarios::ALL
+        .iter()
+        .map(|scenario| format!("  {:<11}{}\n", scenario.name, scenario.summary))
+        .collect();
     let subjects = Subject::ALL.map(Subject::name).join(", ");
     format!(
         "\

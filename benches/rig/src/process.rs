@@ -31,7 +31,12 @@ impl Process {
         command.stdin(Stdio::null());
         command.stdout(output.try_clone()?).stderr(output);
         let child = command.spawn();
-        Ok(Self { address, http: None, child: child.with_context(|| format!("cannot run {command:?}"))?, log })
+        Ok(Self {
+            address,
+            http: None,
+            child: child.with_context(|| format!("cannot run {command:?}"))?,
+            log,
+        })
     }
 
     /// Waits until the server answers `name` with at least `records` records.

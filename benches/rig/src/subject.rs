@@ -116,18 +116,28 @@ impl Subject {
                 command.args(["relay", &listen.to_string(), &setup.backends[0].to_string()]);
                 return lab.serve(self.name(), command, listen);
             }
-            Self::Dnsgate | Self::DnsgateNoCache | Self::DnsgateMinTtl | Self::DnsgateWatch => {
-                (lab.options.dnsgate.as_os_str(), &["run", "--config"], self.dnsgate(listen, admin, setup))
-            }
-            Self::Dnsdist => {
-                ("dnsdist".as_ref(), &["--supervised", "--disable-syslog", "--config"], dnsdist(listen, setup))
-            }
+            Self::Dnsgate | Self::DnsgateNoCache | Self::DnsgateMinTtl | Self::DnsgateWatch => (
+                lab.options.dnsgate.as_os_str(),
+                &["run", "--config"],
+                self.dnsgate(listen, admin, setup),
+            ),
+            Self::Dnsdist => (
+                "dnsdist".as_ref(),
+                &["--supervised", "--disable-syslog", "--config"],
+                dnsdist(listen, setup),
+            ),
             Self::Unbound => ("unbound".as_ref(), &["-d", "-c"], unbound(listen, setup)),
             Self::Dnsmasq => ("dnsmasq".as_ref(), &["-d", "-C"], dnsmasq(listen, setup)),
             Self::CoreDns => ("coredns".as_ref(), &["-conf"], coredns(listen, setup)),
         };
         let mut command = lab.command(setup.core, "prlimit");
-        command.args(setup.memory_cap_mib.map(|mib| format!("--data={}", mib << 20))).arg(program);
+        command
+            .args(
+                setup
+                    .memory_cap_mib
+                    .map(|mib| format!("--data={}", mib << 20)),
+            )
+            .arg(program);
         command.args(flags);
         command.arg(lab.write(&format!("{}.conf", self.name()), &config)?);
         let mut process = lab.serve(self.name(), command, listen)?;
@@ -153,7 +163,12 @@ impl Subject {
             config += "[cache]\nenabled = false\n";
         }
         let backends = setup.each_backend(|backend| format!("\"{backend}\", "));
-        for zone in setup.more_zones.iter().map(String::as_str).chain(["consul"]) {
+        for zone in setup
+            .more_zones
+            .iter()
+            .map(String::as_str)
+            .chain(["consul"])
+        {
             config += &format!("[[zones]]\nname = \"{zone}\"\nbackends = [{backends}]\n");
             if self == Self::DnsgateMinTtl {
                 config += "min_ttl = \"1s\"\n";
@@ -170,9 +185,14 @@ impl Subject {
 }
 
 fn dnsdist(listen: SocketAddr, setup: &Setup) -> String {
-    let servers = setup
-        .each_backend(|backend| format!("newServer({{address='{backend}', checkName='{PROBE}.', maxInFlight=256}})\n"));
-    let cache = if setup.cache { "getPool(''):setCache(newPacketCache(100000))" } else { "" };
+    let servers = setup.each_backend(|backend| {
+        format!("newServer({{address='{backend}', checkName='{PROBE}.', maxInFlight=256}})\n")
+    });
+    let cache = if setup.cache {
+        "getPool(''):setCache(newPacketCache(100000))"
+    } else {
+        ""
+    };
     format!(
         "setSecurityPollSuffix('')
 setUDPMultipleMessagesVectorSize(64)
@@ -215,7 +235,8 @@ forward-zone:
 }
 
 fn dnsmasq(listen: SocketAddr, setup: &Setup) -> String {
-    let servers = setup.each_backend(|backend| format!("server=/consul/{}#{}\n", backend.ip(), backend.port()));
+    let servers = setup
+        .each_backend(|backend| format!("server=/consul/{}#{}\n", backend.ip(), backend.port()));
     let (address, port) = (listen.ip(), listen.port());
     let cache_size = if setup.cache { 10_000 } else { 0 };
     // query-port=0 keeps one upstream socket instead of opening one for each query.

@@ -12,26 +12,43 @@ use crate::{
 pub fn write_lifecycle(page: &mut Page, lifecycle: &Lifecycle) {
     page.gauge("dnsgate_build_info", "Always 1; the label is the version.")
         .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
-    page.gauge("dnsgate_ready", "1 while /ready says 200.").set(u8::from(lifecycle.readiness.ready));
-    page.gauge("dnsgate_draining", "1 while draining before a stop.").set(u8::from(lifecycle.readiness.draining));
+    page.gauge("dnsgate_ready", "1 while /ready says 200.")
+        .set(u8::from(lifecycle.readiness.ready));
+    page.gauge("dnsgate_draining", "1 while draining before a stop.")
+        .set(u8::from(lifecycle.readiness.draining));
 
     let mut reloads = page.counter("dnsgate_reloads_total", "Reloads of the configuration.");
     reloads.sample(&[("result", "success")], lifecycle.reloads_succeeded);
     reloads.sample(&[("result", "failure")], lifecycle.reloads_failed);
     let last = lifecycle.last_reload.as_ref();
-    page.gauge("dnsgate_last_reload_successful", "0 if the last reload failed, else 1.")
-        .set(u8::from(last.is_none_or(|reload| reload.error.is_none())));
-    page.gauge("dnsgate_last_reload_timestamp_seconds", "When a reload was last tried; 0 if never.")
-        .set(last.map_or(0, |reload| unix_seconds(reload.at)));
+    page.gauge(
+        "dnsgate_last_reload_successful",
+        "0 if the last reload failed, else 1.",
+    )
+    .set(u8::from(last.is_none_or(|reload| reload.error.is_none())));
+    page.gauge(
+        "dnsgate_last_reload_timestamp_seconds",
+        "When a reload was last tried; 0 if never.",
+    )
+    .set(last.map_or(0, |reload| unix_seconds(reload.at)));
 
-    let mut vips = page.gauge("dnsgate_vip_present", "1 while a load balancer address has its local route.");
+    let mut vips = page.gauge(
+        "dnsgate_vip_present",
+        "1 while a load balancer address has its local route.",
+    );
     for vip in &lifecycle.vips {
-        vips.sample(&[("address", &vip.address.to_string())], u8::from(vip.present));
+        vips.sample(
+            &[("address", &vip.address.to_string())],
+            u8::from(vip.present),
+        );
     }
 }
 
 pub fn write_table(page: &mut Page, table: &TableStatus) {
-    let mut states = page.gauge("dnsgate_nftables_state", "1 for the state that the nftables table is in.");
+    let mut states = page.gauge(
+        "dnsgate_nftables_state",
+        "1 for the state that the nftables table is in.",
+    );
     for (state, word) in [
         (TableState::Disabled, "disabled"),
         (TableState::Installed, "installed"),
@@ -40,13 +57,22 @@ pub fn write_table(page: &mut Page, table: &TableStatus) {
     ] {
         states.sample(&[("state", word)], u8::from(table.state == state));
     }
-    page.counter("dnsgate_nftables_repairs_total", "Times the table was put back after it vanished or changed.")
-        .set(table.repairs);
-    let mut packets = page.counter("dnsgate_nftables_packets_total", "Packets seen by a named counter of the table.");
+    page.counter(
+        "dnsgate_nftables_repairs_total",
+        "Times the table was put back after it vanished or changed.",
+    )
+    .set(table.repairs);
+    let mut packets = page.counter(
+        "dnsgate_nftables_packets_total",
+        "Packets seen by a named counter of the table.",
+    );
     for (name, counter) in &table.counters {
         packets.sample(&[("counter", name)], counter.packets);
     }
-    let mut bytes = page.counter("dnsgate_nftables_bytes_total", "Bytes seen by a named counter of the table.");
+    let mut bytes = page.counter(
+        "dnsgate_nftables_bytes_total",
+        "Bytes seen by a named counter of the table.",
+    );
     for (name, counter) in &table.counters {
         bytes.sample(&[("counter", name)], counter.bytes);
     }
@@ -54,22 +80,58 @@ pub fn write_table(page: &mut Page, table: &TableStatus) {
 
 pub fn write_listeners(page: &mut Page, stats: &Stats) {
     let sockets = &stats.sockets;
-    page.counter("dnsgate_kernel_drops_total", "Datagrams that the kernel dropped at a full receive buffer.")
-        .set(sockets.kernel_drops);
-    page.counter("dnsgate_send_errors_total", "Replies that the kernel would not send.").set(sockets.send_errors);
-    page.counter("dnsgate_tcp_connections_total", "TCP connections accepted from DNS clients.")
-        .set(sockets.tcp_accepted);
-    page.counter("dnsgate_tcp_evictions_total", "TCP connections closed to stay within a cap.")
-        .set(sockets.tcp_evicted);
-    page.counter("dnsgate_tcp_timeouts_total", "TCP connections closed for being idle or slow.")
-        .set(sockets.tcp_timeouts);
-    page.gauge("dnsgate_tcp_connections_active", "Open TCP connections from DNS clients.").set(sockets.tcp_active);
-    page.gauge("dnsgate_last_cloud_query_timestamp_seconds", "When a cloud forwarder last asked; 0 if never.")
-        .set(stats.last_cloud_query.map_or(0, |at| unix_seconds(SystemTime::now() - at.elapsed())));
+    page.counter(
+        "dnsgate_kernel_drops_total",
+        "Datagrams that the kernel dropped at a full receive buffer.",
+    )
+    .set(sockets.kernel_drops);
+    page.counter(
+        "dnsgate_send_errors_total",
+        "Replies that the kernel would not send.",
+    )
+    .set(sockets.send_errors);
+    page.counter(
+        "dnsgate_tcp_connections_total",
+        "TCP connections accepted from DNS clients.",
+    )
+    .set(sockets.tcp_accepted);
+    page.counter(
+        "dnsgate_tcp_evictions_total",
+        "TCP connections closed to stay within a cap.",
+    )
+    .set(sockets.tcp_evicted);
+    page.counter(
+        "dnsgate_tcp_timeouts_total",
+        "TCP connections closed for being idle or slow.",
+    )
+    .set(sockets.tcp_timeouts);
+    page.gauge(
+        "dnsgate_tcp_connections_active",
+        "Open TCP connections from DNS clients.",
+    )
+    .set(sockets.tcp_active);
+    page.gauge(
+        "dnsgate_last_cloud_query_timestamp_seconds",
+        "When a cloud forwarder last asked; 0 if never.",
+    )
+    .set(
+        stats
+            .last_cloud_query
+            .map_or(0, |at| unix_seconds(SystemTime::now() - at.elapsed())),
+    );
 }
 
 pub fn write_cache(page: &mut Page, cache: &CacheStats) {
-    page.gauge("dnsgate_cache_names", "Names with a stored answer.").set(cache.names);
-    page.gauge("dnsgate_cache_used_bytes", "Memory that stored answers take.").set(cache.bytes);
-    page.gauge("dnsgate_cache_capacity_bytes", "Memory that stored answers may take.").set(cache.capacity_bytes);
+    page.gauge("dnsgate_cache_names", "Names with a stored answer.")
+        .set(cache.names);
+    page.gauge(
+        "dnsgate_cache_used_bytes",
+        "Memory that stored answers take.",
+    )
+    .set(cache.bytes);
+    page.gauge(
+        "dnsgate_cache_capacity_bytes",
+        "Memory that stored answers may take.",
+    )
+    .set(cache.capacity_bytes);
 }

@@ -22,8 +22,10 @@ pub async fn render(gateway: &Gateway) -> String {
     let stats = gateway.workers.stats().await;
     let zones = gateway.zones.borrow().clone();
     let mut page = Page::default();
-    page.gauge("dnsgate_live", "1 while every worker is running.").set(u8::from(stats.is_some()));
-    page.gauge("dnsgate_workers", "Worker threads.").set(gateway.workers.count());
+    page.gauge("dnsgate_live", "1 while every worker is running.")
+        .set(u8::from(stats.is_some()));
+    page.gauge("dnsgate_workers", "Worker threads.")
+        .set(gateway.workers.count());
     gateway::write_lifecycle(&mut page, &gateway.lifecycle.borrow());
     gateway::write_table(&mut page, &gateway.table.borrow());
     process::write(&mut page);
@@ -45,5 +47,7 @@ pub async fn render(gateway: &Gateway) -> String {
 type Column<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 fn unix_seconds(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs()
 }

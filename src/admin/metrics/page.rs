@@ -41,7 +41,10 @@ impl Page {
     fn family(&mut self, name: &'static str, kind: &str, help: &str) -> Family<'_> {
         write_help_line(&mut self.text, name, None, None, help);
         write_type_line(&mut self.text, name, None, None, kind);
-        Family { text: &mut self.text, name }
+        Family {
+            text: &mut self.text,
+            name,
+        }
     }
 }
 
@@ -57,23 +60,47 @@ impl Family<'_> {
 
     pub fn buckets(&mut self, labels: &[(&'static str, &str)], histogram: &Histogram) {
         let labels = self.label_set(labels);
-        let bounds = LATENCY_BOUNDS_MICROS.iter().map(|&micros| (micros as f64 / 1e6).to_string());
+        let bounds = LATENCY_BOUNDS_MICROS
+            .iter()
+            .map(|&micros| (micros as f64 / 1e6).to_string());
         let mut count = 0;
         for (bound, in_bucket) in bounds.chain(["+Inf".into()]).zip(histogram.buckets) {
             count += in_bucket;
             self.line(Some("bucket"), &labels, Some(&bound), count);
         }
-        self.line(Some("sum"), &labels, None, histogram.sum_micros as f64 / 1e6);
+        self.line(
+            Some("sum"),
+            &labels,
+            None,
+            histogram.sum_micros as f64 / 1e6,
+        );
         self.line(Some("count"), &labels, None, count);
     }
 
     fn label_set(&self, labels: &[(&'static str, &str)]) -> LabelSet {
-        let labels: Vec<_> = labels.iter().map(|&(key, value)| Label::new(key, value.to_owned())).collect();
+        let labels: Vec<_> = labels
+            .iter()
+            .map(|&(key, value)| Label::new(key, value.to_owned()))
+            .collect();
         LabelSet::from_key_and_global(&Key::from_parts(self.name, labels), &Default::default())
     }
 
-    fn line(&mut self, suffix: Option<&'static str>, labels: &LabelSet, bound: Option<&str>, value: impl Display) {
-        write_metric_line(self.text, self.name, suffix, labels, bound.map(|bound| ("le", bound)), value, None);
+    fn line(
+        &mut self,
+        suffix: Option<&'static str>,
+        labels: &LabelSet,
+        bound: Option<&str>,
+        value: impl Display,
+    ) {
+        write_metric_line(
+            self.text,
+            self.name,
+            suffix,
+            labels,
+            bound.map(|bound| ("le", bound)),
+            value,
+            None,
+        );
     }
 }
 
@@ -83,12 +110,16 @@ mod tests {
 
     #[test]
     fn buckets_are_cumulative_and_in_seconds() {
-        let mut histogram = Histogram { sum_micros: 9_000_201, ..Histogram::default() };
+        let mut histogram = Histogram {
+            sum_micros: 9_000_201,
+            ..Histogram::default()
+        };
         for bucket in [1, 2, LATENCY_BOUNDS_MICROS.len()] {
             histogram.buckets[bucket] = 1;
         }
         let mut page = Page::default();
-        page.histogram("h", "Help.").buckets(&[("zone", "a\"b")], &histogram);
+        page.histogram("h", "Help.")
+            .buckets(&[("zone", "a\"b")], &histogram);
         let text = page.finish();
         for line in [
             r#"h_bucket{zone="a\"b",le="0.00005"} 0"#,
@@ -98,7 +129,10 @@ mod tests {
             r#"h_sum{zone="a\"b"} 9.000201"#,
             r#"h_count{zone="a\"b"} 3"#,
         ] {
-            assert!(text.lines().any(|written| written == line), "no {line} in\n{text}");
+            assert!(
+                text.lines().any(|written| written == line),
+                "no {line} in\n{text}"
+            );
         }
     }
 }

@@ -3,15 +3,44 @@
 use super::Page;
 use crate::control::services::{Counts, ServiceSeries};
 
-pub fn write(page: &mut Page, ServiceSeries { services, datacenters }: &ServiceSeries) {
+pub fn write(
+    page: &mut Page,
+    ServiceSeries {
+        services,
+        datacenters,
+    }: &ServiceSeries,
+) {
     let mut counter = |name, help, label, series: &[(String, Counts)], read: fn(&Counts) -> u64| {
         let mut family = page.counter(name, help);
-        series.iter().for_each(|(value, counts)| family.sample(&[(label, value)], read(counts)));
+        series
+            .iter()
+            .for_each(|(value, counts)| family.sample(&[(label, value)], read(counts)));
     };
-    let (queries, failures) = (|counts: &Counts| counts.queries, |counts: &Counts| counts.failures);
-    counter("dnsgate_service_queries_total", "Queries for each of the busiest services.", "service", services, queries);
-    counter("dnsgate_service_failures_total", "Those that did not get NOERROR.", "service", services, failures);
-    counter("dnsgate_datacenter_queries_total", "Queries for each datacenter.", "datacenter", datacenters, queries);
+    let (queries, failures) = (
+        |counts: &Counts| counts.queries,
+        |counts: &Counts| counts.failures,
+    );
+    counter(
+        "dnsgate_service_queries_total",
+        "Queries for each of the busiest services.",
+        "service",
+        services,
+        queries,
+    );
+    counter(
+        "dnsgate_service_failures_total",
+        "Those that did not get NOERROR.",
+        "service",
+        services,
+        failures,
+    );
+    counter(
+        "dnsgate_datacenter_queries_total",
+        "Queries for each datacenter.",
+        "datacenter",
+        datacenters,
+        queries,
+    );
     counter(
         "dnsgate_datacenter_failures_total",
         "Those that did not get NOERROR.",

@@ -40,7 +40,8 @@ impl CachedAnswer {
         let question = Message::from_vec(&stored.query).ok()?.queries.pop()?;
         // An answer is relayed even if hickory cannot read its records, and must still be listed.
         let unreadable = |why| ("?".into(), vec![why]);
-        let (rcode, records) = Answer::decode(&stored.message).map_or_else(unreadable, |it| (it.rcode, it.records));
+        let (rcode, records) =
+            Answer::decode(&stored.message).map_or_else(unreadable, |it| (it.rcode, it.records));
         let state = match stored.freshness {
             Freshness::Fresh => "fresh",
             Freshness::Watched => "watched",
@@ -60,13 +61,19 @@ impl CachedAnswer {
 }
 
 /// The answers at and below `name`, in batches that are never empty.
-pub async fn list(gateway: &Gateway, name: &str) -> Result<mpsc::Receiver<Vec<CachedAnswer>>, String> {
+pub async fn list(
+    gateway: &Gateway,
+    name: &str,
+) -> Result<mpsc::Receiver<Vec<CachedAnswer>>, String> {
     let (store, names) = open(gateway, name).await?;
     let (sender, batches) = mpsc::channel(1);
     spawn_blocking(move || {
         // The listing reads each shard later than this, and an answer stored meanwhile has the age 0.
         let now = Instant::now();
-        let mut answers = names.iter().flat_map(|name| store.list(name, now)).filter_map(CachedAnswer::new);
+        let mut answers = names
+            .iter()
+            .flat_map(|name| store.list(name, now))
+            .filter_map(CachedAnswer::new);
         loop {
             let batch: Vec<_> = answers.by_ref().take(BATCH).collect();
             if batch.is_empty() || sender.blocking_send(batch).is_err() {
@@ -83,12 +90,19 @@ pub async fn flush(gateway: &Gateway, name: &str, uid: u32) -> Result<Receipt, S
         root if root == "." => "in all zones".into(),
         name => format!("at and below {name}"),
     };
-    let flushing = spawn_blocking(move || names.iter().map(|name| store.flush(name, Instant::now())).sum());
+    let flushing = spawn_blocking(move || {
+        names
+            .iter()
+            .map(|name| store.flush(name, Instant::now()))
+            .sum()
+    });
     let count = flushing.await.map_err(|_| STOPPING)?;
     let mut receipt = Receipt::of(format!("flushed {} {scope}", counted(count, "answer")));
     receipt.log(uid);
     if let Err(error) = gateway.saved_answers.rewrite().await {
-        receipt.warnings.push(format!("a restart may bring them back: {error}"));
+        receipt
+            .warnings
+            .push(format!("a restart may bring them back: {error}"));
     }
     Ok(receipt)
 }
@@ -103,17 +117,32 @@ async fn open(gateway: &Gateway, name: &str) -> Result<(StoreView, Vec<Vec<u8>>)
 /// In wire form: the name, then the same under its zone's own name if it is under an alias. None is below another.
 fn stored_names(typed: &str, config: &Config) -> Result<Vec<Vec<u8>>, String> {
     if typed.contains(|c: char| c == '*' || c.is_whitespace()) {
-        return Err(format!("{typed:?} is not a name; one such as service.consul covers all the names below it"));
+        return Err(format!(
+            "{typed:?} is not a name; one such as service.consul covers all the names below it"
+        ));
     }
-    let name = wire_name(&parse_name(typed).map_err(|why| format!("{typed:?} is not a name: {why}"))?);
+    let name =
+        wire_name(&parse_name(typed).map_err(|why| format!("{typed:?} is not a name: {why}"))?);
     let covers = |upper: &[u8], lower: &[u8]| wire::suffixes(lower).any(|suffix| suffix == upper);
-    let suffixes = || config.zones.iter().flat_map(|zone| zone.aliases.iter().chain([&zone.name]));
+    let suffixes = || {
+        config
+            .zones
+            .iter()
+            .flat_map(|zone| zone.aliases.iter().chain([&zone.name]))
+    };
     if !suffixes().any(|suffix| covers(suffix.wire(), &name) || covers(&name, suffix.wire())) {
         let listed: Vec<_> = suffixes().map(DomainName::as_str).collect();
-        return Err(format!("{typed} is in no zone; the zones are {}", listed.join(", ")));
+        return Err(format!(
+            "{typed} is in no zone; the zones are {}",
+            listed.join(", ")
+        ));
     }
     let mut names = vec![name.clone()];
-    for (zone, alias) in config.zones.iter().flat_map(|zone| zone.aliases.iter().map(move |alias| (zone, alias))) {
+    for (zone, alias) in config
+        .zones
+        .iter()
+        .flat_map(|zone| zone.aliases.iter().map(move |alias| (zone, alias)))
+    {
         let own = match name.strip_suffix(alias.wire()) {
             Some(labels) if covers(alias.wire(), &name) => [labels, zone.name.wire()].concat(),
             _ if covers(&name, alias.wire()) => zone.name.wire().to_vec(),

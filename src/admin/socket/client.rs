@@ -35,7 +35,9 @@ pub enum ClientError {
     NotRunning(PathBuf),
     #[error("no permission to use {0}. Run this with sudo, or as a member of the socket's group")]
     Denied(PathBuf),
-    #[error("the gateway at {0} did not reply within {1:?}. It may be frozen: see journalctl -u dnsgate")]
+    #[error(
+        "the gateway at {0} did not reply within {1:?}. It may be frozen: see journalctl -u dnsgate"
+    )]
     Silent(PathBuf, Duration),
     #[error("the gateway closed the connection: it is stopping or restarting")]
     Closed,
@@ -56,7 +58,9 @@ pub struct Client {
 
 impl Client {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned() }
+        Self {
+            path: path.to_owned(),
+        }
     }
 
     pub async fn status(&self) -> Result<Status, ClientError> {
@@ -65,11 +69,16 @@ impl Client {
 
     /// [`ClientError::Refused`] means that the reload failed and changed nothing.
     pub async fn reload(&self) -> Result<(), ClientError> {
-        self.ask(&Request::Reload, LONG_TIME_LIMIT).await.map(|((), _)| ())
+        self.ask(&Request::Reload, LONG_TIME_LIMIT)
+            .await
+            .map(|((), _)| ())
     }
 
     pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {
-        Ok(self.ask(&Request::Trace(question), LONG_TIME_LIMIT).await?.0)
+        Ok(self
+            .ask(&Request::Trace(question), LONG_TIME_LIMIT)
+            .await?
+            .0)
     }
 
     /// Returns once the change is in force. [`ClientError::Refused`] means that nothing changed.
@@ -78,14 +87,23 @@ impl Client {
     }
 
     pub async fn flush_cache(&self, name: String) -> Result<Receipt, ClientError> {
-        Ok(self.ask(&Request::FlushCache { name }, LONG_TIME_LIMIT).await?.0)
+        Ok(self
+            .ask(&Request::FlushCache { name }, LONG_TIME_LIMIT)
+            .await?
+            .0)
     }
 
     pub async fn list_cache(&self, name: String) -> Result<Vec<CachedAnswer>, ClientError> {
-        let (mut batches, mut answers) = (self.watch::<Vec<_>>(&Request::ListCache { name }).await?, Vec::new());
+        let (mut batches, mut answers) = (
+            self.watch::<Vec<_>>(&Request::ListCache { name }).await?,
+            Vec::new(),
+        );
         let silent = |_| ClientError::Silent(self.path.clone(), LONG_TIME_LIMIT);
         loop {
-            match timeout(LONG_TIME_LIMIT, batches.next()).await.map_err(silent)?? {
+            match timeout(LONG_TIME_LIMIT, batches.next())
+                .await
+                .map_err(silent)??
+            {
                 batch if batch.is_empty() => return Ok(answers),
                 batch => answers.extend(batch),
             }
@@ -103,7 +121,10 @@ impl Client {
 
     async fn watch<T>(&self, request: &Request) -> Result<Stream<T>, ClientError> {
         let ((), lines) = self.ask(request, TIME_LIMIT).await?;
-        Ok(Stream { lines, item: PhantomData })
+        Ok(Stream {
+            lines,
+            item: PhantomData,
+        })
     }
 
     async fn ask<T: DeserializeOwned>(
@@ -112,16 +133,21 @@ impl Client {
         time_limit: Duration,
     ) -> Result<(T, Lines), ClientError> {
         let exchange = async {
-            let mut stream = UnixStream::connect(&self.path).await.map_err(|error| self.explain(error))?;
+            let mut stream = UnixStream::connect(&self.path)
+                .await
+                .map_err(|error| self.explain(error))?;
             // A gateway that stops reading says why, so the reply matters more than this result.
             let _ = write_line(&mut stream, request).await;
-            let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
+            let mut lines =
+                FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
             match read_line(&mut lines).await? {
                 Reply::Ok(value) => Ok((value, lines)),
                 Reply::Error(why) => Err(ClientError::Refused(why)),
             }
         };
-        timeout(time_limit, exchange).await.map_err(|_| ClientError::Silent(self.path.clone(), time_limit))?
+        timeout(time_limit, exchange)
+            .await
+            .map_err(|_| ClientError::Silent(self.path.clone(), time_limit))?
     }
 
     fn explain(&self, error: io::Error) -> ClientError {
@@ -148,7 +174,11 @@ impl<T: DeserializeOwned> Stream<T> {
 }
 
 async fn read_line<T: DeserializeOwned>(lines: &mut Lines) -> Result<T, ClientError> {
-    let line = lines.next().await.and_then(Result::ok).ok_or(ClientError::Closed)?;
+    let line = lines
+        .next()
+        .await
+        .and_then(Result::ok)
+        .ok_or(ClientError::Closed)?;
     serde_json::from_str(&line).map_err(|error| match error.is_eof() {
         true => ClientError::Closed,
         false => ClientError::Unreadable(error.to_string()),

@@ -34,12 +34,16 @@ impl Drop for SocketFile {
 pub fn listen(path: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
     let address = SockAddr::unix(path).context("a socket's path can have at most 107 bytes")?;
     if let Some(folder) = path.parent() {
-        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
     }
     remove_if_stale(path, &address)?;
     let socket = unix_socket()?;
     socket.bind(&address)?;
-    let file = SocketFile { path: path.to_owned(), identity: identity(path)? };
+    let file = SocketFile {
+        path: path.to_owned(),
+        identity: identity(path)?,
+    };
     // Nobody can connect before `listen`, so the mode that the umask gave is never in force.
     fs::set_permissions(path, Permissions::from_mode(MODE))?;
     socket.listen(BACKLOG)?;
@@ -50,7 +54,9 @@ fn remove_if_stale(path: &Path, address: &SockAddr) -> anyhow::Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         Err(error) => return Err(error.into()),
-        Ok(found) if !found.file_type().is_socket() => bail!("something that is not a socket is already there"),
+        Ok(found) if !found.file_type().is_socket() => {
+            bail!("something that is not a socket is already there")
+        }
         Ok(_) => {}
     }
     match unix_socket()?.connect(address) {

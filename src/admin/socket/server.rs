@@ -43,14 +43,20 @@ impl Server {
     /// Listens at `path` with mode 0660. A socket left by a dead process is replaced; anything else is an error.
     pub fn bind(path: &Path) -> anyhow::Result<Self> {
         let (listener, file) = listener::listen(path).map_err(|error| {
-            anyhow!("cannot open the control socket {}: {error:#}; set admin.socket to another path", path.display())
+            anyhow!(
+                "cannot open the control socket {}: {error:#}; set admin.socket to another path",
+                path.display()
+            )
         })?;
         Ok(Self { listener, file })
     }
 
     /// Runs until dropped, which closes every connection and removes the file.
     pub async fn serve(self, gateway: Gateway) {
-        let Self { listener, file: _file } = self;
+        let Self {
+            listener,
+            file: _file,
+        } = self;
         let listener = match UnixListener::from_std(listener) {
             Ok(listener) => listener,
             Err(error) => return tracing::error!("cannot serve the control socket: {error}"),
@@ -70,7 +76,11 @@ impl Server {
     }
 }
 
-async fn serve_client(mut stream: UnixStream, gateway: Gateway, watchers: Arc<Semaphore>) -> io::Result<()> {
+async fn serve_client(
+    mut stream: UnixStream,
+    gateway: Gateway,
+    watchers: Arc<Semaphore>,
+) -> io::Result<()> {
     // The kernel vouches for this, so a caller cannot act under another's name.
     let uid = stream.peer_cred()?.uid();
     match read_request(&mut stream).await {
@@ -80,12 +90,16 @@ async fn serve_client(mut stream: UnixStream, gateway: Gateway, watchers: Arc<Se
             Receipt::of("asked for a reload".into()).log(uid);
             reply(&mut stream, gateway.reload().await).await
         }
-        Ok(Request::Trace(question)) => reply(&mut stream, Trace::inside(&gateway, &question).await).await,
+        Ok(Request::Trace(question)) => {
+            reply(&mut stream, Trace::inside(&gateway, &question).await).await
+        }
         Ok(Request::Top) => watch(stream, &gateway, &watchers, None).await,
         Ok(Request::Tail(filter)) => watch(stream, &gateway, &watchers, Some(filter)).await,
         Ok(Request::Act(action)) => reply(&mut stream, gateway.act(action, uid).await).await,
         Ok(Request::ListCache { name }) => list_cache(&mut stream, &gateway, &name).await,
-        Ok(Request::FlushCache { name }) => reply(&mut stream, cache::flush(&gateway, &name, uid).await).await,
+        Ok(Request::FlushCache { name }) => {
+            reply(&mut stream, cache::flush(&gateway, &name, uid).await).await
+        }
     }
 }
 
@@ -112,11 +126,20 @@ async fn watch(
     filter: Option<tail::Filter>,
 ) -> io::Result<()> {
     let Ok(_place) = watchers.try_acquire() else {
-        let why = format!("{MAX_WATCHERS} `top` or `tail` commands are already watching; end one of them");
+        let why = format!(
+            "{MAX_WATCHERS} `top` or `tail` commands are already watching; end one of them"
+        );
         return reply::<()>(&mut stream, Err(why)).await;
     };
-    let queue = if filter.is_some() { tail::QUEUE } else { top::QUEUE };
-    let events = gateway.workers.subscribe(gateway.workers.queue_share(queue), EventDetail::Summary).await;
+    let queue = if filter.is_some() {
+        tail::QUEUE
+    } else {
+        top::QUEUE
+    };
+    let events = gateway
+        .workers
+        .subscribe(gateway.workers.queue_share(queue), EventDetail::Summary)
+        .await;
     reply(&mut stream, Ok(())).await?;
     let (mut input, mut output) = stream.split();
     let streaming = async {
@@ -133,8 +156,14 @@ async fn watch(
 
 async fn read_request(stream: &mut UnixStream) -> Result<Request, String> {
     let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REQUEST_BYTES));
-    let line = timeout(TIME_LIMIT, lines.next()).await.ok().flatten().ok_or("no request arrived")?;
-    let line = line.map_err(|error| format!("a request is one line of at most {MAX_REQUEST_BYTES} bytes: {error}"))?;
+    let line = timeout(TIME_LIMIT, lines.next())
+        .await
+        .ok()
+        .flatten()
+        .ok_or("no request arrived")?;
+    let line = line.map_err(|error| {
+        format!("a request is one line of at most {MAX_REQUEST_BYTES} bytes: {error}")
+    })?;
     serde_json::from_str(&line).map_err(|error| {
         format!(
             "the gateway (version {}) does not understand the request: {error}; restart it if it was upgraded",
@@ -144,5 +173,9 @@ async fn read_request(stream: &mut UnixStream) -> Result<Request, String> {
 }
 
 async fn reply<T: Serialize>(stream: &mut UnixStream, result: Result<T, String>) -> io::Result<()> {
-    timeout(TIME_LIMIT, write_line(stream, &result.map_or_else(Reply::Error, Reply::Ok))).await?
+    timeout(
+        TIME_LIMIT,
+        write_line(stream, &result.map_or_else(Reply::Error, Reply::Ok)),
+    )
+    .await?
 }

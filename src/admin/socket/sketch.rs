@@ -14,7 +14,10 @@ pub struct Sketch<K> {
 
 impl<K: Hash + Eq> Sketch<K> {
     pub fn new(capacity: usize) -> Self {
-        Self { weights: HashMap::new(), capacity }
+        Self {
+            weights: HashMap::new(),
+            capacity,
+        }
     }
 
     pub fn add(&mut self, key: K, weight: f64) {
@@ -22,7 +25,8 @@ impl<K: Hash + Eq> Sketch<K> {
         if self.weights.len() > self.capacity {
             // Taking the median from every key frees half the room at once, so the cost per key is constant.
             let mut weights: Vec<_> = self.weights.values().copied().collect();
-            let (_, &mut median, _) = weights.select_nth_unstable_by(self.capacity / 2, f64::total_cmp);
+            let (_, &mut median, _) =
+                weights.select_nth_unstable_by(self.capacity / 2, f64::total_cmp);
             self.update(|weight| weight - median);
         }
     }
@@ -36,7 +40,11 @@ impl<K: Hash + Eq> Sketch<K> {
     where
         K: Ord,
     {
-        let mut entries: Vec<_> = self.weights.iter().map(|(key, &weight)| (key, weight)).collect();
+        let mut entries: Vec<_> = self
+            .weights
+            .iter()
+            .map(|(key, &weight)| (key, weight))
+            .collect();
         entries.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then_with(|| a.0.cmp(b.0)));
         entries.truncate(count);
         entries
@@ -66,7 +74,9 @@ mod tests {
             sketch.add(key, 1.0);
             assert!(sketch.weights.len() <= 100);
         }
-        let [(0, first), (1, second)] = sketch.heaviest(2)[..] else { panic!("{:?}", sketch.heaviest(2)) };
+        let [(0, first), (1, second)] = sketch.heaviest(2)[..] else {
+            panic!("{:?}", sketch.heaviest(2))
+        };
         assert!((8_000.0..=10_000.0).contains(&first), "{first}");
         assert!((3_000.0..=5_000.0).contains(&second), "{second}");
     }

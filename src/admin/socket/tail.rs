@@ -67,9 +67,12 @@ impl Filter {
         fn any<T>(list: &[T], matches: impl FnMut(&T) -> bool) -> bool {
             list.is_empty() || list.iter().any(matches)
         }
-        any(&self.rcodes, |&rcode| rcode == query.rcode && query.outcome != Outcome::Ignored)
-            && any(&self.types, |&qtype| qtype == query.qtype)
-            && any(&self.clients, |network| network.contains(&query.client.ip().to_canonical()))
+        any(&self.rcodes, |&rcode| {
+            rcode == query.rcode && query.outcome != Outcome::Ignored
+        }) && any(&self.types, |&qtype| qtype == query.qtype)
+            && any(&self.clients, |network| {
+                network.contains(&query.client.ip().to_canonical())
+            })
             && any(&self.names, |wanted| has_labels(name, wanted))
     }
 }
@@ -77,12 +80,21 @@ impl Filter {
 fn has_labels(name: &[u8], wanted: &[Vec<u8>]) -> bool {
     wire::suffixes(name).any(|suffix| {
         let mut labels = wire::labels(suffix);
-        wanted.iter().all(|wanted| labels.next().is_some_and(|label| label.eq_ignore_ascii_case(wanted)))
+        wanted.iter().all(|wanted| {
+            labels
+                .next()
+                .is_some_and(|label| label.eq_ignore_ascii_case(wanted))
+        })
     })
 }
 
 impl QueryRecord {
-    pub fn new(QueryEvent { query, name, zone, .. }: QueryEvent<'_>, time: SystemTime) -> Self {
+    pub fn new(
+        QueryEvent {
+            query, name, zone, ..
+        }: QueryEvent<'_>,
+        time: SystemTime,
+    ) -> Self {
         let has_question = !name.is_empty();
         Self {
             time: humantime::format_rfc3339_millis(time).to_string(),
@@ -101,14 +113,21 @@ impl QueryRecord {
     }
 }
 
-pub async fn stream(mut events: Subscription, filter: Filter, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+pub async fn stream(
+    mut events: Subscription,
+    filter: Filter,
+    out: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
     loop {
         sleep(TURN).await;
         let (now, wall_clock) = (Instant::now(), SystemTime::now());
         let (mut queries, mut passed_over) = (Vec::new(), 0);
         let dropped = events.drain(|event| match filter.passes(event) {
             true if queries.len() < BATCH => {
-                queries.push((event.query.at, QueryRecord::new(event, event.query.time(now, wall_clock))));
+                queries.push((
+                    event.query.at,
+                    QueryRecord::new(event, event.query.time(now, wall_clock)),
+                ));
             }
             true => passed_over += 1,
             false => {}

@@ -77,7 +77,19 @@ impl Tally {
     fn add(&mut self, events: &EventBatch, dropped: u64) {
         self.sampled |= dropped > 0;
         let weight = 1.0 + dropped as f64 / events.len().max(1) as f64;
-        for QueryEvent { query: &EndedQuery { client, qtype, rcode, outcome, .. }, name, .. } in events.iter() {
+        for QueryEvent {
+            query:
+                &EndedQuery {
+                    client,
+                    qtype,
+                    rcode,
+                    outcome,
+                    ..
+                },
+            name,
+            ..
+        } in events.iter()
+        {
             self.clients.add(client.ip().to_canonical(), weight);
             if name.is_empty() || outcome == Outcome::Ignored {
                 continue;
@@ -97,9 +109,15 @@ impl Tally {
         self.remembered_seconds = remembered * fading;
         let named = |name: &[u8], kind| (kind, name_text(wire::labels(name)));
         Rankings {
-            names: rank(&mut self.names, remembered, fading, |(name, qtype)| named(name, type_text(*qtype))),
-            failing: rank(&mut self.failing, remembered, fading, |(name, rcode)| named(name, rcode_text(*rcode))),
-            clients: rank(&mut self.clients, remembered, fading, |ip| (String::new(), ip.to_string())),
+            names: rank(&mut self.names, remembered, fading, |(name, qtype)| {
+                named(name, type_text(*qtype))
+            }),
+            failing: rank(&mut self.failing, remembered, fading, |(name, rcode)| {
+                named(name, rcode_text(*rcode))
+            }),
+            clients: rank(&mut self.clients, remembered, fading, |ip| {
+                (String::new(), ip.to_string())
+            }),
             sampled: std::mem::take(&mut self.sampled),
         }
     }
@@ -114,7 +132,11 @@ fn rank<K: std::hash::Hash + Ord>(
 ) -> Vec<Ranked> {
     let row = |(key, weight): (&K, f64)| {
         let (kind, text) = describe(key);
-        Ranked { rate: weight / seconds, kind, text }
+        Ranked {
+            rate: weight / seconds,
+            kind,
+            text,
+        }
     };
     let rows = sketch.heaviest(ROWS).into_iter().map(row).collect();
     sketch.fade(fading);
@@ -130,7 +152,14 @@ pub async fn stream(
     let mut rankings = Rankings::default();
     let mut began = Instant::now();
     loop {
-        write_line(out, &Frame { status: Status::collect(gateway).await, rankings }).await?;
+        write_line(
+            out,
+            &Frame {
+                status: Status::collect(gateway).await,
+                rankings,
+            },
+        )
+        .await?;
         let elapsed = loop {
             sleep(TURN).await;
             events.drain_by_worker(|taken, dropped| tally.add(taken, dropped));
@@ -151,7 +180,10 @@ mod tests {
         let mut batch = EventBatch::default();
         for &(name, rcode) in names_and_rcodes {
             batch.push(QueryEvent {
-                query: &EndedQuery { rcode, ..EndedQuery::example() },
+                query: &EndedQuery {
+                    rcode,
+                    ..EndedQuery::example()
+                },
                 name,
                 zone: "",
                 reply: &[],
@@ -163,12 +195,35 @@ mod tests {
     #[test]
     fn a_sample_stands_for_the_dropped_events() {
         let mut tally = Tally::new();
-        tally.add(&batch(&[(b"\x01a\0", 0), (b"\x01A\0", 0), (b"\x01a\0", 0), (b"\x01b\0", 3)]), 396);
-        let Rankings { names, failing, clients, sampled } = tally.finish(2.0);
+        tally.add(
+            &batch(&[
+                (b"\x01a\0", 0),
+                (b"\x01A\0", 0),
+                (b"\x01a\0", 0),
+                (b"\x01b\0", 3),
+            ]),
+            396,
+        );
+        let Rankings {
+            names,
+            failing,
+            clients,
+            sampled,
+        } = tally.finish(2.0);
         assert!(sampled);
         assert_eq!((names[0].text.as_str(), names[0].rate), ("a", 150.0));
-        assert_eq!((failing[0].text.as_str(), failing[0].kind.as_str(), failing[0].rate), ("b", "NXDOMAIN", 50.0));
-        assert_eq!((clients[0].text.as_str(), clients[0].rate), ("10.0.0.1", 200.0));
+        assert_eq!(
+            (
+                failing[0].text.as_str(),
+                failing[0].kind.as_str(),
+                failing[0].rate
+            ),
+            ("b", "NXDOMAIN", 50.0)
+        );
+        assert_eq!(
+            (clients[0].text.as_str(), clients[0].rate),
+            ("10.0.0.1", 200.0)
+        );
     }
 
     #[test]

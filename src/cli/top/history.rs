@@ -49,9 +49,15 @@ impl History {
     pub fn add(&mut self, frame: Frame) {
         let now = &frame.status;
         let comparable = |before: &Status| {
-            before.started == now.started && before.live && now.live && before.uptime_seconds < now.uptime_seconds
+            before.started == now.started
+                && before.live
+                && now.live
+                && before.uptime_seconds < now.uptime_seconds
         };
-        self.previous = self.latest.take().filter(|before| comparable(&before.status));
+        self.previous = self
+            .latest
+            .take()
+            .filter(|before| comparable(&before.status));
         if let Some(before) = &self.previous {
             if self.points.len() == POINTS {
                 self.points.pop_front();
@@ -64,10 +70,23 @@ impl History {
 
     /// How many answers a second a backend of the latest frame supplied.
     pub fn backend_rate(&self, zone: &ZoneStatus, backend: &BackendStatus) -> Option<f64> {
-        let (before, now) = (&self.previous.as_ref()?.status, &self.latest.as_ref()?.status);
-        let backends = &before.zones.iter().find(|other| other.name == zone.name)?.backends;
-        let earlier = backends.iter().find(|other| other.address == backend.address)?.answers_used;
-        Some(backend.answers_used.saturating_sub(earlier) as f64 / (now.uptime_seconds - before.uptime_seconds))
+        let (before, now) = (
+            &self.previous.as_ref()?.status,
+            &self.latest.as_ref()?.status,
+        );
+        let backends = &before
+            .zones
+            .iter()
+            .find(|other| other.name == zone.name)?
+            .backends;
+        let earlier = backends
+            .iter()
+            .find(|other| other.address == backend.address)?
+            .answers_used;
+        Some(
+            backend.answers_used.saturating_sub(earlier) as f64
+                / (now.uptime_seconds - before.uptime_seconds),
+        )
     }
 }
 
@@ -75,7 +94,10 @@ impl Point {
     fn between(before: &Status, now: &Status) -> Self {
         let traffic = now.traffic.since(&before.traffic);
         let rate = |count: u64| count as f64 / (now.uptime_seconds - before.uptime_seconds);
-        let errors = traffic.rcodes.iter().filter(|(rcode, _)| !["NOERROR", "NXDOMAIN"].contains(&rcode.as_str()));
+        let errors = traffic
+            .rcodes
+            .iter()
+            .filter(|(rcode, _)| !["NOERROR", "NXDOMAIN"].contains(&rcode.as_str()));
         Self {
             rate: rate(traffic.queries),
             nxdomain: rate(traffic.rcode("NXDOMAIN")),

@@ -57,12 +57,16 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let frames = client.top().await?;
     if args.once {
-        return once::print(frames, args.json, SILENCE).await.map(|()| ExitCode::SUCCESS);
+        return once::print(frames, args.json, SILENCE)
+            .await
+            .map(|()| ExitCode::SUCCESS);
     }
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     let (sender, inputs) = mpsc::channel(16);
     tokio::spawn(follow(client, frames, sender.clone()));
-    std::thread::spawn(move || while sender.blocking_send(Input::Terminal(event::read())).is_ok() {});
+    std::thread::spawn(
+        move || while sender.blocking_send(Input::Terminal(event::read())).is_ok() {},
+    );
     let result = show(&mut terminal, inputs).await;
     ratatui::restore();
     result.map(|()| ExitCode::SUCCESS)
@@ -73,13 +77,18 @@ async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<Inpu
     let mut connection = Ok::<_, ClientError>(frames);
     loop {
         let next = match &mut connection {
-            Ok(frames) => timeout(SILENCE, frames.next()).await.map(|next| next.map_err(|error| error.to_string())),
+            Ok(frames) => timeout(SILENCE, frames.next())
+                .await
+                .map(|next| next.map_err(|error| error.to_string())),
             Err(error) => Ok(Err(error.to_string())),
         };
         let (input, broken) = match next {
             Ok(Ok(frame)) => (Input::Frame(Box::new(frame)), false),
             Ok(Err(why)) => (Input::Trouble(why), true),
-            Err(_) => (Input::Trouble("the gateway has stopped sending figures; it may be frozen".into()), false),
+            Err(_) => (
+                Input::Trouble("the gateway has stopped sending figures; it may be frozen".into()),
+                false,
+            ),
         };
         if inputs.send(input).await.is_err() {
             return;
@@ -91,13 +100,25 @@ async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<Inpu
     }
 }
 
-async fn show(terminal: &mut DefaultTerminal, mut inputs: mpsc::Receiver<Input>) -> anyhow::Result<()> {
+async fn show(
+    terminal: &mut DefaultTerminal,
+    mut inputs: mpsc::Receiver<Input>,
+) -> anyhow::Result<()> {
     // Dying of these would leave the terminal in raw mode.
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let mut history = History::default();
     let mut paused = None::<History>;
     loop {
-        terminal.draw(|screen| view::draw(screen, paused.as_ref().unwrap_or(&history), paused.is_some()))?;
+        terminal.draw(|screen| {
+            view::draw(
+                screen,
+                paused.as_ref().unwrap_or(&history),
+                paused.is_some(),
+            )
+        })?;
         let input = tokio::select! {
             Some(input) = inputs.recv() => input,
             _ = terminate.recv() => return Ok(()),
@@ -107,10 +128,17 @@ async fn show(terminal: &mut DefaultTerminal, mut inputs: mpsc::Receiver<Input>)
             Input::Frame(frame) => history.add(*frame),
             Input::Trouble(why) => history.trouble = Some(why),
             Input::Terminal(event) => {
-                let Event::Key(KeyEvent { code, modifiers, .. }) = event? else { continue };
+                let Event::Key(KeyEvent {
+                    code, modifiers, ..
+                }) = event?
+                else {
+                    continue;
+                };
                 match code {
                     KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(()),
-                    KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                    KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => {
+                        return Ok(());
+                    }
                     KeyCode::Char(' ' | 'p') => paused = paused.is_none().then(|| history.clone()),
                     _ => {}
                 }

@@ -53,8 +53,10 @@ struct BackendRate<'a> {
 pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> anyhow::Result<()> {
     let mut history = History::default();
     for _ in 0..2 {
-        let frame =
-            timeout(silence, frames.next()).await.ok().context("the gateway sent no figures; it may be frozen")?;
+        let frame = timeout(silence, frames.next())
+            .await
+            .ok()
+            .context("the gateway sent no figures; it may be frozen")?;
         history.add(frame?);
     }
     let (frame, &totals) = history
@@ -62,7 +64,11 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
         .as_ref()
         .zip(history.points.back())
         .context("a worker is stuck, so there are no figures; see `dnsgate status`")?;
-    let backends = frame.status.zones.iter().flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)));
+    let backends = frame
+        .status
+        .zones
+        .iter()
+        .flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)));
     let backends = backends.map(|(zone, backend)| BackendRate {
         zone: &zone.name,
         address: backend.address,
@@ -70,34 +76,88 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
         drained: backend.drained,
         answers_per_second: history.backend_rate(zone, backend),
     });
-    let reading = Reading { totals, backends: backends.collect(), rankings: &frame.rankings, status: &frame.status };
+    let reading = Reading {
+        totals,
+        backends: backends.collect(),
+        rankings: &frame.rankings,
+        status: &frame.status,
+    };
     let out = &mut anstream::stdout().lock();
-    Ok(if json { write_json(out, &reading) } else { write_text(out, &reading) }?)
+    Ok(if json {
+        write_json(out, &reading)
+    } else {
+        write_text(out, &reading)
+    }?)
 }
 
-fn write_text(out: &mut impl Write, Reading { totals, backends, rankings, status }: &Reading) -> io::Result<()> {
+fn write_text(
+    out: &mut impl Write,
+    Reading {
+        totals,
+        backends,
+        rankings,
+        status,
+    }: &Reading,
+) -> io::Result<()> {
     let (style, verdict) = readiness(status);
-    writeln!(out, "{style}{verdict}{style:#}: {}", printable(&status.reason))?;
-    let [queries, nxdomain, errors, cached, stale] =
-        [totals.rate, totals.nxdomain, totals.errors, totals.cached, totals.stale].map(rate);
-    writeln!(out, "queries {queries}/s, NXDOMAIN {nxdomain}/s, errors {errors}/s, cached {cached}/s, stale {stale}/s")?;
+    writeln!(
+        out,
+        "{style}{verdict}{style:#}: {}",
+        printable(&status.reason)
+    )?;
+    let [queries, nxdomain, errors, cached, stale] = [
+        totals.rate,
+        totals.nxdomain,
+        totals.errors,
+        totals.cached,
+        totals.stale,
+    ]
+    .map(rate);
+    writeln!(
+        out,
+        "queries {queries}/s, NXDOMAIN {nxdomain}/s, errors {errors}/s, cached {cached}/s, stale {stale}/s"
+    )?;
     let [median, p99] = [totals.median, totals.p99].map(|seconds| or_dash(seconds.map(latency)));
     writeln!(out, "latency p50 {median}, p99 {p99}\n")?;
 
     let mut table = Table::default();
     table.row(BOLD, ["ZONE", "BACKEND", "ANS/S", "STATE"]);
-    for BackendRate { zone, address, state, drained, answers_per_second } in backends {
+    for BackendRate {
+        zone,
+        address,
+        state,
+        drained,
+        answers_per_second,
+    } in backends
+    {
         let state = state_text(state, *drained);
-        table.row(PLAIN, [zone.to_string(), address.to_string(), or_dash(answers_per_second.map(rate)), state]);
+        table.row(
+            PLAIN,
+            [
+                zone.to_string(),
+                address.to_string(),
+                or_dash(answers_per_second.map(rate)),
+                state,
+            ],
+        );
     }
     table.write(out)?;
 
-    let lists =
-        [("Busiest names", &rankings.names), ("Failing names", &rankings.failing), ("Clients", &rankings.clients)];
+    let lists = [
+        ("Busiest names", &rankings.names),
+        ("Failing names", &rankings.failing),
+        ("Clients", &rankings.clients),
+    ];
     for (title, rows) in lists.into_iter().filter(|(_, rows)| !rows.is_empty()) {
-        writeln!(out, "\n{BOLD}{title}/s{}{BOLD:#}", if rankings.sampled { ", sampled" } else { "" })?;
+        writeln!(
+            out,
+            "\n{BOLD}{title}/s{}{BOLD:#}",
+            if rankings.sampled { ", sampled" } else { "" }
+        )?;
         let mut table = Table::default();
-        rows.iter().take(TEXT_ROWS).for_each(|row| table.row(PLAIN, [&rate(row.rate), &row.kind, &row.text]));
+        rows.iter()
+            .take(TEXT_ROWS)
+            .for_each(|row| table.row(PLAIN, [&rate(row.rate), &row.kind, &row.text]));
         table.write(out)?;
     }
     Ok(())

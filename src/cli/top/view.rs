@@ -32,29 +32,66 @@ const WIDTH_FOR_THREE_RANKINGS: u16 = 120;
 
 pub fn draw(screen: &mut Screen, history: &History, paused: bool) {
     let Some(frame) = &history.latest else {
-        return screen.render_widget(history.trouble.as_deref().unwrap_or("waiting for the gateway"), screen.area());
+        return screen.render_widget(
+            history
+                .trouble
+                .as_deref()
+                .unwrap_or("waiting for the gateway"),
+            screen.area(),
+        );
     };
     let height = screen.area().height;
-    let backends: usize = frame.status.zones.iter().map(|zone| zone.backends.len()).sum();
+    let backends: usize = frame
+        .status
+        .zones
+        .iter()
+        .map(|zone| zone.backends.len())
+        .sum();
     let backends_height = (backends + 3).min(usize::from(height) * 2 / 5) as u16;
-    let plots_height = if height >= HEIGHT_FOR_PLOTS { (height / 4).min(14) } else { 0 };
-    let [header, totals, plots, backends, rankings] =
-        Layout::vertical([Length(1), Length(1), Length(plots_height), Length(backends_height), Fill(1)])
-            .areas(screen.area());
+    let plots_height = if height >= HEIGHT_FOR_PLOTS {
+        (height / 4).min(14)
+    } else {
+        0
+    };
+    let [header, totals, plots, backends, rankings] = Layout::vertical([
+        Length(1),
+        Length(1),
+        Length(plots_height),
+        Length(backends_height),
+        Fill(1),
+    ])
+    .areas(screen.area());
 
-    let keys = if paused { " PAUSED: space resumes ".reversed() } else { " q quits, space pauses".dim() };
+    let keys = if paused {
+        " PAUSED: space resumes ".reversed()
+    } else {
+        " q quits, space pauses".dim()
+    };
     let [verdict, help] = Layout::horizontal([Fill(1), Length(keys.width() as u16)]).areas(header);
-    screen.render_widget(verdict_line(&frame.status, history.trouble.as_deref()), verdict);
+    screen.render_widget(
+        verdict_line(&frame.status, history.trouble.as_deref()),
+        verdict,
+    );
     screen.render_widget(keys, help);
-    screen.render_widget(totals_line(history.points.back().copied().unwrap_or_default()), totals);
+    screen.render_widget(
+        totals_line(history.points.back().copied().unwrap_or_default()),
+        totals,
+    );
     draw_plots(screen, plots, history);
     draw_backends(screen, backends, &frame.status, history);
     draw_rankings(screen, rankings, &frame.rankings);
 }
 
 fn colour(style: anstyle::Style) -> Color {
-    let known = [(GOOD, Color::Green), (WARNING, Color::Yellow), (BAD, Color::Red)];
-    known.iter().find(|(known, _)| *known == style).map_or(Color::Reset, |(_, colour)| *colour)
+    let known = [
+        (GOOD, Color::Green),
+        (WARNING, Color::Yellow),
+        (BAD, Color::Red),
+    ];
+    known
+        .iter()
+        .find(|(known, _)| *known == style)
+        .map_or(Color::Reset, |(_, colour)| *colour)
 }
 
 fn verdict_line(status: &Status, trouble: Option<&str>) -> Line<'static> {
@@ -62,7 +99,10 @@ fn verdict_line(status: &Status, trouble: Option<&str>) -> Line<'static> {
         Some(why) => ((BAD, "NO DATA"), why),
         None => (readiness(status), status.reason.as_str()),
     };
-    Line::from(vec![verdict.fg(colour(style)).bold(), format!(": {}", printable(reason)).into()])
+    Line::from(vec![
+        verdict.fg(colour(style)).bold(),
+        format!(": {}", printable(reason)).into(),
+    ])
 }
 
 fn totals_line(now: Point) -> Line<'static> {
@@ -97,17 +137,47 @@ struct Series {
 fn draw_plots(screen: &mut Screen, area: Rect, history: &History) {
     let [left, right] = Layout::horizontal([Fill(1), Fill(1)]).areas(area);
     let rates = [
-        Series { name: "all".into(), colour: Color::Cyan, value: |point| Some(point.rate) },
-        Series { name: "errors".into(), colour: Color::Red, value: |point| Some(point.errors).filter(|&r| r > 0.0) },
+        Series {
+            name: "all".into(),
+            colour: Color::Cyan,
+            value: |point| Some(point.rate),
+        },
+        Series {
+            name: "errors".into(),
+            colour: Color::Red,
+            value: |point| Some(point.errors).filter(|&r| r > 0.0),
+        },
     ];
-    draw_plot(screen, left, "Queries/s, 2 min", &rates, history, (1.0, rate));
+    draw_plot(
+        screen,
+        left,
+        "Queries/s, 2 min",
+        &rates,
+        history,
+        (1.0, rate),
+    );
     let now = history.points.back().copied().unwrap_or_default();
     let named = |name, seconds: Option<f64>| format!("{name} {}", or_dash(seconds.map(latency)));
     let latencies = [
-        Series { name: named("p50", now.median), colour: Color::Green, value: |point| point.median },
-        Series { name: named("p99", now.p99), colour: Color::Magenta, value: |point| point.p99 },
+        Series {
+            name: named("p50", now.median),
+            colour: Color::Green,
+            value: |point| point.median,
+        },
+        Series {
+            name: named("p99", now.p99),
+            colour: Color::Magenta,
+            value: |point| point.p99,
+        },
     ];
-    draw_plot(screen, right, "Latency", &latencies, history, (1e-4, latency));
+    draw_plot(
+        screen,
+        right,
+        "Latency",
+        &latencies,
+        history,
+        (1e-4, latency),
+    );
 }
 
 /// The scale is the least height of the axis, and how to write a value on it.
@@ -121,42 +191,74 @@ fn draw_plot(
 ) {
     let newest_first = || history.points.iter().rev().enumerate();
     let line = |series: &Series| -> Vec<_> {
-        newest_first().filter_map(|(ago, point)| Some((-(ago as f64), (series.value)(point)?))).collect()
+        newest_first()
+            .filter_map(|(ago, point)| Some((-(ago as f64), (series.value)(point)?)))
+            .collect()
     };
     let lines: Vec<_> = series.iter().map(line).collect();
-    let top = round_up(lines.iter().flatten().map(|&(_, value)| value).fold(least, f64::max));
+    let top = round_up(
+        lines
+            .iter()
+            .flatten()
+            .map(|&(_, value)| value)
+            .fold(least, f64::max),
+    );
     // A line is broken wherever a second has no value, so that nothing is drawn that did not happen.
     let datasets = series.iter().zip(&lines).flat_map(|(series, line)| {
         let runs = line.chunk_by(|newer, older| newer.0 - older.0 < 1.5);
         runs.map(|run| {
-            Dataset::default().marker(Marker::Braille).graph_type(GraphType::Line).fg(series.colour).data(run)
+            Dataset::default()
+                .marker(Marker::Braille)
+                .graph_type(GraphType::Line)
+                .fg(series.colour)
+                .data(run)
         })
     });
     let mut heading = vec![Span::from(format!(" {title}: "))];
-    heading.extend(series.iter().map(|series| format!("{} ", series.name).fg(series.colour)));
+    heading.extend(
+        series
+            .iter()
+            .map(|series| format!("{} ", series.name).fg(series.colour)),
+    );
     let chart = Chart::new(datasets.collect())
         .block(Block::bordered().title(heading))
         .x_axis(Axis::default().bounds([1.0 - POINTS as f64, 0.0]))
-        .y_axis(Axis::default().bounds([0.0, top]).labels(["0".into(), unit(top)]));
+        .y_axis(
+            Axis::default()
+                .bounds([0.0, top])
+                .labels(["0".into(), unit(top)]),
+        );
     screen.render_widget(chart, area);
 }
 
 /// The next of 1, 2, 5, 10, 20 and so on, so that an axis seldom changes.
 fn round_up(value: f64) -> f64 {
     let decade = 10_f64.powf(value.log10().floor());
-    [1.0, 2.0, 5.0].map(|step| step * decade).into_iter().find(|&round| round >= value).unwrap_or(10.0 * decade)
+    [1.0, 2.0, 5.0]
+        .map(|step| step * decade)
+        .into_iter()
+        .find(|&round| round >= value)
+        .unwrap_or(10.0 * decade)
 }
 
 fn draw_backends(screen: &mut Screen, area: Rect, status: &Status, history: &History) {
-    let mut backends: Vec<_> =
-        status.zones.iter().flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend))).collect();
-    let hidden = backends.len().saturating_sub(area.height.saturating_sub(3).into());
+    let mut backends: Vec<_> = status
+        .zones
+        .iter()
+        .flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)))
+        .collect();
+    let hidden = backends
+        .len()
+        .saturating_sub(area.height.saturating_sub(3).into());
     let mut title = " Backends ".to_owned();
     if hidden > 0 {
         backends.sort_by_key(|(_, backend)| backend.state == "good");
         title += &format!("({hidden} more: see dnsgate status) ");
     }
-    let header = ["ZONE", "BACKEND", "STATE", "FOR", "LATENCY", "ANS/S", "REASON"].map(String::from);
+    let header = [
+        "ZONE", "BACKEND", "STATE", "FOR", "LATENCY", "ANS/S", "REASON",
+    ]
+    .map(String::from);
     let rows: Vec<_> = backends
         .into_iter()
         .map(|(zone, backend)| {
@@ -172,30 +274,57 @@ fn draw_backends(screen: &mut Screen, area: Rect, status: &Status, history: &His
             (cells, colour(backend_style(backend)))
         })
         .collect();
-    let widest =
-        |column: usize| rows.iter().map(|(cells, _)| cells[column].len()).fold(header[column].len(), usize::max);
-    let widths: Vec<_> = (0..header.len() - 1).map(|column| Length(widest(column) as u16)).chain([Fill(1)]).collect();
-    let rows = rows.into_iter().map(|(cells, colour)| Row::new(cells).fg(colour));
+    let widest = |column: usize| {
+        rows.iter()
+            .map(|(cells, _)| cells[column].len())
+            .fold(header[column].len(), usize::max)
+    };
+    let widths: Vec<_> = (0..header.len() - 1)
+        .map(|column| Length(widest(column) as u16))
+        .chain([Fill(1)])
+        .collect();
+    let rows = rows
+        .into_iter()
+        .map(|(cells, colour)| Row::new(cells).fg(colour));
     let table = Table::new(rows, widths).header(Row::new(header).style(Style::new().bold()));
     screen.render_widget(table.block(Block::bordered().title(title)), area);
 }
 
 fn draw_rankings(screen: &mut Screen, area: Rect, rankings: &Rankings) {
-    let [names, clients] = Layout::horizontal([Fill(1), Length((area.width / 5).clamp(24, 48))]).areas(area);
-    let direction = if area.width >= WIDTH_FOR_THREE_RANKINGS { Layout::horizontal } else { Layout::vertical };
+    let [names, clients] =
+        Layout::horizontal([Fill(1), Length((area.width / 5).clamp(24, 48))]).areas(area);
+    let direction = if area.width >= WIDTH_FOR_THREE_RANKINGS {
+        Layout::horizontal
+    } else {
+        Layout::vertical
+    };
     let [busiest, failing] = direction([Fill(1), Fill(1)]).areas(names);
-    let unit = if rankings.sampled { "/s, sampled" } else { "/s" };
+    let unit = if rankings.sampled {
+        "/s, sampled"
+    } else {
+        "/s"
+    };
     for (area, title, rows) in [
         (busiest, "Busiest names", &rankings.names),
         (failing, "Failing names", &rankings.failing),
         (clients, "Clients", &rankings.clients),
     ] {
         let kind_width = rows.iter().map(|row| row.kind.len()).max().unwrap_or(0);
-        let line = |Ranked { rate: per_second, kind, text }: &Ranked| {
+        let line = |Ranked {
+                        rate: per_second,
+                        kind,
+                        text,
+                    }: &Ranked| {
             let gap = if kind_width == 0 { "" } else { " " };
-            Line::from(format!("{:>5} {kind:kind_width$}{gap}{text}", rate(*per_second)))
+            Line::from(format!(
+                "{:>5} {kind:kind_width$}{gap}{text}",
+                rate(*per_second)
+            ))
         };
         let list = ratatui::widgets::List::new(rows.iter().map(line));
-        screen.render_widget(list.block(Block::bordered().title(format!(" {title}{unit} "))), area);
+        screen.render_widget(
+            list.block(Block::bordered().title(format!(" {title}{unit} "))),
+            area,
+        );
     }
 }

@@ -24,25 +24,44 @@ pub struct Away {
 
 impl Away {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, last_missed: now, replies: 0, unconfirmed_since: None }
+        Self {
+            since: now,
+            last_missed: now,
+            replies: 0,
+            unconfirmed_since: None,
+        }
     }
 
     pub fn missed(&mut self, now: Instant) {
-        *self = Self { since: self.since, ..Self::new(now.max(self.last_missed)) };
+        *self = Self {
+            since: self.since,
+            ..Self::new(now.max(self.last_missed))
+        };
     }
 
     /// Takes a round's evidence, and returns whether the backend is back.
-    pub fn observe(&mut self, started: Instant, contact: Contact, catch_up: CatchUp, rise: u32) -> bool {
+    pub fn observe(
+        &mut self,
+        started: Instant,
+        contact: Contact,
+        catch_up: CatchUp,
+        rise: u32,
+    ) -> bool {
         match contact {
-            Contact::Replied if started >= self.last_missed => self.replies = self.replies.saturating_add(1),
+            Contact::Replied if started >= self.last_missed => {
+                self.replies = self.replies.saturating_add(1)
+            }
             Contact::Replied | Contact::Unknown => return false,
             Contact::Silent | Contact::PortClosed => {
                 self.missed(started);
                 return false;
             }
         }
-        self.unconfirmed_since = (catch_up == CatchUp::Unknown).then(|| self.unconfirmed_since.unwrap_or(started));
-        let waited_enough = self.unconfirmed_since.is_some_and(|since| started >= since + MAX_UNCONFIRMED);
+        self.unconfirmed_since =
+            (catch_up == CatchUp::Unknown).then(|| self.unconfirmed_since.unwrap_or(started));
+        let waited_enough = self
+            .unconfirmed_since
+            .is_some_and(|since| started >= since + MAX_UNCONFIRMED);
         self.replies >= rise && (catch_up == CatchUp::Done || waited_enough)
     }
 
@@ -79,7 +98,10 @@ mod tests {
 
     #[test]
     fn ends_after_replies_in_a_row() {
-        assert_eq!([back_after("ccc"), back_after("ccsccc"), back_after("cc-c")], [Some(2), Some(5), Some(3)]);
+        assert_eq!(
+            [back_after("ccc"), back_after("ccsccc"), back_after("cc-c")],
+            [Some(2), Some(5), Some(3)]
+        );
     }
 
     #[test]

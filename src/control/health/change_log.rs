@@ -35,8 +35,14 @@ struct LineBudget {
 
 impl LineBudget {
     fn take(&mut self, now: Instant) -> bool {
-        if self.window.is_none_or(|start| now.duration_since(start) >= WINDOW) {
-            *self = Self { window: Some(now), used: 0 };
+        if self
+            .window
+            .is_none_or(|start| now.duration_since(start) >= WINDOW)
+        {
+            *self = Self {
+                window: Some(now),
+                used: 0,
+            };
         }
         self.used = self.used.saturating_add(1);
         self.used <= LINES_PER_WINDOW
@@ -47,7 +53,11 @@ impl ChangeLog {
     /// Logs where `report` differs from what was last logged. So a line that is held back comes later, if still true.
     pub fn write(&mut self, report: &ZoneReport, now: Instant) {
         let zone = report.name.as_str();
-        for backend in report.backends.iter().filter(|backend| backend.health != Health::Unprobed) {
+        for backend in report
+            .backends
+            .iter()
+            .filter(|backend| backend.health != Health::Unprobed)
+        {
             let entry = self.backends.entry(backend.address).or_default();
             let verdict = Some((backend.health, backend.cause, backend.maintenance));
             if entry.logged != verdict && entry.budget.take(now) {
@@ -56,13 +66,17 @@ impl ChangeLog {
                 if entry.budget.used == LINES_PER_WINDOW {
                     warn!(
                         zone,
-                        "backend {} is flapping; its changes are not logged for up to a minute", backend.address
+                        "backend {} is flapping; its changes are not logged for up to a minute",
+                        backend.address
                     );
                 }
             }
         }
         self.backends.retain(|address, _| {
-            let listed = report.backends.iter().any(|backend| backend.address == *address);
+            let listed = report
+                .backends
+                .iter()
+                .any(|backend| backend.address == *address);
             if !listed {
                 info!(zone, "backend {address} is no longer listed");
             }
@@ -79,9 +93,20 @@ impl ChangeLog {
 }
 
 fn log(zone: &str, backend: &BackendReport) {
-    let (BackendReport { address, cause, reason, .. }, state) = (backend, backend.state());
+    let (
+        BackendReport {
+            address,
+            cause,
+            reason,
+            ..
+        },
+        state,
+    ) = (backend, backend.state());
     match &backend.remedy {
-        Some(remedy) => warn!(zone, cause, remedy, "backend {address} is {state}: {reason}"),
+        Some(remedy) => warn!(
+            zone,
+            cause, remedy, "backend {address} is {state}: {reason}"
+        ),
         None => info!(zone, cause, "backend {address} is {state}: {reason}"),
     }
 }
@@ -93,7 +118,10 @@ mod tests {
     #[test]
     fn the_budget_runs_out_and_returns() {
         let (mut budget, now) = (LineBudget::default(), Instant::now());
-        assert_eq!((0..100).filter(|_| budget.take(now)).count(), LINES_PER_WINDOW as usize);
+        assert_eq!(
+            (0..100).filter(|_| budget.take(now)).count(),
+            LINES_PER_WINDOW as usize
+        );
         assert!(budget.take(now + WINDOW));
     }
 }

@@ -29,10 +29,22 @@ pub struct Liveness {
 
 impl Liveness {
     pub async fn check(agent: &Client, dns: SocketAddr, timeout: Duration) -> Self {
-        let connect = async { matches!(tokio::time::timeout(timeout, TcpStream::connect(dns)).await, Ok(Ok(_))) };
-        let (accepts_connections, responsive, has_leader) =
-            tokio::join!(connect, agent.is_responsive(timeout), agent.has_leader(timeout));
-        Self { accepts_connections, responsive, has_leader }
+        let connect = async {
+            matches!(
+                tokio::time::timeout(timeout, TcpStream::connect(dns)).await,
+                Ok(Ok(_))
+            )
+        };
+        let (accepts_connections, responsive, has_leader) = tokio::join!(
+            connect,
+            agent.is_responsive(timeout),
+            agent.has_leader(timeout)
+        );
+        Self {
+            accepts_connections,
+            responsive,
+            has_leader,
+        }
     }
 }
 
@@ -53,7 +65,12 @@ impl Diagnosis<'_> {
     }
 
     /// A better account of a failed probe than `plain`, the one that DNS gives.
-    pub async fn failure(&mut self, failure: &Failure, plain: Finding, liveness: Option<Liveness>) -> Finding {
+    pub async fn failure(
+        &mut self,
+        failure: &Failure,
+        plain: Finding,
+        liveness: Option<Liveness>,
+    ) -> Finding {
         let health = plain.health;
         let has_leader = match (&failure.fault, liveness) {
             _ if self.api_is_withheld => return plain,
@@ -63,7 +80,11 @@ impl Diagnosis<'_> {
             }
             (
                 Fault::NoReply(NoReply::Silence),
-                Some(Liveness { responsive: false, accepts_connections, has_leader }),
+                Some(Liveness {
+                    responsive: false,
+                    accepts_connections,
+                    has_leader,
+                }),
             ) => {
                 return match (accepts_connections, has_leader) {
                     (true, Err(ApiError::Timeout)) => frozen(),
@@ -93,34 +114,59 @@ impl Diagnosis<'_> {
     }
 
     pub async fn leaderless(&mut self, health: Health) -> Finding {
-        let explained =
-            match self.election.as_ref().filter(|(_, at)| self.api_is_withheld || at.elapsed() < ELECTION_MEMORY) {
-                Some((finding, _)) => finding,
-                None => {
-                    let (voters, servers) =
-                        tokio::join!(self.agent.voters(self.timeout()), self.agent.gossip_servers(self.timeout()));
-                    let finding = election::explain(health, voters.ok().as_deref(), &servers.unwrap_or_default());
-                    &self.election.insert((finding, Instant::now())).0
-                }
-            };
+        let explained = match self
+            .election
+            .as_ref()
+            .filter(|(_, at)| self.api_is_withheld || at.elapsed() < ELECTION_MEMORY)
+        {
+            Some((finding, _)) => finding,
+            None => {
+                let (voters, servers) = tokio::join!(
+                    self.agent.voters(self.timeout()),
+                    self.agent.gossip_servers(self.timeout())
+                );
+                let finding =
+                    election::explain(health, voters.ok().as_deref(), &servers.unwrap_or_default());
+                &self.election.insert((finding, Instant::now())).0
+            }
+        };
         if self.others_have_leader && explained.cause != election::NEVER_HAD_LEADER {
-            return Finding::new(health, "cut_off", "it is cut off from the leader, which other backends still hear")
-                .remedy("check the network between it and the other servers, on the RPC port (8300)");
+            return Finding::new(
+                health,
+                "cut_off",
+                "it is cut off from the leader, which other backends still hear",
+            )
+            .remedy("check the network between it and the other servers, on the RPC port (8300)");
         }
-        Finding { health, ..explained.clone() }
+        Finding {
+            health,
+            ..explained.clone()
+        }
     }
 
     /// Whether the probe names a datacenter that the agent does not know, or cannot reach.
     async fn datacenter_fault(&self, failure: &Failure) -> Option<Finding> {
         let wanted = self.plan.datacenter_in(&failure.name)?;
         let known = self.agent.datacenters(self.timeout()).await.ok()?;
-        let own = known.first().filter(|own| !own.eq_ignore_ascii_case(&wanted))?;
-        if !known.iter().any(|datacenter| datacenter.eq_ignore_ascii_case(&wanted)) {
+        let own = known
+            .first()
+            .filter(|own| !own.eq_ignore_ascii_case(&wanted))?;
+        if !known
+            .iter()
+            .any(|datacenter| datacenter.eq_ignore_ascii_case(&wanted))
+        {
             return Some(Finding::wrong_datacenter(&printable(own), &wanted));
         }
-        let why = self.agent.datacenter_outage(&wanted, self.timeout()).await.ok()??;
+        let why = self
+            .agent
+            .datacenter_outage(&wanted, self.timeout())
+            .await
+            .ok()??;
         let reason = format!("it cannot reach datacenter {wanted} ({why})");
-        Some(Finding::new(Health::Wrong, "datacenter_unreachable", reason).remedy(DatacenterReport::REMEDY))
+        Some(
+            Finding::new(Health::Wrong, "datacenter_unreachable", reason)
+                .remedy(DatacenterReport::REMEDY),
+        )
     }
 
     async fn wrong_answer(&self, failure: &Failure) -> Option<Finding> {
@@ -131,13 +177,22 @@ impl Diagnosis<'_> {
         let wrong = |cause, reason: String| Finding::new(Health::Wrong, cause, reason);
         // DNS may have a token of its own, so only DNS can show what it may read. Every cluster has its servers.
         let probe = slice::from_ref(self.plan.local_servers.as_ref()?);
-        let servers = self.plan.prober.run(probe, self.plan.kind, self.address, self.timeout()).await.result;
-        let fails_servers_too = servers.as_ref().is_err_and(|servers| servers.fault == *fault);
+        let servers = self
+            .plan
+            .prober
+            .run(probe, self.plan.kind, self.address, self.timeout())
+            .await
+            .result;
+        let fails_servers_too = servers
+            .as_ref()
+            .is_err_and(|servers| servers.fault == *fault);
         // With no token the API uses the agent's default one.
         let by_default = self.agent.without_token().servers(self.timeout()).await;
 
         if *fault == Fault::Rcode(ResponseCode::ServFail) {
-            let Err(ApiError::Denied(text)) = by_default else { return None };
+            let Err(ApiError::Denied(text)) = by_default else {
+                return None;
+            };
             let reason = format!(
                 "it is blinded by ACLs: Consul rejects the token that is its default ({text}), and its DNS fails"
             );
@@ -152,12 +207,18 @@ impl Diagnosis<'_> {
                 )
             });
         }
-        let listed = self.agent.server_health(self.timeout()).await.unwrap_or_default();
+        let listed = self
+            .agent
+            .server_health(self.timeout())
+            .await
+            .unwrap_or_default();
         if !listed.is_empty() && listed.iter().all(|server| server.is_critical()) {
-            let reason =
-                format!("it answers {name} with NXDOMAIN, and every server is in maintenance or fails a check");
+            let reason = format!(
+                "it answers {name} with NXDOMAIN, and every server is in maintenance or fails a check"
+            );
             return Some(
-                wrong("nxdomain", reason).remedy("run `consul maint -disable` on a server, or fix its checks"),
+                wrong("nxdomain", reason)
+                    .remedy("run `consul maint -disable` on a server, or fix its checks"),
             );
         }
         let hidden_by_default = by_default.is_ok_and(|servers| servers.body.is_empty());
@@ -167,17 +228,26 @@ impl Diagnosis<'_> {
     }
 }
 
-const DNS_TOKEN: &str =
-    "give the agent a token with node:read and service:read, as acl.tokens.dns (acl.tokens.default before Consul 1.17)";
+const DNS_TOKEN: &str = "give the agent a token with node:read and service:read, as acl.tokens.dns (acl.tokens.default before Consul 1.17)";
 
 fn frozen() -> Finding {
-    Finding::new(Health::Silent, "frozen", "it is frozen: it accepts connections, but answers neither DNS nor HTTP")
-        .remedy("look for a stopped process, or a host out of memory, CPU or disk; then restart the agent")
+    Finding::new(
+        Health::Silent,
+        "frozen",
+        "it is frozen: it accepts connections, but answers neither DNS nor HTTP",
+    )
+    .remedy(
+        "look for a stopped process, or a host out of memory, CPU or disk; then restart the agent",
+    )
 }
 
 fn unreachable() -> Finding {
-    Finding::new(Health::Silent, "unreachable", "it cannot be reached: neither DNS nor HTTP gets through")
-        .remedy("check that its host runs, the route to it, and firewalls")
+    Finding::new(
+        Health::Silent,
+        "unreachable",
+        "it cannot be reached: neither DNS nor HTTP gets through",
+    )
+    .remedy("check that its host runs, the route to it, and firewalls")
 }
 
 pub fn no_servers(health: Health, detail: &str) -> Finding {

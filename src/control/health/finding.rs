@@ -21,15 +21,27 @@ impl Finding {
     pub const WRONG_DATACENTER: &str = "wrong_datacenter";
 
     pub fn new(health: Health, cause: &'static str, reason: impl Into<String>) -> Self {
-        Self { health, cause, reason: reason.into(), remedy: None, certain: false }
+        Self {
+            health,
+            cause,
+            reason: reason.into(),
+            remedy: None,
+            certain: false,
+        }
     }
 
     pub fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
     }
 
     pub fn certain(self) -> Self {
-        Self { certain: true, ..self }
+        Self {
+            certain: true,
+            ..self
+        }
     }
 
     pub fn wrong_datacenter(own: &str, wanted: &str) -> Self {
@@ -38,13 +50,24 @@ impl Finding {
     }
 
     pub fn unprobed() -> Self {
-        Self::new(Health::Unprobed, "unprobed", "its first probe has not finished")
+        Self::new(
+            Health::Unprobed,
+            "unprobed",
+            "its first probe has not finished",
+        )
     }
 
     /// A round that this host spoiled. It replaces no verdict.
     pub fn not_probed(lacking: Resource) -> Self {
-        let reason = format!("it is not probed yet, as this host ran out of {}", lacking.in_words());
-        Self { reason, ..Self::unprobed() }.remedy(lacking.remedy())
+        let reason = format!(
+            "it is not probed yet, as this host ran out of {}",
+            lacking.in_words()
+        );
+        Self {
+            reason,
+            ..Self::unprobed()
+        }
+        .remedy(lacking.remedy())
     }
 
     pub fn healthy() -> Self {
@@ -53,9 +76,19 @@ impl Finding {
 
     /// What a failed probe shows by itself.
     pub fn failed(Failure { name, fault }: &Failure, contact: Contact) -> Self {
-        let health = if contact == Contact::Replied { Health::Wrong } else { Health::Silent };
+        let health = if contact == Contact::Replied {
+            Health::Wrong
+        } else {
+            Health::Silent
+        };
         let silent = |cause, reason: String| Self::new(health, cause, reason);
-        let wrong = |cause, what: &str| Self::new(Health::Wrong, cause, format!("it answers {name} with {what}"));
+        let wrong = |cause, what: &str| {
+            Self::new(
+                Health::Wrong,
+                cause,
+                format!("it answers {name} with {what}"),
+            )
+        };
         match fault {
             Fault::NoReply(NoReply::Silence) if contact == Contact::Replied => {
                 silent("no_reply", format!("it did not answer {name} in time, though it answers other names"))

@@ -89,7 +89,9 @@ impl CatalogHistory {
     pub fn catch_up(&self, checked: Option<Freshness>) -> CatchUp {
         match checked {
             _ if !self.restart_seen => CatchUp::Done,
-            Some(Freshness::Replaying(_) | Freshness::Lagging(_) | Freshness::OutOfTouch) => CatchUp::Behind,
+            Some(Freshness::Replaying(_) | Freshness::Lagging(_) | Freshness::OutOfTouch) => {
+                CatchUp::Behind
+            }
             Some(Freshness::Current | Freshness::Unconfirmed) | None => CatchUp::Unknown,
         }
     }
@@ -120,7 +122,10 @@ impl CatalogHistory {
             _ => {}
         }
         self.last_finding = checked.as_ref().ok().copied();
-        if matches!(checked, Ok(Freshness::Current | Freshness::OutOfTouch)) && !self.lagged && !self.restart_seen {
+        if matches!(checked, Ok(Freshness::Current | Freshness::OutOfTouch))
+            && !self.lagged
+            && !self.restart_seen
+        {
             self.complete_until = self.leader_contact;
         }
         checked
@@ -133,7 +138,10 @@ impl CatalogHistory {
         max_lag: Duration,
         timeout: Duration,
     ) -> Result<Freshness, ApiError> {
-        let reply = agent.freshness(timeout).await.inspect_err(|error| self.note_failure(error))?;
+        let reply = agent
+            .freshness(timeout)
+            .await
+            .inspect_err(|error| self.note_failure(error))?;
         if let (Some(now), Some(before)) = (reply.index, self.index)
             && now < before
         {
@@ -145,10 +153,14 @@ impl CatalogHistory {
         }
         self.index = reply.index;
         self.staleness = reply.last_contact;
-        self.leader_contact = reply.last_contact.and_then(|age| Instant::now().checked_sub(age));
+        self.leader_contact = reply
+            .last_contact
+            .and_then(|age| Instant::now().checked_sub(age));
         if !reply.is_in_touch(max_lag) {
             self.suspect_lag();
-            return Ok(self.unreplayed.map_or(Freshness::OutOfTouch, Freshness::Replaying));
+            return Ok(self
+                .unreplayed
+                .map_or(Freshness::OutOfTouch, Freshness::Replaying));
         }
         self.compare_with_peers(peer_index, max_lag);
         if self.is_current() {
@@ -162,10 +174,16 @@ impl CatalogHistory {
             }
             Ok(entries) if restarted => Ok(Freshness::Replaying(*self.unreplayed.insert(entries))),
             Ok(entries) => Ok(Freshness::Lagging(entries)),
-            Err(ApiError::Timeout | ApiError::Status { code: 500.., .. }) => Ok(match (self.index, peer_index) {
-                (Some(own), Some(peer)) if restarted && own < peer => Freshness::Replaying(peer - own),
-                _ => self.unreplayed.map_or(Freshness::Unconfirmed, Freshness::Replaying),
-            }),
+            Err(ApiError::Timeout | ApiError::Status { code: 500.., .. }) => {
+                Ok(match (self.index, peer_index) {
+                    (Some(own), Some(peer)) if restarted && own < peer => {
+                        Freshness::Replaying(peer - own)
+                    }
+                    _ => self
+                        .unreplayed
+                        .map_or(Freshness::Unconfirmed, Freshness::Replaying),
+                })
+            }
             Err(error) => Err(error),
         }
     }
@@ -200,7 +218,11 @@ impl CatalogHistory {
         // The target stands still for a while, or a follower of a busy leader would never reach it.
         let target = match self.target {
             Some((target, at)) if at.elapsed() < max_lag => target,
-            _ => self.target.insert((agent.leader_position(timeout).await?, Instant::now())).0,
+            _ => {
+                self.target
+                    .insert((agent.leader_position(timeout).await?, Instant::now()))
+                    .0
+            }
         };
         // The order matters: until a server has heard from its leader, it forwards even stale reads.
         if agent.own_position(timeout).await?.distance_to(target) == 0 {

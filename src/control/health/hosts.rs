@@ -13,7 +13,10 @@ const REFRESH_INTERVALS: u32 = 5;
 /// Every address of a name, by the system's resolver, so that `/etc/hosts` and search domains apply.
 pub async fn resolve(name: &DomainName) -> Result<Vec<IpAddr>, String> {
     let found = lookup_host((name.as_str(), 0)).await.map_err(|error| {
-        error.to_string().trim_start_matches("failed to lookup address information: ").to_lowercase()
+        error
+            .to_string()
+            .trim_start_matches("failed to lookup address information: ")
+            .to_lowercase()
     })?;
     let mut addresses: Vec<_> = found.map(|address| address.ip()).collect();
     // Resolvers rotate their answers, which is no change.
@@ -24,7 +27,11 @@ pub async fn resolve(name: &DomainName) -> Result<Vec<IpAddr>, String> {
 pub async fn follow(zone: Arc<Zone>, name: DomainName) {
     loop {
         let resolved = resolve(&name).await;
-        let intervals = if resolved.is_ok() { REFRESH_INTERVALS } else { 1 };
+        let intervals = if resolved.is_ok() {
+            REFRESH_INTERVALS
+        } else {
+            1
+        };
         zone.update(|membership| membership.set_host(&name, resolved));
         sleep(zone.plan.health.interval * intervals).await;
     }

@@ -20,28 +20,54 @@ pub struct Monitor {
     zones: HashMap<DomainName, Arc<Zone>>,
     requests: Option<mpsc::Receiver<RoundRequest>>,
     /// Bounded by the requests, since each result answers at least one.
-    results: (mpsc::UnboundedSender<RoundResult>, mpsc::UnboundedReceiver<RoundResult>),
+    results: (
+        mpsc::UnboundedSender<RoundResult>,
+        mpsc::UnboundedReceiver<RoundResult>,
+    ),
 }
 
 impl Monitor {
     pub fn start(plan: Plan) -> Self {
         let results = mpsc::unbounded_channel();
-        let mut monitor = Self { reports: watch::Sender::default(), zones: HashMap::new(), requests: None, results };
+        let mut monitor = Self {
+            reports: watch::Sender::default(),
+            zones: HashMap::new(),
+            requests: None,
+            results,
+        };
         monitor.apply(plan);
         monitor
     }
 
     /// Switches to another plan. Backends that stay keep their verdicts.
     pub fn apply(&mut self, plan: Plan) {
-        let mut earlier: HashMap<_, _> = self.zones.drain().map(|(name, zone)| (name, zone.stop())).collect();
+        let mut earlier: HashMap<_, _> = self
+            .zones
+            .drain()
+            .map(|(name, zone)| (name, zone.stop()))
+            .collect();
         let mut zones = Vec::new();
         for (slot, plan) in plan.zones.into_iter().enumerate() {
             let earlier = earlier.remove(&plan.name);
-            zones.push(Zone::new(plan, slot, earlier, self.reports.clone(), self.results.0.clone()));
+            zones.push(Zone::new(
+                plan,
+                slot,
+                earlier,
+                self.reports.clone(),
+                self.results.0.clone(),
+            ));
         }
-        self.reports.send_replace(Arc::new(zones.iter().map(|zone| zone.read(Membership::report)).collect()));
+        self.reports.send_replace(Arc::new(
+            zones
+                .iter()
+                .map(|zone| zone.read(Membership::report))
+                .collect(),
+        ));
         zones.iter().for_each(start_tasks);
-        self.zones = zones.into_iter().map(|zone| (zone.plan.name.clone(), zone)).collect();
+        self.zones = zones
+            .into_iter()
+            .map(|zone| (zone.plan.name.clone(), zone))
+            .collect();
     }
 
     /// The plan's zones, in order. Receivers wake for any change but that of figures and the wording of reasons.
@@ -59,14 +85,27 @@ impl Monitor {
     pub async fn next_result(&mut self) -> RoundResult {
         loop {
             let request = async { self.requests.as_mut()?.recv().await };
-            let RoundRequest { zone, backend, port_closed } = tokio::select! {
+            let RoundRequest {
+                zone,
+                backend,
+                port_closed,
+            } = tokio::select! {
                 Some(result) = self.results.1.recv() => return result,
                 Some(request) = request => request,
             };
             let now = Instant::now();
             match self.zones.get(&zone) {
-                Some(zone) => zone.update(|membership| membership.request_round(backend, port_closed, now)),
-                None => return RoundResult { zone, backend, started: now.into_std(), passed: false },
+                Some(zone) => {
+                    zone.update(|membership| membership.request_round(backend, port_closed, now))
+                }
+                None => {
+                    return RoundResult {
+                        zone,
+                        backend,
+                        started: now.into_std(),
+                        passed: false,
+                    };
+                }
             }
         }
     }

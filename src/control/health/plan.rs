@@ -59,26 +59,55 @@ pub(super) struct DiscoveryPlan {
 
 /// Reads tokens, certificates and saved lists, and sends nothing.
 pub fn prepare(config: &Config) -> anyhow::Result<Plan> {
-    let (prober, schedule) = (Arc::default(), Arc::new(Schedule::new(config.health.clone(), Instant::now())));
+    let (prober, schedule) = (
+        Arc::default(),
+        Arc::new(Schedule::new(config.health.clone(), Instant::now())),
+    );
     let plan = |zone| ZonePlan::new(config, zone, &prober, &schedule).map(Arc::new);
-    Ok(Plan { zones: config.zones.iter().map(plan).collect::<anyhow::Result<_>>()? })
+    Ok(Plan {
+        zones: config
+            .zones
+            .iter()
+            .map(plan)
+            .collect::<anyhow::Result<_>>()?,
+    })
 }
 
 impl ZonePlan {
-    fn new(config: &Config, zone: &ZoneConfig, prober: &Arc<Prober>, schedule: &Arc<Schedule>) -> anyhow::Result<Self> {
+    fn new(
+        config: &Config,
+        zone: &ZoneConfig,
+        prober: &Arc<Prober>,
+        schedule: &Arc<Schedule>,
+    ) -> anyhow::Result<Self> {
         let api = zone.consul.as_ref().map(|consul| {
             let discovery = consul.discover.then(|| {
                 let file = SavedList::new(&config.server.state_dir, &zone.name);
-                DiscoveryPlan { saved: file.read().map_err(|error| format!("{error:#}")), file }
+                DiscoveryPlan {
+                    saved: file.read().map_err(|error| format!("{error:#}")),
+                    file,
+                }
             });
             let client = Client::new(consul).with_context(|| format!("zone {}", zone.name))?;
             let datacenter = consul.datacenter.as_deref().map(str::to_ascii_lowercase);
             let prefer_node_meta = consul.prefer_node_meta.clone();
-            anyhow::Ok(ApiPlan { client, max_lag: consul.max_lag, datacenter, prefer_node_meta, discovery })
+            anyhow::Ok(ApiPlan {
+                client,
+                max_lag: consul.max_lag,
+                datacenter,
+                prefer_node_meta,
+                discovery,
+            })
         });
         let mut listeners = config.server.listen.clone();
         if config.nftables.enabled && config.nftables.redirect {
-            listeners.extend(config.server.listen.iter().map(|listener| SocketAddr::new(listener.ip(), 53)));
+            listeners.extend(
+                config
+                    .server
+                    .listen
+                    .iter()
+                    .map(|listener| SocketAddr::new(listener.ip(), 53)),
+            );
         }
         Ok(Self {
             name: zone.name.clone(),
@@ -87,7 +116,8 @@ impl ZonePlan {
             exclude: zone.exclude.clone(),
             health: config.health.clone(),
             probes: Probe::for_zone(zone, &config.zones),
-            local_servers: (zone.kind == ZoneKind::Consul).then(|| Probe::of_local_servers(zone, &config.zones)),
+            local_servers: (zone.kind == ZoneKind::Consul)
+                .then(|| Probe::of_local_servers(zone, &config.zones)),
             prober: prober.clone(),
             schedule: schedule.clone(),
             listeners,
@@ -108,13 +138,18 @@ impl ZonePlan {
     pub fn datacenter_in(&self, name: &DomainName) -> Option<String> {
         // A name under `consul` shows its domain by itself. Any other needs the zone's.
         let is_under_consul = name.as_str().ends_with(".consul");
-        let domain = consul_name::domain(if is_under_consul { name.wire() } else { self.name.wire() })?;
+        let domain = consul_name::domain(if is_under_consul {
+            name.wire()
+        } else {
+            self.name.wire()
+        })?;
         let label = ConsulName::parse(name.wire(), domain)?.datacenter()?;
         Some(String::from_utf8_lossy(label).into_owned())
     }
 
     pub fn port(&self, backend: Option<&BackendSpec>) -> u16 {
-        let given = backend.and_then(|(BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. })| *port);
+        let given = backend
+            .and_then(|(BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. })| *port);
         given.unwrap_or(self.kind.default_port())
     }
 

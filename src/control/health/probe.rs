@@ -84,7 +84,9 @@ impl Fault {
             Self::NoReply(NoReply::PortClosed) => Contact::PortClosed,
             Self::NoReply(NoReply::Silence | NoReply::Unreachable(_)) => Contact::Silent,
             Self::NoReply(NoReply::NotSent(_)) => Contact::Unknown,
-            Self::NoReply(NoReply::Garbage(_)) | Self::Rcode(_) | Self::NoAddress => Contact::Replied,
+            Self::NoReply(NoReply::Garbage(_)) | Self::Rcode(_) | Self::NoAddress => {
+                Contact::Replied
+            }
         }
     }
 }
@@ -95,25 +97,57 @@ pub struct Prober(Coalescer<(Probe, ZoneKind, SocketAddr, Duration), Outcome>);
 
 impl Prober {
     /// Sends the probes at once.
-    pub async fn run(&self, probes: &[Probe], kind: ZoneKind, backend: SocketAddr, limit: Duration) -> Probed {
+    pub async fn run(
+        &self,
+        probes: &[Probe],
+        kind: ZoneKind,
+        backend: SocketAddr,
+        limit: Duration,
+    ) -> Probed {
         let send = |probe: &Probe| {
             let probe = probe.clone();
-            self.0.run((probe.clone(), kind, backend, limit), move |joinable| async move {
-                drop(joinable);
-                let started = Instant::now();
-                let mut conversation = Conversation { backend, kind, deadline: started + limit, edns: None };
-                (probe.send(&mut conversation).await.map(|()| started.elapsed()), conversation.edns)
-            })
+            self.0.run(
+                (probe.clone(), kind, backend, limit),
+                move |joinable| async move {
+                    drop(joinable);
+                    let started = Instant::now();
+                    let mut conversation = Conversation {
+                        backend,
+                        kind,
+                        deadline: started + limit,
+                        edns: None,
+                    };
+                    (
+                        probe
+                            .send(&mut conversation)
+                            .await
+                            .map(|()| started.elapsed()),
+                        conversation.edns,
+                    )
+                },
+            )
         };
-        let (results, edns): (Vec<_>, Vec<_>) = join_all(probes.iter().map(send)).await.into_iter().unzip();
+        let (results, edns): (Vec<_>, Vec<_>) =
+            join_all(probes.iter().map(send)).await.into_iter().unzip();
         let contact_of = |result: &Result<_, Failure>| match result {
             Ok(_) => Contact::Replied,
             Err(failure) => failure.fault.contact(),
         };
-        let contact = results.iter().map(contact_of).min().unwrap_or(Contact::Unknown);
+        let contact = results
+            .iter()
+            .map(contact_of)
+            .min()
+            .unwrap_or(Contact::Unknown);
         let slowest = results.iter().flatten().copied().max().unwrap_or_default();
-        let failure = results.into_iter().filter_map(Result::err).min_by_key(|failure| failure.fault.contact());
-        Probed { result: failure.map_or(Ok(slowest), Err), contact, edns: edns.into_iter().flatten().min() }
+        let failure = results
+            .into_iter()
+            .filter_map(Result::err)
+            .min_by_key(|failure| failure.fault.contact());
+        Probed {
+            result: failure.map_or(Ok(slowest), Err),
+            contact,
+            edns: edns.into_iter().flatten().min(),
+        }
     }
 }
 
@@ -129,7 +163,13 @@ impl Probe {
 
     /// A probe that any working agent passes, even while the zone's datacenter cannot be reached.
     pub fn of_local_servers(zone: &ZoneConfig, zones: &[ZoneConfig]) -> Self {
-        match zone.name.as_str().rsplit('.').next().and_then(|top| top.parse::<DomainName>().ok()) {
+        match zone
+            .name
+            .as_str()
+            .rsplit('.')
+            .next()
+            .and_then(|top| top.parse::<DomainName>().ok())
+        {
             Some(top) if top.as_str() == "consul" => Self::Servers(servers_name(&top), Vec::new()),
             _ => Self::of_servers(zone, zones),
         }
@@ -146,8 +186,10 @@ impl Probe {
             // A reverse zone shows no domain, so it takes that of a zone beside it, best one with the same agents.
             let beside = zones.iter().filter(|other| other.kind == ZoneKind::Consul);
             let beside = beside.filter(|other| consul_name::domain(other.name.wire()).is_some());
-            let shares_agents = |other: &ZoneConfig| other.backends.iter().any(|one| zone.backends.contains(one));
-            let nearest = beside.min_by_key(|other| (!shares_agents(other), has_custom_domain(other)));
+            let shares_agents =
+                |other: &ZoneConfig| other.backends.iter().any(|one| zone.backends.contains(one));
+            let nearest =
+                beside.min_by_key(|other| (!shares_agents(other), has_custom_domain(other)));
             return match nearest.filter(has_custom_domain) {
                 Some(nearest) => Self::Servers(servers_name(&nearest.name), vec![own]),
                 None => Self::Servers(own, Vec::new()),
@@ -155,12 +197,24 @@ impl Probe {
         }
         // Under a custom domain, `east.peer` may name a peer or be part of the domain.
         let text = zone.name.as_str();
-        let parents = text.match_indices('.').filter_map(|(dot, _)| text[dot + 1..].parse::<DomainName>().ok());
+        let parents = text
+            .match_indices('.')
+            .filter_map(|(dot, _)| text[dot + 1..].parse::<DomainName>().ok());
         let selects = |name: ConsulName| {
-            [name.peer(), name.namespace(), name.partition(), name.sameness_group()].iter().any(Option::is_some)
+            [
+                name.peer(),
+                name.namespace(),
+                name.partition(),
+                name.sameness_group(),
+            ]
+            .iter()
+            .any(Option::is_some)
         };
-        let domains = parents.filter(|parent| ConsulName::parse(name, parent.wire()).is_some_and(selects));
-        let others = domains.filter(|_| has_custom_domain(&zone)).map(|domain| servers_name(&domain));
+        let domains =
+            parents.filter(|parent| ConsulName::parse(name, parent.wire()).is_some_and(selects));
+        let others = domains
+            .filter(|_| has_custom_domain(&zone))
+            .map(|domain| servers_name(&domain));
         Self::Servers(own.clone(), others.filter(|other| *other != own).collect())
     }
 
@@ -178,12 +232,19 @@ impl Probe {
                 }
             }
         }
-        verdict.map_err(|fault| Failure { name: self.name().clone(), fault })
+        verdict.map_err(|fault| Failure {
+            name: self.name().clone(),
+            fault,
+        })
     }
 
     async fn judge(&self, name: &DomainName, conversation: &mut Conversation) -> Result<(), Fault> {
         let is_apex = matches!(self, Self::Apex(_));
-        let first = if is_apex { RecordType::SOA } else { RecordType::A };
+        let first = if is_apex {
+            RecordType::SOA
+        } else {
+            RecordType::A
+        };
         for record_type in iter::once(first).chain((!is_apex).then_some(RecordType::AAAA)) {
             let reply = match conversation.ask(name, record_type).await {
                 Err(NoReply::Silence) if record_type != first => break,
@@ -202,9 +263,21 @@ impl Probe {
 
 impl Conversation {
     /// Asks as the workers do, or a backend that chokes on that form would look good while every query fails.
-    async fn ask(&mut self, name: &DomainName, record_type: RecordType) -> Result<Message, NoReply> {
-        let (mut bytes, trail) = (Vec::new(), Trail::extended(&[], rand::random()).unwrap_or_default());
-        Question::new(name.wire(), record_type.into()).write(&mut bytes, rand::random(), self.kind.udp_size(), &trail);
+    async fn ask(
+        &mut self,
+        name: &DomainName,
+        record_type: RecordType,
+    ) -> Result<Message, NoReply> {
+        let (mut bytes, trail) = (
+            Vec::new(),
+            Trail::extended(&[], rand::random()).unwrap_or_default(),
+        );
+        Question::new(name.wire(), record_type.into()).write(
+            &mut bytes,
+            rand::random(),
+            self.kind.udp_size(),
+            &trail,
+        );
         let mut query = Message::from_vec(&bytes).map_err(std::io::Error::other)?;
         let reply = self.exchange(&query).await?;
         // RFC 6891 section 7. Consul is not asked again, since without EDNS it gives three records at most.
@@ -230,7 +303,11 @@ impl Conversation {
 }
 
 fn has_address(reply: &Message) -> bool {
-    reply.answers.iter().filter_map(|record| record.data.ip_addr()).any(|ip| !ip.to_canonical().is_unspecified())
+    reply
+        .answers
+        .iter()
+        .filter_map(|record| record.data.ip_addr())
+        .any(|ip| !ip.to_canonical().is_unspecified())
 }
 
 #[cfg(test)]
@@ -239,10 +316,17 @@ mod tests {
 
     /// The names that the first zone's default probe tries, without `consul.service.`.
     fn default_probe(zones: &[&str]) -> String {
-        let zone = |name: &&str| ZoneConfig { name: name.parse().unwrap(), ..ZoneConfig::default() };
+        let zone = |name: &&str| ZoneConfig {
+            name: name.parse().unwrap(),
+            ..ZoneConfig::default()
+        };
         let zones: Vec<_> = zones.iter().map(zone).collect();
-        let Probe::Servers(first, others) = Probe::of_servers(&zones[0], &zones) else { panic!("another probe") };
-        let names = iter::once(first).chain(others).map(|name| name.as_str().replace("consul.service.", ""));
+        let Probe::Servers(first, others) = Probe::of_servers(&zones[0], &zones) else {
+            panic!("another probe")
+        };
+        let names = iter::once(first)
+            .chain(others)
+            .map(|name| name.as_str().replace("consul.service.", ""));
         names.collect::<Vec<_>>().join(" ")
     }
 

@@ -26,12 +26,14 @@ pub struct DatacenterReport {
 }
 
 impl DatacenterReport {
-    pub const REMEDY: &str =
-        "check that its servers run, and ports 8300 and 8302 between the datacenters; `consul members -wan` lists them";
+    pub const REMEDY: &str = "check that its servers run, and ports 8300 and 8302 between the datacenters; `consul members -wan` lists them";
 
     pub fn note(&self) -> Option<String> {
         let (name, why) = (&self.name, self.outage.as_ref()?);
-        Some(format!("datacenter {name} cannot be reached ({why}); {}", Self::REMEDY))
+        Some(format!(
+            "datacenter {name} cannot be reached ({why}); {}",
+            Self::REMEDY
+        ))
     }
 }
 
@@ -40,7 +42,11 @@ impl ZoneReport {
     pub(super) fn differs_from(&self, other: &Self) -> bool {
         self.notes != other.notes
             || self.backends.len() != other.backends.len()
-            || self.backends.iter().zip(&other.backends).any(|(one, other)| one.differs_from(other))
+            || self
+                .backends
+                .iter()
+                .zip(&other.backends)
+                .any(|(one, other)| one.differs_from(other))
     }
 }
 
@@ -77,7 +83,14 @@ impl BackendReport {
     fn differs_from(&self, other: &Self) -> bool {
         let facts = |it: &Self| {
             let flags = [it.away, it.maintenance, it.preferred, it.edns];
-            (it.address, it.origin, it.health, it.cause, it.leader_contact, flags)
+            (
+                it.address,
+                it.origin,
+                it.health,
+                it.cause,
+                it.leader_contact,
+                flags,
+            )
         };
         facts(self) != facts(other)
     }

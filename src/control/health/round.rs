@@ -87,37 +87,76 @@ struct Evidence {
 
 impl Checker {
     pub fn new(plan: Arc<ZonePlan>, address: SocketAddr) -> Self {
-        let agent = plan.api.as_ref().and_then(|api| api.client.at(address.ip()).ok());
-        Self { plan, address, agent }
+        let agent = plan
+            .api
+            .as_ref()
+            .and_then(|api| api.client.at(address.ip()).ok());
+        Self {
+            plan,
+            address,
+            agent,
+        }
     }
 
     /// Ends when a connection to the agent breaks. A restart can fit between two rounds, and must not go unseen.
     pub async fn disconnected(&self, mut not_before: Option<Instant>) {
-        let Some(agent) = &self.agent else { return pending().await };
+        let Some(agent) = &self.agent else {
+            return pending().await;
+        };
         loop {
             if let Some(moment) = not_before.filter(|&moment| moment > Instant::now()) {
                 sleep_until(moment).await;
             }
             not_before = Some(Instant::now() + self.plan.health.interval);
-            if let Err(ApiError::Unreachable(_) | ApiError::Status { code: 502, .. }) = agent.hold().await {
+            if let Err(ApiError::Unreachable(_) | ApiError::Status { code: 502, .. }) =
+                agent.hold().await
+            {
                 return sleep(EXIT_TIME).await;
             }
         }
     }
 
-    pub async fn run(&self, Inputs { mut history, peers, requested }: Inputs) -> Round {
+    pub async fn run(
+        &self,
+        Inputs {
+            mut history,
+            peers,
+            requested,
+        }: Inputs,
+    ) -> Round {
         let started = Instant::now();
         let gathering = self.gather(&mut history, peers, requested);
         let (evidence, pause) = longest_pause_in(gathering).await;
-        let Evidence { probed: Probed { result, contact, edns }, liveness, freshness } = evidence;
+        let Evidence {
+            probed:
+                Probed {
+                    result,
+                    contact,
+                    edns,
+                },
+            liveness,
+            freshness,
+        } = evidence;
 
-        let timed_out = result.as_ref().is_err_and(|failure| failure.fault == Fault::SILENCE)
-            || matches!(freshness, Some(Ok(Freshness::Unconfirmed) | Err(ApiError::Timeout)));
+        let timed_out = result
+            .as_ref()
+            .is_err_and(|failure| failure.fault == Fault::SILENCE)
+            || matches!(
+                freshness,
+                Some(Ok(Freshness::Unconfirmed) | Err(ApiError::Timeout))
+            );
         if timed_out && pause > PAUSE_CHECK.max(self.plan.health.timeout / 3) {
             Resource::Cpu.report("wait for a backend's reply to a probe");
             let finding = Finding::not_probed(Resource::Cpu);
             let (contact, catch_up) = (Contact::Unknown, CatchUp::Unknown);
-            return Round { started, history, finding, contact, catch_up, passed: false };
+            return Round {
+                started,
+                history,
+                finding,
+                contact,
+                catch_up,
+                passed: false,
+            };
         }
 
         history.edns = edns.or(history.edns);
@@ -138,62 +177,110 @@ impl Checker {
                 };
                 match (failure, history.catalog.last_finding()) {
                     (Some(failure), last) if !matches!(last, Some(Freshness::Replaying(_))) => {
-                        diagnosis.failure(failure, Finding::failed(failure, contact), liveness).await
+                        diagnosis
+                            .failure(failure, Finding::failed(failure, contact), liveness)
+                            .await
                     }
-                    (_, last) => by_freshness(&mut diagnosis, last, freshness.as_ref().err(), requested).await,
+                    (_, last) => {
+                        by_freshness(&mut diagnosis, last, freshness.as_ref().err(), requested)
+                            .await
+                    }
                 }
             }
-            _ => failure.map_or_else(Finding::healthy, |failure| self.by_dns_alone(failure, contact)),
+            _ => failure.map_or_else(Finding::healthy, |failure| {
+                self.by_dns_alone(failure, contact)
+            }),
         };
         finding.certain |= requested && failure.is_some();
-        let catch_up = freshness.map_or(CatchUp::Done, |freshness| history.catalog.catch_up(freshness.ok()));
+        let catch_up = freshness.map_or(CatchUp::Done, |freshness| {
+            history.catalog.catch_up(freshness.ok())
+        });
         let passed = failure.is_none() && !history.catalog.lacks_entries();
-        Round { started, history, finding, contact, catch_up, passed }
+        Round {
+            started,
+            history,
+            finding,
+            contact,
+            catch_up,
+            passed,
+        }
     }
 
     async fn gather(&self, history: &mut HealthHistory, peers: Peers, requested: bool) -> Evidence {
         let (Some(agent), Some(api)) = (&self.agent, &self.plan.api) else {
             let (probed, liveness) = self.probe().await;
-            return Evidence { probed, liveness, freshness: None };
+            return Evidence {
+                probed,
+                liveness,
+                freshness: None,
+            };
         };
         let timeout = self.plan.health.timeout;
         let was_current = history.catalog.is_current();
         if requested {
             history.catalog.suspect_lag();
         }
-        let ((mut probed, mut liveness), freshness) =
-            tokio::join!(self.probe(), history.catalog.check(agent, peers.index, api.max_lag, timeout));
+        let ((mut probed, mut liveness), freshness) = tokio::join!(
+            self.probe(),
+            history
+                .catalog
+                .check(agent, peers.index, api.max_lag, timeout)
+        );
         let caught_up = !was_current && history.catalog.is_current();
         // A restart may have moved it.
         if caught_up || (history.datacenter.is_none() && freshness.is_ok()) {
             let datacenters = agent.datacenters(timeout).await.unwrap_or_default();
-            let own = datacenters.first().map(|name| printable(name).to_ascii_lowercase());
+            let own = datacenters
+                .first()
+                .map(|name| printable(name).to_ascii_lowercase());
             history.datacenter = own.or(history.datacenter.take());
         }
         if caught_up {
             history.election = None;
-            if let Err(Failure { fault: Fault::Rcode(_), .. }) = probed.result {
+            if let Err(Failure {
+                fault: Fault::Rcode(_),
+                ..
+            }) = probed.result
+            {
                 // It may have caught up since it was asked.
                 (probed, liveness) = self.probe().await;
             }
         }
-        Evidence { probed, liveness, freshness: Some(freshness) }
+        Evidence {
+            probed,
+            liveness,
+            freshness: Some(freshness),
+        }
     }
 
     /// Looks for signs of life while a slow probe runs out, so that a silent backend costs one timeout a round.
     async fn probe(&self) -> (Probed, Option<Liveness>) {
         let (plan, third) = (&self.plan, self.plan.health.timeout / 3);
-        let mut probing = pin!(plan.prober.run(&plan.probes, plan.kind, self.address, plan.health.timeout));
+        let mut probing =
+            pin!(
+                plan.prober
+                    .run(&plan.probes, plan.kind, self.address, plan.health.timeout)
+            );
         if let Ok(probed) = timeout(third, &mut probing).await {
             return (probed, None);
         }
-        let liveness = async { Some(Liveness::check(self.agent.as_ref()?, self.address, third * 2).await) };
+        let liveness =
+            async { Some(Liveness::check(self.agent.as_ref()?, self.address, third * 2).await) };
         // A backend that hangs on a canary, as in a dead datacenter, may still have fresh answers for other names.
         let other_name = async {
-            let probe = plan.local_servers.as_ref().filter(|probe| !plan.probes.contains(probe))?;
-            Some(plan.prober.run(slice::from_ref(probe), plan.kind, self.address, third * 2).await.contact)
+            let probe = plan
+                .local_servers
+                .as_ref()
+                .filter(|probe| !plan.probes.contains(probe))?;
+            Some(
+                plan.prober
+                    .run(slice::from_ref(probe), plan.kind, self.address, third * 2)
+                    .await
+                    .contact,
+            )
         };
-        let (mut probed, liveness, other_name) = tokio::join!(probing, Box::pin(liveness), Box::pin(other_name));
+        let (mut probed, liveness, other_name) =
+            tokio::join!(probing, Box::pin(liveness), Box::pin(other_name));
         probed.contact = probed.contact.min(other_name.unwrap_or(Contact::Unknown));
         (probed, liveness)
     }
@@ -201,7 +288,9 @@ impl Checker {
     fn others_have_leader(&self, api: &ApiPlan, peers: Peers, own: &CatalogHistory) -> bool {
         peers.leader_contact.is_some_and(|theirs| {
             theirs.elapsed() < api.max_lag + self.plan.schedule.interval()
-                && own.leader_contact.is_none_or(|own| theirs > own + HEARTBEAT)
+                && own
+                    .leader_contact
+                    .is_none_or(|own| theirs > own + HEARTBEAT)
         })
     }
 
@@ -213,13 +302,17 @@ impl Checker {
             fault if *fault == Fault::SILENCE && contact == Contact::Silent => {
                 "a cluster with no leader, a frozen agent, or a firewall"
             }
-            Fault::Rcode(ServFail) => "a client with no servers, a deleted token, or the wrong datacenter or domain",
+            Fault::Rcode(ServFail) => {
+                "a client with no servers, a deleted token, or the wrong datacenter or domain"
+            }
             Fault::Rcode(NXDomain) => {
                 "ACLs that hide the name, a log being replayed, the wrong datacenter, or no passing instance"
             }
             _ => return plain,
         };
-        plain.remedy(format!("look for {likely}; with [zones.consul] set, the gateway tells which"))
+        plain.remedy(format!(
+            "look for {likely}; with [zones.consul] set, the gateway tells which"
+        ))
     }
 }
 
@@ -237,31 +330,48 @@ async fn by_freshness(
     };
     let finding = match (last, error) {
         (Some(Freshness::Replaying(entries)), _) => {
-            let reason = format!("it is still replaying its log after a restart, and is {entries} entries behind");
+            let reason = format!(
+                "it is still replaying its log after a restart, and is {entries} entries behind"
+            );
             let remedy = "wait; it is used once it has caught up";
-            Finding::new(Health::Wrong, Finding::REPLAYING, reason).remedy(remedy).certain()
+            Finding::new(Health::Wrong, Finding::REPLAYING, reason)
+                .remedy(remedy)
+                .certain()
         }
         (Some(Freshness::OutOfTouch), _) => diagnosis.leaderless(Health::Stale).await.certain(),
         // A requested round compares it with its leader on no suspicion, and a busy follower may be a moment late.
-        (Some(Freshness::Lagging(entries)), _) => {
-            Finding { certain: !requested, ..lagging(format!("it lags {entries} log entries behind its leader")) }
+        (Some(Freshness::Lagging(entries)), _) => Finding {
+            certain: !requested,
+            ..lagging(format!("it lags {entries} log entries behind its leader"))
+        },
+        (Some(Freshness::Unconfirmed), _) => {
+            lagging("its leader has not confirmed that it is up to date".into())
         }
-        (Some(Freshness::Unconfirmed), _) => lagging("its leader has not confirmed that it is up to date".into()),
         // Its DNS answers from its cache.
-        (_, Some(ApiError::Status { code: 500, text })) if text.contains("No known Consul servers") => {
+        (_, Some(ApiError::Status { code: 500, text }))
+            if text.contains("No known Consul servers") =>
+        {
             return no_servers(Health::Stale, text).certain();
         }
         (Some(Freshness::Current), Some(ApiError::NotSent(_))) | (_, None) => {
             let reason = "it answers the probe and is in step with its leader".into();
-            return Finding { reason, ..Finding::healthy() };
+            return Finding {
+                reason,
+                ..Finding::healthy()
+            };
         }
         (_, Some(error)) => {
-            let reason = format!("it answers the probe; its freshness is unknown, as its HTTP API at {agent} {error}");
+            let reason = format!(
+                "it answers the probe; its freshness is unknown, as its HTTP API at {agent} {error}"
+            );
             return Finding::new(Health::Good, "api_unavailable", reason).remedy(error.remedy());
         }
     };
     let Some(error) = error else { return finding };
-    let reason = format!("{}; that was last known before its HTTP API {error}", finding.reason);
+    let reason = format!(
+        "{}; that was last known before its HTTP API {error}",
+        finding.reason
+    );
     Finding { reason, ..finding }.remedy(error.remedy())
 }
 

@@ -47,21 +47,43 @@ pub struct Timetable {
 
 impl Schedule {
     pub fn new(health: HealthConfig, now: Instant) -> Self {
-        let state = State { backends: 0, targets: HashMap::new(), positions_given: 0, next_extra: now };
-        Self { health, epoch: now, state: Mutex::new(state) }
+        let state = State {
+            backends: 0,
+            targets: HashMap::new(),
+            positions_given: 0,
+            next_extra: now,
+        };
+        Self {
+            health,
+            epoch: now,
+            state: Mutex::new(state),
+        }
     }
 
     pub fn add(self: &Arc<Self>, backend: SocketAddr, probes: &[Probe]) -> Timetable {
         let target = (backend, probes.to_vec());
-        let State { backends, targets, positions_given, .. } = &mut *self.state.lock();
+        let State {
+            backends,
+            targets,
+            positions_given,
+            ..
+        } = &mut *self.state.lock();
         let share = targets.entry(target.clone()).or_insert_with(|| {
             let position = *positions_given;
             *positions_given = position.wrapping_add(1);
-            Share { users: 0, position, extra: None }
+            Share {
+                users: 0,
+                position,
+                extra: None,
+            }
         });
         share.users += 1;
         *backends += 1;
-        Timetable { schedule: self.clone(), target, position: share.position }
+        Timetable {
+            schedule: self.clone(),
+            target,
+            position: share.position,
+        }
     }
 
     pub fn interval(&self) -> Duration {
@@ -71,8 +93,11 @@ impl Schedule {
     /// The first moment after `after` that lies `offset` past the epoch and a whole number of periods.
     pub fn tick(&self, offset: Duration, period: Duration, after: Instant) -> Instant {
         let first = self.epoch + offset;
-        let Some(elapsed) = after.checked_duration_since(first) else { return first };
-        let into_period = Duration::from_nanos((elapsed.as_nanos() % period.as_nanos().max(1)) as u64);
+        let Some(elapsed) = after.checked_duration_since(first) else {
+            return first;
+        };
+        let into_period =
+            Duration::from_nanos((elapsed.as_nanos() % period.as_nanos().max(1)) as u64);
         after - into_period + period
     }
 }
@@ -83,7 +108,11 @@ impl Timetable {
         let interval = self.schedule.interval();
         let slots = (interval.as_millis() / SLOT.as_millis()).max(1) as u32;
         // Two failures in quick succession, after a round out of turn, would be one failure counted twice.
-        self.schedule.tick(SLOT * (self.position % slots), interval, started + interval / 2)
+        self.schedule.tick(
+            SLOT * (self.position % slots),
+            interval,
+            started + interval / 2,
+        )
     }
 
     /// The same for a backend that is on its way back. That round must also [wait](Self::wait_for_extra).
@@ -100,8 +129,14 @@ impl Timetable {
     }
 
     fn reserve_extra(&self, now: Instant) -> Instant {
-        let State { targets, next_extra, .. } = &mut *self.schedule.state.lock();
-        let Some(Share { extra, .. }) = targets.get_mut(&self.target) else { return now };
+        let State {
+            targets,
+            next_extra,
+            ..
+        } = &mut *self.schedule.state.lock();
+        let Some(Share { extra, .. }) = targets.get_mut(&self.target) else {
+            return now;
+        };
         if let Some(reserved) = extra.filter(|&reserved| now < reserved + SLOT) {
             return reserved;
         }
@@ -113,7 +148,9 @@ impl Timetable {
 
 impl Drop for Timetable {
     fn drop(&mut self) {
-        let State { backends, targets, .. } = &mut *self.schedule.state.lock();
+        let State {
+            backends, targets, ..
+        } = &mut *self.schedule.state.lock();
         *backends -= 1;
         if let Some(share) = targets.get_mut(&self.target) {
             share.users -= 1;
@@ -154,7 +191,10 @@ mod tests {
             assert_eq!(timetable.reserve_extra(now), now);
             let second = timetable.next_regular(now);
             assert!((1000..=1100).contains(&(second - now).as_millis()));
-            assert_eq!(timetable.next_regular(second + Duration::from_millis(3)) - second, Duration::from_secs(1));
+            assert_eq!(
+                timetable.next_regular(second + Duration::from_millis(3)) - second,
+                Duration::from_secs(1)
+            );
         }
     }
 
@@ -163,8 +203,14 @@ mod tests {
         let now = Instant::now();
         let mut all = timetables(1000, |zone| format!("z{zone}"), now);
         assert_eq!(all[0].schedule.interval(), Duration::from_secs(6));
-        assert_eq!(spread(all.iter().map(|timetable| timetable.reserve_extra(now))), (120, 25));
-        assert_eq!(spread(all.iter().map(|timetable| timetable.next_regular(now))), (120, 25));
+        assert_eq!(
+            spread(all.iter().map(|timetable| timetable.reserve_extra(now))),
+            (120, 25)
+        );
+        assert_eq!(
+            spread(all.iter().map(|timetable| timetable.next_regular(now))),
+            (120, 25)
+        );
         all.truncate(500);
         assert_eq!(all[0].schedule.interval(), Duration::from_secs(1));
     }
@@ -173,7 +219,13 @@ mod tests {
     fn zones_with_the_same_probes_keep_the_same_times() {
         let now = Instant::now();
         let all = timetables(1000, |_| "a".into(), now);
-        assert_eq!(spread(all.iter().map(|timetable| timetable.reserve_extra(now))), (1, 3000));
-        assert_eq!(spread(all.iter().map(|timetable| timetable.next_regular(now))), (3, 1000));
+        assert_eq!(
+            spread(all.iter().map(|timetable| timetable.reserve_extra(now))),
+            (1, 3000)
+        );
+        assert_eq!(
+            spread(all.iter().map(|timetable| timetable.next_regular(now))),
+            (3, 1000)
+        );
     }
 }

@@ -32,7 +32,11 @@ fn level(health: Health) -> u8 {
 
 impl Tracker {
     pub fn new() -> Self {
-        Self { verdict: Finding::unprobed(), streak: None, wrong_reply: None }
+        Self {
+            verdict: Finding::unprobed(),
+            streak: None,
+            wrong_reply: None,
+        }
     }
 
     pub fn verdict(&self) -> &Finding {
@@ -46,7 +50,11 @@ impl Tracker {
 
     /// A backend that is back is not silent, even if its replies have been too mixed to move the verdict.
     pub fn end_silence(&mut self) {
-        if let Some(finding) = self.wrong_reply.take().filter(|_| self.verdict.health == Health::Silent) {
+        if let Some(finding) = self
+            .wrong_reply
+            .take()
+            .filter(|_| self.verdict.health == Health::Silent)
+        {
             self.verdict = finding;
         }
     }
@@ -67,10 +75,15 @@ impl Tracker {
         let (direction, needed) = match level(finding.health).cmp(&level(self.verdict.health)) {
             Ordering::Greater => (Move::Up, health.rise),
             Ordering::Less => (Move::Down, if finding.certain { 1 } else { health.fall }),
-            Ordering::Equal if finding.certain || finding.cause == self.verdict.cause => (Move::Sideways, 1),
+            Ordering::Equal if finding.certain || finding.cause == self.verdict.cause => {
+                (Move::Sideways, 1)
+            }
             Ordering::Equal => (Move::Sideways, 2),
         };
-        let count = 1 + self.streak.filter(|&(way, _)| way == direction).map_or(0, |(_, count)| count);
+        let count = 1 + self
+            .streak
+            .filter(|&(way, _)| way == direction)
+            .map_or(0, |(_, count)| count);
         self.streak = (count < needed).then_some((direction, count));
         if self.streak.is_none() {
             self.verdict = finding;
@@ -84,12 +97,19 @@ mod tests {
 
     /// One letter a finding, and one for the verdict after it: good, stale, down, or not sent.
     fn verdicts(findings: &str) -> String {
-        let health = HealthConfig { rise: 3, fall: 2, ..HealthConfig::default() };
+        let health = HealthConfig {
+            rise: 3,
+            fall: 2,
+            ..HealthConfig::default()
+        };
         let mut tracker = Tracker::new();
         let mut observe = |letter| {
             let finding = match letter {
                 'g' => Finding::new(Health::Good, "g", ""),
-                's' => Finding { certain: true, ..Finding::new(Health::Stale, "s", "") },
+                's' => Finding {
+                    certain: true,
+                    ..Finding::new(Health::Stale, "s", "")
+                },
                 'd' => Finding::new(Health::Silent, "d", ""),
                 'w' => Finding::new(Health::Wrong, "w", ""),
                 _ => Finding::unprobed(),

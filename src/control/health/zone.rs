@@ -79,8 +79,19 @@ impl Zone {
     ) -> Arc<Self> {
         let (membership, log) = earlier.unzip();
         let membership = Membership::new(plan.clone(), membership);
-        let state = Mutex::new(State { membership, log: log.unwrap_or_default(), tasks: Some(Tasks::default()) });
-        Arc::new(Self { plan, slot, reports, results, changes: watch::Sender::default(), state })
+        let state = Mutex::new(State {
+            membership,
+            log: log.unwrap_or_default(),
+            tasks: Some(Tasks::default()),
+        });
+        Arc::new(Self {
+            plan,
+            slot,
+            reports,
+            results,
+            changes: watch::Sender::default(),
+            state,
+        })
     }
 
     /// Runs `task` until the zone is stopped.
@@ -106,15 +117,30 @@ impl Zone {
 
     /// Changes the membership, then brings the tasks, the log and the published report in line with it.
     pub fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut Membership) -> R) -> R {
-        let State { membership, log, tasks } = &mut *self.state.lock();
+        let State {
+            membership,
+            log,
+            tasks,
+        } = &mut *self.state.lock();
         let result = change(membership);
-        let Some(Tasks { rounds, .. }) = tasks else { return result };
+        let Some(Tasks { rounds, .. }) = tasks else {
+            return result;
+        };
         rounds.retain(|&address, _| membership.member(address).is_some());
         for member in membership.members() {
             let address = member.report.address;
             let (_, requests) = rounds.entry(address).or_insert_with(|| {
-                let (requests, timetable) = (Arc::default(), self.plan.schedule.add(address, &self.plan.probes));
-                (Task::spawn(self.clone().run_rounds(address, timetable, Arc::clone(&requests))), requests)
+                let (requests, timetable) = (
+                    Arc::default(),
+                    self.plan.schedule.add(address, &self.plan.probes),
+                );
+                (
+                    Task::spawn(
+                        self.clone()
+                            .run_rounds(address, timetable, Arc::clone(&requests)),
+                    ),
+                    requests,
+                )
             });
             if member.has_request() {
                 requests.notify_one();
@@ -136,7 +162,12 @@ impl Zone {
         result
     }
 
-    async fn run_rounds(self: Arc<Self>, address: SocketAddr, timetable: Timetable, requests: Arc<Notify>) {
+    async fn run_rounds(
+        self: Arc<Self>,
+        address: SocketAddr,
+        timetable: Timetable,
+        requests: Arc<Notify>,
+    ) {
         let checker = Checker::new(self.plan.clone(), address);
         let mut disconnection = pin!(checker.disconnected(None));
         let mut pace = Pace::with(REQUEST_BURST, REQUEST_SPACING, Instant::now());
@@ -156,7 +187,8 @@ impl Zone {
                 () = sleep_until(regular.unwrap_or_else(Instant::now)), if regular.is_some() => false,
             };
             if disconnected {
-                disconnection.set(checker.disconnected(Some(Instant::now() + self.plan.health.interval)));
+                disconnection
+                    .set(checker.disconnected(Some(Instant::now() + self.plan.health.interval)));
                 timetable.wait_for_extra().await;
             }
 

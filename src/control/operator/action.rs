@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BackendAddress, Interventions, LevelChange, Override, Receipt, Term, drain, overrides};
+use super::{
+    BackendAddress, Interventions, LevelChange, Override, Receipt, Term, drain, overrides,
+};
 use crate::{
     config::{Config, LogLevel},
     control::health::ZoneReport,
@@ -18,11 +20,28 @@ const LONGEST_TTL: Duration = Duration::from_secs(86_400);
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
-    Drain { address: BackendAddress, duration: Option<Duration> },
-    Resume { address: BackendAddress },
-    SetOverride { name: DomainName, rtype: FixedType, values: Vec<String>, ttl: Duration, duration: Duration },
-    RemoveOverride { name: DomainName, rtype: Option<FixedType> },
-    SetLogLevel { level: LogLevel, duration: Option<Duration> },
+    Drain {
+        address: BackendAddress,
+        duration: Option<Duration>,
+    },
+    Resume {
+        address: BackendAddress,
+    },
+    SetOverride {
+        name: DomainName,
+        rtype: FixedType,
+        values: Vec<String>,
+        ttl: Duration,
+        duration: Duration,
+    },
+    RemoveOverride {
+        name: DomainName,
+        rtype: Option<FixedType>,
+    },
+    SetLogLevel {
+        level: LogLevel,
+        duration: Option<Duration>,
+    },
 }
 
 /// Reads the value of `--for`.
@@ -42,17 +61,25 @@ pub fn parse_ttl(text: &str) -> Result<Duration, String> {
 }
 
 fn parse_with_units(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 90s, 15m or 2h"))?;
+    let duration = humantime::parse_duration(text)
+        .map_err(|error| format!("{error}; write it like 90s, 15m or 2h"))?;
     // To humantime `30M` is thirty months, which nobody means here.
-    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return Err("M stands for months; write minutes like 30m, and longer times like 30d".into());
+    if text
+        .split(|c: char| !c.is_alphabetic())
+        .any(|unit| unit == "M")
+    {
+        return Err(
+            "M stands for months; write minutes like 30m, and longer times like 30d".into(),
+        );
     }
     Ok(duration)
 }
 
 fn check_duration(duration: Duration) -> Result<Duration, String> {
     match duration {
-        Duration::ZERO => Err("a duration of zero would end at once; write it like 90s, 15m or 2h".into()),
+        Duration::ZERO => {
+            Err("a duration of zero would end at once; write it like 90s, 15m or 2h".into())
+        }
         _ if duration > LONGEST_TERM => {
             Err("the longest duration is a year; for more, change the configuration".into())
         }
@@ -75,24 +102,53 @@ impl Action {
         zones: &[ZoneReport],
     ) -> Result<(Interventions, Receipt), String> {
         let term = |duration: Option<Duration>| -> Result<Term, String> {
-            let until = duration.map(check_duration).transpose()?.map(|duration| now + duration);
-            Ok(Term { uid, since: now, until })
+            let until = duration
+                .map(check_duration)
+                .transpose()?
+                .map(|duration| now + duration);
+            Ok(Term {
+                uid,
+                since: now,
+                until,
+            })
         };
         let mut after = before.successor();
         let receipt = match self {
-            Self::Drain { address, duration } => drain::drain(&mut after, *address, term(*duration)?, zones)?,
+            Self::Drain { address, duration } => {
+                drain::drain(&mut after, *address, term(*duration)?, zones)?
+            }
             Self::Resume { address } => drain::resume(&mut after, *address, zones)?,
-            Self::SetOverride { name, rtype, values, ttl, duration } => {
-                let new = Override::new(name.clone(), *rtype, values.clone(), *ttl, term(Some(*duration))?)?;
+            Self::SetOverride {
+                name,
+                rtype,
+                values,
+                ttl,
+                duration,
+            } => {
+                let new = Override::new(
+                    name.clone(),
+                    *rtype,
+                    values.clone(),
+                    *ttl,
+                    term(Some(*duration))?,
+                )?;
                 overrides::set(&mut after.overrides, new, config)?
             }
-            Self::RemoveOverride { name, rtype } => overrides::remove(&mut after.overrides, name, *rtype)?,
-            Self::SetLogLevel { level, duration: None } if *level == config.log.level => {
+            Self::RemoveOverride { name, rtype } => {
+                overrides::remove(&mut after.overrides, name, *rtype)?
+            }
+            Self::SetLogLevel {
+                level,
+                duration: None,
+            } if *level == config.log.level => {
                 after.log_level = None;
                 Receipt::of(format!("set the log level {level}, as configured"))
             }
             Self::SetLogLevel { level, duration } => {
-                let change = after.log_level.insert(LevelChange { level: *level, term: term(*duration)? });
+                let change = after.log_level.insert(LevelChange {
+                    level: *level,
+                    term: term(*duration)?,
+                });
                 Receipt::of(format!("set the {change}"))
             }
         };

@@ -30,11 +30,23 @@ impl BackendAddress {
     /// The backends that it stands for, each once.
     fn find(self, zones: &[ZoneReport]) -> Result<BTreeSet<SocketAddr>, String> {
         let all: BTreeSet<_> = backends(zones).map(|backend| backend.address).collect();
-        let found: BTreeSet<_> = all.iter().copied().filter(|&address| self.matches(address)).collect();
-        let listed = || all.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(", ");
+        let found: BTreeSet<_> = all
+            .iter()
+            .copied()
+            .filter(|&address| self.matches(address))
+            .collect();
+        let listed = || {
+            all.iter()
+                .map(SocketAddr::to_string)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         match (found.is_empty(), all.is_empty()) {
             (false, _) => Ok(found),
-            (true, false) => Err(format!("{self} is not a backend; the backends are {}", listed())),
+            (true, false) => Err(format!(
+                "{self} is not a backend; the backends are {}",
+                listed()
+            )),
             (true, true) => Err(format!("{self} is not a backend; no zone has any yet")),
         }
     }
@@ -53,7 +65,12 @@ impl FromStr for BackendAddress {
 
 impl fmt::Display for BackendAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        BackendSpec::Address { ip: self.ip, interface: None, port: self.port }.fmt(f)
+        BackendSpec::Address {
+            ip: self.ip,
+            interface: None,
+            port: self.port,
+        }
+        .fmt(f)
     }
 }
 
@@ -69,12 +86,24 @@ pub(super) fn drain(
     zones: &[ZoneReport],
 ) -> Result<Receipt, String> {
     let addresses = address.find(zones)?;
-    interventions.drains.retain(|drain| !addresses.contains(&drain.address));
-    interventions.drains.extend(addresses.iter().map(|&address| Drain { address, term }));
+    interventions
+        .drains
+        .retain(|drain| !addresses.contains(&drain.address));
+    interventions
+        .drains
+        .extend(addresses.iter().map(|&address| Drain { address, term }));
 
-    let is_affected = |zone: &&ZoneReport| zone.backends.iter().any(|backend| addresses.contains(&backend.address));
-    let is_left = |backend: &BackendReport| backend.health.is_usable() && !interventions.takes_out(backend);
-    let exhausted = zones.iter().filter(is_affected).filter(|zone| !zone.backends.iter().any(is_left));
+    let is_affected = |zone: &&ZoneReport| {
+        zone.backends
+            .iter()
+            .any(|backend| addresses.contains(&backend.address))
+    };
+    let is_left =
+        |backend: &BackendReport| backend.health.is_usable() && !interventions.takes_out(backend);
+    let exhausted = zones
+        .iter()
+        .filter(is_affected)
+        .filter(|zone| !zone.backends.iter().any(is_left));
     let warning = |zone: &ZoneReport| {
         format!(
             "that was the last usable backend of zone {}, so drained ones are still asked as a last resort; \
@@ -83,7 +112,10 @@ pub(super) fn drain(
         )
     };
     Ok(Receipt {
-        done: addresses.iter().map(|address| format!("drained {address} {term}")).collect(),
+        done: addresses
+            .iter()
+            .map(|address| format!("drained {address} {term}"))
+            .collect(),
         warnings: exhausted.map(warning).collect(),
     })
 }
@@ -93,10 +125,19 @@ pub(super) fn resume(
     address: BackendAddress,
     zones: &[ZoneReport],
 ) -> Result<Receipt, String> {
-    let ended = interventions.drains.extract_if(.., |drain| address.matches(drain.address));
-    let mut done: Vec<_> = ended.map(|drain| format!("resumed {}", drain.address)).collect();
+    let ended = interventions
+        .drains
+        .extract_if(.., |drain| address.matches(drain.address));
+    let mut done: Vec<_> = ended
+        .map(|drain| format!("resumed {}", drain.address))
+        .collect();
     if done.is_empty() {
-        done.extend(address.find(zones)?.iter().map(|address| format!("{address} was not drained")));
+        done.extend(
+            address
+                .find(zones)?
+                .iter()
+                .map(|address| format!("{address} was not drained")),
+        );
     }
     let warning = |backend: &BackendReport| match backend.state() {
         _ if backend.maintenance => Some(format!(
@@ -104,8 +145,17 @@ pub(super) fn resume(
             backend.address
         )),
         "good" => None,
-        state => Some(format!("{} is {state}, so others are asked first: {}", backend.address, backend.reason)),
+        state => Some(format!(
+            "{} is {state}, so others are asked first: {}",
+            backend.address, backend.reason
+        )),
     };
-    let warnings: BTreeSet<_> = backends(zones).filter(|it| address.matches(it.address)).filter_map(warning).collect();
-    Ok(Receipt { done, warnings: warnings.into_iter().collect() })
+    let warnings: BTreeSet<_> = backends(zones)
+        .filter(|it| address.matches(it.address))
+        .filter_map(warning)
+        .collect();
+    Ok(Receipt {
+        done,
+        warnings: warnings.into_iter().collect(),
+    })
 }

@@ -56,13 +56,20 @@ pub(super) struct Saved {
 
 impl Interventions {
     pub(super) fn restored(Saved { drains, overrides }: Saved) -> Self {
-        Self { drains, overrides, ..Self::default() }
+        Self {
+            drains,
+            overrides,
+            ..Self::default()
+        }
     }
 
     /// `None` if there is nothing to save.
     pub(super) fn to_saved(&self) -> Option<Saved> {
         let is_empty = self.drains.is_empty() && self.overrides.is_empty();
-        (!is_empty).then(|| Saved { drains: self.drains.clone(), overrides: self.overrides.clone() })
+        (!is_empty).then(|| Saved {
+            drains: self.drains.clone(),
+            overrides: self.overrides.clone(),
+        })
     }
 
     pub(super) fn revision(&self) -> u64 {
@@ -71,14 +78,19 @@ impl Interventions {
 
     /// A copy to make the next change in.
     pub(super) fn successor(&self) -> Self {
-        Self { revision: self.revision + 1, ..self.clone() }
+        Self {
+            revision: self.revision + 1,
+            ..self.clone()
+        }
     }
 
     /// The policy with the drains and overrides in it.
     pub fn applied_to(&self, mut policy: Policy) -> Arc<Policy> {
         let backends = policy.zones.iter_mut().flat_map(|zone| &mut zone.backends);
         backends.for_each(|backend| backend.drained |= self.is_drained(backend.address));
-        policy.fixed.add_overrides(self.overrides.iter().map(|it| it.records.clone()));
+        policy
+            .fixed
+            .add_overrides(self.overrides.iter().map(|it| it.records.clone()));
         Arc::new(policy)
     }
 
@@ -92,19 +104,33 @@ impl Interventions {
     }
 
     pub fn level(&self, config: &Config) -> LogLevel {
-        self.log_level.map_or(config.log.level, |change| change.level)
+        self.log_level
+            .map_or(config.log.level, |change| change.level)
     }
 
     pub(super) fn next_end(&self) -> Option<SystemTime> {
-        let terms = self.drains.iter().map(|drain| drain.term).chain(self.overrides.iter().map(|it| it.term));
-        terms.chain(self.log_level.map(|change| change.term)).filter_map(|term| term.until).min()
+        let terms = self
+            .drains
+            .iter()
+            .map(|drain| drain.term)
+            .chain(self.overrides.iter().map(|it| it.term));
+        terms
+            .chain(self.log_level.map(|change| change.term))
+            .filter_map(|term| term.until)
+            .min()
     }
 
     /// Removes what has ended, and describes it.
     pub(super) fn end_due(&mut self, now: SystemTime) -> Vec<String> {
         let ended = Self {
-            drains: self.drains.extract_if(.., |drain| drain.term.has_ended(now)).collect(),
-            overrides: self.overrides.extract_if(.., |it| it.term.has_ended(now)).collect(),
+            drains: self
+                .drains
+                .extract_if(.., |drain| drain.term.has_ended(now))
+                .collect(),
+            overrides: self
+                .overrides
+                .extract_if(.., |it| it.term.has_ended(now))
+                .collect(),
             log_level: self.log_level.take_if(|change| change.term.has_ended(now)),
             revision: 0,
         };
@@ -113,7 +139,13 @@ impl Interventions {
     }
 
     pub(super) fn describe(&self) -> Vec<String> {
-        let lines = self.drains.iter().map(Drain::to_string).chain(self.overrides.iter().map(Override::to_string));
-        lines.chain(self.log_level.map(|change| change.to_string())).collect()
+        let lines = self
+            .drains
+            .iter()
+            .map(Drain::to_string)
+            .chain(self.overrides.iter().map(Override::to_string));
+        lines
+            .chain(self.log_level.map(|change| change.to_string()))
+            .collect()
     }
 }

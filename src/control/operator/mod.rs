@@ -51,21 +51,33 @@ pub struct Operator {
 }
 
 fn state_file(state_dir: &Path) -> StateFile {
-    StateFile::new(state_dir, "interventions.json", "list of drains and overrides", FILE_VERSION)
+    StateFile::new(
+        state_dir,
+        "interventions.json",
+        "list of drains and overrides",
+        FILE_VERSION,
+    )
 }
 
 impl Operator {
     /// Takes up the drains and overrides that an earlier process saved.
     pub async fn load(config: &Config) -> Self {
         let file = state_file(&config.server.state_dir);
-        let saved = spawn_blocking(move || file.load_json()).await.ok().flatten();
+        let saved = spawn_blocking(move || file.load_json())
+            .await
+            .ok()
+            .flatten();
         let mut interventions = Interventions::restored(saved.unwrap_or_default());
         log_ends(interventions.end_due(SystemTime::now()));
         for line in interventions.describe() {
             info!(target: AUDIT, "still in force: {line}");
         }
         let wanted = watch::Sender::new(Arc::new(interventions));
-        Self { wanted, applied: watch::Sender::default(), saving: Arc::default() }
+        Self {
+            wanted,
+            applied: watch::Sender::default(),
+            saving: Arc::default(),
+        }
     }
 
     pub fn in_force(&self) -> Arc<Interventions> {
@@ -97,10 +109,24 @@ impl Operator {
         receipt.log(uid);
 
         let mut applied = self.applied.subscribe();
-        let in_force = async { drop(applied.wait_for(|&applied| applied >= after.revision()).await) };
-        let saving = async { if action.is_saved() { self.save(&config.server.state_dir).await } else { Ok(()) } };
+        let in_force = async {
+            drop(
+                applied
+                    .wait_for(|&applied| applied >= after.revision())
+                    .await,
+            )
+        };
+        let saving = async {
+            if action.is_saved() {
+                self.save(&config.server.state_dir).await
+            } else {
+                Ok(())
+            }
+        };
         if let ((), Err(error)) = tokio::join!(in_force, saving) {
-            receipt.warnings.push(format!("the change is in force, but a restart may undo it: {error}"));
+            receipt.warnings.push(format!(
+                "the change is in force, but a restart may undo it: {error}"
+            ));
         }
         if matches!(action, Action::Drain { .. }) && receipt.warnings.is_empty() {
             wait_for_last_answers(&after, workers).await;
@@ -114,7 +140,8 @@ impl Operator {
         let mut saved_in = config.borrow().server.state_dir.clone();
         loop {
             let next_end = changes.borrow_and_update().next_end();
-            let remaining = next_end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
+            let remaining =
+                next_end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
             tokio::select! {
                 () = sleep(remaining.unwrap_or_default().min(CLOCK_CHECK_INTERVAL)), if remaining.is_some() => {}
                 _ = changes.changed() => {}
@@ -123,7 +150,9 @@ impl Operator {
             let (now, state_dir) = (SystemTime::now(), config.borrow().server.state_dir.clone());
             let is_due = self.in_force().next_end().is_some_and(|end| end <= now);
             if is_due {
-                self.wanted.send_modify(|interventions| log_ends(Arc::make_mut(interventions).end_due(now)));
+                self.wanted.send_modify(|interventions| {
+                    log_ends(Arc::make_mut(interventions).end_due(now))
+                });
             }
             if is_due || state_dir != saved_in {
                 // It has been logged, and an entry whose time is up is dropped at the next start too.
@@ -144,14 +173,19 @@ impl Operator {
         });
         let result = match timeout(SAVE_WAIT, writing).await {
             Ok(Ok(result)) => result.map_err(|error| format!("{error:#}")),
-            _ => Err(format!("the disk of {} has not answered for {SAVE_WAIT:?}", state_dir.display())),
+            _ => Err(format!(
+                "the disk of {} has not answered for {SAVE_WAIT:?}",
+                state_dir.display()
+            )),
         };
         result.inspect_err(|error| warn!("{error}"))
     }
 }
 
 fn log_ends(ended: Vec<String>) {
-    ended.iter().for_each(|line| info!(target: AUDIT, "its time is up: {line}"));
+    ended
+        .iter()
+        .for_each(|line| info!(target: AUDIT, "its time is up: {line}"));
 }
 
 /// So that a backend can be stopped the moment that `backend drain` returns.
@@ -159,7 +193,8 @@ async fn wait_for_last_answers(interventions: &Interventions, workers: &Handle) 
     let deadline = Instant::now() + LAST_ANSWERS_WAIT;
     while let Some(stats) = workers.stats().await {
         let mut backends = stats.zones.values().flat_map(|zone| &zone.backends);
-        let busy = backends.any(|(&address, it)| interventions.is_drained(address) && it.counters.outstanding > 0);
+        let busy = backends
+            .any(|(&address, it)| interventions.is_drained(address) && it.counters.outstanding > 0);
         if !busy || Instant::now() >= deadline {
             return;
         }

@@ -46,8 +46,13 @@ impl Override {
         if term.until.is_none() {
             return Err(format!("the override of {name} has no end"));
         }
-        let records = RecordSet::parse(name, rtype, &values, ttl).map_err(|error| error.to_string())?;
-        Ok(Self { records, values, term })
+        let records =
+            RecordSet::parse(name, rtype, &values, ttl).map_err(|error| error.to_string())?;
+        Ok(Self {
+            records,
+            values,
+            term,
+        })
     }
 
     /// On one line, and harmless in a log or a terminal.
@@ -63,38 +68,82 @@ impl Override {
 impl TryFrom<Written> for Override {
     type Error = String;
 
-    fn try_from(Written { name, rtype, values, ttl_seconds, term }: Written) -> Result<Self, String> {
-        Self::new(name, rtype, values, Duration::from_secs(ttl_seconds.into()), term)
+    fn try_from(
+        Written {
+            name,
+            rtype,
+            values,
+            ttl_seconds,
+            term,
+        }: Written,
+    ) -> Result<Self, String> {
+        Self::new(
+            name,
+            rtype,
+            values,
+            Duration::from_secs(ttl_seconds.into()),
+            term,
+        )
     }
 }
 
 impl From<Override> for Written {
-    fn from(Override { records, values, term }: Override) -> Self {
-        Self { name: records.name().clone(), rtype: records.rtype(), values, ttl_seconds: records.ttl(), term }
+    fn from(
+        Override {
+            records,
+            values,
+            term,
+        }: Override,
+    ) -> Self {
+        Self {
+            name: records.name().clone(),
+            rtype: records.rtype(),
+            values,
+            ttl_seconds: records.ttl(),
+            term,
+        }
     }
 }
 
 impl fmt::Display for Override {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "override {} {} {} {}", self.records.name(), self.records.rtype(), self.values_text(), self.term)
+        write!(
+            f,
+            "override {} {} {} {}",
+            self.records.name(),
+            self.records.rtype(),
+            self.values_text(),
+            self.term
+        )
     }
 }
 
 /// Replaces an override of the same name and type.
-pub(super) fn set(overrides: &mut Vec<Override>, new: Override, config: &Config) -> Result<Receipt, String> {
+pub(super) fn set(
+    overrides: &mut Vec<Override>,
+    new: Override,
+    config: &Config,
+) -> Result<Receipt, String> {
     let (name, rtype) = (new.records.name(), new.records.rtype());
     check_zone(name, config)?;
     overrides.retain(|old| !old.is_for(name, Some(rtype)));
-    let mut other_types = overrides.iter().filter(|old| old.is_for(name, None)).map(|old| old.records.rtype());
+    let mut other_types = overrides
+        .iter()
+        .filter(|old| old.is_for(name, None))
+        .map(|old| old.records.rtype());
     // RFC 1034 section 3.6.2.
-    if let Some(other) = other_types.find(|&other| other == FixedType::Cname || rtype == FixedType::Cname) {
+    if let Some(other) =
+        other_types.find(|&other| other == FixedType::Cname || rtype == FixedType::Cname)
+    {
         return Err(format!(
             "{name} has an override of type {other}, and a CNAME can have no other record beside it; \
              run `dnsgate override remove {name}` first"
         ));
     }
     if overrides.len() >= MAX_OVERRIDES {
-        return Err(format!("{MAX_OVERRIDES} overrides are in force; remove some, or use [[records]]"));
+        return Err(format!(
+            "{MAX_OVERRIDES} overrides are in force; remove some, or use [[records]]"
+        ));
     }
     let receipt = Receipt::of(format!("set the {new}"));
     let name = name.clone();
@@ -106,23 +155,41 @@ pub(super) fn set(overrides: &mut Vec<Override>, new: Override, config: &Config)
 }
 
 fn check_chain(start: &DomainName, fixed: &FixedRecords) -> Result<(), String> {
-    let target = |name: &DomainName| fixed.get(name.wire())?.sets.iter().find_map(RecordSet::target);
+    let target = |name: &DomainName| {
+        fixed
+            .get(name.wire())?
+            .sets
+            .iter()
+            .find_map(RecordSet::target)
+    };
     let mut seen = HashSet::new();
-    match std::iter::successors(Some(start.clone()), target).find(|name| !seen.insert(name.clone())) {
-        Some(name) => Err(format!("the CNAME of {start} leads back to {name}; point it elsewhere")),
+    match std::iter::successors(Some(start.clone()), target).find(|name| !seen.insert(name.clone()))
+    {
+        Some(name) => Err(format!(
+            "the CNAME of {start} leads back to {name}; point it elsewhere"
+        )),
         None => Ok(()),
     }
 }
 
 /// A name that the gateway is never asked for is a typing mistake.
 fn check_zone(name: &DomainName, config: &Config) -> Result<(), String> {
-    let suffixes = config.zones.iter().flat_map(|zone| zone.aliases.iter().chain([&zone.name]));
-    let is_fixed = config.records.iter().any(|record| record.name.as_ref() == Some(name));
+    let suffixes = config
+        .zones
+        .iter()
+        .flat_map(|zone| zone.aliases.iter().chain([&zone.name]));
+    let is_fixed = config
+        .records
+        .iter()
+        .any(|record| record.name.as_ref() == Some(name));
     if is_fixed || suffixes.clone().any(|suffix| suffix.covers(name)) {
         return Ok(());
     }
     let listed: Vec<_> = suffixes.map(DomainName::as_str).collect();
-    Err(format!("{name} is in no zone; the zones are {}", listed.join(", ")))
+    Err(format!(
+        "{name} is in no zone; the zones are {}",
+        listed.join(", ")
+    ))
 }
 
 pub(super) fn remove(
@@ -131,10 +198,19 @@ pub(super) fn remove(
     rtype: Option<FixedType>,
 ) -> Result<Receipt, String> {
     let removed = overrides.extract_if(.., |old| old.is_for(name, rtype));
-    let done: Vec<_> = removed.map(|old| format!("removed the override {name} {}", old.records.rtype())).collect();
+    let done: Vec<_> = removed
+        .map(|old| format!("removed the override {name} {}", old.records.rtype()))
+        .collect();
     if done.is_empty() {
-        let of_type = rtype.map(|rtype| format!(" of type {rtype}")).unwrap_or_default();
-        return Err(format!("{name} has no override{of_type}; `dnsgate override list` shows those in force"));
+        let of_type = rtype
+            .map(|rtype| format!(" of type {rtype}"))
+            .unwrap_or_default();
+        return Err(format!(
+            "{name} has no override{of_type}; `dnsgate override list` shows those in force"
+        ));
     }
-    Ok(Receipt { done, warnings: Vec::new() })
+    Ok(Receipt {
+        done,
+        warnings: Vec::new(),
+    })
 }

@@ -12,10 +12,15 @@ pub struct Receipt {
 
 impl Receipt {
     pub fn of(done: String) -> Self {
-        Self { done: vec![done], warnings: Vec::new() }
+        Self {
+            done: vec![done],
+            warnings: Vec::new(),
+        }
     }
 
     pub fn log(&self, uid: u32) {
-        self.done.iter().for_each(|line| info!(target: AUDIT, uid, "{line}"));
+        self.done
+            .iter()
+            .for_each(|line| info!(target: AUDIT, uid, "{line}"));
     }
 }

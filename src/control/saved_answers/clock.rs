@@ -21,19 +21,30 @@ impl Timestamp {
     pub fn now() -> Self {
         let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into());
-        Self { unix_ms: unix.as_millis() as u64, boot_id, uptime_ms: uptime.as_millis() as u64 }
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()
+            .map(|id| id.trim().into());
+        Self {
+            unix_ms: unix.as_millis() as u64,
+            boot_id,
+            uptime_ms: uptime.as_millis() as u64,
+        }
     }
 
     pub fn since(&self, earlier: &Self) -> Duration {
         let by_date = self.unix_ms.saturating_sub(earlier.unix_ms);
         let by_uptime = self.uptime_ms.checked_sub(earlier.uptime_ms);
-        Duration::from_millis(match (self.boot_id.as_ref().zip(earlier.boot_id.as_ref()), by_uptime) {
-            (Some((now, then)), Some(by_uptime)) if now == then => by_uptime,
-            // Whatever the date says, all of this boot has passed.
-            (Some(_), _) => by_date.max(self.uptime_ms),
-            (None, _) => by_date.max(by_uptime.unwrap_or(self.uptime_ms)),
-        })
+        Duration::from_millis(
+            match (
+                self.boot_id.as_ref().zip(earlier.boot_id.as_ref()),
+                by_uptime,
+            ) {
+                (Some((now, then)), Some(by_uptime)) if now == then => by_uptime,
+                // Whatever the date says, all of this boot has passed.
+                (Some(_), _) => by_date.max(self.uptime_ms),
+                (None, _) => by_date.max(by_uptime.unwrap_or(self.uptime_ms)),
+            },
+        )
     }
 }
 

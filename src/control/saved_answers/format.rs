@@ -26,7 +26,13 @@ const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_RECORD_BYTES: usize = 1 << 18;
 const CHECKSUM_BYTES: u64 = 4;
 /// A record names one by its position.
-const TRUSTS: [Trust; 5] = [Trust::Good, Trust::Stale, Trust::Unchecked, Trust::FailsProbe, Trust::Away];
+const TRUSTS: [Trust; 5] = [
+    Trust::Good,
+    Trust::Stale,
+    Trust::Unchecked,
+    Trust::FailsProbe,
+    Trust::Away,
+];
 const DAMAGED: &str = "it is damaged or cut short";
 
 pub(super) fn file_in(state_dir: &Path) -> StateFile {
@@ -66,22 +72,59 @@ pub(super) struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub fn begin(file: &StateFile, out: W, zones: &[ZoneSource]) -> io::Result<Self> {
-        let positions = zones.iter().map(|zone| zone.name.clone()).zip(0..).collect();
-        let mut writer = Self { out, checksum: crc32fast::Hasher::new(), zones: positions, began: Instant::now() };
+        let positions = zones
+            .iter()
+            .map(|zone| zone.name.clone())
+            .zip(0..)
+            .collect();
+        let mut writer = Self {
+            out,
+            checksum: crc32fast::Hasher::new(),
+            zones: positions,
+            began: Instant::now(),
+        };
         let mut line = Vec::new();
-        file.write_json_line(&mut line, &Header { saved: Timestamp::now(), zones: zones.to_vec() })?;
+        file.write_json_line(
+            &mut line,
+            &Header {
+                saved: Timestamp::now(),
+                zones: zones.to_vec(),
+            },
+        )?;
         writer.write(&line)?;
         Ok(writer)
     }
 
     /// `now` is the moment of the answers' ages. When the file is read, a later answer replaces an earlier one.
-    pub fn append(&mut self, answers: impl Iterator<Item = StoredAnswer>, now: Instant) -> io::Result<()> {
+    pub fn append(
+        &mut self,
+        answers: impl Iterator<Item = StoredAnswer>,
+        now: Instant,
+    ) -> io::Result<()> {
         let since_header = (now - self.began).as_micros() as i64;
-        for StoredAnswer { zone, query, message, age, backend, trust, .. } in answers {
-            let Some(&zone) = self.zones.get(&zone) else { continue };
+        for StoredAnswer {
+            zone,
+            query,
+            message,
+            age,
+            backend,
+            trust,
+            ..
+        } in answers
+        {
+            let Some(&zone) = self.zones.get(&zone) else {
+                continue;
+            };
             let trust = TRUSTS.iter().take_while(|&&listed| listed != trust).count() as u32;
             let age_micros = age.as_micros() as i64 - since_header;
-            let record = Record { zone, age_micros, backend: backend.to_string(), trust, query, message };
+            let record = Record {
+                zone,
+                age_micros,
+                backend: backend.to_string(),
+                trust,
+                query,
+                message,
+            };
             let bytes = record.encode_to_vec();
             self.write(&(bytes.len() as u32).to_be_bytes())?;
             self.write(&bytes)?;
@@ -113,15 +156,26 @@ pub(super) fn read(
     let checked_bytes = opened.metadata()?.len().saturating_sub(CHECKSUM_BYTES);
     let mut input = BufReader::with_capacity(1 << 16, opened);
     let mut line = Vec::new();
-    input.by_ref().take(MAX_HEADER_BYTES).read_until(b'\n', &mut line)?;
+    input
+        .by_ref()
+        .take(MAX_HEADER_BYTES)
+        .read_until(b'\n', &mut line)?;
     // Before the checksum, which a later version may compute differently.
     let header: Header = file.parse_json(str::from_utf8(&line).context(DAMAGED)?)?;
     input.rewind()?;
     ensure!(has_right_checksum(&mut input, checked_bytes)?, DAMAGED);
 
     let current: HashMap<_, _> = zones.iter().map(|zone| (&zone.name, zone)).collect();
-    let is_kept = |saved: &&ZoneSource| current.get(&saved.name).is_some_and(|zone| zone.has_same_data_as(saved));
-    let kept: Vec<_> = header.zones.iter().map(|saved| Some(saved).filter(is_kept)).collect();
+    let is_kept = |saved: &&ZoneSource| {
+        current
+            .get(&saved.name)
+            .is_some_and(|zone| zone.has_same_data_as(saved))
+    };
+    let kept: Vec<_> = header
+        .zones
+        .iter()
+        .map(|saved| Some(saved).filter(is_kept))
+        .collect();
     let down_micros = i64::try_from(now.since(&header.saved).as_micros()).unwrap_or(i64::MAX);
 
     input.seek(io::SeekFrom::Start(line.len() as u64))?;
@@ -132,13 +186,27 @@ pub(super) fn read(
         ensure!(length <= MAX_RECORD_BYTES, DAMAGED);
         bytes.resize(length, 0);
         records.read_exact(&mut bytes).context(DAMAGED)?;
-        let Record { zone, age_micros, backend, trust, query, message } = Record::decode(&*bytes).context(DAMAGED)?;
-        let Some(zone) = kept.get(zone as usize).context(DAMAGED)? else { continue };
+        let Record {
+            zone,
+            age_micros,
+            backend,
+            trust,
+            query,
+            message,
+        } = Record::decode(&*bytes).context(DAMAGED)?;
+        let Some(zone) = kept.get(zone as usize).context(DAMAGED)? else {
+            continue;
+        };
         visit(StoredAnswer {
             zone: zone.name.clone(),
             query,
             message,
-            age: Duration::from_micros(age_micros.saturating_add(down_micros).try_into().unwrap_or(0)),
+            age: Duration::from_micros(
+                age_micros
+                    .saturating_add(down_micros)
+                    .try_into()
+                    .unwrap_or(0),
+            ),
             backend: backend.parse().context(DAMAGED)?,
             trust: *TRUSTS.get(trust as usize).context(DAMAGED)?,
             freshness: Freshness::LastGood,
@@ -181,20 +249,50 @@ mod tests {
         let line = SAMPLE.split(|&byte| byte == b'\n').next().unwrap();
         let mut now = serde_json::from_slice::<serde_json::Value>(line).unwrap()["saved"].take();
         now["uptime_ms"] = (now["uptime_ms"].as_u64().unwrap() + 60_000).into();
-        let (zones, now) = ([ZoneSource::of(&Default::default())], serde_json::from_value(now).unwrap());
+        let (zones, now) = (
+            [ZoneSource::of(&Default::default())],
+            serde_json::from_value(now).unwrap(),
+        );
         let mut answers = Vec::new();
-        (read(&file, File::open(file.path()).unwrap(), (&zones, &now), |answer| answers.push(answer)), answers)
+        (
+            read(
+                &file,
+                File::open(file.path()).unwrap(),
+                (&zones, &now),
+                |answer| answers.push(answer),
+            ),
+            answers,
+        )
     }
 
     #[test]
     fn version_1_still_opens() {
         let (result, answers) = read_bytes(SAMPLE);
         result.unwrap();
-        let [answer] = &answers[..] else { panic!("{answers:?}") };
-        assert_eq!((answer.zone.as_str(), answer.trust, answer.age.as_secs() / 10), ("consul", Trust::Good, 6));
+        let [answer] = &answers[..] else {
+            panic!("{answers:?}")
+        };
+        assert_eq!(
+            (
+                answer.zone.as_str(),
+                answer.trust,
+                answer.age.as_secs() / 10
+            ),
+            ("consul", Trust::Good, 6)
+        );
         assert_eq!(answer.backend.to_string(), "127.0.0.1:8600");
-        assert_eq!(Message::from_vec(&answer.query).unwrap().queries[0].name.to_string(), "web.service.consul.");
-        assert_eq!(Message::from_vec(&answer.message).unwrap().answers[0].data.ip_addr(), Some([10, 1, 0, 7].into()));
+        assert_eq!(
+            Message::from_vec(&answer.query).unwrap().queries[0]
+                .name
+                .to_string(),
+            "web.service.consul."
+        );
+        assert_eq!(
+            Message::from_vec(&answer.message).unwrap().answers[0]
+                .data
+                .ip_addr(),
+            Some([10, 1, 0, 7].into())
+        );
     }
 
     #[test]

@@ -48,8 +48,16 @@ impl SavedAnswers {
     pub fn start(config: Arc<Config>, workers: worker::Handle) -> io::Result<Self> {
         let (sender, requests) = mpsc::channel();
         let runtime = runtime::Handle::current();
-        let saver = Saver { config, workers, runtime, saved_at: None, is_failing: false };
-        thread::Builder::new().name("saved-answers".into()).spawn(move || saver.run(&requests))?;
+        let saver = Saver {
+            config,
+            workers,
+            runtime,
+            saved_at: None,
+            is_failing: false,
+        };
+        thread::Builder::new()
+            .name("saved-answers".into())
+            .spawn(move || saver.run(&requests))?;
         Ok(Self(sender))
     }
 
@@ -61,7 +69,9 @@ impl SavedAnswers {
     pub async fn rewrite(&self) -> Result<(), String> {
         let (reply, result) = oneshot::channel();
         self.send(Request::Rewrite(reply));
-        result.await.unwrap_or_else(|_| Err("the gateway is stopping".into()))
+        result
+            .await
+            .unwrap_or_else(|_| Err("the gateway is stopping".into()))
     }
 
     /// Returns when the load, and any save that was asked for, has ended.
@@ -76,7 +86,10 @@ impl SavedAnswers {
     pub async fn save_around(&self, finish_workers: impl Future<Output = ()>) {
         let (bulk_written, bulk) = oneshot::channel();
         let (finishing, workers_finished) = mpsc::channel();
-        self.send(Request::SaveLast(Pause { bulk_written, workers_finished }));
+        self.send(Request::SaveLast(Pause {
+            bulk_written,
+            workers_finished,
+        }));
         let is_in_time = timeout(BULK_SAVE_LIMIT, bulk).await.is_ok();
         finish_workers.await;
         drop(finishing);
@@ -111,7 +124,9 @@ impl Saver {
         loop {
             match requests.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Request::Apply(config)) => self.apply(config),
-                Ok(Request::Rewrite(reply)) => drop(reply.send(self.rewrite().map_err(|error| format!("{error:#}")))),
+                Ok(Request::Rewrite(reply)) => {
+                    drop(reply.send(self.rewrite().map_err(|error| format!("{error:#}"))))
+                }
                 Ok(Request::SaveLast(pause)) => self.save_or_warn(Some(pause)),
                 Ok(Request::Barrier(barrier)) => drop(barrier),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
@@ -157,8 +172,13 @@ impl Saver {
         let Some(store) = self.store() else { return };
         let (file, now, timestamp) = (self.file(), Instant::now(), Timestamp::now());
         let restore = |answer| _ = store.restore(&answer, now);
-        match file.read(|opened| format::read(&file, opened, (&self.sources(), &timestamp), restore)) {
-            Ok(Some(())) => info!("loaded the last good answers from {}", file.path().display()),
+        match file
+            .read(|opened| format::read(&file, opened, (&self.sources(), &timestamp), restore))
+        {
+            Ok(Some(())) => info!(
+                "loaded the last good answers from {}",
+                file.path().display()
+            ),
             Ok(None) => {}
             Err(error) => file.set_aside(&error),
         }
@@ -166,27 +186,48 @@ impl Saver {
 
     /// When the query was sent for the oldest answer that could be stored after `moment`.
     fn earliest_send(&self, moment: Instant) -> Instant {
-        let longest = self.config.zones.iter().map(|zone| zone.deadline).max().unwrap_or_default();
+        let longest = self
+            .config
+            .zones
+            .iter()
+            .map(|zone| zone.deadline)
+            .max()
+            .unwrap_or_default();
         moment.checked_sub(longest).unwrap_or(moment)
     }
 
     fn has_changes(&self) -> bool {
-        let Some((saved_at, store)) = self.saved_at.zip(self.store()) else { return true };
-        store.asked_since(self.earliest_send(saved_at), Instant::now()).next().is_some()
+        let Some((saved_at, store)) = self.saved_at.zip(self.store()) else {
+            return true;
+        };
+        store
+            .asked_since(self.earliest_send(saved_at), Instant::now())
+            .next()
+            .is_some()
     }
 
     /// Where there is no room for a new file, removing the old one still keeps a flushed answer from coming back.
     fn rewrite(&mut self) -> Result<()> {
         self.save_or_warn(None);
-        if self.is_failing { self.file().remove() } else { Ok(()) }
+        if self.is_failing {
+            self.file().remove()
+        } else {
+            Ok(())
+        }
     }
 
     fn save_or_warn(&mut self, pause: Option<Pause>) {
         let began = Instant::now();
-        let result = if self.is_on() { self.save(pause) } else { self.file().remove() };
+        let result = if self.is_on() {
+            self.save(pause)
+        } else {
+            self.file().remove()
+        };
         match &result {
             Err(error) if !self.is_failing => {
-                warn!("{error:#}; make server.state_dir writable and give it room, or set cache.persist = false")
+                warn!(
+                    "{error:#}; make server.state_dir writable and give it room, or set cache.persist = false"
+                )
             }
             Ok(()) if self.is_failing => info!("the last good answers can be saved again"),
             _ => {}
@@ -195,13 +236,19 @@ impl Saver {
     }
 
     fn save(&self, pause: Option<Pause>) -> Result<()> {
-        let Some(store) = self.store() else { return Ok(()) };
+        let Some(store) = self.store() else {
+            return Ok(());
+        };
         let file = self.file();
         file.write(|out| {
             let mut writer = Writer::begin(&file, out, &self.sources())?;
             let began = Instant::now();
             writer.append(store.list(ALL_NAMES, began), began)?;
-            if let Some(Pause { bulk_written, workers_finished }) = pause {
+            if let Some(Pause {
+                bulk_written,
+                workers_finished,
+            }) = pause
+            {
                 writer.output().flush()?;
                 writer.output().get_ref().sync_data()?;
                 drop(bulk_written);

@@ -33,7 +33,11 @@ struct Entry {
 
 impl Entry {
     fn rank(&self) -> u64 {
-        if self.series.is_some() { self.weight * TAKEOVER_RATIO + TAKEOVER_MARGIN } else { self.weight }
+        if self.series.is_some() {
+            self.weight * TAKEOVER_RATIO + TAKEOVER_MARGIN
+        } else {
+            self.weight
+        }
     }
 }
 
@@ -46,7 +50,11 @@ pub struct Busiest {
 
 impl Busiest {
     pub fn new(limit: usize) -> Self {
-        Self { entries: HashMap::new(), other: Counts::default(), limit }
+        Self {
+            entries: HashMap::new(),
+            other: Counts::default(),
+            limit,
+        }
     }
 
     pub fn set_limit(&mut self, limit: usize) {
@@ -75,7 +83,9 @@ impl Busiest {
     }
 
     pub fn halve(&mut self) {
-        self.entries.values_mut().for_each(|entry| entry.weight /= 2);
+        self.entries
+            .values_mut()
+            .for_each(|entry| entry.weight /= 2);
     }
 
     /// Chooses who has a series, and lists those by name. The last item, with no name, counts the rest.
@@ -104,7 +114,10 @@ impl Busiest {
         let mut weights: Vec<_> = candidates.map(|entry| entry.weight).collect();
         let middle = weights.len() / 2;
         let (_, &mut median, _) = weights.select_nth_unstable(middle);
-        for (_, entry) in self.entries.extract_if(|_, entry| entry.series.is_none() && entry.weight <= median) {
+        for (_, entry) in self
+            .entries
+            .extract_if(|_, entry| entry.series.is_none() && entry.weight <= median)
+        {
             self.other += entry.unreported;
         }
     }
@@ -116,12 +129,22 @@ mod tests {
 
     fn ask(table: &mut Busiest, name: &str, queries: u64) {
         table.admit(name.as_bytes());
-        table.count(Some(name.as_bytes()), Counts { queries, failures: 0 });
+        table.count(
+            Some(name.as_bytes()),
+            Counts {
+                queries,
+                failures: 0,
+            },
+        );
     }
 
     fn report(table: &mut Busiest) -> String {
         let text = |(name, counts): (Option<&[u8]>, Counts)| {
-            format!("{}={}", name.map_or("rest".into(), String::from_utf8_lossy), counts.queries)
+            format!(
+                "{}={}",
+                name.map_or("rest".into(), String::from_utf8_lossy),
+                counts.queries
+            )
         };
         table.report().map(text).collect::<Vec<_>>().join(" ")
     }
@@ -129,7 +152,9 @@ mod tests {
     #[test]
     fn a_series_changes_hands_only_for_a_much_busier_name() {
         let mut table = Busiest::new(2);
-        [("quiet", 5), ("web", 100), ("db", 50)].into_iter().for_each(|(name, queries)| ask(&mut table, name, queries));
+        [("quiet", 5), ("web", 100), ("db", 50)]
+            .into_iter()
+            .for_each(|(name, queries)| ask(&mut table, name, queries));
         assert_eq!(report(&mut table), "db=50 web=100 rest=5");
         ask(&mut table, "quiet", 60);
         assert_eq!(report(&mut table), "db=50 web=100 rest=65");

@@ -65,7 +65,9 @@ impl ServiceCounter {
         loop {
             while config.borrow_and_update().metrics.services > 0 {
                 sleep(INTERVAL).await;
-                let Some(counting) = &mut *self.0.lock() else { continue };
+                let Some(counting) = &mut *self.0.lock() else {
+                    continue;
+                };
                 counting.collect();
                 if Instant::now() >= halve_at {
                     halve_at = Instant::now() + HALF_LIFE;
@@ -84,8 +86,13 @@ impl ServiceCounter {
         if config.metrics.services == 0 {
             *self.0.lock() = None;
         } else if self.0.lock().is_none() {
-            let events = workers.subscribe(workers.queue_share(QUEUE), EventDetail::Summary).await;
-            *self.0.lock() = Some(Counting { events, tables: Tables::new() });
+            let events = workers
+                .subscribe(workers.queue_share(QUEUE), EventDetail::Summary)
+                .await;
+            *self.0.lock() = Some(Counting {
+                events,
+                tables: Tables::new(),
+            });
         }
         if let Some(counting) = &mut *self.0.lock() {
             counting.tables.configure(config);
@@ -94,8 +101,15 @@ impl ServiceCounter {
 
     /// Covers every query that has ended. `listed` are the datacenters that Consul's API names.
     pub fn series<'a>(&self, listed: impl Iterator<Item = &'a str>) -> ServiceSeries {
-        let Some(counting) = &mut *self.0.lock() else { return ServiceSeries::default() };
-        listed.for_each(|name| counting.tables.datacenters.admit(name.to_ascii_lowercase().as_bytes()));
+        let Some(counting) = &mut *self.0.lock() else {
+            return ServiceSeries::default();
+        };
+        listed.for_each(|name| {
+            counting
+                .tables
+                .datacenters
+                .admit(name.to_ascii_lowercase().as_bytes())
+        });
         counting.collect();
         counting.tables.series()
     }
@@ -105,7 +119,13 @@ impl Counting {
     fn collect(&mut self) {
         let queries = self.events.drain(|event| self.tables.count(event));
         for table in [&mut self.tables.services, &mut self.tables.datacenters] {
-            table.count(None, Counts { queries, failures: 0 });
+            table.count(
+                None,
+                Counts {
+                    queries,
+                    failures: 0,
+                },
+            );
         }
     }
 }
@@ -126,26 +146,45 @@ impl Tables {
         self.suffixes.clear();
         for zone in &config.zones {
             let names = zone.aliases.iter().chain([&zone.name]);
-            self.suffixes.extend(names.map(|name| (name.wire().into(), zone.kind == ZoneKind::Consul)));
+            self.suffixes
+                .extend(names.map(|name| (name.wire().into(), zone.kind == ZoneKind::Consul)));
         }
     }
 
-    fn count(&mut self, QueryEvent { query, name, zone, .. }: QueryEvent<'_>) {
+    fn count(
+        &mut self,
+        QueryEvent {
+            query, name, zone, ..
+        }: QueryEvent<'_>,
+    ) {
         self.lower_case_name.clear();
         // A label's length is below 'A', so this leaves the lengths alone.
-        self.lower_case_name.extend(name.iter().map(u8::to_ascii_lowercase));
+        self.lower_case_name
+            .extend(name.iter().map(u8::to_ascii_lowercase));
         let name = self.lower_case_name.as_slice();
         let longest = wire::suffixes(name).find_map(|suffix| self.suffixes.get_key_value(suffix));
-        let Some((suffix, true)) = longest.filter(|_| !zone.is_empty()) else { return };
+        let Some((suffix, true)) = longest.filter(|_| !zone.is_empty()) else {
+            return;
+        };
         let parsed = ConsulName::parse(name, suffix);
-        let (service, datacenter) = (parsed.and_then(|it| it.service()), parsed.and_then(|it| it.datacenter()));
+        let (service, datacenter) = (
+            parsed.and_then(|it| it.service()),
+            parsed.and_then(|it| it.datacenter()),
+        );
 
         // Only records show that a name is real, so no client can make one up.
         if query.rcode == rcode::NOERROR && query.answers > 0 {
-            service.into_iter().for_each(|service| self.services.admit(service));
-            datacenter.into_iter().for_each(|datacenter| self.datacenters.admit(datacenter));
+            service
+                .into_iter()
+                .for_each(|service| self.services.admit(service));
+            datacenter
+                .into_iter()
+                .for_each(|datacenter| self.datacenters.admit(datacenter));
         }
-        let counts = Counts { queries: 1, failures: (query.rcode != rcode::NOERROR).into() };
+        let counts = Counts {
+            queries: 1,
+            failures: (query.rcode != rcode::NOERROR).into(),
+        };
         self.services.count(service, counts);
         match datacenter {
             Some(_) => self.datacenters.count(datacenter, counts),
@@ -155,11 +194,19 @@ impl Tables {
 
     fn series(&mut self) -> ServiceSeries {
         let labelled = |table: &mut Busiest| -> Vec<_> {
-            let label = |name: Option<&[u8]>| name.map_or(OTHER.into(), |name| name_text([name].into_iter()));
-            table.report().map(|(name, counts)| (label(name), counts)).collect()
+            let label = |name: Option<&[u8]>| {
+                name.map_or(OTHER.into(), |name| name_text([name].into_iter()))
+            };
+            table
+                .report()
+                .map(|(name, counts)| (label(name), counts))
+                .collect()
         };
         let mut datacenters = labelled(&mut self.datacenters);
         datacenters.push((LOCAL.into(), self.local));
-        ServiceSeries { services: labelled(&mut self.services), datacenters }
+        ServiceSeries {
+            services: labelled(&mut self.services),
+            datacenters,
+        }
     }
 }

@@ -81,7 +81,12 @@ impl Agent {
         };
         let mut task = JoinSet::new();
         task.spawn(follower.run());
-        Self { client, duty, state, _task: task }
+        Self {
+            client,
+            duty,
+            state,
+            _task: task,
+        }
     }
 
     pub fn state(&self) -> State {
@@ -89,7 +94,8 @@ impl Agent {
     }
 
     pub fn assign(&self, duty: Duty) {
-        self.duty.send_if_modified(|current| std::mem::replace(current, duty) != duty);
+        self.duty
+            .send_if_modified(|current| std::mem::replace(current, duty) != duty);
     }
 }
 
@@ -134,8 +140,13 @@ impl Follower {
         let mut server = Server::identify(&self.client, self.ip).await?;
         loop {
             self.publish(State::Standby(server.clone()));
-            let wanted = self.duty.wait_for(|duty| matches!(duty, Duty::Watch { .. }));
-            if timeout(ROLE_INTERVAL, wanted).await.is_ok_and(|wanted| wanted.is_ok()) {
+            let wanted = self
+                .duty
+                .wait_for(|duty| matches!(duty, Duty::Watch { .. }));
+            if timeout(ROLE_INTERVAL, wanted)
+                .await
+                .is_ok_and(|wanted| wanted.is_ok())
+            {
                 // It may have restarted with other settings while it stood by.
                 server = Server::identify(&self.client, self.ip).await?;
                 self.follow(&mut server).await?;
@@ -160,7 +171,9 @@ impl Follower {
         let mut tracker: Option<Tracker> = None;
         while let Some(max_lag) = self.max_lag_while_wanted() {
             let reading = self.read(tracker.as_ref(), check_reader.as_ref(), max_lag);
-            let reading = timeout(READING_TIMEOUT, reading).await.map_err(|_| ApiError::Timeout)??;
+            let reading = timeout(READING_TIMEOUT, reading)
+                .await
+                .map_err(|_| ApiError::Timeout)??;
             let tracker = match &mut tracker {
                 Some(tracker) => {
                     tracker.record(reading);
@@ -169,7 +182,11 @@ impl Follower {
                 none => none.insert(Tracker::new(reading)),
             };
             let sees_checks = check_reader.is_some() && !tracker.has_hidden_checks();
-            self.publish(State::Watching { server: server.clone(), generation: tracker.generation(), sees_checks });
+            self.publish(State::Watching {
+                server: server.clone(),
+                generation: tracker.generation(),
+                sees_checks,
+            });
 
             if let Some(index) = tracker.blocking_index(Instant::now()) {
                 self.blocking.send_missing(&self.client, index);
@@ -177,14 +194,21 @@ impl Follower {
             let mut pause = tracker.poll_interval(self.blocking.covers_every_table());
             if role_read.elapsed() >= ROLE_INTERVAL {
                 role_read = Instant::now();
-                let refresh = async { server.refresh(&self.client).await.and(server.check_reader(&self.client).await) };
+                let refresh = async {
+                    server
+                        .refresh(&self.client)
+                        .await
+                        .and(server.check_reader(&self.client).await)
+                };
                 // Readings must not wait for this, and it can be tried again.
                 if let Ok(reader) = timeout(READING_TIMEOUT / 4, refresh).await {
                     check_reader = reader?;
                 }
                 pause = pause.saturating_sub(role_read.elapsed());
             }
-            timeout(pause, self.blocking.next_return()).await.unwrap_or(Ok(()))?;
+            timeout(pause, self.blocking.next_return())
+                .await
+                .unwrap_or(Ok(()))?;
         }
         Ok(())
     }
@@ -201,12 +225,18 @@ impl Follower {
             return Err(Obstacle::OutOfTouch);
         }
         let indexes = reply.body;
-        let wanted = tracker.is_none_or(|tracker| tracker.wants_failing_checks(indexes, Instant::now()));
+        let wanted =
+            tracker.is_none_or(|tracker| tracker.wants_failing_checks(indexes, Instant::now()));
         let failing = match check_reader.filter(|_| wanted) {
             Some(reader) => Some(reader.failing_checks(READING_TIMEOUT).await?),
             None => None,
         };
-        Ok(Reading { started, ended: Instant::now(), indexes, failing })
+        Ok(Reading {
+            started,
+            ended: Instant::now(),
+            indexes,
+            failing,
+        })
     }
 
     fn publish(&self, state: State) {
@@ -234,15 +264,21 @@ impl BlockingQueries {
             return;
         }
         self.last_sent = Some(Instant::now());
-        for table in Table::ALL.into_iter().filter(|table| !self.waiting.contains(table)) {
+        for table in Table::ALL
+            .into_iter()
+            .filter(|table| !self.waiting.contains(table))
+        {
             let client = client.clone();
-            self.tasks.spawn(async move { (table, client.table_passes(table, index).await) });
+            self.tasks
+                .spawn(async move { (table, client.table_passes(table, index).await) });
         }
         self.waiting = Table::ALL.into();
     }
 
     async fn next_return(&mut self) -> Result<(), ApiError> {
-        let Some(Ok((table, result))) = self.tasks.join_next().await else { return std::future::pending().await };
+        let Some(Ok((table, result))) = self.tasks.join_next().await else {
+            return std::future::pending().await;
+        };
         self.waiting.retain(|waiting| *waiting != table);
         result
     }

@@ -38,7 +38,10 @@ pub struct Generation {
 impl Generation {
     /// One that begins at `start`, or later if this one does.
     pub fn starting_from(self, start: Instant) -> Self {
-        Self { unchanged_since: self.unchanged_since.max(start), ..self }
+        Self {
+            unchanged_since: self.unchanged_since.max(start),
+            ..self
+        }
     }
 
     fn after(reading: &Reading) -> Self {
@@ -97,7 +100,9 @@ impl Tracker {
 
     /// The index that a blocking query should wait to be passed, if it is time for one.
     pub fn blocking_index(&self, now: Instant) -> Option<u64> {
-        self.last_move.is_none_or(|moved| now >= moved + QUIET).then(|| self.indexes.latest().max(1))
+        self.last_move
+            .is_none_or(|moved| now >= moved + QUIET)
+            .then(|| self.indexes.latest().max(1))
     }
 
     /// Whether the reading that found `indexes` should go on to list the failing checks.
@@ -108,7 +113,8 @@ impl Tracker {
     /// How long to wait for the next reading. `blocking` says that blocking queries wait on every table.
     pub fn poll_interval(&self, blocking: bool) -> Duration {
         // While paused, readings come in pairs, since only the second of a pair can show a calm moment.
-        let pair_is_over = self.readings_with_change > 0 && self.readings_with_change.is_multiple_of(2);
+        let pair_is_over =
+            self.readings_with_change > 0 && self.readings_with_change.is_multiple_of(2);
         match self.paused {
             true if pair_is_over => PAUSED_POLL,
             false if blocking => SLOW_POLL,
@@ -120,14 +126,17 @@ impl Tracker {
         let checks_moved = reading.indexes.checks != self.indexes.checks;
         let comparable = self.failing.as_ref().zip(reading.failing.as_ref());
         let same_checks = comparable.filter(|(before, now)| before.is_same_as(now));
-        let changed = reading.indexes.catalog != self.indexes.catalog || checks_moved && same_checks.is_none();
+        let changed = reading.indexes.catalog != self.indexes.catalog
+            || checks_moved && same_checks.is_none();
 
         if changed {
             self.generation = Generation::after(&reading);
         } else {
             self.generation.alive_until = reading.started + LIFETIME;
             // A check can fail and recover between two lists, but not within one log entry.
-            if same_checks.is_some_and(|(_, now)| now.index != self.indexes.latest().saturating_add(1)) {
+            if same_checks
+                .is_some_and(|(_, now)| now.index != self.indexes.latest().saturating_add(1))
+            {
                 self.generation.doubted_until = self.generation.doubted_until.max(reading.ended);
             }
         }
@@ -176,20 +185,39 @@ mod tests {
 
     impl Catalog {
         fn watched() -> (Self, Tracker) {
-            let indexes = Indexes { catalog: 10, checks: 10 };
-            let mut catalog = Self { now: Instant::now(), indexes, failing: Vec::new(), hidden: false, lists_read: 0 };
+            let indexes = Indexes {
+                catalog: 10,
+                checks: 10,
+            };
+            let mut catalog = Self {
+                now: Instant::now(),
+                indexes,
+                failing: Vec::new(),
+                hidden: false,
+                lists_read: 0,
+            };
             let tracker = Tracker::new(catalog.reading(true));
             (catalog, tracker)
         }
 
         fn reading(&mut self, with_checks: bool) -> Reading {
-            let check = |(id, output): &(_, _)| json!({ "Node": "n", "CheckID": id, "Output": output });
+            let check =
+                |(id, output): &(_, _)| json!({ "Node": "n", "CheckID": id, "Output": output });
             let checks = serde_json::from_value(self.failing.iter().map(check).collect()).unwrap();
-            let failing = FailingChecks { checks, index: self.indexes.checks, partial: self.hidden };
+            let failing = FailingChecks {
+                checks,
+                index: self.indexes.checks,
+                partial: self.hidden,
+            };
             self.lists_read += u32::from(with_checks);
             let started = self.now;
             self.now += Duration::from_millis(1);
-            Reading { started, ended: self.now, indexes: self.indexes, failing: with_checks.then_some(failing) }
+            Reading {
+                started,
+                ended: self.now,
+                indexes: self.indexes,
+                failing: with_checks.then_some(failing),
+            }
         }
 
         /// Waits for the next poll and reads. True if a new generation began.
@@ -251,7 +279,10 @@ mod tests {
     #[test]
     fn a_slow_reading_keeps_the_watch_alive_only_from_its_start() {
         let (mut catalog, mut tracker) = Catalog::watched();
-        let reading = Reading { ended: catalog.now + Duration::from_secs(1), ..catalog.reading(false) };
+        let reading = Reading {
+            ended: catalog.now + Duration::from_secs(1),
+            ..catalog.reading(false)
+        };
         let started = reading.started;
         tracker.record(reading);
         assert_eq!(tracker.generation.alive_until, started + LIFETIME);
@@ -290,6 +321,9 @@ mod tests {
             catalog.poll(&mut tracker);
             assert!(catalog.now < calm_from + Duration::from_secs(2));
         }
-        assert_eq!(tracker.blocking_index(calm_from + QUIET), Some(catalog.indexes.latest()));
+        assert_eq!(
+            tracker.blocking_index(calm_from + QUIET),
+            Some(catalog.indexes.latest())
+        );
     }
 }

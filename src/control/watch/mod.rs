@@ -46,12 +46,26 @@ impl Plan {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let plan = |zone: &ZoneConfig| {
             let consul = zone.consul.as_ref().filter(|consul| consul.watch)?;
-            let (name, max_age, max_lag) =
-                (zone.name.clone(), consul.watch_max_age.mul_f64(REUSED_PART), consul.max_lag);
+            let (name, max_age, max_lag) = (
+                zone.name.clone(),
+                consul.watch_max_age.mul_f64(REUSED_PART),
+                consul.max_lag,
+            );
             let client = Client::new(consul).with_context(|| format!("zone {name}"));
-            Some(client.map(|client| ZonePlan { name, client, max_age, max_lag }))
+            Some(client.map(|client| ZonePlan {
+                name,
+                client,
+                max_age,
+                max_lag,
+            }))
         };
-        Ok(Self { zones: config.zones.iter().filter_map(plan).collect::<anyhow::Result<_>>()? })
+        Ok(Self {
+            zones: config
+                .zones
+                .iter()
+                .filter_map(plan)
+                .collect::<anyhow::Result<_>>()?,
+        })
     }
 }
 
@@ -70,7 +84,12 @@ impl Watcher {
         let (publish, reports) = watch::channel(WatchReports::default());
         let mut task = JoinSet::new();
         task.spawn(Selection::new(workers, publish).run(inputs));
-        Self { plan: Arc::new(plan), input, reports, _task: task }
+        Self {
+            plan: Arc::new(plan),
+            input,
+            reports,
+            _task: task,
+        }
     }
 
     /// Takes effect with the next policy.

@@ -64,7 +64,9 @@ impl Obstacle {
             Self::Starting => return None,
             Self::CacheDisabled => "set cache.enabled = true, or zones.consul.watch = false",
             Self::NoGoodBackend => "fix a backend, or resume a drained one",
-            Self::BusyCatalog => "look for flapping checks and restarting services; the watch resumes by itself",
+            Self::BusyCatalog => {
+                "look for flapping checks and restarting services; the watch resumes by itself"
+            }
             Self::Api(error) => error.remedy(),
             Self::NotAServer => {
                 "add a server to the backends; one that is not asked at its advertise_addr needs agent:read in the token"

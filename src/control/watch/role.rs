@@ -32,7 +32,12 @@ impl Server {
             Ok(own) if own.dns_uses_cache => return Err(Obstacle::AgentCache),
             Ok(own) => (own.advertised, own.datacenter, own.acls_disabled),
             Err(ApiError::Denied(_)) => {
-                let voters: Vec<_> = agent.voters(TIMEOUT).await?.iter().map(|voter| voter.ip()).collect();
+                let voters: Vec<_> = agent
+                    .voters(TIMEOUT)
+                    .await?
+                    .iter()
+                    .map(|voter| voter.ip())
+                    .collect();
                 let local = LocalAddresses::read().unwrap_or_default();
                 let advertised = voter_at(ip, &voters, &local).ok_or(Obstacle::NotAServer)?;
                 let datacenter = agent.datacenters(TIMEOUT).await?.into_iter().next();
@@ -40,13 +45,21 @@ impl Server {
             }
             Err(error) => return Err(error.into()),
         };
-        let mut server = Self { datacenter, is_leader: false, advertised, acls_disabled };
+        let mut server = Self {
+            datacenter,
+            is_leader: false,
+            advertised,
+            acls_disabled,
+        };
         server.refresh(agent).await?;
         Ok(server)
     }
 
     pub async fn refresh(&mut self, agent: &Client) -> Result<(), ApiError> {
-        self.is_leader = agent.leader(TIMEOUT).await?.is_some_and(|leader| leader.ip() == self.advertised);
+        self.is_leader = agent
+            .leader(TIMEOUT)
+            .await?
+            .is_some_and(|leader| leader.ip() == self.advertised);
         Ok(())
     }
 
@@ -62,7 +75,8 @@ impl Server {
             return Ok(Some(anonymous));
         }
         // Consul tells only a request with a token what was filtered.
-        let is_told = agent.has_token() && all_servers(agent, |version| version >= REPORTS_FILTERING).await?;
+        let is_told =
+            agent.has_token() && all_servers(agent, |version| version >= REPORTS_FILTERING).await?;
         Ok(is_told.then(|| agent.clone()))
     }
 }
@@ -70,7 +84,10 @@ impl Server {
 /// False also when `client` sees no server, or one whose version is unknown.
 async fn all_servers(client: &Client, test: impl Fn(Version) -> bool) -> Result<bool, ApiError> {
     match client.server_versions(TIMEOUT).await {
-        Ok(versions) => Ok(!versions.is_empty() && versions.into_iter().all(|version| version.is_some_and(&test))),
+        Ok(versions) => Ok(!versions.is_empty()
+            && versions
+                .into_iter()
+                .all(|version| version.is_some_and(&test))),
         Err(ApiError::Denied(_)) => Ok(false),
         Err(error) => Err(error),
     }
@@ -78,8 +95,13 @@ async fn all_servers(client: &Client, test: impl Fn(Version) -> bool) -> Result<
 
 /// The voter that a backend is. A loopback address stands for this host's own server.
 fn voter_at(ip: IpAddr, voters: &[IpAddr], local: &LocalAddresses) -> Option<IpAddr> {
-    let is_own = |voter: &IpAddr| ip.is_loopback() && !voter.is_loopback() && local.contains(*voter);
-    voters.iter().copied().find(|voter| *voter == ip).or_else(|| voters.iter().copied().find(is_own))
+    let is_own =
+        |voter: &IpAddr| ip.is_loopback() && !voter.is_loopback() && local.contains(*voter);
+    voters
+        .iter()
+        .copied()
+        .find(|voter| *voter == ip)
+        .or_else(|| voters.iter().copied().find(is_own))
 }
 
 #[cfg(test)]
@@ -91,9 +113,15 @@ mod tests {
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
         let voters = [ip("10.0.0.1"), ip("10.0.0.2")];
         let host = |own: &str| LocalAddresses::from_iter([ip(own).into()]);
-        assert_eq!(voter_at(ip("127.0.0.1"), &voters, &host("10.0.0.2")), Some(voters[1]));
+        assert_eq!(
+            voter_at(ip("127.0.0.1"), &voters, &host("10.0.0.2")),
+            Some(voters[1])
+        );
         assert_eq!(voter_at(ip("127.0.0.1"), &voters, &host("10.0.0.9")), None);
-        assert_eq!(voter_at(ip("10.0.0.1"), &voters, &host("10.0.0.2")), Some(voters[0]));
+        assert_eq!(
+            voter_at(ip("10.0.0.1"), &voters, &host("10.0.0.2")),
+            Some(voters[0])
+        );
         assert_eq!(voter_at(ip("10.0.0.9"), &voters, &host("10.0.0.2")), None);
     }
 }

@@ -52,7 +52,13 @@ struct Zone {
 
 impl Selection {
     pub fn new(workers: Handle, reports: watch::Sender<WatchReports>) -> Self {
-        Self { workers, reports, agent_changed: Arc::default(), agents: Vec::new(), zones: Vec::new() }
+        Self {
+            workers,
+            reports,
+            agent_changed: Arc::default(),
+            agents: Vec::new(),
+            zones: Vec::new(),
+        }
     }
 
     pub async fn run(mut self, mut inputs: watch::Receiver<Option<(Arc<Plan>, Arc<Policy>)>>) {
@@ -73,19 +79,34 @@ impl Selection {
 
     /// Keeps the zones and agents that stay, with their generations.
     async fn apply(&mut self, plan: &Plan, policy: &Policy) {
-        let mut earlier_zones: HashMap<_, _> =
-            self.zones.drain(..).map(|zone| (zone.plan.name.clone(), zone)).collect();
+        let mut earlier_zones: HashMap<_, _> = self
+            .zones
+            .drain(..)
+            .map(|zone| (zone.plan.name.clone(), zone))
+            .collect();
         let mut earlier_agents = std::mem::take(&mut self.agents);
-        let backends: HashMap<_, _> = policy.zones.iter().map(|zone| (&zone.name, &zone.backends[..])).collect();
+        let backends: HashMap<_, _> = policy
+            .zones
+            .iter()
+            .map(|zone| (&zone.name, &zone.backends[..]))
+            .collect();
         for plan in &plan.zones {
-            let mut zone = earlier_zones.remove(&plan.name).unwrap_or_else(|| Zone::new(plan));
+            let mut zone = earlier_zones
+                .remove(&plan.name)
+                .unwrap_or_else(|| Zone::new(plan));
             zone.plan = plan.clone();
             zone.candidates.clear();
-            zone.why_none = if policy.cache.is_some() { Obstacle::NoGoodBackend } else { Obstacle::CacheDisabled };
+            zone.why_none = if policy.cache.is_some() {
+                Obstacle::NoGoodBackend
+            } else {
+                Obstacle::CacheDisabled
+            };
             let backends = backends.get(&plan.name).filter(|_| policy.cache.is_some());
             for backend in backends.copied().unwrap_or_default() {
                 let ip = backend.address.ip();
-                let Ok(client) = plan.client.at(ip) else { continue };
+                let Ok(client) = plan.client.at(ip) else {
+                    continue;
+                };
                 // Whatever its state, so that its blocking queries are not sent twice when it returns.
                 let place = self.place_of(client, ip, &mut earlier_agents);
                 if can_be_watched(backend) {
@@ -107,7 +128,8 @@ impl Selection {
             return place;
         }
         let kept = find(earlier).map(|place| earlier.swap_remove(place));
-        self.agents.push(kept.unwrap_or_else(|| Agent::start(client, ip, self.agent_changed.clone())));
+        self.agents
+            .push(kept.unwrap_or_else(|| Agent::start(client, ip, self.agent_changed.clone())));
         self.agents.len() - 1
     }
 
@@ -119,8 +141,12 @@ impl Selection {
             for &(address, place) in &zone.candidates {
                 let is_chosen = chosen.is_some_and(|(chosen, _)| chosen == address);
                 duties[place] = match duties[place] {
-                    Duty::Watch { max_lag } if is_chosen => Duty::Watch { max_lag: max_lag.min(zone.plan.max_lag) },
-                    _ if is_chosen => Duty::Watch { max_lag: zone.plan.max_lag },
+                    Duty::Watch { max_lag } if is_chosen => Duty::Watch {
+                        max_lag: max_lag.min(zone.plan.max_lag),
+                    },
+                    _ if is_chosen => Duty::Watch {
+                        max_lag: zone.plan.max_lag,
+                    },
                     Duty::None => Duty::Standby,
                     duty => duty,
                 };
@@ -129,13 +155,20 @@ impl Selection {
             if watch.as_ref() != zone.watch.as_deref() {
                 zone.count_generation(watch.as_ref());
                 zone.watch = watch.map(Arc::new);
-                self.workers.set_watch(&zone.plan.name, zone.watch.clone()).await;
+                self.workers
+                    .set_watch(&zone.plan.name, zone.watch.clone())
+                    .await;
             }
             zone.describe(chosen, &states);
             zone.log();
         }
-        self.agents.iter().zip(duties).for_each(|(agent, duty)| agent.assign(duty));
-        self.reports.send_replace(Arc::new(self.zones.iter().map(|zone| zone.report.clone()).collect()));
+        self.agents
+            .iter()
+            .zip(duties)
+            .for_each(|(agent, duty)| agent.assign(duty));
+        self.reports.send_replace(Arc::new(
+            self.zones.iter().map(|zone| zone.report.clone()).collect(),
+        ));
     }
 }
 
@@ -156,7 +189,15 @@ impl Zone {
             generations: 0,
         };
         let plan = plan.clone();
-        Self { plan, candidates: Vec::new(), why_none: starting, chosen: None, watch: None, report, logged: None }
+        Self {
+            plan,
+            candidates: Vec::new(),
+            why_none: starting,
+            chosen: None,
+            watch: None,
+            report,
+            logged: None,
+        }
     }
 
     fn server_in<'a>(&self, state: &'a State) -> Result<&'a Server, Obstacle> {
@@ -179,7 +220,10 @@ impl Zone {
         let ranked = self.candidates.iter().filter_map(|&(address, place)| {
             let server = self.server_in(&states[place]).ok()?;
             let is_watched = matches!(states[place], State::Watching { .. });
-            Some(((!server.is_leader, Some(address) != current, !is_watched), (address, place)))
+            Some((
+                (!server.is_leader, Some(address) != current, !is_watched),
+                (address, place),
+            ))
         });
         let (_, best) = ranked.min_by_key(|(rank, _)| *rank).unzip();
         if best.map(|(address, _)| address) != current {
@@ -189,7 +233,13 @@ impl Zone {
     }
 
     fn watch_from(&self, state: &State) -> Option<Watch> {
-        let (State::Watching { server, generation, .. }, Some((address, since))) = (state, self.chosen) else {
+        let (
+            State::Watching {
+                server, generation, ..
+            },
+            Some((address, since)),
+        ) = (state, self.chosen)
+        else {
             return None;
         };
         // Another zone may have watched it while this zone's probes doubted it.
@@ -215,16 +265,39 @@ impl Zone {
     fn describe(&mut self, chosen: Option<(SocketAddr, usize)>, states: &[State]) {
         let off = |obstacle: &Obstacle, reason| (None, obstacle.cause(), reason, obstacle.remedy());
         let off_for = |obstacle: &Obstacle| off(obstacle, obstacle.to_string());
-        let (server, cause, reason, remedy) = match chosen.map(|(address, place)| (address, &states[place])) {
-            Some((address, State::Watching { server, generation: Some(_), sees_checks })) => {
-                let role = if server.is_leader { "the leader" } else { "a follower" };
+        let (server, cause, reason, remedy) = match chosen
+            .map(|(address, place)| (address, &states[place]))
+        {
+            Some((
+                address,
+                State::Watching {
+                    server,
+                    generation: Some(_),
+                    sees_checks,
+                },
+            )) => {
+                let role = if server.is_leader {
+                    "the leader"
+                } else {
+                    "a follower"
+                };
                 if *sees_checks {
-                    (Some(address), "watching", format!("watching {address}, {role}"), None)
+                    (
+                        Some(address),
+                        "watching",
+                        format!("watching {address}, {role}"),
+                        None,
+                    )
                 } else {
                     let reason = format!(
                         "watching {address}, {role}; ACLs may hide checks, so new output of any check counts as a change"
                     );
-                    (Some(address), "narrow_token", reason, Some("let the gateway's token read every node and service"))
+                    (
+                        Some(address),
+                        "narrow_token",
+                        reason,
+                        Some("let the gateway's token read every node and service"),
+                    )
                 }
             }
             Some((_, State::Watching { .. })) => off_for(&Obstacle::BusyCatalog),
@@ -239,7 +312,8 @@ impl Zone {
         if (server, cause) != (report.server, report.cause) {
             report.since = SystemTime::now();
         }
-        (report.server, report.cause, report.reason, report.remedy) = (server, cause, reason, remedy);
+        (report.server, report.cause, report.reason, report.remedy) =
+            (server, cause, reason, remedy);
     }
 
     /// A server's trouble says more than the fact that a client agent is no server.
@@ -252,17 +326,28 @@ impl Zone {
     }
 
     fn log(&mut self) {
-        let WatchReport { zone, server, cause, reason, remedy, .. } = &self.report;
+        let WatchReport {
+            zone,
+            server,
+            cause,
+            reason,
+            remedy,
+            ..
+        } = &self.report;
         let is_due = self.logged.as_ref().is_none_or(|(logged, at)| {
             (logged.server, logged.cause) != (*server, *cause) && at.elapsed() >= LOG_INTERVAL
         });
         if !is_due || *cause == Obstacle::Starting.cause() {
             return;
         }
-        let remedy = remedy.map(|remedy| format!("; {remedy}")).unwrap_or_default();
+        let remedy = remedy
+            .map(|remedy| format!("; {remedy}"))
+            .unwrap_or_default();
         match server {
             Some(_) => info!("zone {zone}: {reason}{remedy}"),
-            None => warn!("zone {zone}: nothing is watched, so every query is forwarded: {reason}{remedy}"),
+            None => warn!(
+                "zone {zone}: nothing is watched, so every query is forwarded: {reason}{remedy}"
+            ),
         }
         self.logged = Some((self.report.clone(), Instant::now()));
     }

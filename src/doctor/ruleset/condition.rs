@@ -10,7 +10,11 @@ use crate::host::sockets::Protocol;
 
 /// nft writes statements and expressions as objects with one key.
 pub fn tagged(value: &Json) -> Option<(&str, &Json)> {
-    value.as_object()?.iter().next().map(|(kind, body)| (kind.as_str(), body))
+    value
+        .as_object()?
+        .iter()
+        .next()
+        .map(|(kind, body)| (kind.as_str(), body))
 }
 
 /// What an expression gives for the packet.
@@ -89,7 +93,9 @@ impl<'a, 'p> Conditions<'a, 'p> {
 
     fn load(&self, expression: &Json) -> Datum<'p> {
         let packet = self.packet;
-        let Some((kind, body)) = tagged(expression) else { return Datum::Unknown };
+        let Some((kind, body)) = tagged(expression) else {
+            return Datum::Unknown;
+        };
         let text = |key| body[key].as_str().unwrap_or_default();
         let interface = |is_set: bool| match &packet.interface {
             _ if !is_set => Datum::Word(""),
@@ -99,30 +105,50 @@ impl<'a, 'p> Conditions<'a, 'p> {
         match (kind, text("key")) {
             ("payload", _) => self.field(text("protocol"), text("field")),
             ("meta", "l4proto") => Datum::Protocol(packet.protocol),
-            ("meta", "nfproto") => Datum::Word(if packet.source.is_ipv4() { "ipv4" } else { "ipv6" }),
+            ("meta", "nfproto") => Datum::Word(if packet.source.is_ipv4() {
+                "ipv4"
+            } else {
+                "ipv6"
+            }),
             ("meta", "protocol") => Datum::Word(packet.network_header()),
             ("meta", "pkttype") => Datum::Word("host"),
             ("meta", "iif" | "iifname") => interface(!packet.is_outbound),
             ("meta", "oif" | "oifname") => interface(packet.is_outbound),
             ("ct", "state") => Datum::Flags(vec![packet.state]),
-            ("ct", "status") => Datum::Flags(packet.port_before_nat.map(|_| "dnat").into_iter().collect()),
+            ("ct", "status") => {
+                Datum::Flags(packet.port_before_nat.map(|_| "dnat").into_iter().collect())
+            }
             ("fib", _) if text("result") == "oif" => Datum::Found,
             ("fib", _) if text("result") == "type" => {
                 let is_own_end = body["flags"].to_string().contains("daddr") != packet.is_outbound;
-                Datum::Word(if is_own_end || packet.source.ip() == packet.destination.ip() {
-                    "local"
-                } else {
-                    "unicast"
-                })
+                Datum::Word(
+                    if is_own_end || packet.source.ip() == packet.destination.ip() {
+                        "local"
+                    } else {
+                        "unicast"
+                    },
+                )
             }
             ("concat", _) => {
-                let parts: Vec<_> = body.as_array().into_iter().flatten().map(|part| self.load(part)).collect();
-                if parts.contains(&Datum::Absent) { Datum::Absent } else { Datum::Tuple(parts) }
+                let parts: Vec<_> = body
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(|part| self.load(part))
+                    .collect();
+                if parts.contains(&Datum::Absent) {
+                    Datum::Absent
+                } else {
+                    Datum::Tuple(parts)
+                }
             }
             ("&", _) => match (self.load(&body[0]), words(&body[1])) {
-                (Datum::Flags(flags), Some(mask)) => {
-                    Datum::Flags(flags.into_iter().filter(|flag| mask.contains(flag)).collect())
-                }
+                (Datum::Flags(flags), Some(mask)) => Datum::Flags(
+                    flags
+                        .into_iter()
+                        .filter(|flag| mask.contains(flag))
+                        .collect(),
+                ),
                 (Datum::Absent, _) => Datum::Absent,
                 _ => Datum::Unknown,
             },
@@ -156,23 +182,42 @@ impl<'a, 'p> Conditions<'a, 'p> {
         match (datum, tagged(pattern)) {
             (Datum::Absent, _) => Some(false),
             (_, Some(("elem", element))) => self.fits(datum, &element["val"]),
-            (_, Some(("range", ends))) => Some(order(datum, &ends[0])?.is_ge() && order(datum, &ends[1])?.is_le()),
+            (_, Some(("range", ends))) => {
+                Some(order(datum, &ends[0])?.is_ge() && order(datum, &ends[1])?.is_le())
+            }
             (Datum::Address(address), Some(("prefix", prefix))) => {
                 let length = prefix["len"].as_u64()?.try_into().ok()?;
-                Some(IpNet::new(prefix["addr"].as_str()?.parse().ok()?, length).ok()?.contains(address))
+                Some(
+                    IpNet::new(prefix["addr"].as_str()?.parse().ok()?, length)
+                        .ok()?
+                        .contains(address),
+                )
             }
             (Datum::Tuple(parts), Some(("concat", patterns))) => {
-                let misfits = parts.iter().zip(patterns.as_array()?).map(|(part, it)| Some(!self.fits(part, it)?));
+                let misfits = parts
+                    .iter()
+                    .zip(patterns.as_array()?)
+                    .map(|(part, it)| Some(!self.fits(part, it)?));
                 any(misfits).map(|misfits| !misfits)
             }
-            (Datum::Address(_) | Datum::Number(_), None) => order(datum, pattern).map(Ordering::is_eq),
+            (Datum::Address(_) | Datum::Number(_), None) => {
+                order(datum, pattern).map(Ordering::is_eq)
+            }
             (Datum::Protocol(protocol), None) => {
-                let number = if *protocol == Protocol::Tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP };
+                let number = if *protocol == Protocol::Tcp {
+                    libc::IPPROTO_TCP
+                } else {
+                    libc::IPPROTO_UDP
+                };
                 Some(pattern == protocol.name() || pattern == number)
             }
             (Datum::Word(word), None) => {
                 let pattern = pattern.as_str()?;
-                Some(pattern.strip_suffix('*').map_or(*word == pattern, |start| word.starts_with(start)))
+                Some(
+                    pattern
+                        .strip_suffix('*')
+                        .map_or(*word == pattern, |start| word.starts_with(start)),
+                )
             }
             (Datum::Flags(flags), _) => {
                 let wanted = words(pattern)?;
@@ -198,7 +243,13 @@ fn words(flags: &Json) -> Option<Vec<&str>> {
     match flags {
         Json::String(word) => Some(vec![word]),
         Json::Number(_) if flags == 0 => Some(Vec::new()),
-        Json::Array(parts) => Some(parts.iter().map(words).collect::<Option<Vec<_>>>()?.concat()),
+        Json::Array(parts) => Some(
+            parts
+                .iter()
+                .map(words)
+                .collect::<Option<Vec<_>>>()?
+                .concat(),
+        ),
         _ => words(flags.get("|")?),
     }
 }

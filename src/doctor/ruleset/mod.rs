@@ -43,7 +43,12 @@ pub struct Place {
 
 impl Place {
     fn path(&self) -> String {
-        format!("{} {} {}", self.family, shell_word(&self.table), shell_word(&self.chain))
+        format!(
+            "{} {} {}",
+            self.family,
+            shell_word(&self.table),
+            shell_word(&self.chain)
+        )
     }
 
     /// The command that lets the packets through here, whatever their state.
@@ -53,8 +58,14 @@ impl Place {
             let rule = format!("meta l4proto {{ tcp, udp }} th {field} {port} accept");
             return format!("sudo nft insert rule {} '{rule}'", self.path());
         }
-        let Self { family, table, chain, .. } = self;
-        let insertion = format!("{family}tables-nft -t {table} -I {chain} -p $p --{field} {port} -j ACCEPT");
+        let Self {
+            family,
+            table,
+            chain,
+            ..
+        } = self;
+        let insertion =
+            format!("{family}tables-nft -t {table} -I {chain} -p $p --{field} {port} -j ACCEPT");
         format!("sudo sh -c 'for p in udp tcp; do {insertion}; done'")
     }
 
@@ -64,7 +75,11 @@ impl Place {
     }
 
     pub fn removal(&self) -> String {
-        format!("sudo nft delete rule {} handle {}", self.path(), self.handle.unwrap_or_default())
+        format!(
+            "sudo nft delete rule {} handle {}",
+            self.path(),
+            self.handle.unwrap_or_default()
+        )
     }
 }
 
@@ -74,7 +89,11 @@ impl fmt::Display for Place {
             Some(handle) => write!(f, "the rule with handle {handle}")?,
             None => f.write_str("the drop policy")?,
         }
-        write!(f, " in chain {} of table {} {}", self.chain, self.family, self.table)
+        write!(
+            f,
+            " in chain {} of table {} {}",
+            self.chain, self.family, self.table
+        )
     }
 }
 
@@ -91,12 +110,17 @@ pub struct ForeignTable {
 
 impl ForeignTable {
     pub fn new(family: String, name: String, objects: Vec<Json>) -> Self {
-        let is_dormant = objects.iter().any(|object| object["table"]["flags"].to_string().contains("\"dormant\""));
+        let is_dormant = objects
+            .iter()
+            .any(|object| object["table"]["flags"].to_string().contains("\"dormant\""));
         let is_readable = !objects.is_empty();
-        let (mut base_chains, mut rules, mut sets) = (Vec::new(), HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let (mut base_chains, mut rules, mut sets) =
+            (Vec::new(), HashMap::<_, Vec<_>>::new(), HashMap::new());
         let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();
         for object in objects {
-            let Json::Object(object) = object else { continue };
+            let Json::Object(object) = object else {
+                continue;
+            };
             for (kind, body) in object {
                 match kind.as_str() {
                     "chain" if body["hook"].is_string() && !is_dormant => base_chains.push(body),
@@ -106,7 +130,14 @@ impl ForeignTable {
                 }
             }
         }
-        Self { family, name, is_readable, base_chains, rules, sets }
+        Self {
+            family,
+            name,
+            is_readable,
+            base_chains,
+            rules,
+            sets,
+        }
     }
 
     pub fn is_readable(&self) -> bool {
@@ -119,21 +150,37 @@ impl ForeignTable {
     }
 
     pub fn listing_command(&self) -> String {
-        format!("sudo nft -a list table {} {}", self.family, shell_word(&self.name))
+        format!(
+            "sudo nft -a list table {} {}",
+            self.family,
+            shell_word(&self.name)
+        )
     }
 
     /// For each packet of the exchange that `opening` begins, and each base chain on its way, whether it is dropped.
     pub fn obstacles(&self, opening: &Packet) -> Vec<Fate> {
         let is_drop = |verdict: &Verdict| matches!(verdict, Verdict::Drop(_));
-        opening.exchange().iter().flat_map(|packet| self.fates("filter", packet, is_drop)).collect()
+        opening
+            .exchange()
+            .iter()
+            .flat_map(|packet| self.fates("filter", packet, is_drop))
+            .collect()
     }
 
     /// The rules that redirect one of the packets. A doubtful one is listed only if none is certain.
     pub fn diversions<'p>(&self, packets: impl Iterator<Item = &'p Packet>) -> Vec<Fate> {
         let is_diversion = |verdict: &Verdict| matches!(verdict, Verdict::Divert(_));
-        let mut fates: Vec<_> = packets.flat_map(|packet| self.fates("nat", packet, is_diversion)).collect();
+        let mut fates: Vec<_> = packets
+            .flat_map(|packet| self.fates("nat", packet, is_diversion))
+            .collect();
         let has_certain = fates.iter().any(Fate::is_certain);
-        fates.retain(|fate| if has_certain { fate.is_certain() } else { *fate != Fate::Never });
+        fates.retain(|fate| {
+            if has_certain {
+                fate.is_certain()
+            } else {
+                *fate != Fate::Never
+            }
+        });
         fates
     }
 
@@ -142,8 +189,15 @@ impl ForeignTable {
         if self.family != "inet" && self.family != packet.network_header() {
             return Vec::new();
         }
-        let hooks = if packet.is_outbound { ["output", "postrouting"] } else { ["prerouting", "input"] };
-        let chains = self.base_chains.iter().filter(|it| it["type"] == kind && hooks.iter().any(|&h| it["hook"] == h));
+        let hooks = if packet.is_outbound {
+            ["output", "postrouting"]
+        } else {
+            ["prerouting", "input"]
+        };
+        let chains = self
+            .base_chains
+            .iter()
+            .filter(|it| it["type"] == kind && hooks.iter().any(|&h| it["hook"] == h));
         let fate = |chain: &Json| {
             let hook = chain["hook"].as_str().unwrap_or_default();
             let seen = packet.as_seen_at(hook, chain["prio"].as_i64().unwrap_or_default());
@@ -156,10 +210,23 @@ impl ForeignTable {
             else {
                 return Fate::Never;
             };
-            let (family, table, chain) = (self.family.clone(), self.name.clone(), (*chain).to_owned());
+            let (family, table, chain) =
+                (self.family.clone(), self.name.clone(), (*chain).to_owned());
             let (handle, is_outbound, port) = (*handle, packet.is_outbound, seen.port());
-            let place = Place { family, table, chain, handle, is_outbound, port, is_iptables };
-            if verdicts.iter().all(sought) { Fate::Certain(place) } else { Fate::Possible(place) }
+            let place = Place {
+                family,
+                table,
+                chain,
+                handle,
+                is_outbound,
+                port,
+                is_iptables,
+            };
+            if verdicts.iter().all(sought) {
+                Fate::Certain(place)
+            } else {
+                Fate::Possible(place)
+            }
         };
         chains.map(fate).collect()
     }

@@ -35,12 +35,23 @@ pub struct Walk<'a, 'p> {
 
 impl<'a, 'p> Walk<'a, 'p> {
     pub fn new(table: &'a ForeignTable, packet: &'p Packet) -> Self {
-        Self { table, conditions: Conditions { sets: &table.sets, packet }, walked: HashMap::new() }
+        Self {
+            table,
+            conditions: Conditions {
+                sets: &table.sets,
+                packet,
+            },
+            walked: HashMap::new(),
+        }
     }
 
     pub fn base_chain(mut self, chain: &'a Json) -> Verdicts<'a> {
         let name = chain["name"].as_str().unwrap_or_default();
-        let policy = if chain["policy"] == "drop" { Verdict::Drop((name, None)) } else { Verdict::Accept };
+        let policy = if chain["policy"] == "drop" {
+            Verdict::Drop((name, None))
+        } else {
+            Verdict::Accept
+        };
         replace(self.chain(name), Verdict::Return, policy)
     }
 
@@ -64,7 +75,12 @@ impl<'a, 'p> Walk<'a, 'p> {
 
     fn rule(&mut self, rule: &'a Json, origin: Origin<'a>) -> Verdicts<'a> {
         let mut verdicts = Verdicts::new();
-        for (kind, body) in rule["expr"].as_array().into_iter().flatten().filter_map(tagged) {
+        for (kind, body) in rule["expr"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(tagged)
+        {
             if let Some(ends) = self.verdict(kind, body, origin) {
                 return &verdicts | &ends;
             }
@@ -81,7 +97,11 @@ impl<'a, 'p> Walk<'a, 'p> {
     /// `None` for a statement that does not end its rule.
     fn verdict(&mut self, kind: &str, body: &'a Json, origin: Origin<'a>) -> Option<Verdicts<'a>> {
         // iptables keeps its own targets opaque, but for the name.
-        let kind = if kind == "xt" && body["type"] == "target" { body["name"].as_str()? } else { kind };
+        let kind = if kind == "xt" && body["type"] == "target" {
+            body["name"].as_str()?
+        } else {
+            kind
+        };
         let verdict = match kind {
             "accept" | "snat" | "masquerade" | "SNAT" | "MASQUERADE" => Verdict::Accept,
             "drop" | "reject" | "REJECT" => Verdict::Drop(origin),
@@ -90,7 +110,13 @@ impl<'a, 'p> Walk<'a, 'p> {
             "continue" => Verdict::Continue,
             "queue" | "NFQUEUE" => return Some([Verdict::Accept, Verdict::Drop(origin)].into()),
             "goto" => return Some(self.chain(body["target"].as_str()?)),
-            "jump" => return Some(replace(self.chain(body["target"].as_str()?), Verdict::Return, Verdict::Continue)),
+            "jump" => {
+                return Some(replace(
+                    self.chain(body["target"].as_str()?),
+                    Verdict::Return,
+                    Verdict::Continue,
+                ));
+            }
             "vmap" => return Some(self.verdict_map(body, origin)),
             _ => return None,
         };
@@ -102,7 +128,8 @@ impl<'a, 'p> Walk<'a, 'p> {
         for entry in self.conditions.elements(&map["data"]).unwrap_or_default() {
             let is_chosen = self.conditions.equals(&map["key"], &entry[0]);
             if is_chosen != Some(false) {
-                let ends = tagged(&entry[1]).and_then(|(kind, body)| self.verdict(kind, body, origin));
+                let ends =
+                    tagged(&entry[1]).and_then(|(kind, body)| self.verdict(kind, body, origin));
                 verdicts.extend(ends.unwrap_or_else(|| [Verdict::Continue].into()));
             }
             if is_chosen == Some(true) {

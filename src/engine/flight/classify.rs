@@ -38,7 +38,8 @@ impl Classifier {
         now: Instant,
     ) -> Event<'a> {
         let (question, name_hash) = (&request.lookup.question, request.lookup.name_hash);
-        let may_be_partial = answer.shape.is_truncated() || zone.is_consul() && consul::may_be_trimmed(answer);
+        let may_be_partial =
+            answer.shape.is_truncated() || zone.is_consul() && consul::may_be_trimmed(answer);
         let over_udp = source.protocol == Protocol::Udp;
         if over_udp && may_be_partial {
             answer.shape.set_truncated();
@@ -58,7 +59,11 @@ impl Classifier {
         if answer.shape.has_data() || trust.is_usable() {
             zone.note_answer(request.group, now);
         }
-        if over_udp && zone.is_consul() && trust == Trust::Good && consul::is_at_small_buffer_limit(answer) {
+        if over_udp
+            && zone.is_consul()
+            && trust == Trust::Good
+            && consul::is_at_small_buffer_limit(answer)
+        {
             return Event::ProbablyWholeAnswer(answer, source);
         }
         if answer.shape.rcode != rcode::NXDOMAIN {
@@ -69,10 +74,14 @@ impl Classifier {
         let newest_ended = store.ended_by(&request.lookup, zone, answer, now);
         let evidence = Evidence {
             ends_stored: newest_ended.is_some(),
-            is_outdated: trust == Trust::Stale && newest_ended > upstream.leader_contact(source.backend),
+            is_outdated: trust == Trust::Stale
+                && newest_ended > upstream.leader_contact(source.backend),
             is_credible: upstream.is_credible(source.backend, now),
             credible_denials: upstream.credible_denials(&request.attempts, now),
-            lately_confirmed: self.confirmed_absent.get(name_hash).is_some_and(|at| now < at + CONFIRMATION_MEMORY),
+            lately_confirmed: self
+                .confirmed_absent
+                .get(name_hash)
+                .is_some_and(|at| now < at + CONFIRMATION_MEMORY),
         };
         if evidence.credible_denials >= 2 && trust.is_usable() {
             self.confirmed_absent.insert(name_hash, now);

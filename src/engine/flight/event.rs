@@ -89,12 +89,24 @@ pub(in crate::engine) struct Resolution<'a> {
 
 impl<'a> Resolution<'a> {
     pub(super) fn new(answer: Answer<'a>, source: Source, confidence: Confidence) -> Self {
-        Self { bytes: Bytes::Borrowed(answer), source, confidence }
+        Self {
+            bytes: Bytes::Borrowed(answer),
+            source,
+            confidence,
+        }
     }
 
     /// One that outlives the datagram that it came in.
-    pub(super) fn held(answer: OwnedAnswer, source: Source, confidence: Confidence) -> Box<Resolution<'static>> {
-        Box::new(Resolution { bytes: Bytes::Owned(answer), source, confidence })
+    pub(super) fn held(
+        answer: OwnedAnswer,
+        source: Source,
+        confidence: Confidence,
+    ) -> Box<Resolution<'static>> {
+        Box::new(Resolution {
+            bytes: Bytes::Owned(answer),
+            source,
+            confidence,
+        })
     }
 
     pub fn answer(&self) -> Answer<'_> {

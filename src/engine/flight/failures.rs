@@ -27,9 +27,17 @@ pub(in crate::engine) struct Failures {
 impl Failures {
     /// How the question's last two flights ended, if they failed just now. A verdict that `improved` since the
     /// last one started is a reason to try again.
-    pub fn remembered(&self, lookup: &Lookup, improved: Option<Instant>, now: Instant) -> Option<Outcome> {
-        let failure = self.latest(lookup, now).filter(|failure| failure.is_repeated && !lookup.has_last_good)?;
-        let holds = now < failure.ended + REMEMBERED_FOR && improved.is_none_or(|at| at < failure.started);
+    pub fn remembered(
+        &self,
+        lookup: &Lookup,
+        improved: Option<Instant>,
+        now: Instant,
+    ) -> Option<Outcome> {
+        let failure = self
+            .latest(lookup, now)
+            .filter(|failure| failure.is_repeated && !lookup.has_last_good)?;
+        let holds =
+            now < failure.ended + REMEMBERED_FOR && improved.is_none_or(|at| at < failure.started);
         holds.then_some(failure.outcome)
     }
 
@@ -37,7 +45,15 @@ impl Failures {
         // A cap or an outage says nothing about the name.
         if matches!(outcome, Outcome::BackendError | Outcome::Timeout) {
             let is_repeated = self.latest(lookup, now).is_some();
-            self.by_question.insert(lookup.hash(), Failure { started, ended: now, outcome, is_repeated });
+            self.by_question.insert(
+                lookup.hash(),
+                Failure {
+                    started,
+                    ended: now,
+                    outcome,
+                    is_repeated,
+                },
+            );
             self.matters_until = Some(now + IN_A_ROW);
         }
     }
@@ -50,6 +66,8 @@ impl Failures {
 
     fn latest(&self, lookup: &Lookup, now: Instant) -> Option<Failure> {
         self.matters_until.filter(|&until| now < until)?;
-        self.by_question.get(lookup.hash()).filter(|failure| now < failure.ended + IN_A_ROW)
+        self.by_question
+            .get(lookup.hash())
+            .filter(|failure| now < failure.ended + IN_A_ROW)
     }
 }

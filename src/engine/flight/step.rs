@@ -65,19 +65,38 @@ enum Phase {
     /// Another flight checks its name's datacenter. At `until` it goes on without knowing.
     AwaitingDatacenter { until: Instant },
     /// It awaits any proper answer.
-    Asking { hedge_at: Option<Instant>, last_resort: Option<Held> },
+    Asking {
+        hedge_at: Option<Instant>,
+        last_resort: Option<Held>,
+    },
     /// An NXDOMAIN awaits a second opinion from a backend that is trusted as far. A credible one stands without it
     /// at `until`; any other does not, while there is a backend to ask.
-    SecondOpinion { hedge_at: Option<Instant>, denial: Held, evidence: Evidence, until: Option<Instant> },
+    SecondOpinion {
+        hedge_at: Option<Instant>,
+        denial: Held,
+        evidence: Evidence,
+        until: Option<Instant>,
+    },
     /// An NXDOMAIN would end stored answers. Two agents can be blinded together, so its backend must pass a round.
-    AwaitingRound { denier: Source, confidence: Confidence },
+    AwaitingRound {
+        denier: Source,
+        confidence: Confidence,
+    },
     /// It has passed, but may have been replaying its log until just before, so it is asked again.
-    Rechecking { hedge_at: Option<Instant>, denier: Source, confidence: Confidence, since: Instant },
+    Rechecking {
+        hedge_at: Option<Instant>,
+        denier: Source,
+        confidence: Confidence,
+        since: Instant,
+    },
 }
 
 impl Default for Phase {
     fn default() -> Self {
-        Self::Asking { hedge_at: None, last_resort: None }
+        Self::Asking {
+            hedge_at: None,
+            last_resort: None,
+        }
     }
 }
 
@@ -125,16 +144,23 @@ impl Flight {
     /// When it next needs an [`Event::Timer`].
     pub fn due(&self) -> Instant {
         let (hedge_at, until) = match self.phase {
-            Phase::AwaitingVerdicts { until } | Phase::AwaitingDatacenter { until } => (None, Some(until)),
+            Phase::AwaitingVerdicts { until } | Phase::AwaitingDatacenter { until } => {
+                (None, Some(until))
+            }
             Phase::Asking { hedge_at, .. } | Phase::Rechecking { hedge_at, .. } => (hedge_at, None),
-            Phase::SecondOpinion { hedge_at, until, .. } => (hedge_at, until),
+            Phase::SecondOpinion {
+                hedge_at, until, ..
+            } => (hedge_at, until),
             Phase::AwaitingRound { .. } => (None, None),
         };
         let response_at = match self.response_timer {
             ResponseTimer::Until(at) => Some(at),
             _ => None,
         };
-        [hedge_at, until, response_at].into_iter().flatten().fold(self.request.deadline, Instant::min)
+        [hedge_at, until, response_at]
+            .into_iter()
+            .flatten()
+            .fold(self.request.deadline, Instant::min)
     }
 
     pub fn step<'a>(&mut self, event: Event<'a>, now: Instant) -> Step<'a> {
@@ -142,20 +168,30 @@ impl Flight {
             Event::Start => self.start(),
             Event::StartWithoutVerdicts => {
                 let longest_wait = RESPONSE_TIMEOUT.min((self.request.deadline - now) / 2);
-                self.phase = Phase::AwaitingVerdicts { until: now + longest_wait };
+                self.phase = Phase::AwaitingVerdicts {
+                    until: now + longest_wait,
+                };
                 Step::Wait
             }
             Event::AwaitDatacenter => {
-                self.phase = Phase::AwaitingDatacenter { until: now + (self.request.deadline - now) / 2 };
+                self.phase = Phase::AwaitingDatacenter {
+                    until: now + (self.request.deadline - now) / 2,
+                };
                 Step::Wait
             }
-            Event::DatacenterChecked if matches!(self.phase, Phase::AwaitingDatacenter { .. }) => self.start(),
+            Event::DatacenterChecked if matches!(self.phase, Phase::AwaitingDatacenter { .. }) => {
+                self.start()
+            }
             Event::DatacenterChecked => Step::Wait,
             Event::Timer => self.on_timer(now),
             Event::Asked(ask, Ok(sent)) => self.on_sent(ask, sent, now),
             Event::Asked(ask, Err(why)) => self.on_not_sent(ask, why, now),
-            Event::Answer(_, source, _) | Event::PartialAnswer(_, source) | Event::Nxdomain(_, source, _)
-                if self.worst_witness().is_some_and(|worst| source.origin.trust > worst) =>
+            Event::Answer(_, source, _)
+            | Event::PartialAnswer(_, source)
+            | Event::Nxdomain(_, source, _)
+                if self
+                    .worst_witness()
+                    .is_some_and(|worst| source.origin.trust > worst) =>
             {
                 self.discard(source.backend)
             }
@@ -175,7 +211,10 @@ impl Flight {
     }
 
     fn start(&mut self) -> Step<'static> {
-        if matches!(self.phase, Phase::AwaitingVerdicts { .. } | Phase::AwaitingDatacenter { .. }) {
+        if matches!(
+            self.phase,
+            Phase::AwaitingVerdicts { .. } | Phase::AwaitingDatacenter { .. }
+        ) {
             self.phase = Phase::default();
         }
         Step::Ask(Ask::First)
@@ -188,7 +227,8 @@ impl Flight {
         if matches!(self.response_timer, ResponseTimer::Until(at) if now >= at) {
             self.response_timer = ResponseTimer::Expired;
             // Whole records were only held back in the hope of a better backend's.
-            let is_whole = |held: &Held| held.answer().shape.has_data() && !held.answer().shape.is_truncated();
+            let is_whole =
+                |held: &Held| held.answer().shape.has_data() && !held.answer().shape.is_truncated();
             return if self.last_resort().is_some_and(is_whole) {
                 self.give_up(Outcome::Timeout)
             } else {
@@ -196,23 +236,37 @@ impl Flight {
             };
         }
         match self.phase {
-            Phase::AwaitingVerdicts { until } | Phase::AwaitingDatacenter { until } if now >= until => {
+            Phase::AwaitingVerdicts { until } | Phase::AwaitingDatacenter { until }
+                if now >= until =>
+            {
                 return self.start();
             }
-            Phase::SecondOpinion { until: Some(until), .. } if now >= until => {
+            Phase::SecondOpinion {
+                until: Some(until), ..
+            } if now >= until => {
                 return self.without_second_opinion(Confidence::Unconfirmed);
             }
             _ => {}
         }
-        match self.hedge_at().and_then(|hedge_at| hedge_at.take_if(|at| now >= *at)) {
-            Some(_) if self.request.attempts.is_awaiting() => Step::Ask(Ask::Hedge { worst: self.worst_witness() }),
+        match self
+            .hedge_at()
+            .and_then(|hedge_at| hedge_at.take_if(|at| now >= *at))
+        {
+            Some(_) if self.request.attempts.is_awaiting() => Step::Ask(Ask::Hedge {
+                worst: self.worst_witness(),
+            }),
             Some(_) => self.retry_unless_awaiting(),
             None => Step::Wait,
         }
     }
 
     fn on_sent(&mut self, ask: Ask, sent: Sent, now: Instant) -> Step<'static> {
-        if let (Ask::SecondOpinion { .. }, Phase::SecondOpinion { evidence, until, .. }) = (ask, &mut self.phase)
+        if let (
+            Ask::SecondOpinion { .. },
+            Phase::SecondOpinion {
+                evidence, until, ..
+            },
+        ) = (ask, &mut self.phase)
             && evidence.is_credible
         {
             let least = match (sent.to_avoided, evidence.ends_stored) {
@@ -227,14 +281,21 @@ impl Flight {
 
     fn on_not_sent(&mut self, ask: Ask, why: NotSent, now: Instant) -> Step<'static> {
         let age = now - self.request.started;
-        let holds_credible = matches!(self.phase, Phase::SecondOpinion { evidence, .. } if evidence.is_credible);
+        let holds_credible =
+            matches!(self.phase, Phase::SecondOpinion { evidence, .. } if evidence.is_credible);
         match (ask, why) {
             (Ask::First, NotSent::EmptyZone) => self.give_up(Outcome::Outage),
             (Ask::First, _) => self.give_up(Outcome::Shed),
             (Ask::Hedge { .. }, NotSent::Hung) => Step::Wait,
-            (Ask::Hedge { .. }, _) => self.wait_until(now + age.clamp(HEDGE_RECHECK.0, HEDGE_RECHECK.1)),
-            (Ask::Retry { .. }, NotSent::NoBudget) if age < RETRY_GRACE => self.wait_until(now + RETRY_GRACE / 4),
-            (Ask::Retry { .. }, _) if holds_credible => self.without_second_opinion(Confidence::Unconfirmed),
+            (Ask::Hedge { .. }, _) => {
+                self.wait_until(now + age.clamp(HEDGE_RECHECK.0, HEDGE_RECHECK.1))
+            }
+            (Ask::Retry { .. }, NotSent::NoBudget) if age < RETRY_GRACE => {
+                self.wait_until(now + RETRY_GRACE / 4)
+            }
+            (Ask::Retry { .. }, _) if holds_credible => {
+                self.without_second_opinion(Confidence::Unconfirmed)
+            }
             (Ask::Retry { .. }, _) => self.give_up(Outcome::BackendError),
             // A backend that was caught lying is not believed just because the honest ones fail.
             (Ask::SecondOpinion { .. }, NotSent::NoBackend)
@@ -242,14 +303,19 @@ impl Flight {
             {
                 self.discard_denial()
             }
-            (Ask::SecondOpinion { .. }, NotSent::NoBackend) => self.without_second_opinion(Confidence::Believed),
+            (Ask::SecondOpinion { .. }, NotSent::NoBackend) => {
+                self.without_second_opinion(Confidence::Believed)
+            }
             (Ask::SecondOpinion { .. }, _) => self.without_second_opinion(Confidence::Unconfirmed),
             (Ask::Again(..), _) => self.on_failure(),
         }
     }
 
     fn on_failure(&mut self) -> Step<'static> {
-        if self.last_resort().is_some_and(|held| held.confidence == Confidence::Believed) {
+        if self
+            .last_resort()
+            .is_some_and(|held| held.confidence == Confidence::Believed)
+        {
             return self.give_up(Outcome::BackendError);
         }
         self.retry_unless_awaiting()
@@ -261,7 +327,8 @@ impl Flight {
         if !trust.is_usable() && answer.shape.answer_count() == 0 {
             return self.discard_but_keep(answer, source);
         }
-        let is_outranked = better == Better::Unasked || better == Better::Awaited && !trust.is_usable();
+        let is_outranked =
+            better == Better::Unasked || better == Better::Awaited && !trust.is_usable();
         if is_outranked && !self.is_overdue() {
             return self.discard_but_keep(answer, source);
         }
@@ -273,19 +340,28 @@ impl Flight {
     }
 
     /// One agent's NXDOMAIN is weak: a restarted or blinded one says it for services that exist.
-    fn on_nxdomain<'a>(&mut self, answer: Answer<'a>, source: Source, evidence: Evidence) -> Step<'a> {
+    fn on_nxdomain<'a>(
+        &mut self,
+        answer: Answer<'a>,
+        source: Source,
+        evidence: Evidence,
+    ) -> Step<'a> {
         let trust = source.origin.trust;
         if !trust.is_usable() && self.kind != ZoneKind::Consul {
             return self.discard_but_keep(answer, source);
         }
-        let refutes = |held: &Held| held.answer().shape.has_data() && held.source.origin.trust <= trust;
+        let refutes =
+            |held: &Held| held.answer().shape.has_data() && held.source.origin.trust <= trust;
         if !trust.is_usable() || evidence.is_outdated || self.last_resort().is_some_and(refutes) {
             return self.discard(source.backend);
         }
         match self.phase {
-            Phase::Rechecking { denier, confidence, since, .. }
-                if source.backend == denier.backend && source.origin.sent >= since =>
-            {
+            Phase::Rechecking {
+                denier,
+                confidence,
+                since,
+                ..
+            } if source.backend == denier.backend && source.origin.sent >= since => {
                 return Step::Won(Resolution::new(answer, source, confidence));
             }
             Phase::Rechecking { .. } if self.request.attempts.is_awaiting() => return Step::Wait,
@@ -293,7 +369,8 @@ impl Flight {
             _ => {}
         }
 
-        let needs_no_opinion = evidence.is_credible && evidence.lately_confirmed && !evidence.ends_stored;
+        let needs_no_opinion =
+            evidence.is_credible && evidence.lately_confirmed && !evidence.ends_stored;
         if !self.confirms_nxdomain || needs_no_opinion {
             return Step::Won(Resolution::new(answer, source, Confidence::Believed));
         }
@@ -304,18 +381,34 @@ impl Flight {
             return self.without_second_opinion(Confidence::Believed);
         }
         if evidence.credible_denials >= 2 && evidence.is_credible {
-            return self.accept_denial(Resolution::new(answer, source, Confidence::Believed), evidence);
+            return self.accept_denial(
+                Resolution::new(answer, source, Confidence::Believed),
+                evidence,
+            );
         }
         if evidence.is_credible || !matches!(self.phase, Phase::SecondOpinion { .. }) {
             let denial = Resolution::held(answer.to_owned(), source, Confidence::Unconfirmed);
-            self.phase = Phase::SecondOpinion { hedge_at: None, denial, evidence, until: None };
+            self.phase = Phase::SecondOpinion {
+                hedge_at: None,
+                denial,
+                evidence,
+                until: None,
+            };
         }
-        Step::Ask(Ask::SecondOpinion { worst: trust, free: !evidence.is_credible || evidence.ends_stored })
+        Step::Ask(Ask::SecondOpinion {
+            worst: trust,
+            free: !evidence.is_credible || evidence.ends_stored,
+        })
     }
 
     /// The denial that is held needs no further opinion, or can get none.
     fn without_second_opinion(&mut self, confidence: Confidence) -> Step<'static> {
-        let Phase::SecondOpinion { mut denial, evidence, .. } = mem::take(&mut self.phase) else {
+        let Phase::SecondOpinion {
+            mut denial,
+            evidence,
+            ..
+        } = mem::take(&mut self.phase)
+        else {
             return self.retry_unless_awaiting();
         };
         denial.confidence = confidence;
@@ -326,16 +419,26 @@ impl Flight {
         if !evidence.ends_stored {
             return Step::Won(denial);
         }
-        self.phase = Phase::AwaitingRound { denier: denial.source, confidence: denial.confidence };
+        self.phase = Phase::AwaitingRound {
+            denier: denial.source,
+            confidence: denial.confidence,
+        };
         Step::AwaitRound(denial.source.backend)
     }
 
     fn on_round(&mut self, passed: bool, now: Instant) -> Step<'static> {
-        let Phase::AwaitingRound { denier, confidence } = self.phase else { return Step::Wait };
+        let Phase::AwaitingRound { denier, confidence } = self.phase else {
+            return Step::Wait;
+        };
         if !passed {
             return self.discard_denial();
         }
-        self.phase = Phase::Rechecking { hedge_at: None, denier, confidence, since: now };
+        self.phase = Phase::Rechecking {
+            hedge_at: None,
+            denier,
+            confidence,
+            since: now,
+        };
         Step::Ask(Ask::Again(denier.backend, Protocol::Udp))
     }
 
@@ -351,34 +454,47 @@ impl Flight {
     /// No better answer is coming. A credible NXDOMAIN that ends nothing stands without its second opinion.
     fn give_up(&mut self, outcome: Outcome) -> Step<'static> {
         match mem::take(&mut self.phase) {
-            Phase::SecondOpinion { denial, evidence, .. } if evidence.is_credible && !evidence.ends_stored => {
-                Step::Won(*denial)
-            }
-            Phase::Asking { last_resort: Some(held), .. } if held.confidence == Confidence::Believed => {
-                Step::Won(*held)
-            }
+            Phase::SecondOpinion {
+                denial, evidence, ..
+            } if evidence.is_credible && !evidence.ends_stored => Step::Won(*denial),
+            Phase::Asking {
+                last_resort: Some(held),
+                ..
+            } if held.confidence == Confidence::Believed => Step::Won(*held),
             Phase::Asking { last_resort, .. } => Step::Fail(outcome, last_resort),
             _ => Step::Fail(outcome, None),
         }
     }
 
     fn last_resort(&self) -> Option<&Held> {
-        if let Phase::Asking { last_resort, .. } = &self.phase { last_resort.as_ref() } else { None }
+        if let Phase::Asking { last_resort, .. } = &self.phase {
+            last_resort.as_ref()
+        } else {
+            None
+        }
     }
 
     fn keep(&mut self, answer: Answer<'_>, source: Source, confidence: Confidence) {
         let last_resort = Some(Resolution::held(answer.to_owned(), source, confidence));
         let hedge_at = self.hedge_at().and_then(|hedge_at| *hedge_at);
-        self.phase = Phase::Asking { hedge_at, last_resort };
+        self.phase = Phase::Asking {
+            hedge_at,
+            last_resort,
+        };
     }
 
     /// Records come before none, then the more trusted backend, then the whole answer.
     fn keep_unless_outranked(&mut self, answer: Answer<'_>, source: Source) {
         let rank = |answer: Answer<'_>, source: Source| {
-            (!answer.shape.has_data(), source.origin.trust, answer.shape.is_truncated())
+            (
+                !answer.shape.has_data(),
+                source.origin.trust,
+                answer.shape.is_truncated(),
+            )
         };
-        let holds_better =
-            self.last_resort().is_some_and(|held| rank(held.answer(), held.source) <= rank(answer, source));
+        let holds_better = self
+            .last_resort()
+            .is_some_and(|held| rank(held.answer(), held.source) <= rank(answer, source));
         if self.denier().is_none() && !holds_better {
             self.keep(answer, source, Confidence::LastResort);
         }
@@ -397,10 +513,13 @@ impl Flight {
 
     /// While other attempts or a round are awaited, they or the timer decide what is next.
     fn retry_unless_awaiting(&self) -> Step<'static> {
-        if self.request.attempts.is_awaiting() || matches!(self.phase, Phase::AwaitingRound { .. }) {
+        if self.request.attempts.is_awaiting() || matches!(self.phase, Phase::AwaitingRound { .. })
+        {
             Step::Wait
         } else {
-            Step::Ask(Ask::Retry { worst: self.worst_witness() })
+            Step::Ask(Ask::Retry {
+                worst: self.worst_witness(),
+            })
         }
     }
 
@@ -430,7 +549,9 @@ impl Flight {
             Phase::Asking { hedge_at, .. }
             | Phase::SecondOpinion { hedge_at, .. }
             | Phase::Rechecking { hedge_at, .. } => Some(hedge_at),
-            Phase::AwaitingVerdicts { .. } | Phase::AwaitingDatacenter { .. } | Phase::AwaitingRound { .. } => None,
+            Phase::AwaitingVerdicts { .. }
+            | Phase::AwaitingDatacenter { .. }
+            | Phase::AwaitingRound { .. } => None,
         }
     }
 }

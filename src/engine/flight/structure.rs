@@ -50,12 +50,24 @@ impl Datacenters {
     }
 
     /// The question that must be asked before this name is, if any.
-    pub fn check_for(&mut self, name: &[u8], zone: &Zone, now: Instant) -> Option<(LabelKey, Question)> {
-        let Structure::IfDatacenter(label) = structure(name, zone) else { return None };
+    pub fn check_for(
+        &mut self,
+        name: &[u8],
+        zone: &Zone,
+        now: Instant,
+    ) -> Option<(LabelKey, Question)> {
+        let Structure::IfDatacenter(label) = structure(name, zone) else {
+            return None;
+        };
         let key = key(label, zone);
-        let is_real = self.real.get(key.0).is_some_and(|at| now < at + REAL_MEMORY);
-        let is_unreal =
-            self.unreal.get(key.0).is_some_and(|at| now < at + UNREAL_MEMORY && zone.improved() <= Some(at));
+        let is_real = self
+            .real
+            .get(key.0)
+            .is_some_and(|at| now < at + REAL_MEMORY);
+        let is_unreal = self
+            .unreal
+            .get(key.0)
+            .is_some_and(|at| now < at + UNREAL_MEMORY && zone.improved() <= Some(at));
         if is_real || is_unreal {
             return None;
         }
@@ -64,15 +76,23 @@ impl Datacenters {
         (servers.len() <= wire::MAX_NAME_LEN).then(|| (key, Question::new(&servers, rtype::A)))
     }
 
-    pub fn checked(&mut self, LabelKey(key): LabelKey, result: Result<Answer<'_>, Outcome>, now: Instant) {
+    pub fn checked(
+        &mut self,
+        LabelKey(key): LabelKey,
+        result: Result<Answer<'_>, Outcome>,
+        now: Instant,
+    ) {
         let is_real = match result {
             Ok(answer) => answer.shape.rcode == rcode::NOERROR,
             // Newer versions of Consul say NXDOMAIN for an unknown datacenter, and 1.7 says SERVFAIL.
             Err(Outcome::BackendError) => false,
             Err(_) => return,
         };
-        let (right, wrong) =
-            if is_real { (&mut self.real, &mut self.unreal) } else { (&mut self.unreal, &mut self.real) };
+        let (right, wrong) = if is_real {
+            (&mut self.real, &mut self.unreal)
+        } else {
+            (&mut self.unreal, &mut self.real)
+        };
         right.insert(key, now);
         wrong.remove(key);
     }
@@ -89,7 +109,9 @@ fn structure<'a>(name: &'a [u8], zone: &Zone) -> Structure<'a> {
     if is_service || consul_name::domain(apex).is_none() {
         return Structure::Leaf;
     }
-    let Some(name) = zone.consul_name(name).filter(ConsulName::is_structural) else { return Structure::Leaf };
+    let Some(name) = zone.consul_name(name).filter(ConsulName::is_structural) else {
+        return Structure::Leaf;
+    };
     // The operator vouches for a datacenter in the zone's own name.
     let configured = zone.consul_name(apex).and_then(|apex| apex.datacenter());
     name.datacenter()

@@ -46,14 +46,40 @@ pub(in crate::engine) struct Waiter {
 
 impl Waiter {
     pub fn of(query: ClientQuery<'_>, indirection: Indirection) -> Self {
-        let ClientQuery { client, request, arrived, .. } = query;
+        let ClientQuery {
+            client,
+            request,
+            arrived,
+            ..
+        } = query;
         let question = QuestionBytes::from_slice(query.question);
-        Self { client: *client, request: *request, question, indirection, arrived, joined: false }
+        Self {
+            client: *client,
+            request: *request,
+            question,
+            indirection,
+            arrived,
+            joined: false,
+        }
     }
 
     pub fn query(&self, now: Instant) -> ClientQuery<'_> {
-        let Self { client, request, question, indirection, arrived, .. } = self;
-        ClientQuery { client, request, question, indirection, arrived: *arrived, now }
+        let Self {
+            client,
+            request,
+            question,
+            indirection,
+            arrived,
+            ..
+        } = self;
+        ClientQuery {
+            client,
+            request,
+            question,
+            indirection,
+            arrived: *arrived,
+            now,
+        }
     }
 }
 
@@ -114,10 +140,22 @@ impl Flights {
         let hash = lookup.hash();
         let deadline = zone.deadline_from(now);
         let key = self.entries.insert_with_key(|flight| {
-            let request = Request { flight, lookup, group, started: now, deadline, attempts: AttemptLog::default() };
-            Entry { flight: Flight::new(request, purpose, zone.rules()), last_waiter: None, timer: None }
+            let request = Request {
+                flight,
+                lookup,
+                group,
+                started: now,
+                deadline,
+                attempts: AttemptLog::default(),
+            };
+            Entry {
+                flight: Flight::new(request, purpose, zone.rules()),
+                last_waiter: None,
+                timer: None,
+            }
         });
-        self.by_question.insert_unique(hash, (hash, key), |&(hash, _)| hash);
+        self.by_question
+            .insert_unique(hash, (hash, key), |&(hash, _)| hash);
         key
     }
 
@@ -129,29 +167,67 @@ impl Flights {
     }
 
     pub fn close_to_joiners(&mut self, key: FlightKey) {
-        if let Ok(entry) = self.by_question.find_entry(self[key].request.lookup.hash(), |&(_, other)| other == key) {
+        if let Ok(entry) = self
+            .by_question
+            .find_entry(self[key].request.lookup.hash(), |&(_, other)| other == key)
+        {
             entry.remove();
         }
     }
 
     /// Those that wait for verdicts which their zone now has.
     pub fn with_new_verdicts(&self, zones: &Zones) -> Vec<FlightKey> {
-        let can_start =
-            |flight: &Flight| flight.awaits_verdicts() && !zones[flight.request.lookup.zone].awaits_verdicts();
-        self.entries.iter().filter(|(_, entry)| can_start(&entry.flight)).map(|(key, _)| key).collect()
+        let can_start = |flight: &Flight| {
+            flight.awaits_verdicts() && !zones[flight.request.lookup.zone].awaits_verdicts()
+        };
+        self.entries
+            .iter()
+            .filter(|(_, entry)| can_start(&entry.flight))
+            .map(|(key, _)| key)
+            .collect()
     }
 
-    pub fn add_waiter(&mut self, key: FlightKey, query: ClientQuery<'_>, joined: bool, zone: &mut Zone) {
-        let Entry { flight, last_waiter, .. } = &mut self.entries[key];
-        let Request { lookup: Lookup { has_last_good, .. }, group, .. } = flight.request;
+    pub fn add_waiter(
+        &mut self,
+        key: FlightKey,
+        query: ClientQuery<'_>,
+        joined: bool,
+        zone: &mut Zone,
+    ) {
+        let Entry {
+            flight,
+            last_waiter,
+            ..
+        } = &mut self.entries[key];
+        let Request {
+            lookup: Lookup { has_last_good, .. },
+            group,
+            ..
+        } = flight.request;
         zone.waiter_added(group);
-        let is_failing = flight.purpose() == Purpose::OutageCheck || has_last_good && zone.is_hanging(group);
-        flight.start_response_timer(query.now + if is_failing { SHORT_RESPONSE_TIMEOUT } else { RESPONSE_TIMEOUT });
-        let waiter = Waiter { joined, ..Waiter::of(query, query.indirection.clone()) };
+        let is_failing =
+            flight.purpose() == Purpose::OutageCheck || has_last_good && zone.is_hanging(group);
+        flight.start_response_timer(
+            query.now
+                + if is_failing {
+                    SHORT_RESPONSE_TIMEOUT
+                } else {
+                    RESPONSE_TIMEOUT
+                },
+        );
+        let waiter = Waiter {
+            joined,
+            ..Waiter::of(query, query.indirection.clone())
+        };
         let waiter = *last_waiter.insert(self.waiters.insert((Some(waiter), *last_waiter)));
         if let Some(deadline) = query.indirection.deadline {
-            let last_good_at = (query.arrived + RESPONSE_TIMEOUT).max(query.now + SHORT_RESPONSE_TIMEOUT);
-            let due = if has_last_good { deadline.min(last_good_at) } else { deadline };
+            let last_good_at =
+                (query.arrived + RESPONSE_TIMEOUT).max(query.now + SHORT_RESPONSE_TIMEOUT);
+            let due = if has_last_good {
+                deadline.min(last_good_at)
+            } else {
+                deadline
+            };
             self.waiter_timers.push(Reverse((due, key, waiter)));
         }
         if joined {
@@ -161,7 +237,11 @@ impl Flights {
     }
 
     pub fn take_waiter(&mut self, key: FlightKey, zones: &mut Zones) -> Option<(&Lookup, Waiter)> {
-        let Entry { flight: Flight { request, .. }, last_waiter, .. } = &mut self.entries[key];
+        let Entry {
+            flight: Flight { request, .. },
+            last_waiter,
+            ..
+        } = &mut self.entries[key];
         loop {
             let (waiter, earlier) = self.waiters.remove((*last_waiter)?)?;
             *last_waiter = earlier;
@@ -173,10 +253,23 @@ impl Flights {
     }
 
     /// A waiter whose own timer has run out.
-    pub fn take_overdue_waiter(&mut self, zones: &mut Zones, now: Instant) -> Option<(Lookup, Waiter)> {
-        while let Some(Reverse((_, key, waiter))) = self.waiter_timers.peek().copied().filter(|due| due.0.0 <= now) {
+    pub fn take_overdue_waiter(
+        &mut self,
+        zones: &mut Zones,
+        now: Instant,
+    ) -> Option<(Lookup, Waiter)> {
+        while let Some(Reverse((_, key, waiter))) = self
+            .waiter_timers
+            .peek()
+            .copied()
+            .filter(|due| due.0.0 <= now)
+        {
             self.waiter_timers.pop();
-            if let Some(waiter) = self.waiters.get_mut(waiter).and_then(|(waiter, _)| waiter.take()) {
+            if let Some(waiter) = self
+                .waiters
+                .get_mut(waiter)
+                .and_then(|(waiter, _)| waiter.take())
+            {
                 let Request { lookup, group, .. } = &self[key].request;
                 zones[lookup.zone].waiter_left(*group);
                 return Some((lookup.clone(), waiter));
@@ -187,14 +280,20 @@ impl Flights {
 
     /// Sets a flight's timer to when it is next due.
     pub fn set_timer(&mut self, key: FlightKey) {
-        let Self { entries, timers, .. } = self;
+        let Self {
+            entries, timers, ..
+        } = self;
         let due = entries[key].flight.due();
         if entries[key].timer.replace(due) == Some(due) {
             return;
         }
         timers.push(Reverse((due, key)));
         if timers.len() > 2 * entries.len() + HEAP_SLACK {
-            timers.retain(|&Reverse((at, key))| entries.get(key).is_some_and(|entry| entry.timer == Some(at)));
+            timers.retain(|&Reverse((at, key))| {
+                entries
+                    .get(key)
+                    .is_some_and(|entry| entry.timer == Some(at))
+            });
         }
     }
 
@@ -204,7 +303,12 @@ impl Flights {
         {
             self.waiter_timers.pop();
         }
-        self.waiter_timers.peek().map(|&Reverse((at, ..))| at).into_iter().chain(self.next_flight_timeout()).min()
+        self.waiter_timers
+            .peek()
+            .map(|&Reverse((at, ..))| at)
+            .into_iter()
+            .chain(self.next_flight_timeout())
+            .min()
     }
 
     fn next_flight_timeout(&mut self) -> Option<Instant> {
@@ -212,7 +316,11 @@ impl Flights {
             self.timers.clear();
         }
         while let Some(&Reverse((at, key))) = self.timers.peek() {
-            if self.entries.get(key).is_some_and(|entry| entry.timer == Some(at)) {
+            if self
+                .entries
+                .get(key)
+                .is_some_and(|entry| entry.timer == Some(at))
+            {
                 return Some(at);
             }
             self.timers.pop();

@@ -31,34 +31,74 @@ const DENIAL: Evidence = Evidence {
 
 fn flight(now: Instant) -> Flight {
     let (question, trail) = (Question::new(NAME, 1), Trail::default());
-    let lookup =
-        Lookup { question, zone: Default::default(), name_hash: 0, trail, has_last_good: false, is_large: false };
+    let lookup = Lookup {
+        question,
+        zone: Default::default(),
+        name_hash: 0,
+        trail,
+        has_last_good: false,
+        is_large: false,
+    };
     let (group, deadline) = (NameGroup::of(NAME, b"\0"), now + Duration::from_secs(2));
-    let request =
-        Request { flight: Default::default(), lookup, group, started: now, deadline, attempts: AttemptLog::default() };
-    Flight::new(request, Purpose::Query, &snapshot::policy(&Config::default(), &[]).zones[0])
+    let request = Request {
+        flight: Default::default(),
+        lookup,
+        group,
+        started: now,
+        deadline,
+        attempts: AttemptLog::default(),
+    };
+    Flight::new(
+        request,
+        Purpose::Query,
+        &snapshot::policy(&Config::default(), &[]).zones[0],
+    )
 }
 
 fn source(backend: u64, trust: Trust, sent: Instant) -> Source {
-    let origin = Origin { backend: ([127, 0, 0, 1], 8600).into(), sent, trust };
-    Source { backend: KeyData::from_ffi(backend).into(), origin, protocol: Protocol::Udp }
+    let origin = Origin {
+        backend: ([127, 0, 0, 1], 8600).into(),
+        sent,
+        trust,
+    };
+    Source {
+        backend: KeyData::from_ffi(backend).into(),
+        origin,
+        protocol: Protocol::Udp,
+    }
 }
 
 /// The step takes an NXDOMAIN from the event's kind, so one answer serves for all.
 fn answer(buffer: &mut Vec<u8>) -> Answer<'_> {
-    wire::compose(buffer, &Question::new(NAME, 1), (1, 0), &[[10, 0, 0, 1].into()]).unwrap()
+    wire::compose(
+        buffer,
+        &Question::new(NAME, 1),
+        (1, 0),
+        &[[10, 0, 0, 1].into()],
+    )
+    .unwrap()
 }
 
 #[test]
 fn records_win_unless_their_backend_may_be_replaying() {
     let (now, mut buffer) = (Instant::now(), Vec::new());
     let answer = answer(&mut buffer);
-    let step = |trust| flight(now).step(Event::Answer(answer, source(1, trust, now), Better::None), now);
+    let step = |trust| {
+        flight(now).step(
+            Event::Answer(answer, source(1, trust, now), Better::None),
+            now,
+        )
+    };
     for trust in [Trust::Good, Trust::Stale, Trust::FailsProbe] {
-        assert!(matches!(step(trust), Step::Won(won) if won.confidence == Confidence::Believed), "{trust:?}");
+        assert!(
+            matches!(step(trust), Step::Won(won) if won.confidence == Confidence::Believed),
+            "{trust:?}"
+        );
     }
     for trust in [Trust::Unchecked, Trust::Away] {
-        assert!(matches!(step(trust), Step::Fail(_, Some(held)) if held.confidence == Confidence::LastResort));
+        assert!(
+            matches!(step(trust), Step::Fail(_, Some(held)) if held.confidence == Confidence::LastResort)
+        );
     }
 }
 
@@ -69,15 +109,28 @@ fn a_denial_that_ends_a_stored_answer_takes_an_opinion_a_round_and_a_second_deni
     for passed in [true, false] {
         let mut flight = flight(start);
         let denial = |backend, credible_denials, sent| {
-            let evidence = Evidence { credible_denials, ends_stored: true, ..DENIAL };
+            let evidence = Evidence {
+                credible_denials,
+                ends_stored: true,
+                ..DENIAL
+            };
             Event::Nxdomain(answer, source(backend, Trust::Good, sent), evidence)
         };
-        assert!(matches!(flight.step(denial(1, 1, start), start), Step::Ask(Ask::SecondOpinion { free: true, .. })));
-        assert!(matches!(flight.step(denial(2, 2, start), start), Step::AwaitRound(_)));
+        assert!(matches!(
+            flight.step(denial(1, 1, start), start),
+            Step::Ask(Ask::SecondOpinion { free: true, .. })
+        ));
+        assert!(matches!(
+            flight.step(denial(2, 2, start), start),
+            Step::AwaitRound(_)
+        ));
         let after_round = flight.step(Event::RoundFinished { passed }, later);
         if passed {
             assert!(matches!(after_round, Step::Ask(Ask::Again(..))));
-            assert!(matches!(flight.step(denial(1, 2, later), later), Step::Won(_)));
+            assert!(matches!(
+                flight.step(denial(1, 2, later), later),
+                Step::Won(_)
+            ));
         } else {
             assert!(matches!(after_round, Step::Ask(Ask::Retry { .. })));
         }
@@ -88,9 +141,23 @@ fn a_denial_that_ends_a_stored_answer_takes_an_opinion_a_round_and_a_second_deni
 fn a_denial_from_a_backend_that_is_not_usable_or_is_outdated_is_discarded() {
     let (now, mut buffer) = (Instant::now(), Vec::new());
     let answer = answer(&mut buffer);
-    let outdated = Evidence { ends_stored: true, is_outdated: true, ..DENIAL };
-    for (trust, evidence) in [(Trust::FailsProbe, DENIAL), (Trust::Away, DENIAL), (Trust::Stale, outdated)] {
-        let step = flight(now).step(Event::Nxdomain(answer, source(1, trust, now), evidence), now);
-        assert!(matches!(step, Step::Ask(Ask::Retry { worst: None })), "{trust:?}");
+    let outdated = Evidence {
+        ends_stored: true,
+        is_outdated: true,
+        ..DENIAL
+    };
+    for (trust, evidence) in [
+        (Trust::FailsProbe, DENIAL),
+        (Trust::Away, DENIAL),
+        (Trust::Stale, outdated),
+    ] {
+        let step = flight(now).step(
+            Event::Nxdomain(answer, source(1, trust, now), evidence),
+            now,
+        );
+        assert!(
+            matches!(step, Step::Ask(Ask::Retry { worst: None })),
+            "{trust:?}"
+        );
     }
 }

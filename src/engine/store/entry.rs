@@ -61,7 +61,9 @@ impl Stored {
     }
 
     pub fn is_for(&self, question: &Question) -> bool {
-        self.bits == question.bits() && self.subnet == question.subnet && self.answer().is_for(question)
+        self.bits == question.bits()
+            && self.subnet == question.subnet
+            && self.answer().is_for(question)
     }
 
     /// Whether only one of the two can be kept.
@@ -87,12 +89,17 @@ pub(super) struct Entry(SmallVec<[Stored; 1]>);
 
 impl Entry {
     pub fn weight(&self) -> u64 {
-        self.0.iter().map(|stored| (stored.answer.allocated() + OVERHEAD) as u64).sum()
+        self.0
+            .iter()
+            .map(|stored| (stored.answer.allocated() + OVERHEAD) as u64)
+            .sum()
     }
 
     /// In the letter case of the backend's reply.
     pub fn name(&self) -> &[u8] {
-        self.0.first().map_or(&[], |stored| Question::split(stored.answer().question()).0)
+        self.0
+            .first()
+            .map_or(&[], |stored| Question::split(stored.answer().question()).0)
     }
 
     pub fn answers(&self) -> &[Stored] {
@@ -107,7 +114,12 @@ impl Entry {
     pub fn place(&mut self, new: &NewAnswer<'_>) -> Placement {
         let conflicts = |stored: &Stored| stored.conflicts_with(new.question, new.answer);
         let (mut replaced, mut last) = (0, 0);
-        for (index, stored) in self.0.iter().enumerate().filter(|(_, stored)| conflicts(stored)) {
+        for (index, stored) in self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, stored)| conflicts(stored))
+        {
             // Replies may overtake each other, and other workers store too.
             if stored.provenance.origin.sent > new.provenance.origin.sent {
                 return Placement::Refused;

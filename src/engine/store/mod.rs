@@ -58,7 +58,11 @@ pub(super) struct Store {
 
 impl Store {
     pub fn new(shards: Arc<Shards>) -> Self {
-        Self { shards, policy: None, copy: None }
+        Self {
+            shards,
+            policy: None,
+            copy: None,
+        }
     }
 
     pub fn set_policy(&mut self, policy: Option<CachePolicy>) {
@@ -97,7 +101,8 @@ impl Store {
         let (question, copy) = (&lookup.question, &mut self.copy);
         self.shards.with(lookup.name_hash, |entry| {
             let stored = entry.find(question)?;
-            let freshness = rules.freshness(question.name(), stored.answer(), &stored.provenance, now)?;
+            let freshness =
+                rules.freshness(question.name(), stored.answer(), &stored.provenance, now)?;
             if !wanted(freshness, stored.answer()) {
                 return None;
             }
@@ -108,38 +113,69 @@ impl Store {
                 Freshness::LastGood => (Outcome::Stale, Ttl::Fixed(stale_ttl)),
             };
             let uses = stored.hit();
-            let expires_soon = freshness == Freshness::Fresh && rules.expires_soon(&stored.answer().shape, age);
+            let expires_soon =
+                freshness == Freshness::Fresh && rules.expires_soon(&stored.answer().shape, age);
             let prefetch_due = expires_soon && stored.claim_prefetch();
             let copy = copy.get_or_insert_with(|| stored.answer().to_owned());
             copy.assign(stored.answer());
-            Some(Hit { answer: copy.view(), age, prefetch_due, outcome, ttl, uses })
+            Some(Hit {
+                answer: copy.view(),
+                age,
+                prefetch_due,
+                outcome,
+                ttl,
+                uses,
+            })
         })
     }
 
     /// When the newest of the usable answers that this NXDOMAIN would end was asked for, if there are any.
-    pub fn ended_by(&self, lookup: &Lookup, zone: &Zone, denial: Answer<'_>, now: Instant) -> Option<Instant> {
+    pub fn ended_by(
+        &self,
+        lookup: &Lookup,
+        zone: &Zone,
+        denial: Answer<'_>,
+        now: Instant,
+    ) -> Option<Instant> {
         let (rules, question) = (zone.store_rules(), &lookup.question);
         self.policy?;
         self.shards.peek(lookup.name_hash, |entry| {
             let ended = entry.answers().iter().filter(|stored| {
                 stored.answer().shape.rcode == rcode::NOERROR
                     && stored.conflicts_with(question, denial)
-                    && rules.freshness(question.name(), stored.answer(), &stored.provenance, now).is_some()
+                    && rules
+                        .freshness(question.name(), stored.answer(), &stored.provenance, now)
+                        .is_some()
             });
             ended.map(|stored| stored.provenance.origin.sent).max()
         })
     }
 
     /// Takes in an answer that is believed. One that is not `reusable` only ends the answers that it contradicts.
-    pub fn insert(&self, lookup: &Lookup, zone: &Zone, (answer, origin): (Answer<'_>, Origin), reusable: bool) {
+    pub fn insert(
+        &self,
+        lookup: &Lookup,
+        zone: &Zone,
+        (answer, origin): (Answer<'_>, Origin),
+        reusable: bool,
+    ) {
         if self.policy.is_none() {
             return;
         }
         let (rules, question) = (zone.store_rules(), &lookup.question);
         let provenance = Provenance { origin, reusable };
         let is_last_good = answer.shape.rcode == rcode::NOERROR && rules.keeps_last_good();
-        let is_usable = is_last_good || rules.freshness(question.name(), answer, &provenance, origin.sent).is_some();
-        let new = NewAnswer { zone: zone.identity(), question, answer, provenance, only_to_replace: !is_usable };
+        let is_usable = is_last_good
+            || rules
+                .freshness(question.name(), answer, &provenance, origin.sent)
+                .is_some();
+        let new = NewAnswer {
+            zone: zone.identity(),
+            question,
+            answer,
+            provenance,
+            only_to_replace: !is_usable,
+        };
         self.shards.store(lookup.name_hash, &new);
     }
 
@@ -150,7 +186,9 @@ impl Store {
 
     pub fn view(&self, zones: &Zones) -> StoreView {
         let stored_zones = zones.current().filter(|_| self.policy.is_some());
-        let rules = stored_zones.map(|(_, zone)| (zone.identity(), zone.store_rules().clone())).collect();
+        let rules = stored_zones
+            .map(|(_, zone)| (zone.identity(), zone.store_rules().clone()))
+            .collect();
         StoreView::new(self.shards.clone(), zones.hasher().clone(), rules)
     }
 

@@ -52,19 +52,32 @@ impl Shards {
     /// With no room until [`Shards::resize`].
     pub fn new(epoch: Instant) -> Self {
         let shards = (0..MAX_SHARDS).map(|_| Mutex::new(new_shard(0))).collect();
-        Self { shards, in_use: AtomicUsize::new(1), capacity: AtomicU64::new(0), epoch, flushed: AtomicU64::new(0) }
+        Self {
+            shards,
+            in_use: AtomicUsize::new(1),
+            capacity: AtomicU64::new(0),
+            epoch,
+            flushed: AtomicU64::new(0),
+        }
     }
 
     pub(super) fn resize(&self, bytes: u64) {
         let mut shards: Vec<_> = self.shards.iter().map(Mutex::lock).collect();
         self.capacity.store(bytes, Relaxed);
-        let count = 1 << (bytes / MIN_SHARD_BYTES).clamp(1, MAX_SHARDS as u64).ilog2();
+        let count = 1
+            << (bytes / MIN_SHARD_BYTES)
+                .clamp(1, MAX_SHARDS as u64)
+                .ilog2();
         let share = bytes / count as u64;
         if self.in_use.swap(count, Relaxed) == count {
-            return shards[..count].iter_mut().for_each(|shard| shard.set_capacity(share));
+            return shards[..count]
+                .iter_mut()
+                .for_each(|shard| shard.set_capacity(share));
         }
-        let previous: Vec<_> =
-            shards.iter_mut().map(|shard| std::mem::replace(&mut **shard, new_shard(share))).collect();
+        let previous: Vec<_> = shards
+            .iter_mut()
+            .map(|shard| std::mem::replace(&mut **shard, new_shard(share)))
+            .collect();
         for mut shard in previous {
             for (name_hash, entry) in shard.drain() {
                 shards[shard_index(name_hash, count)].insert(name_hash, entry);
@@ -83,14 +96,22 @@ impl Shards {
     }
 
     /// Runs `visit` under the shard's lock, and counts that as a use of the name.
-    pub(super) fn with<R>(&self, name_hash: u64, visit: impl FnOnce(&mut Entry) -> Option<R>) -> Option<R> {
+    pub(super) fn with<R>(
+        &self,
+        name_hash: u64,
+        visit: impl FnOnce(&mut Entry) -> Option<R>,
+    ) -> Option<R> {
         let mut shard = self.lock(name_hash);
         let mut entry = shard.get_mut(&name_hash)?;
         visit(&mut entry)
     }
 
     /// Runs `visit` under the shard's lock.
-    pub(super) fn peek<R>(&self, name_hash: u64, visit: impl FnOnce(&Entry) -> Option<R>) -> Option<R> {
+    pub(super) fn peek<R>(
+        &self,
+        name_hash: u64,
+        visit: impl FnOnce(&Entry) -> Option<R>,
+    ) -> Option<R> {
         visit(self.lock(name_hash).peek(&name_hash)?)
     }
 
@@ -119,18 +140,27 @@ impl Shards {
     /// Copies of the entries that are wanted, made one shard at a time as the iterator advances.
     pub(super) fn copies(&self, wanted: impl Fn(&Entry) -> bool) -> impl Iterator<Item = Entry> {
         self.shards.iter().flat_map(move |shard| {
-            shard.lock().iter().map(|(_, entry)| entry).filter(|entry| wanted(entry)).cloned().collect::<Vec<_>>()
+            shard
+                .lock()
+                .iter()
+                .map(|(_, entry)| entry)
+                .filter(|entry| wanted(entry))
+                .cloned()
+                .collect::<Vec<_>>()
         })
     }
 
     /// Drops the entries that are unwanted, and refuses every answer whose query has been sent already.
     pub(super) fn flush(&self, unwanted: impl Fn(&Entry) -> bool, now: Instant) {
-        self.flushed.fetch_max((now - self.epoch).as_nanos() as u64 + 1, Relaxed);
+        self.flushed
+            .fetch_max((now - self.epoch).as_nanos() as u64 + 1, Relaxed);
         // A resize between two shards could move an entry behind the sweep.
         let mut swept = 0;
         while swept != self.in_use.load(Relaxed) {
             swept = self.in_use.load(Relaxed);
-            self.shards.iter().for_each(|shard| shard.lock().retain(|_, entry| !unwanted(entry)));
+            self.shards
+                .iter()
+                .for_each(|shard| shard.lock().retain(|_, entry| !unwanted(entry)));
         }
     }
 
@@ -140,7 +170,10 @@ impl Shards {
     }
 
     pub(super) fn stats(&self) -> CacheStats {
-        let mut stats = CacheStats { capacity_bytes: self.capacity.load(Relaxed), ..CacheStats::default() };
+        let mut stats = CacheStats {
+            capacity_bytes: self.capacity.load(Relaxed),
+            ..CacheStats::default()
+        };
         for shard in &self.shards {
             let shard = shard.lock();
             stats.names += shard.len() as u64;

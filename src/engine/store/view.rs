@@ -50,29 +50,62 @@ pub struct StoreView {
 
 impl StoreView {
     pub(super) fn new(shards: Arc<Shards>, hasher: NameHasher, rules: HashMap<u64, Rules>) -> Self {
-        let identities = rules.iter().map(|(&identity, rules)| (rules.zone.wire().into(), identity)).collect();
-        Self { shards, hasher, rules, identities }
+        let identities = rules
+            .iter()
+            .map(|(&identity, rules)| (rules.zone.wire().into(), identity))
+            .collect();
+        Self {
+            shards,
+            hasher,
+            rules,
+            identities,
+        }
     }
 
     /// The answers for a name in wire form and for all names below it, in no order. Only one shard's are held in
     /// memory at a time.
-    pub fn list<'a>(&'a self, name: &'a [u8], now: Instant) -> impl Iterator<Item = StoredAnswer> + 'a {
+    pub fn list<'a>(
+        &'a self,
+        name: &'a [u8],
+        now: Instant,
+    ) -> impl Iterator<Item = StoredAnswer> + 'a {
         let entries = self.shards.copies(move |entry| is_at_or_below(entry, name));
         entries.flat_map(move |entry| {
-            entry.answers().iter().filter_map(|stored| self.describe(stored, now)).collect::<Vec<_>>()
+            entry
+                .answers()
+                .iter()
+                .filter_map(|stored| self.describe(stored, now))
+                .collect::<Vec<_>>()
         })
     }
 
     /// The answers whose query was sent since then. An NXDOMAIN is among them even if it cannot be served, because
     /// it ends earlier answers, so their `freshness` means nothing.
-    pub fn asked_since(&self, then: Instant, now: Instant) -> impl Iterator<Item = StoredAnswer> + '_ {
+    pub fn asked_since(
+        &self,
+        then: Instant,
+        now: Instant,
+    ) -> impl Iterator<Item = StoredAnswer> + '_ {
         let is_recent = move |stored: &&Stored| stored.provenance.origin.sent >= then;
-        let entries = self.shards.copies(move |entry| entry.answers().iter().any(|stored| is_recent(&stored)));
+        let entries = self
+            .shards
+            .copies(move |entry| entry.answers().iter().any(|stored| is_recent(&stored)));
         entries.flat_map(move |entry| {
             let describe = |stored: &Stored| {
-                Some(copy_out(stored, self.rules.get(&stored.zone)?, &stored.question(), Freshness::LastGood, now))
+                Some(copy_out(
+                    stored,
+                    self.rules.get(&stored.zone)?,
+                    &stored.question(),
+                    Freshness::LastGood,
+                    now,
+                ))
             };
-            entry.answers().iter().filter(is_recent).filter_map(describe).collect::<Vec<_>>()
+            entry
+                .answers()
+                .iter()
+                .filter(is_recent)
+                .filter_map(describe)
+                .collect::<Vec<_>>()
         })
     }
 
@@ -81,8 +114,13 @@ impl StoreView {
         let question = Question::new(name, qtype);
         let name_hash = self.hasher.name_hash(self.zone_of(&question)?, &question);
         let stored = self.shards.peek(name_hash, |entry| {
-            let matching = entry.answers().iter().filter(|stored| stored.answer().is_for(&question));
-            matching.max_by_key(|stored| stored.provenance.origin.sent).cloned()
+            let matching = entry
+                .answers()
+                .iter()
+                .filter(|stored| stored.answer().is_for(&question));
+            matching
+                .max_by_key(|stored| stored.provenance.origin.sent)
+                .cloned()
         })?;
         self.describe(&stored, now)
     }
@@ -93,7 +131,10 @@ impl StoreView {
         let dropped = Cell::new(0);
         let unwanted = |entry: &Entry| {
             let matches = is_at_or_below(entry, name);
-            let usable = entry.answers().iter().filter(|stored| matches && self.judge(stored, now).is_some());
+            let usable = entry
+                .answers()
+                .iter()
+                .filter(|stored| matches && self.judge(stored, now).is_some());
             dropped.set(dropped.get() + usable.count());
             matches
         };
@@ -113,16 +154,39 @@ impl StoreView {
         let mut question = Question::of(&query);
         question.subnet = query.request.subnet;
         let mut scratch = None;
-        let answer = wire::scan(&saved.message, &mut scratch).filter(|answer| answer.is_for(&question))?;
+        let answer =
+            wire::scan(&saved.message, &mut scratch).filter(|answer| answer.is_for(&question))?;
 
-        let fallback = |zone: &u64| self.identities.get(self.rules[zone].fallback.as_ref()?.wire()).copied();
+        let fallback = |zone: &u64| {
+            self.identities
+                .get(self.rules[zone].fallback.as_ref()?.wire())
+                .copied()
+        };
         let mut zones = std::iter::successors(self.zone_of(&question), fallback);
         let zone = zones.find(|zone| self.rules[zone].zone == saved.zone)?;
-        let origin = Origin { backend: saved.backend, sent: now.checked_sub(saved.age)?, trust: saved.trust };
-        let provenance = Provenance { origin, reusable: false };
-        let only_to_replace = self.rules[&zone].freshness(question.name(), answer, &provenance, now).is_none();
-        let new = NewAnswer { zone, question: &question, answer, provenance, only_to_replace };
-        Some(self.shards.store(self.hasher.name_hash(zone, &question), &new))
+        let origin = Origin {
+            backend: saved.backend,
+            sent: now.checked_sub(saved.age)?,
+            trust: saved.trust,
+        };
+        let provenance = Provenance {
+            origin,
+            reusable: false,
+        };
+        let only_to_replace = self.rules[&zone]
+            .freshness(question.name(), answer, &provenance, now)
+            .is_none();
+        let new = NewAnswer {
+            zone,
+            question: &question,
+            answer,
+            provenance,
+            only_to_replace,
+        };
+        Some(
+            self.shards
+                .store(self.hasher.name_hash(zone, &question), &new),
+        )
     }
 
     fn zone_of(&self, question: &Question) -> Option<u64> {
@@ -131,7 +195,8 @@ impl StoreView {
 
     fn judge(&self, stored: &Stored, now: Instant) -> Option<(&Rules, Question, Freshness)> {
         let (rules, question) = (self.rules.get(&stored.zone)?, stored.question());
-        let freshness = rules.freshness(question.name(), stored.answer(), &stored.provenance, now)?;
+        let freshness =
+            rules.freshness(question.name(), stored.answer(), &stored.provenance, now)?;
         Some((rules, question, freshness))
     }
 
@@ -141,12 +206,30 @@ impl StoreView {
     }
 }
 
-fn copy_out(stored: &Stored, rules: &Rules, question: &Question, freshness: Freshness, now: Instant) -> StoredAnswer {
-    let Origin { backend, sent, trust } = stored.provenance.origin;
+fn copy_out(
+    stored: &Stored,
+    rules: &Rules,
+    question: &Question,
+    freshness: Freshness,
+    now: Instant,
+) -> StoredAnswer {
+    let Origin {
+        backend,
+        sent,
+        trust,
+    } = stored.provenance.origin;
     let mut query = Vec::new();
     question.write(&mut query, 0, u16::MAX, &Trail::default());
     let (zone, message) = (rules.zone.clone(), stored.answer().to_message());
-    StoredAnswer { zone, query, message, age: now - sent, backend, trust, freshness }
+    StoredAnswer {
+        zone,
+        query,
+        message,
+        age: now - sent,
+        backend,
+        trust,
+        freshness,
+    }
 }
 
 fn is_at_or_below(entry: &Entry, name: &[u8]) -> bool {

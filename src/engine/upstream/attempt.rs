@@ -40,7 +40,11 @@ pub(super) struct Attempt {
 
 impl Attempt {
     pub fn protocol(&self) -> Protocol {
-        if self.socket.is_some() { Protocol::Udp } else { Protocol::Tcp }
+        if self.socket.is_some() {
+            Protocol::Udp
+        } else {
+            Protocol::Tcp
+        }
     }
 }
 
@@ -89,7 +93,11 @@ impl Attempts {
     }
 
     pub fn on_socket(&self, socket: SocketKey) -> Vec<AttemptKey> {
-        self.attempts.iter().filter(|(_, attempt)| attempt.socket == Some(socket)).map(|(key, _)| key).collect()
+        self.attempts
+            .iter()
+            .filter(|(_, attempt)| attempt.socket == Some(socket))
+            .map(|(key, _)| key)
+            .collect()
     }
 
     /// Detaches an attempt from a flight that another has won.
@@ -99,12 +107,18 @@ impl Attempts {
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
-        while self.losers.pop_front_if(|(_, key)| !self.attempts.contains_key(*key)).is_some() {}
+        while self
+            .losers
+            .pop_front_if(|(_, key)| !self.attempts.contains_key(*key))
+            .is_some()
+        {}
         self.losers.front().map(|&(at, _)| at)
     }
 
     pub fn take_timed_out(&mut self, now: Instant) -> Option<AttemptKey> {
-        self.losers.pop_front_if(|(at, _)| *at <= now).map(|(_, key)| key)
+        self.losers
+            .pop_front_if(|(at, _)| *at <= now)
+            .map(|(_, key)| key)
     }
 }
 
@@ -152,7 +166,10 @@ impl AttemptLog {
 
     /// The backend of the latest attempt that came to nothing.
     pub fn last_failed(&self) -> Option<BackendKey> {
-        let failed = self.0.iter().rfind(|logged| matches!(logged.response, Response::Failed | Response::Discarded));
+        let failed = self
+            .0
+            .iter()
+            .rfind(|logged| matches!(logged.response, Response::Failed | Response::Discarded));
         failed.map(|logged| logged.backend)
     }
 
@@ -170,19 +187,31 @@ impl AttemptLog {
     }
 
     pub(super) fn count_to(&self, backend: BackendKey) -> usize {
-        self.0.iter().filter(|logged| logged.backend == backend).count()
+        self.0
+            .iter()
+            .filter(|logged| logged.backend == backend)
+            .count()
     }
 
     /// What came of the latest attempt to this backend over TCP.
     pub(super) fn over_tcp(&self, backend: BackendKey) -> Option<Response> {
-        let over_tcp = self.0.iter().rfind(|logged| logged.backend == backend && logged.protocol == Protocol::Tcp);
+        let over_tcp = self
+            .0
+            .iter()
+            .rfind(|logged| logged.backend == backend && logged.protocol == Protocol::Tcp);
         over_tcp.map(|logged| logged.response)
     }
 
     /// The first backend, if it was asked only over TCP and has not answered there.
     pub(super) fn skipped_udp(&self) -> Option<BackendKey> {
-        let first = self.0.first().filter(|first| first.protocol == Protocol::Tcp)?;
-        let is_unanswered = matches!(first.response, Response::Pending(_) | Response::Failed | Response::Discarded);
+        let first = self
+            .0
+            .first()
+            .filter(|first| first.protocol == Protocol::Tcp)?;
+        let is_unanswered = matches!(
+            first.response,
+            Response::Pending(_) | Response::Failed | Response::Discarded
+        );
         (is_unanswered && self.count_to(first.backend) == 1).then_some(first.backend)
     }
 
@@ -195,26 +224,40 @@ impl AttemptLog {
 
     /// The backends that said NXDOMAIN, each once.
     pub(super) fn deniers(&self) -> impl Iterator<Item = BackendKey> {
-        let denials = self.0.iter().filter(|logged| logged.response == Response::Nxdomain).map(|logged| logged.backend);
+        let denials = self
+            .0
+            .iter()
+            .filter(|logged| logged.response == Response::Nxdomain)
+            .map(|logged| logged.backend);
         let all = denials.clone();
-        let firsts =
-            denials.enumerate().filter(move |&(index, backend)| !all.clone().take(index).any(|it| it == backend));
+        let firsts = denials
+            .enumerate()
+            .filter(move |&(index, backend)| !all.clone().take(index).any(|it| it == backend));
         firsts.map(|(_, backend)| backend)
     }
 
     pub(super) fn push(&mut self, backend: BackendKey, protocol: Protocol, attempt: AttemptKey) {
-        self.0.push(Logged { backend, protocol, response: Response::Pending(attempt) });
+        self.0.push(Logged {
+            backend,
+            protocol,
+            response: Response::Pending(attempt),
+        });
     }
 
     pub(super) fn record(&mut self, attempt: AttemptKey, response: Response) {
-        if let Some(logged) = self.0.iter_mut().find(|logged| logged.response == Response::Pending(attempt)) {
+        if let Some(logged) = self
+            .0
+            .iter_mut()
+            .find(|logged| logged.response == Response::Pending(attempt))
+        {
             logged.response = response;
         }
     }
 
     /// As if the attempt had never been made.
     pub(super) fn forget(&mut self, attempt: AttemptKey) {
-        self.0.retain(|logged| logged.response != Response::Pending(attempt));
+        self.0
+            .retain(|logged| logged.response != Response::Pending(attempt));
     }
 
     pub(super) fn pop(&mut self) -> Option<(BackendKey, Response)> {

@@ -82,7 +82,10 @@ impl Backend {
             self.rejected_edns = None;
         }
         self.verdict = verdict;
-        self.trust = Trust::of(&policy::Backend { away: verdict.away || port_closed, ..verdict });
+        self.trust = Trust::of(&policy::Backend {
+            away: verdict.away || port_closed,
+            ..verdict
+        });
     }
 
     pub fn verdict(&self) -> &policy::Backend {
@@ -111,7 +114,8 @@ impl Backend {
 
     pub fn rank(&self, now: Instant) -> Rank {
         // While it is retested it gets one question at a time.
-        let busy_with_retest = self.blame.suspected_of(now).is_some() && self.counters.outstanding > 0;
+        let busy_with_retest =
+            self.blame.suspected_of(now).is_some() && self.counters.outstanding > 0;
         Rank {
             trust: self.trust,
             avoided: busy_with_retest || self.blame.avoided_for(now).is_some(),
@@ -151,8 +155,15 @@ impl Backend {
     }
 
     pub fn form(&self, now: Instant) -> Form {
-        let rejects_edns = !self.verdict.edns || self.rejected_edns.is_some_and(|at| now < at + NO_EDNS_MEMORY);
-        if rejects_edns { Form::WithoutEdns } else { Form::Edns }
+        let rejects_edns = !self.verdict.edns
+            || self
+                .rejected_edns
+                .is_some_and(|at| now < at + NO_EDNS_MEMORY);
+        if rejects_edns {
+            Form::WithoutEdns
+        } else {
+            Form::Edns
+        }
     }
 
     pub fn note_rejected_edns(&mut self, now: Instant) {
@@ -167,23 +178,30 @@ impl Backend {
     pub fn answered(&mut self, round_trip: Option<Duration>, has_records: bool, now: Instant) {
         self.counters.answers += 1;
         self.last_answer = Some(now);
-        self.blame.answered(round_trip.unwrap_or_default(), has_records, now);
+        self.blame
+            .answered(round_trip.unwrap_or_default(), has_records, now);
         if let Some(round_trip) = round_trip {
             self.histogram.record(round_trip);
             self.latency.record(round_trip, now);
-            self.limit.answered(round_trip, self.counters.outstanding as usize + 1, now);
+            self.limit
+                .answered(round_trip, self.counters.outstanding as usize + 1, now);
         }
     }
 
     /// `watch` is its zone's.
     pub fn set_watch(&mut self, watch: Option<&policy::Watch>) {
         let own = watch.filter(|watch| watch.server == self.address());
-        self.early_denials = own.map(|watch| EarlyDenials::after_change(watch.unchanged_since, self.early_denials));
+        self.early_denials =
+            own.map(|watch| EarlyDenials::after_change(watch.unchanged_since, self.early_denials));
     }
 
     /// Whether what looks like a fault may only show that it heard of a change first.
     pub fn is_excused(&mut self, blame: Blame, now: Instant) -> bool {
-        blame == Blame::FalseNxdomain && self.early_denials.as_mut().is_some_and(|denials| denials.tolerates(now))
+        blame == Blame::FalseNxdomain
+            && self
+                .early_denials
+                .as_mut()
+                .is_some_and(|denials| denials.tolerates(now))
     }
 
     /// Records a fault. True if that takes the backend out of use.
@@ -197,7 +215,10 @@ impl Backend {
         BackendStats {
             counters: self.counters,
             latency: self.histogram.clone(),
-            recent_latency: self.latency.recent_mean(now).map(|mean| Duration::from_micros(mean as u64)),
+            recent_latency: self
+                .latency
+                .recent_mean(now)
+                .map(|mean| Duration::from_micros(mean as u64)),
             blamed: self.blame.avoided_for(now).map(Blame::reason),
         }
     }

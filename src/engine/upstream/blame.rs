@@ -44,7 +44,9 @@ pub(super) struct BlameRecord {
 impl BlameRecord {
     /// Why it is avoided now, if it is.
     pub fn avoided_for(&self, now: Instant) -> Option<Blame> {
-        self.avoidance.filter(|avoidance| now < avoidance.until).map(|avoidance| avoidance.blame)
+        self.avoidance
+            .filter(|avoidance| now < avoidance.until)
+            .map(|avoidance| avoidance.blame)
     }
 
     /// Why it is avoided or being retested, if it is.
@@ -53,16 +55,20 @@ impl BlameRecord {
     }
 
     fn in_force(&self, now: Instant) -> Option<Avoidance> {
-        self.avoidance.filter(|avoidance| now < avoidance.until + RETEST)
+        self.avoidance
+            .filter(|avoidance| now < avoidance.until + RETEST)
     }
 
     pub fn answered(&mut self, round_trip: Duration, has_records: bool, now: Instant) {
         self.points = self.points.saturating_sub(1);
-        let Some(avoidance) = &mut self.avoidance else { return };
+        let Some(avoidance) = &mut self.avoidance else {
+            return;
+        };
         if has_records && now >= avoidance.until {
             avoidance.answers_needed = avoidance.answers_needed.saturating_sub(1);
         }
-        let first_silence = avoidance.blame == Blame::Silence && avoidance.length == FIRST_AVOIDANCE;
+        let first_silence =
+            avoidance.blame == Blame::Silence && avoidance.length == FIRST_AVOIDANCE;
         if avoidance.answers_needed == 0 || first_silence && round_trip < SHORT_PAUSE {
             self.avoidance = None;
         }
@@ -88,7 +94,12 @@ impl BlameRecord {
             }
         };
         self.points = 0;
-        self.avoidance = Some(Avoidance { blame, until: now + length, length, answers_needed: RETEST_ANSWERS });
+        self.avoidance = Some(Avoidance {
+            blame,
+            until: now + length,
+            length,
+            answers_needed: RETEST_ANSWERS,
+        });
         true
     }
 }
@@ -105,12 +116,18 @@ pub(super) struct EarlyDenials {
 
 impl EarlyDenials {
     pub fn after_change(changed: Instant, earlier: Option<Self>) -> Self {
-        earlier.filter(|earlier| earlier.changed == changed).unwrap_or(Self { changed, unexplained_since: None })
+        earlier
+            .filter(|earlier| earlier.changed == changed)
+            .unwrap_or(Self {
+                changed,
+                unexplained_since: None,
+            })
     }
 
     /// Takes an overruled NXDOMAIN. True if a change may explain it, even one that the watch has yet to see.
     pub fn tolerates(&mut self, now: Instant) -> bool {
-        now < self.changed + FOLLOWER_DELAY || now < *self.unexplained_since.get_or_insert(now) + FOLLOWER_DELAY
+        now < self.changed + FOLLOWER_DELAY
+            || now < *self.unexplained_since.get_or_insert(now) + FOLLOWER_DELAY
     }
 }
 
@@ -121,7 +138,11 @@ mod tests {
     #[test]
     fn it_takes_three_silences_two_errors_or_one_lie() {
         let now = Instant::now();
-        for (blame, count) in [(Blame::Silence, 3), (Blame::Error, 2), (Blame::FalseNxdomain, 1)] {
+        for (blame, count) in [
+            (Blame::Silence, 3),
+            (Blame::Error, 2),
+            (Blame::FalseNxdomain, 1),
+        ] {
             let mut record = BlameRecord::default();
             assert_eq!((1..=9).find(|_| record.fault(blame, now)), Some(count));
             assert_eq!(record.avoided_for(now), Some(blame));
@@ -134,7 +155,10 @@ mod tests {
         let at = |millis| start + Duration::from_millis(millis);
         let mut denials = EarlyDenials::after_change(at(0), None);
         assert!(denials.tolerates(at(100)), "just after a change");
-        assert!(denials.tolerates(at(5000)), "just before the watch sees one");
+        assert!(
+            denials.tolerates(at(5000)),
+            "just before the watch sees one"
+        );
         denials = EarlyDenials::after_change(at(5040), Some(denials));
         assert!(denials.tolerates(at(9000)));
         denials = EarlyDenials::after_change(at(5040), Some(denials));
@@ -147,7 +171,10 @@ mod tests {
         for seconds in [1, 2, 4, 4] {
             assert!(record.fault(Blame::Unreachable, now));
             now += Duration::from_secs(seconds);
-            assert!(record.avoided_for(now - Duration::from_millis(1)).is_some() && record.avoided_for(now).is_none());
+            assert!(
+                record.avoided_for(now - Duration::from_millis(1)).is_some()
+                    && record.avoided_for(now).is_none()
+            );
         }
     }
 

@@ -23,9 +23,17 @@ struct Terms {
 /// One name group's terms, for each [`Expense`].
 const TERMS: [Terms; 2] = [
     // A tenth more load at most. The savings cover what is in flight to a backend when it fails.
-    Terms { earned_per_flight: 0.1, earned_per_second: 5.0, most_saved: 40.0 },
+    Terms {
+        earned_per_flight: 0.1,
+        earned_per_second: 5.0,
+        most_saved: 40.0,
+    },
     // More, because a restarted agent says NXDOMAIN to everything in flight before it can be blamed.
-    Terms { earned_per_flight: 0.2, earned_per_second: 20.0, most_saved: 200.0 },
+    Terms {
+        earned_per_flight: 0.2,
+        earned_per_second: 20.0,
+        most_saved: 200.0,
+    },
 ];
 /// The zone's own bucket is this many groups' worth, so no single group can empty it.
 const ZONE_SCALE: f32 = 3.0;
@@ -45,7 +53,11 @@ impl Default for Bucket {
 
 impl Bucket {
     fn new(scale: f32) -> Self {
-        Self { tokens: TERMS.map(|terms| terms.most_saved * scale), scale, refilled: None }
+        Self {
+            tokens: TERMS.map(|terms| terms.most_saved * scale),
+            scale,
+            refilled: None,
+        }
     }
 
     fn add(&mut self, income: impl Fn(&Terms) -> f32) {
@@ -55,7 +67,10 @@ impl Bucket {
     }
 
     fn can_afford(&mut self, expense: Expense, now: Instant) -> bool {
-        let seconds = self.refilled.replace(now).map_or(0.0, |then| (now - then).as_secs_f32());
+        let seconds = self
+            .refilled
+            .replace(now)
+            .map_or(0.0, |then| (now - then).as_secs_f32());
         let scale = self.scale;
         self.add(|terms| terms.earned_per_second * seconds * scale);
         self.tokens[expense as usize] >= 1.0
@@ -72,13 +87,21 @@ pub(super) struct Budgets {
 
 impl Default for Budgets {
     fn default() -> Self {
-        Self { answered: Bucket::new(ZONE_SCALE), unanswered: Bucket::new(ZONE_SCALE), groups: PerGroup::default() }
+        Self {
+            answered: Bucket::new(ZONE_SCALE),
+            unanswered: Bucket::new(ZONE_SCALE),
+            groups: PerGroup::default(),
+        }
     }
 }
 
 impl Budgets {
     fn buckets(&mut self, (group, health): (NameGroup, GroupHealth)) -> [&mut Bucket; 2] {
-        let shared = if health == GroupHealth::Answered { &mut self.answered } else { &mut self.unanswered };
+        let shared = if health == GroupHealth::Answered {
+            &mut self.answered
+        } else {
+            &mut self.unanswered
+        };
         [shared, self.groups.get(group)]
     }
 
@@ -88,11 +111,20 @@ impl Budgets {
         }
     }
 
-    pub fn try_spend(&mut self, group: (NameGroup, GroupHealth), expense: Expense, now: Instant) -> bool {
+    pub fn try_spend(
+        &mut self,
+        group: (NameGroup, GroupHealth),
+        expense: Expense,
+        now: Instant,
+    ) -> bool {
         let mut buckets = self.buckets(group);
-        let affordable = buckets.iter_mut().all(|bucket| bucket.can_afford(expense, now));
+        let affordable = buckets
+            .iter_mut()
+            .all(|bucket| bucket.can_afford(expense, now));
         if affordable {
-            buckets.iter_mut().for_each(|bucket| bucket.tokens[expense as usize] -= 1.0);
+            buckets
+                .iter_mut()
+                .for_each(|bucket| bucket.tokens[expense as usize] -= 1.0);
         }
         affordable
     }

@@ -55,19 +55,50 @@ impl Dispatch<'_, '_> {
 
     fn first(&mut self) -> Result<Sent, NotSent> {
         let (now, max_attempts) = (self.context.now, self.attempts_for_group());
-        self.pool.budgets.flight_started((self.request.group, self.health));
-        let watched = self.context.zone.watched_server(self.request.lookup.question.name(), now);
-        let from = Candidates { backends: self.backends, asked: &self.request.attempts, max_attempts, now };
+        self.pool
+            .budgets
+            .flight_started((self.request.group, self.health));
+        let watched = self
+            .context
+            .zone
+            .watched_server(self.request.lookup.question.name(), now);
+        let from = Candidates {
+            backends: self.backends,
+            asked: &self.request.attempts,
+            max_attempts,
+            now,
+        };
         let Some(first) = self.pool.choose_first(&from, watched, self.rng) else {
-            return Err(if self.pool.members().is_empty() { NotSent::EmptyZone } else { NotSent::NoBackend });
+            return Err(if self.pool.members().is_empty() {
+                NotSent::EmptyZone
+            } else {
+                NotSent::NoBackend
+            });
         };
         // Only this attempt skips UDP, since the answer may have shrunk, and TCP may be blocked.
-        let mut sent = self.send(first, if self.request.lookup.is_large { Protocol::Tcp } else { Protocol::Udp });
+        let mut sent = self.send(
+            first,
+            if self.request.lookup.is_large {
+                Protocol::Tcp
+            } else {
+                Protocol::Udp
+            },
+        );
         let rules = self.context.zone.rules();
-        let fanout = if rules.strategy == Strategy::Race { rules.fanout } else { 1 };
+        let fanout = if rules.strategy == Strategy::Race {
+            rules.fanout
+        } else {
+            1
+        };
         for _ in 1..fanout {
-            let first = Rank { avoided: false, ..self.backends[first].rank(now) };
-            let Some((next, _)) = self.choose(first.trust).filter(|&(_, rank)| rank <= first) else { break };
+            let first = Rank {
+                avoided: false,
+                ..self.backends[first].rank(now)
+            };
+            let Some((next, _)) = self.choose(first.trust).filter(|&(_, rank)| rank <= first)
+            else {
+                break;
+            };
             sent = self.send(next, Protocol::Udp);
         }
         Ok(sent)
@@ -75,10 +106,19 @@ impl Dispatch<'_, '_> {
 
     fn hedge(&mut self, worst: Option<Trust>) -> Result<Sent, NotSent> {
         let now = self.context.now;
-        let pending = self.request.attempts.pending().map(|attempt| self.exchanges.attempts()[attempt]);
-        let best_awaited = pending.clone().map(|attempt| self.backends[attempt.backend].trust()).min();
+        let pending = self
+            .request
+            .attempts
+            .pending()
+            .map(|attempt| self.exchanges.attempts()[attempt]);
+        let best_awaited = pending
+            .clone()
+            .map(|attempt| self.backends[attempt.backend].trust())
+            .min();
         let is_young = now < self.request.started + ASK_WORSE_AFTER;
-        let worst = worst.or(best_awaited.filter(|_| is_young)).unwrap_or(Trust::Away);
+        let worst = worst
+            .or(best_awaited.filter(|_| is_young))
+            .unwrap_or(Trust::Away);
         let leaves_suspects = pending.into_iter().all(|attempt| {
             let backend = &self.backends[attempt.backend];
             backend.is_suspect(now) && !backend.has_answered_since(attempt.sent)
@@ -101,15 +141,25 @@ impl Dispatch<'_, '_> {
     }
 
     fn skipped_udp(&self) -> Option<BackendKey> {
-        self.request.attempts.skipped_udp().filter(|&backend| self.may_ask_again(backend))
+        self.request
+            .attempts
+            .skipped_udp()
+            .filter(|&backend| self.may_ask_again(backend))
     }
 
     fn may_ask_again(&self, backend: BackendKey) -> bool {
-        self.backends.get(backend).is_some_and(|backend| backend.is_below(self.max_attempts))
+        self.backends
+            .get(backend)
+            .is_some_and(|backend| backend.is_below(self.max_attempts))
     }
 
     fn again(&mut self, backend: BackendKey, protocol: Protocol) -> Result<Sent, NotSent> {
-        match self.request.attempts.over_tcp(backend).filter(|_| protocol == Protocol::Tcp) {
+        match self
+            .request
+            .attempts
+            .over_tcp(backend)
+            .filter(|_| protocol == Protocol::Tcp)
+        {
             Some(Response::Pending(_)) => Ok(self.expectation(backend, protocol)),
             None if self.may_ask_again(backend) => Ok(self.send(backend, protocol)),
             _ => Err(NotSent::NoBackend),
@@ -120,9 +170,15 @@ impl Dispatch<'_, '_> {
     fn due_for_resend(&self) -> Option<AttemptKey> {
         let (attempts, now) = (self.exchanges.attempts(), self.context.now);
         let pending = self.request.attempts.pending();
-        let over_udp = pending.clone().filter(|&key| attempts[key].socket.is_some());
-        let best =
-            over_udp.min_by_key(|&key| (self.backends[attempts[key].backend].rank(now), attempts[key].last_sent))?;
+        let over_udp = pending
+            .clone()
+            .filter(|&key| attempts[key].socket.is_some());
+        let best = over_udp.min_by_key(|&key| {
+            (
+                self.backends[attempts[key].backend].rank(now),
+                attempts[key].last_sent,
+            )
+        })?;
         let last_sent = pending.map(|key| attempts[key].last_sent).max()?;
         let flight_is_quiet = now >= last_sent + RESEND_AFTER;
         (flight_is_quiet || now >= attempts[best].last_sent + RESEND_AFTER * 3 / 2).then_some(best)
@@ -130,16 +186,27 @@ impl Dispatch<'_, '_> {
 
     fn retry(&mut self, worst: Option<Trust>) -> Result<Sent, NotSent> {
         let (best, now) = (self.pool.best(), self.context.now);
-        if let Some(backend) = self.skipped_udp().filter(|&backend| !self.backends[backend].is_suspect(now)) {
+        if let Some(backend) = self
+            .skipped_udp()
+            .filter(|&backend| !self.backends[backend].is_suspect(now))
+        {
             return Ok(self.send(backend, Protocol::Udp));
         }
         // Waiting for a backend that is known to be silent would turn every quick error into a slow one.
         let worst = worst.unwrap_or(best.max(Trust::FailsProbe));
-        let last_failed = self.request.attempts.last_failed().and_then(|backend| self.backends.get(backend));
+        let last_failed = self
+            .request
+            .attempts
+            .last_failed()
+            .and_then(|backend| self.backends.get(backend));
         // When every backend is down, leaving one for another is no escape from blame.
-        let leaves_suspect = last_failed.is_none_or(|backend| backend.is_suspect(now) && best.is_usable());
+        let leaves_suspect =
+            last_failed.is_none_or(|backend| backend.is_suspect(now) && best.is_usable());
 
-        let backend = self.choose(worst).map(|(backend, _)| backend).or(self.skipped_udp());
+        let backend = self
+            .choose(worst)
+            .map(|(backend, _)| backend)
+            .or(self.skipped_udp());
         let backend = backend.ok_or(NotSent::NoBackend)?;
         self.pay(Expense::Extra, leaves_suspect)?;
         self.context.zone.counters.retries += 1;
@@ -147,10 +214,18 @@ impl Dispatch<'_, '_> {
     }
 
     fn second_opinion(&mut self, worst: Trust, free: bool) -> Result<Sent, NotSent> {
-        let pending = self.request.attempts.pending().map(|attempt| self.exchanges.attempts()[attempt].backend);
-        let awaited = pending.filter(|&backend| self.backends[backend].trust() <= worst).last();
+        let pending = self
+            .request
+            .attempts
+            .pending()
+            .map(|attempt| self.exchanges.attempts()[attempt].backend);
+        let awaited = pending
+            .filter(|&backend| self.backends[backend].trust() <= worst)
+            .last();
         // A backend that is already late is unlikely to give its opinion soon, so one not yet asked is preferred.
-        let unasked = self.choose(worst).filter(|(_, rank)| awaited.is_none() || !rank.avoided);
+        let unasked = self
+            .choose(worst)
+            .filter(|(_, rank)| awaited.is_none() || !rank.avoided);
         let paid = unasked.ok_or(NotSent::NoBackend).and_then(|(backend, _)| {
             self.pay(Expense::SecondOpinion, free)?;
             Ok(backend)
@@ -160,23 +235,40 @@ impl Dispatch<'_, '_> {
                 self.context.zone.counters.second_opinions += 1;
                 Ok(self.send(backend, Protocol::Udp))
             }
-            Err(why) => awaited.map(|backend| self.expectation(backend, Protocol::Udp)).ok_or(why),
+            Err(why) => awaited
+                .map(|backend| self.expectation(backend, Protocol::Udp))
+                .ok_or(why),
         }
     }
 
     /// Names that fail leave half of each backend's attempts to those that do not.
     fn attempts_for_group(&self) -> usize {
-        if self.health == GroupHealth::Failing { self.max_attempts.div_ceil(2) } else { self.max_attempts }
+        if self.health == GroupHealth::Failing {
+            self.max_attempts.div_ceil(2)
+        } else {
+            self.max_attempts
+        }
     }
 
     fn choose(&mut self, worst: Trust) -> Option<(BackendKey, Rank)> {
         let (asked, now) = (&self.request.attempts, self.context.now);
-        let from = Candidates { backends: self.backends, asked, max_attempts: self.attempts_for_group(), now };
+        let from = Candidates {
+            backends: self.backends,
+            asked,
+            max_attempts: self.attempts_for_group(),
+            now,
+        };
         self.pool.choose(&from, worst, self.rng)
     }
 
     fn pay(&mut self, expense: Expense, free: bool) -> Result<(), NotSent> {
-        if free || self.pool.budgets.try_spend((self.request.group, self.health), expense, self.context.now) {
+        if free
+            || self.pool.budgets.try_spend(
+                (self.request.group, self.health),
+                expense,
+                self.context.now,
+            )
+        {
             return Ok(());
         }
         self.context.zone.counters.budget_exhausted += 1;
@@ -185,27 +277,43 @@ impl Dispatch<'_, '_> {
 
     fn send(&mut self, key: BackendKey, protocol: Protocol) -> Sent {
         let backend = &mut self.backends[key];
-        debug!("{}: asking {} over {protocol:?}", self.request.lookup, backend.address());
+        debug!(
+            "{}: asking {} over {protocol:?}",
+            self.request.lookup,
+            backend.address()
+        );
         let form = backend.form(self.context.now);
-        self.exchanges.send(self.request, (key, backend), (protocol, form), self.context);
+        self.exchanges
+            .send(self.request, (key, backend), (protocol, form), self.context);
         self.expectation(key, protocol)
     }
 
     fn resend(&mut self, attempt: AttemptKey) -> Sent {
         let key = self.exchanges.attempts()[attempt].backend;
         let log = &self.request.attempts;
-        let may_add = log.count_to(key) == 1 && log.count() < MAX_ATTEMPTS_PER_FLIGHT && self.may_ask_again(key);
+        let may_add = log.count_to(key) == 1
+            && log.count() < MAX_ATTEMPTS_PER_FLIGHT
+            && self.may_ask_again(key);
         if may_add && self.exchanges.retire_if_silent(attempt, self.context) {
             return self.send(key, Protocol::Udp);
         }
-        debug!("{}: asking {} again", self.request.lookup, self.backends[key].address());
-        self.exchanges.resend(self.request, attempt, &mut self.backends[key], self.context);
+        debug!(
+            "{}: asking {} again",
+            self.request.lookup,
+            self.backends[key].address()
+        );
+        self.exchanges
+            .resend(self.request, attempt, &mut self.backends[key], self.context);
         self.expectation(key, Protocol::Udp)
     }
 
     fn expectation(&self, backend: BackendKey, protocol: Protocol) -> Sent {
         let backend = &self.backends[backend];
-        let factor = if protocol == Protocol::Tcp { TCP_DELAY_FACTOR } else { 1 };
+        let factor = if protocol == Protocol::Tcp {
+            TCP_DELAY_FACTOR
+        } else {
+            1
+        };
         // Another backend must have time to answer before a last good answer is given, or the deadline comes.
         let longest = MAX_HEDGE_DELAY.min((self.request.deadline - self.request.started) / 3);
         Sent {

@@ -46,7 +46,13 @@ pub(super) struct Exchanges {
 impl Exchanges {
     pub fn new(mut rng: StdRng) -> Self {
         let hasher = FixedState::with_seed(rng.random());
-        Self { attempts: Attempts::default(), sockets: Sockets::default(), rng, hasher, cleanup_at: None }
+        Self {
+            attempts: Attempts::default(),
+            sockets: Sockets::default(),
+            rng,
+            hasher,
+            cleanup_at: None,
+        }
     }
 
     pub fn attempts(&self) -> &Attempts {
@@ -72,11 +78,13 @@ impl Exchanges {
         let (now, address) = (*now, backend.address());
         backend.counters.attempts += 1;
         backend.counters.outstanding += 1;
-        self.cleanup_at.get_or_insert_with(|| now + CLEANUP_INTERVAL);
+        self.cleanup_at
+            .get_or_insert_with(|| now + CLEANUP_INTERVAL);
 
         let socket = (protocol == Protocol::Udp).then(|| {
             let slot = self.sockets.slot(now, &mut self.rng);
-            self.sockets.usable((address, slot), key, now, &mut outbox.closed)
+            self.sockets
+                .usable((address, slot), key, now, &mut outbox.closed)
         });
         let attempt = self.attempts.insert_with(|attempt| {
             let id = match socket {
@@ -84,39 +92,68 @@ impl Exchanges {
                 None => self.rng.random(),
             };
             let (owner, trust) = (Owner::Flight(request.flight), backend.trust());
-            Attempt { owner, backend: key, trust, socket, form, id, sent: now, last_sent: now }
+            Attempt {
+                owner,
+                backend: key,
+                trust,
+                socket,
+                form,
+                id,
+                sent: now,
+                last_sent: now,
+            }
         });
         request.attempts.push(key, protocol, attempt);
 
         let id = self.attempts[attempt].id;
         if let Some(socket) = socket {
-            outbox.datagrams.push(Destination { socket, address }, |out| write_query(out, (id, form), request, zone));
+            outbox
+                .datagrams
+                .push(Destination { socket, address }, |out| {
+                    write_query(out, (id, form), request, zone)
+                });
         } else {
             let mut query = Vec::new();
             write_query(&mut query, (id, form), request, zone);
-            outbox.fetches.push(Fetch { attempt, address, query, deadline: request.deadline });
+            outbox.fetches.push(Fetch {
+                attempt,
+                address,
+                query,
+                deadline: request.deadline,
+            });
             zone.counters.tcp_fetches += 1;
         }
     }
 
     /// Sends a datagram again with the same id, so that a reply to either copy counts.
-    pub fn resend(&mut self, request: &Request, key: AttemptKey, backend: &mut Backend, context: &mut Context<'_>) {
+    pub fn resend(
+        &mut self,
+        request: &Request,
+        key: AttemptKey,
+        backend: &mut Backend,
+        context: &mut Context<'_>,
+    ) {
         let attempt = &mut self.attempts[key];
         let Some(socket) = attempt.socket else { return };
         backend.counters.attempts += 1;
         attempt.last_sent = context.now;
-        let destination = Destination { socket, address: backend.address() };
-        context
-            .outbox
-            .datagrams
-            .push(destination, |out| write_query(out, (attempt.id, attempt.form), request, context.zone));
+        let destination = Destination {
+            socket,
+            address: backend.address(),
+        };
+        context.outbox.datagrams.push(destination, |out| {
+            write_query(out, (attempt.id, attempt.form), request, context.zone)
+        });
     }
 
     /// Replaces the sockets to an unanswered attempt's backend that have heard nothing since it was sent. True if its
     /// own is no longer in use.
     pub fn retire_if_silent(&mut self, key: AttemptKey, context: &mut Context<'_>) -> bool {
         let Attempt { socket, sent, .. } = self.attempts[key];
-        socket.is_some_and(|socket| self.sockets.retire_if_silent(socket, sent, &mut context.outbox.closed))
+        socket.is_some_and(|socket| {
+            self.sockets
+                .retire_if_silent(socket, sent, &mut context.outbox.closed)
+        })
     }
 
     /// Notes that a reply has come on the attempt's socket.
@@ -133,17 +170,29 @@ impl Exchanges {
 
     /// Whether `reply` has the attempt's id and repeats its question, which is `question` while it has a flight. An
     /// error need not repeat it, since some servers send one without reading that far.
-    pub fn is_reply_to(&self, attempt: &Attempt, question: Option<&Question>, reply: &[u8]) -> bool {
+    pub fn is_reply_to(
+        &self,
+        attempt: &Attempt,
+        question: Option<&Question>,
+        reply: &[u8],
+    ) -> bool {
         let repeats_question = match attempt.owner {
-            Owner::Flight(_) => question.is_some_and(|question| wire::answers_question(reply, question)),
-            Owner::Nobody { question_hash, question_len, .. } => {
-                reply.get(HEADER_LEN..HEADER_LEN + question_len).is_some_and(|theirs| {
+            Owner::Flight(_) => {
+                question.is_some_and(|question| wire::answers_question(reply, question))
+            }
+            Owner::Nobody {
+                question_hash,
+                question_len,
+                ..
+            } => reply
+                .get(HEADER_LEN..HEADER_LEN + question_len)
+                .is_some_and(|theirs| {
                     let (name, qtype) = Question::split(theirs);
                     self.hasher.hash_one(Question::new(name, qtype).bytes()) == question_hash
-                })
-            }
+                }),
         };
-        (repeats_question || wire::is_bare_error(reply)) && wire::message_id(reply) == Some(attempt.id)
+        (repeats_question || wire::is_bare_error(reply))
+            && wire::message_id(reply) == Some(attempt.id)
     }
 
     /// Notes a datagram that matched nothing, and returns the backend that the socket leads to.
@@ -152,7 +201,12 @@ impl Exchanges {
         self.sockets.backend(socket)
     }
 
-    pub fn end(&mut self, key: AttemptKey, backends: &mut Backends, outbox: &mut Outbox) -> Option<Attempt> {
+    pub fn end(
+        &mut self,
+        key: AttemptKey,
+        backends: &mut Backends,
+        outbox: &mut Outbox,
+    ) -> Option<Attempt> {
         let attempt = self.attempts.remove(key)?;
         backends[attempt.backend].counters.outstanding -= 1;
         if let Some(socket) = attempt.socket {
@@ -168,15 +222,28 @@ impl Exchanges {
     }
 
     /// Goes on listening for an attempt whose flight another has won.
-    pub fn detach(&mut self, key: AttemptKey, question: &Question, denier: Option<BackendKey>, now: Instant) {
+    pub fn detach(
+        &mut self,
+        key: AttemptKey,
+        question: &Question,
+        denier: Option<BackendKey>,
+        now: Instant,
+    ) {
         let question = question.bytes();
-        let owner =
-            Owner::Nobody { question_hash: self.hasher.hash_one(question), question_len: question.len(), denier };
+        let owner = Owner::Nobody {
+            question_hash: self.hasher.hash_one(question),
+            question_len: question.len(),
+            denier,
+        };
         self.attempts.keep_listening(key, owner, now);
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
-        self.attempts.next_timeout().into_iter().chain(self.cleanup_at).min()
+        self.attempts
+            .next_timeout()
+            .into_iter()
+            .chain(self.cleanup_at)
+            .min()
     }
 
     pub fn handle_timeout(&mut self, backends: &mut Backends, outbox: &mut Outbox, now: Instant) {
@@ -184,7 +251,9 @@ impl Exchanges {
             self.time_out(attempt, backends, outbox);
         }
         if self.cleanup_at.is_some_and(|at| at <= now) {
-            backends.values_mut().for_each(|backend| backend.counters.recent_wins /= 2);
+            backends
+                .values_mut()
+                .for_each(|backend| backend.counters.recent_wins /= 2);
             self.sockets.close_unused(now, &mut outbox.closed);
             self.cleanup_at = (!self.sockets.is_empty()).then(|| now + CLEANUP_INTERVAL);
         }
@@ -194,7 +263,9 @@ impl Exchanges {
 fn write_query(out: &mut Vec<u8>, (id, form): (u16, Form), request: &Request, zone: &Zone) {
     let lookup = &request.lookup;
     match form {
-        Form::Edns => lookup.question.write(out, id, zone.rules().kind.udp_size(), &lookup.trail),
+        Form::Edns => lookup
+            .question
+            .write(out, id, zone.rules().kind.udp_size(), &lookup.trail),
         Form::WithoutEdns | Form::Fallback => lookup.question.write_without_edns(out, id),
     }
 }

@@ -25,7 +25,10 @@ pub(in crate::engine) struct HungQuestions {
 
 impl HungQuestions {
     pub fn new(epoch: Instant) -> Self {
-        Self { epoch, cells: (0..CELLS).map(|_| AtomicU64::new(0)).collect() }
+        Self {
+            epoch,
+            cells: (0..CELLS).map(|_| AtomicU64::new(0)).collect(),
+        }
     }
 
     fn cell(&self, request: &Request) -> (&AtomicU64, u64) {
@@ -38,7 +41,8 @@ impl HungQuestions {
         let (cell, tag) = self.cell(request);
         let entry = Some(cell.load(Relaxed)).filter(|entry| entry & !TIME_MASK == tag)?;
         let ends = self.epoch + Duration::from_millis(entry & TIME_MASK);
-        ends.checked_sub((request.deadline - request.started) / 4).filter(|_| request.started < ends)
+        ends.checked_sub((request.deadline - request.started) / 4)
+            .filter(|_| request.started < ends)
     }
 
     /// Whether the flight may make another attempt. Its first hedges and retries are always allowed.
@@ -57,7 +61,11 @@ impl HungQuestions {
 
     /// Forgets the hang if a flight's end shows that the question does not hang: an answer, or an early error.
     pub(super) fn flight_ended(&self, request: &Request, answered: bool, now: Instant) {
-        if now >= request.started + HUNG_AFTER && self.cutoff(request).is_some_and(|cutoff| answered || now < cutoff) {
+        if now >= request.started + HUNG_AFTER
+            && self
+                .cutoff(request)
+                .is_some_and(|cutoff| answered || now < cutoff)
+        {
             self.cell(request).0.store(0, Relaxed);
         }
     }

@@ -26,13 +26,22 @@ impl Latency {
     pub fn record(&mut self, round_trip: Duration, now: Instant) {
         let sample = round_trip.as_micros() as f32;
         let (mean, deviation) = match self.recent(now) {
-            Some(Estimate { mean, deviation, .. }) => {
+            Some(Estimate {
+                mean, deviation, ..
+            }) => {
                 let error = sample - mean;
-                (mean + error / 8.0, deviation + (error.abs() - deviation) / 4.0)
+                (
+                    mean + error / 8.0,
+                    deviation + (error.abs() - deviation) / 4.0,
+                )
             }
             None => (sample, sample / 2.0),
         };
-        self.0 = Some(Estimate { mean, deviation, measured: now });
+        self.0 = Some(Estimate {
+            mean,
+            deviation,
+            measured: now,
+        });
     }
 
     /// In microseconds, if there was an answer lately.
@@ -42,9 +51,15 @@ impl Latency {
 
     /// How long an answer may take before it is late.
     pub fn hedge_delay(&self) -> Duration {
-        self.0.map_or(UNMEASURED_HEDGE_DELAY, |Estimate { mean, deviation, .. }| {
-            Duration::from_micros((1.25 * mean + 4.0 * deviation) as u64).clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
-        })
+        self.0.map_or(
+            UNMEASURED_HEDGE_DELAY,
+            |Estimate {
+                 mean, deviation, ..
+             }| {
+                Duration::from_micros((1.25 * mean + 4.0 * deviation) as u64)
+                    .clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
+            },
+        )
     }
 
     fn recent(&self, now: Instant) -> Option<Estimate> {
@@ -62,7 +77,10 @@ mod tests {
         for (round_trip, expected) in [(1, 5..=5), (40, 50..=52), (900, 200..=200)] {
             let mut latency = Latency::default();
             (0..50).for_each(|_| latency.record(Duration::from_millis(round_trip), now));
-            assert!(expected.contains(&latency.hedge_delay().as_millis()), "{latency:?}");
+            assert!(
+                expected.contains(&latency.hedge_delay().as_millis()),
+                "{latency:?}"
+            );
         }
     }
 

@@ -42,7 +42,8 @@ pub(super) struct AdaptiveLimit {
 
 impl AdaptiveLimit {
     pub fn allows(&self, outstanding: usize, now: Instant) -> bool {
-        self.in_force(now).is_none_or(|limit| outstanding < limit.attempts)
+        self.in_force(now)
+            .is_none_or(|limit| outstanding < limit.attempts)
     }
 
     /// Records an answer. `outstanding` includes its attempt.
@@ -50,10 +51,18 @@ impl AdaptiveLimit {
         if self.limit.is_some() {
             self.limit = self.in_force(now);
         }
-        if let Some(limit) = self.limit.as_mut().filter(|limit| outstanding >= limit.attempts) {
+        if let Some(limit) = self
+            .limit
+            .as_mut()
+            .filter(|limit| outstanding >= limit.attempts)
+        {
             limit.last_reached = now;
         }
-        let new = Interval { started: now, answers: 0, quickest: Duration::MAX };
+        let new = Interval {
+            started: now,
+            answers: 0,
+            quickest: Duration::MAX,
+        };
         let interval = self.interval.get_or_insert(new);
         interval.answers += 1;
         interval.quickest = interval.quickest.min(round_trip);
@@ -63,12 +72,29 @@ impl AdaptiveLimit {
         }
     }
 
-    fn adapt(&mut self, Interval { started, answers, quickest }: Interval, outstanding: usize, now: Instant) {
+    fn adapt(
+        &mut self,
+        Interval {
+            started,
+            answers,
+            quickest,
+        }: Interval,
+        outstanding: usize,
+        now: Instant,
+    ) {
         let has_risen = quickest > self.previous.0 && outstanding > self.previous.1;
-        self.rises = if has_risen { self.rises.saturating_add(1) } else { 0 };
+        self.rises = if has_risen {
+            self.rises.saturating_add(1)
+        } else {
+            0
+        };
         self.previous = (quickest, outstanding);
         if self.rises >= RISES && quickest > TARGET_DELAY {
-            self.limit.get_or_insert(Limit { attempts: usize::MAX, target: TARGET_DELAY, last_reached: now });
+            self.limit.get_or_insert(Limit {
+                attempts: usize::MAX,
+                target: TARGET_DELAY,
+                last_reached: now,
+            });
         }
         let Some(limit) = &mut self.limit else { return };
         if outstanding <= MIN_LIMIT && quickest > limit.target {
@@ -81,7 +107,8 @@ impl AdaptiveLimit {
     }
 
     fn in_force(&self, now: Instant) -> Option<Limit> {
-        self.limit.filter(|limit| now < limit.last_reached + LIFT_AFTER)
+        self.limit
+            .filter(|limit| now < limit.last_reached + LIFT_AFTER)
     }
 }
 
@@ -101,7 +128,10 @@ mod tests {
                 start + Duration::from_millis(5 * index),
             );
         }
-        assert!(limit.allows(100, start + Duration::from_secs(4)), "a limit outlasts the load");
+        assert!(
+            limit.allows(100, start + Duration::from_secs(4)),
+            "a limit outlasts the load"
+        );
         limit.allows(100, start + Duration::from_secs(1))
     }
 
@@ -109,7 +139,13 @@ mod tests {
     fn only_a_queue_that_keeps_growing_sets_a_limit() {
         assert!(!allows_many(|index| (3 * index, 2 * index)), "overload");
         assert!(allows_many(|index| (5 * index, 400 - index)), "a burst");
-        assert!(allows_many(|index| (if index < 50 { 1 } else { 600 }, 2 * index)), "a slow network");
-        assert!(allows_many(|index| (if index % 4 == 0 { 1 } else { 5 * index }, 2 * index)), "some slow names");
+        assert!(
+            allows_many(|index| (if index < 50 { 1 } else { 600 }, 2 * index)),
+            "a slow network"
+        );
+        assert!(
+            allows_many(|index| (if index % 4 == 0 { 1 } else { 5 * index }, 2 * index)),
+            "some slow names"
+        );
     }
 }

@@ -70,7 +70,16 @@ impl Upstream {
     pub fn new(hung: Arc<HungQuestions>, rng: &mut StdRng) -> Self {
         let (backends, pools, rounds, pauses) = Default::default();
         let exchanges = Exchanges::new(StdRng::from_rng(rng));
-        Self { backends, pools, exchanges, rounds, pauses, hung, rng: StdRng::from_rng(rng), max_attempts: 0 }
+        Self {
+            backends,
+            pools,
+            exchanges,
+            rounds,
+            pauses,
+            hung,
+            rng: StdRng::from_rng(rng),
+            max_attempts: 0,
+        }
     }
 
     /// A removed zone's flights go on with the backends that they had.
@@ -81,28 +90,60 @@ impl Upstream {
             pool.update((key, zone.rules()), &mut self.backends, &self.rounds);
             self.pools.insert(key, pool);
         }
-        previous.values().flat_map(Pool::members).for_each(|&key| self.backends[key].retire());
-        self.backends.retain(|_, backend| !backend.is_retired() || backend.counters.outstanding > 0);
+        previous
+            .values()
+            .flat_map(Pool::members)
+            .for_each(|&key| self.backends[key].retire());
+        self.backends
+            .retain(|_, backend| !backend.is_retired() || backend.counters.outstanding > 0);
         // Nobody probes what has left the policy.
-        let is_probed =
-            |key| self.backends.get(key).is_some_and(|it| !it.is_retired() && !zones[it.zone()].is_retired());
+        let is_probed = |key| {
+            self.backends
+                .get(key)
+                .is_some_and(|it| !it.is_retired() && !zones[it.zone()].is_retired())
+        };
         self.rounds.retain_backends(is_probed);
         self.max_attempts = max_attempts;
     }
 
     pub fn set_watch(&mut self, zone: ZoneKey, watch: Option<&Watch>) {
-        self.pools[zone].members().iter().for_each(|&key| self.backends[key].set_watch(watch));
+        self.pools[zone]
+            .members()
+            .iter()
+            .for_each(|&key| self.backends[key].set_watch(watch));
     }
 
-    pub fn ask(&mut self, ask: Ask, request: &mut Request, context: &mut Context<'_>) -> Result<Sent, NotSent> {
+    pub fn ask(
+        &mut self,
+        ask: Ask,
+        request: &mut Request,
+        context: &mut Context<'_>,
+    ) -> Result<Sent, NotSent> {
         let is_extra = matches!(ask, Ask::Hedge { .. } | Ask::Retry { .. });
         if is_extra && !self.hung.allows_extra_attempt(request, context.now) {
             return Err(NotSent::Hung);
         }
-        let Self { backends, pools, exchanges, rng, max_attempts, .. } = self;
+        let Self {
+            backends,
+            pools,
+            exchanges,
+            rng,
+            max_attempts,
+            ..
+        } = self;
         let pool = &mut pools[request.lookup.zone];
         let health = context.zone.group_health(request.group, context.now);
-        Dispatch { request, context, pool, backends, exchanges, rng, max_attempts: *max_attempts, health }.ask(ask)
+        Dispatch {
+            request,
+            context,
+            pool,
+            backends,
+            exchanges,
+            rng,
+            max_attempts: *max_attempts,
+            health,
+        }
+        .ask(ask)
     }
 
     /// Whether the flight could do better than an answer that is trusted so far.
@@ -115,26 +156,56 @@ impl Upstream {
             let backend = &self.backends[key];
             backend.trust() < trust && backend.trust().is_usable() && pool.may_use(backend)
         };
-        if log.pending().any(|attempt| is_better(self.exchanges.attempts()[attempt].backend)) {
+        if log
+            .pending()
+            .any(|attempt| is_better(self.exchanges.attempts()[attempt].backend))
+        {
             return Better::Awaited;
         }
-        let has_unasked = pool.members().iter().any(|&key| is_better(key) && log.count_to(key) == 0);
-        if has_unasked { Better::Unasked } else { Better::None }
+        let has_unasked = pool
+            .members()
+            .iter()
+            .any(|&key| is_better(key) && log.count_to(key) == 0);
+        if has_unasked {
+            Better::Unasked
+        } else {
+            Better::None
+        }
     }
 
     /// Asks for a health round of the backend. [`Upstream::round_finished`] will name the flight.
-    pub fn await_round(&mut self, backend: BackendKey, request: &Request, context: &mut Context<'_>) {
+    pub fn await_round(
+        &mut self,
+        backend: BackendKey,
+        request: &Request,
+        context: &mut Context<'_>,
+    ) {
         if let Some(round) = self.round_of(backend, context.zone) {
-            debug!("{}: waiting for a health round of {}", request.lookup, round.backend);
-            let waiting = Waiting { flight: request.flight, since: context.now, deadline: request.deadline };
-            self.rounds.await_round((backend, round), waiting, context.outbox);
+            debug!(
+                "{}: waiting for a health round of {}",
+                request.lookup, round.backend
+            );
+            let waiting = Waiting {
+                flight: request.flight,
+                since: context.now,
+                deadline: request.deadline,
+            };
+            self.rounds
+                .await_round((backend, round), waiting, context.outbox);
         }
     }
 
     /// `None` if nobody probes it any more.
     fn round_of(&self, backend: BackendKey, zone: &Zone) -> Option<RoundRequest> {
-        let backend = self.backends.get(backend).filter(|backend| !backend.is_retired() && !zone.is_retired())?;
-        Some(RoundRequest { zone: zone.rules().name.clone(), backend: backend.address(), port_closed: false })
+        let backend = self
+            .backends
+            .get(backend)
+            .filter(|backend| !backend.is_retired() && !zone.is_retired())?;
+        Some(RoundRequest {
+            zone: zone.rules().name.clone(),
+            backend: backend.address(),
+            port_closed: false,
+        })
     }
 
     /// Returns the flights that waited for this round.
@@ -145,7 +216,9 @@ impl Upstream {
         outbox: &mut Outbox,
         now: Instant,
     ) -> Vec<FlightKey> {
-        let Some(key) = self.pools[zone].find(round.backend, &self.backends) else { return Vec::new() };
+        let Some(key) = self.pools[zone].find(round.backend, &self.backends) else {
+            return Vec::new();
+        };
         let served = self.rounds.finished(key, round.started, outbox, now);
         self.update_trust(key);
         served
@@ -186,13 +259,22 @@ impl Upstream {
         }
     }
 
-    pub fn is_reply_to(&self, attempt: AttemptKey, question: Option<&Question>, reply: &[u8]) -> bool {
+    pub fn is_reply_to(
+        &self,
+        attempt: AttemptKey,
+        question: Option<&Question>,
+        reply: &[u8],
+    ) -> bool {
         let attempt = self.exchanges.attempts().get(attempt);
         attempt.is_some_and(|attempt| self.exchanges.is_reply_to(attempt, question, reply))
     }
 
     pub fn note_stray(&mut self, socket: SocketKey) {
-        if let Some(backend) = self.exchanges.note_stray(socket).and_then(|key| self.backends.get_mut(key)) {
+        if let Some(backend) = self
+            .exchanges
+            .note_stray(socket)
+            .and_then(|key| self.backends.get_mut(key))
+        {
             backend.counters.rejected_replies += 1;
         }
     }
@@ -217,19 +299,33 @@ impl Upstream {
         let trust = attempt.trust.and(backend.trust());
         let source = Source {
             backend: attempt.backend,
-            origin: Origin { backend: backend.address(), sent: attempt.sent, trust },
+            origin: Origin {
+                backend: backend.address(),
+                sent: attempt.sent,
+                trust,
+            },
             protocol: attempt.protocol(),
         };
         if let Some(log) = log {
             log.record(
                 key,
-                if answer.shape.rcode == rcode::NXDOMAIN { Response::Nxdomain } else { Response::Answered },
+                if answer.shape.rcode == rcode::NXDOMAIN {
+                    Response::Nxdomain
+                } else {
+                    Response::Answered
+                },
             );
         }
-        if let Owner::Nobody { denier: Some(denier), .. } = attempt.owner
+        if let Owner::Nobody {
+            denier: Some(denier),
+            ..
+        } = attempt.owner
             && answer.shape.has_data()
             && trust.is_usable()
-            && !self.backends.get_mut(denier).is_some_and(|denier| denier.is_excused(Blame::FalseNxdomain, now))
+            && !self
+                .backends
+                .get_mut(denier)
+                .is_some_and(|denier| denier.is_excused(Blame::FalseNxdomain, now))
         {
             self.blame(denier, Blame::FalseNxdomain, outbox, now);
         }
@@ -243,7 +339,12 @@ impl Upstream {
 
     /// Replaces an attempt whose EDNS was rejected (RFC 6891 section 7). False if that cannot help, as with Consul,
     /// which knows EDNS and would give three records at most without it.
-    pub fn ask_without_edns(&mut self, key: AttemptKey, request: &mut Request, context: &mut Context<'_>) -> bool {
+    pub fn ask_without_edns(
+        &mut self,
+        key: AttemptKey,
+        request: &mut Request,
+        context: &mut Context<'_>,
+    ) -> bool {
         let attempt = self.exchanges.attempts()[key];
         if attempt.form != Form::Edns || context.zone.is_consul() {
             return false;
@@ -251,20 +352,48 @@ impl Upstream {
         self.exchanges.end(key, &mut self.backends, context.outbox);
         request.attempts.forget(key);
         let backend = &mut self.backends[attempt.backend];
-        debug!("{}: asking {} again without EDNS", request.lookup, backend.address());
+        debug!(
+            "{}: asking {} again without EDNS",
+            request.lookup,
+            backend.address()
+        );
         // One client's subnet must not cost all the others their EDNS.
-        let form = if request.lookup.question.subnet.is_some() { Form::WithoutEdns } else { Form::Fallback };
-        self.exchanges.send(request, (attempt.backend, backend), (attempt.protocol(), form), context);
+        let form = if request.lookup.question.subnet.is_some() {
+            Form::WithoutEdns
+        } else {
+            Form::Fallback
+        };
+        self.exchanges.send(
+            request,
+            (attempt.backend, backend),
+            (attempt.protocol(), form),
+            context,
+        );
         true
     }
 
     /// Ends an attempt that got an error, or could not be made.
-    pub fn failed(&mut self, key: AttemptKey, culprit: Culprit, log: Option<&mut AttemptLog>, outbox: &mut Outbox) {
-        let Some(attempt) = self.exchanges.end(key, &mut self.backends, outbox) else { return };
+    pub fn failed(
+        &mut self,
+        key: AttemptKey,
+        culprit: Culprit,
+        log: Option<&mut AttemptLog>,
+        outbox: &mut Outbox,
+    ) {
+        let Some(attempt) = self.exchanges.end(key, &mut self.backends, outbox) else {
+            return;
+        };
         let is_backends = culprit == Culprit::Backend;
         self.backends[attempt.backend].counters.errors += u64::from(is_backends);
         if let Some(log) = log {
-            log.record(key, if is_backends { Response::Failed } else { Response::Discarded });
+            log.record(
+                key,
+                if is_backends {
+                    Response::Failed
+                } else {
+                    Response::Discarded
+                },
+            );
         }
     }
 
@@ -279,14 +408,21 @@ impl Upstream {
     ) -> Vec<AttemptKey> {
         let lost = self.exchanges.attempts().on_socket(socket);
         if culprit == Culprit::Backend {
-            lost.iter().for_each(|&attempt| self.port_closed(attempt, zones, outbox, now));
+            lost.iter()
+                .for_each(|&attempt| self.port_closed(attempt, zones, outbox, now));
         }
         lost
     }
 
     /// An attempt has met a closed port. The backend is probably restarting, and will answer from an old log before
     /// the next probe, so it is away from now until a verdict takes over.
-    fn port_closed(&mut self, attempt: AttemptKey, zones: &Zones, outbox: &mut Outbox, now: Instant) {
+    fn port_closed(
+        &mut self,
+        attempt: AttemptKey,
+        zones: &Zones,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
         let key = self.exchanges.attempts()[attempt].backend;
         self.blame(key, Blame::Unreachable, outbox, now);
         let backend = &self.backends[key];
@@ -301,7 +437,9 @@ impl Upstream {
 
     /// Whether its NXDOMAIN counts for anything on its own: not if it was lately caught denying a name that exists.
     pub fn is_credible(&self, backend: BackendKey, now: Instant) -> bool {
-        self.backends.get(backend).is_some_and(|backend| backend.trust().is_usable() && !backend.is_doubted(now))
+        self.backends
+            .get(backend)
+            .is_some_and(|backend| backend.trust().is_usable() && !backend.is_doubted(now))
     }
 
     /// When a stale backend last heard from a leader, if that is known.
@@ -311,7 +449,9 @@ impl Upstream {
 
     /// How many credible backends have told this flight NXDOMAIN.
     pub fn credible_denials(&self, log: &AttemptLog, now: Instant) -> usize {
-        log.deniers().filter(|&backend| self.is_credible(backend, now)).count()
+        log.deniers()
+            .filter(|&backend| self.is_credible(backend, now))
+            .count()
     }
 
     /// Credits the backend whose answer ends a flight, and blames those that got the same question wrong. That is the
@@ -328,32 +468,51 @@ impl Upstream {
             backend.counters.recent_wins += 1;
         }
         while let Some((key, response)) = request.attempts.pop() {
-            let Some(loser) = self.backends.get_mut(key) else { continue };
+            let Some(loser) = self.backends.get_mut(key) else {
+                continue;
+            };
             let is_peer = key != winner.backend && winner.origin.trust <= loser.trust();
             let blame = match response {
                 Response::Pending(attempt) => {
                     let sent = self.exchanges.attempts()[attempt].sent;
-                    let was_silent =
-                        sent < winner.origin.sent && !loser.has_answered_since(sent) && !self.pauses.any_since(sent);
-                    let can_refute = answer.shape.rcode == rcode::NXDOMAIN && loser.trust() <= winner.origin.trust;
+                    let was_silent = sent < winner.origin.sent
+                        && !loser.has_answered_since(sent)
+                        && !self.pauses.any_since(sent);
+                    let can_refute = answer.shape.rcode == rcode::NXDOMAIN
+                        && loser.trust() <= winner.origin.trust;
                     let denier = can_refute.then_some(winner.backend);
-                    self.exchanges.detach(attempt, &request.lookup.question, denier, context.now);
+                    self.exchanges
+                        .detach(attempt, &request.lookup.question, denier, context.now);
                     (was_silent && proven).then_some(Blame::Silence)
                 }
                 Response::Failed => proven.then_some(Blame::Error),
                 Response::Nxdomain => answer.shape.has_data().then_some(Blame::FalseNxdomain),
                 Response::Answered | Response::Discarded => None,
             };
-            if let Some(blame) = blame.filter(|&blame| is_peer && !loser.is_excused(blame, context.now)) {
-                debug!("{}: counted against {}: {}", request.lookup, loser.address(), blame.reason());
-                context.zone.counters.nxdomain_overruled += u64::from(blame == Blame::FalseNxdomain);
+            if let Some(blame) =
+                blame.filter(|&blame| is_peer && !loser.is_excused(blame, context.now))
+            {
+                debug!(
+                    "{}: counted against {}: {}",
+                    request.lookup,
+                    loser.address(),
+                    blame.reason()
+                );
+                context.zone.counters.nxdomain_overruled +=
+                    u64::from(blame == Blame::FalseNxdomain);
                 self.blame(key, blame, context.outbox, context.now);
             }
         }
     }
 
     /// Gives up whatever attempts a flight still has.
-    pub fn flight_ended(&mut self, request: &mut Request, answered: bool, outbox: &mut Outbox, now: Instant) {
+    pub fn flight_ended(
+        &mut self,
+        request: &mut Request,
+        answered: bool,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
         while let Some((_, response)) = request.attempts.pop() {
             if let Response::Pending(attempt) = response {
                 self.exchanges.time_out(attempt, &mut self.backends, outbox);
@@ -366,7 +525,10 @@ impl Upstream {
         if let Some(backend) = self.backends.get_mut(key)
             && backend.fault(blame, now)
         {
-            outbox.notices.push(Notice { backend: backend.address(), blame });
+            outbox.notices.push(Notice {
+                backend: backend.address(),
+                blame,
+            });
         }
     }
 
@@ -375,12 +537,17 @@ impl Upstream {
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
-        self.exchanges.next_timeout().into_iter().chain(self.rounds.next_timeout()).min()
+        self.exchanges
+            .next_timeout()
+            .into_iter()
+            .chain(self.rounds.next_timeout())
+            .min()
     }
 
     pub fn handle_timeout(&mut self, outbox: &mut Outbox, now: Instant) {
         self.pauses.check(now);
-        self.exchanges.handle_timeout(&mut self.backends, outbox, now);
+        self.exchanges
+            .handle_timeout(&mut self.backends, outbox, now);
         self.rounds.handle_timeout(outbox, now);
     }
 
@@ -389,7 +556,12 @@ impl Upstream {
     }
 
     pub fn stats(&self, zone: ZoneKey, now: Instant) -> BTreeMap<SocketAddr, BackendStats> {
-        let backends = self.pools[zone].members().iter().map(|&key| &self.backends[key]);
-        backends.map(|backend| (backend.address(), backend.stats(now))).collect()
+        let backends = self.pools[zone]
+            .members()
+            .iter()
+            .map(|&key| &self.backends[key]);
+        backends
+            .map(|backend| (backend.address(), backend.stats(now)))
+            .collect()
     }
 }

@@ -68,10 +68,21 @@ impl Default for Pool {
 
 impl Pool {
     /// Backends that stay keep their counters and what was learned about them.
-    pub fn update(&mut self, (zone, rules): (ZoneKey, &policy::Zone), backends: &mut Backends, rounds: &Rounds) {
-        let mut known: HashMap<_, _> = self.members.drain(..).map(|key| (backends[key].address(), key)).collect();
+    pub fn update(
+        &mut self,
+        (zone, rules): (ZoneKey, &policy::Zone),
+        backends: &mut Backends,
+        rounds: &Rounds,
+    ) {
+        let mut known: HashMap<_, _> = self
+            .members
+            .drain(..)
+            .map(|key| (backends[key].address(), key))
+            .collect();
         for &verdict in &rules.backends {
-            let key = known.remove(&verdict.address).unwrap_or_else(|| backends.insert(Backend::new(zone, verdict)));
+            let key = known
+                .remove(&verdict.address)
+                .unwrap_or_else(|| backends.insert(Backend::new(zone, verdict)));
             backends[key].set_verdict(verdict, rounds.has_closed_port(key));
             self.members.push(key);
         }
@@ -82,13 +93,21 @@ impl Pool {
 
     pub fn trust_changed(&mut self, backends: &Backends) {
         let mut members = self.members.iter().map(|&key| &backends[key]);
-        self.best = members.clone().map(Backend::trust).min().unwrap_or(Trust::Away);
-        self.can_spare_drained = members.any(|backend| backend.trust().is_usable() && !backend.verdict().drained);
+        self.best = members
+            .clone()
+            .map(Backend::trust)
+            .min()
+            .unwrap_or(Trust::Away);
+        self.can_spare_drained =
+            members.any(|backend| backend.trust().is_usable() && !backend.verdict().drained);
         self.batch_choice = None;
     }
 
     pub fn find(&self, address: SocketAddr, backends: &Backends) -> Option<BackendKey> {
-        self.members.iter().copied().find(|&key| backends[key].address() == address)
+        self.members
+            .iter()
+            .copied()
+            .find(|&key| backends[key].address() == address)
     }
 
     pub fn members(&self) -> &[BackendKey] {
@@ -108,7 +127,12 @@ impl Pool {
     ) -> Option<BackendKey> {
         if let Some(key) = watched.and_then(|address| self.find(address, from.backends))
             && let backend = &from.backends[key]
-            && let Rank { trust: Trust::Good, avoided: false, drained: false, .. } = backend.rank(from.now)
+            && let Rank {
+                trust: Trust::Good,
+                avoided: false,
+                drained: false,
+                ..
+            } = backend.rank(from.now)
             && backend.has_room(from.max_attempts, from.now)
         {
             return Some(key);
@@ -124,13 +148,22 @@ impl Pool {
             return Some(choice.backend);
         }
         let (backend, _) = self.choose(from, Trust::Away, rng)?;
-        self.batch_choice = Some(BatchChoice { batch: from.now, backend, flights_left: BATCH_FLIGHTS - 1 });
+        self.batch_choice = Some(BatchChoice {
+            batch: from.now,
+            backend,
+            flights_left: BATCH_FLIGHTS - 1,
+        });
         Some(backend)
     }
 
     /// Among the best-ranked backends that the flight has not asked, and that are trusted as `worst` or more: the first
     /// listed, or a random one weighted towards the fast and the idle.
-    pub fn choose(&self, from: &Candidates<'_>, worst: Trust, rng: &mut StdRng) -> Option<(BackendKey, Rank)> {
+    pub fn choose(
+        &self,
+        from: &Candidates<'_>,
+        worst: Trust,
+        rng: &mut StdRng,
+    ) -> Option<(BackendKey, Rank)> {
         if from.asked.count() >= MAX_ATTEMPTS_PER_FLIGHT {
             return None;
         }
@@ -160,6 +193,7 @@ impl Pool {
     pub fn may_use(&self, backend: &Backend) -> bool {
         // One that fails its probe may serve another datacenter's addresses, so it is not even a hedge.
         let is_last_resort = backend.verdict().health == policy::Health::Wrong;
-        !(is_last_resort && self.best.is_usable() || backend.verdict().drained && self.can_spare_drained)
+        !(is_last_resort && self.best.is_usable()
+            || backend.verdict().drained && self.can_spare_drained)
     }
 }

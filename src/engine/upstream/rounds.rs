@@ -37,7 +37,10 @@ impl Open {
         self.flights.retain(|waiting| now < waiting.deadline);
         let is_needed = self.port_closed.is_some() || !self.flights.is_empty();
         if is_needed {
-            outbox.rounds.push(RoundRequest { port_closed: self.port_closed.is_some(), ..self.request.clone() });
+            outbox.rounds.push(RoundRequest {
+                port_closed: self.port_closed.is_some(),
+                ..self.request.clone()
+            });
             self.asked = Some(now);
         }
         is_needed
@@ -52,7 +55,12 @@ impl Rounds {
         self.0.len()
     }
 
-    pub fn await_round(&mut self, backend: (BackendKey, RoundRequest), waiting: Waiting, outbox: &mut Outbox) {
+    pub fn await_round(
+        &mut self,
+        backend: (BackendKey, RoundRequest),
+        waiting: Waiting,
+        outbox: &mut Outbox,
+    ) {
         let open = self.open(backend);
         open.flights.push(waiting);
         if open.asked.is_none() {
@@ -60,7 +68,12 @@ impl Rounds {
         }
     }
 
-    pub fn report_closed_port(&mut self, backend: (BackendKey, RoundRequest), outbox: &mut Outbox, now: Instant) {
+    pub fn report_closed_port(
+        &mut self,
+        backend: (BackendKey, RoundRequest),
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
         let open = self.open(backend);
         if open.port_closed.replace(now).is_none() {
             open.ask(outbox, now);
@@ -68,12 +81,19 @@ impl Rounds {
     }
 
     fn open(&mut self, (backend, request): (BackendKey, RoundRequest)) -> &mut Open {
-        self.0.entry(backend).or_insert(Open { request, asked: None, port_closed: None, flights: Vec::new() })
+        self.0.entry(backend).or_insert(Open {
+            request,
+            asked: None,
+            port_closed: None,
+            flights: Vec::new(),
+        })
     }
 
     /// Whether its port was found closed, and no verdict has taken that into account yet.
     pub fn has_closed_port(&self, backend: BackendKey) -> bool {
-        self.0.get(&backend).is_some_and(|open| open.port_closed.is_some())
+        self.0
+            .get(&backend)
+            .is_some_and(|open| open.port_closed.is_some())
     }
 
     /// Returns the flights that a finished round serves, and asks for another if anything came after its start.
@@ -84,9 +104,13 @@ impl Rounds {
         outbox: &mut Outbox,
         now: Instant,
     ) -> Vec<FlightKey> {
-        let Some(open) = self.0.get_mut(&backend) else { return Vec::new() };
+        let Some(open) = self.0.get_mut(&backend) else {
+            return Vec::new();
+        };
         open.port_closed.take_if(|closed| *closed <= started);
-        let served = open.flights.extract_if(.., |waiting| waiting.since <= started);
+        let served = open
+            .flights
+            .extract_if(.., |waiting| waiting.since <= started);
         let served = served.map(|waiting| waiting.flight).collect();
         if !open.ask(outbox, now) {
             self.0.remove(&backend);
@@ -99,10 +123,18 @@ impl Rounds {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        self.0.values().filter_map(|open| open.asked).min().map(|asked| asked + ASK_AGAIN_AFTER)
+        self.0
+            .values()
+            .filter_map(|open| open.asked)
+            .min()
+            .map(|asked| asked + ASK_AGAIN_AFTER)
     }
 
     pub fn handle_timeout(&mut self, outbox: &mut Outbox, now: Instant) {
-        self.0.retain(|_, open| open.asked.is_some_and(|asked| now < asked + ASK_AGAIN_AFTER) || open.ask(outbox, now));
+        self.0.retain(|_, open| {
+            open.asked
+                .is_some_and(|asked| now < asked + ASK_AGAIN_AFTER)
+                || open.ask(outbox, now)
+        });
     }
 }

@@ -47,8 +47,16 @@ impl Socket {
     fn is_due_for_replacement(&self, now: Instant) -> bool {
         self.retired
             || self.uses >= MAX_USES
-            || self.unanswered_since.is_some_and(|since| now - since >= self.replace_after)
-            || now >= self.opened + if self.strays >= MAX_STRAYS { MIN_AGE } else { MAX_AGE }
+            || self
+                .unanswered_since
+                .is_some_and(|since| now - since >= self.replace_after)
+            || now
+                >= self.opened
+                    + if self.strays >= MAX_STRAYS {
+                        MIN_AGE
+                    } else {
+                        MAX_AGE
+                    }
     }
 }
 
@@ -111,11 +119,19 @@ impl Sockets {
     /// Which of a backend's sockets to use: a random one, but the same for all of a batch.
     pub fn slot(&mut self, batch: Instant, rng: &mut StdRng) -> usize {
         let chosen = self.batch_slot.filter(|&(at, _)| at == batch);
-        self.batch_slot.insert(chosen.unwrap_or_else(|| (batch, rng.random_range(..SOCKETS_PER_BACKEND)))).1
+        self.batch_slot
+            .insert(chosen.unwrap_or_else(|| (batch, rng.random_range(..SOCKETS_PER_BACKEND))))
+            .1
     }
 
     /// Gives an attempt a random id that is free on the socket.
-    pub fn claim(&mut self, key: SocketKey, attempt: AttemptKey, rng: &mut StdRng, now: Instant) -> u16 {
+    pub fn claim(
+        &mut self,
+        key: SocketKey,
+        attempt: AttemptKey,
+        rng: &mut StdRng,
+        now: Instant,
+    ) -> u16 {
         let socket = &mut self.sockets[key];
         socket.uses += 1;
         socket.pending += 1;
@@ -146,24 +162,36 @@ impl Sockets {
     }
 
     pub fn is_awaiting(&self, key: SocketKey) -> bool {
-        self.sockets.get(key).is_some_and(|socket| socket.pending > 0)
+        self.sockets
+            .get(key)
+            .is_some_and(|socket| socket.pending > 0)
     }
 
     pub fn note_reply(&mut self, key: SocketKey, now: Instant) {
         let socket = &mut self.sockets[key];
-        (socket.last_reply, socket.unanswered_since, socket.replace_after) = (Some(now), None, REPLACE_AFTER);
+        (
+            socket.last_reply,
+            socket.unanswered_since,
+            socket.replace_after,
+        ) = (Some(now), None, REPLACE_AFTER);
     }
 
     /// If a socket has heard nothing `since` a send, retires those to its address that worked before and have heard
     /// nothing either: what breaks one flow tends to break them all. True if it is retired.
-    pub fn retire_if_silent(&mut self, key: SocketKey, since: Instant, closed: &mut Vec<SocketKey>) -> bool {
+    pub fn retire_if_silent(
+        &mut self,
+        key: SocketKey,
+        since: Instant,
+        closed: &mut Vec<SocketKey>,
+    ) -> bool {
         let socket = &self.sockets[key];
         if socket.last_reply.is_some_and(|reply| reply > since) {
             return false;
         }
         let address = socket.address;
         for slot in 0..SOCKETS_PER_BACKEND {
-            let has_gone_quiet = |socket: &Socket| socket.last_reply.is_some_and(|reply| reply <= since);
+            let has_gone_quiet =
+                |socket: &Socket| socket.last_reply.is_some_and(|reply| reply <= since);
             if let Some(&other) = self.current.get(&(address, slot))
                 && self.sockets.get(other).is_some_and(has_gone_quiet)
             {
@@ -180,7 +208,9 @@ impl Sockets {
     }
 
     fn retire(&mut self, key: SocketKey, closed: &mut Vec<SocketKey>) {
-        let Some(socket) = self.sockets.get_mut(key) else { return };
+        let Some(socket) = self.sockets.get_mut(key) else {
+            return;
+        };
         socket.retired = true;
         if socket.pending == 0 {
             self.sockets.remove(key);
@@ -197,6 +227,7 @@ impl Sockets {
             }
             keep
         });
-        self.current.retain(|_, key| self.sockets.contains_key(*key));
+        self.current
+            .retain(|_, key| self.sockets.contains_key(*key));
     }
 }

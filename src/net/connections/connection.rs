@@ -33,7 +33,15 @@ impl Connection {
         let (id, aborted) = (IDS.fetch_add(1, Relaxed), CancellationToken::new());
         let (bytes, requests) = Default::default();
         let last_active = AtomicU64::new(EPOCH.elapsed().as_nanos() as u64);
-        Arc::new(Self { id, client, bytes, closing: aborted.child_token(), aborted, last_active, requests })
+        Arc::new(Self {
+            id,
+            client,
+            bytes,
+            closing: aborted.child_token(),
+            aborted,
+            last_active,
+            requests,
+        })
     }
 
     pub fn last_active(&self) -> u64 {
@@ -45,6 +53,7 @@ impl Connection {
     }
 
     pub fn touch(&self, now: Instant) {
-        self.last_active.store((now - *EPOCH).as_nanos() as u64, Relaxed);
+        self.last_active
+            .store((now - *EPOCH).as_nanos() as u64, Relaxed);
     }
 }

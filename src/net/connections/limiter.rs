@@ -46,11 +46,19 @@ impl Limiter {
                     let _ = stream.set_nodelay(true);
                     let client = SocketAddr::new(client.ip().to_canonical(), client.port());
                     let connection = self.0.admit(client.ip());
-                    return (stream, client, Permit { connection, table: self.0.clone() });
+                    return (
+                        stream,
+                        client,
+                        Permit {
+                            connection,
+                            table: self.0.clone(),
+                        },
+                    );
                 }
                 Err(error) => {
                     if shortage::report_opening("accept a connection", &error).is_none() {
-                        self.0.warn(format_args!("cannot accept a connection: {error}"));
+                        self.0
+                            .warn(format_args!("cannot accept a connection: {error}"));
                     }
                     sleep(ERROR_PAUSE).await;
                 }

@@ -48,7 +48,10 @@ impl StreamMemory {
     }
 
     pub(super) fn add(&self, connection: &Arc<Connection>) {
-        self.holders.lock().all.insert(connection.id, connection.clone());
+        self.holders
+            .lock()
+            .all
+            .insert(connection.id, connection.clone());
     }
 
     pub(super) fn remove(&self, connection: &Connection) {
@@ -85,7 +88,10 @@ impl StreamMemory {
         if !holders.leaving.is_empty() || self.used() <= self.eighths(7) {
             return;
         }
-        let holding = holders.all.values().map(|it| (it.last_active(), it.bytes.load(Relaxed), it.clone()));
+        let holding = holders
+            .all
+            .values()
+            .map(|it| (it.last_active(), it.bytes.load(Relaxed), it.clone()));
         let mut holding: Vec<_> = holding.filter(|(_, bytes, _)| *bytes > 0).collect();
         holding.sort_unstable_by_key(|(last_active, ..)| *last_active);
         let target = self.eighths(6);
@@ -118,7 +124,11 @@ pub struct Charge {
 
 impl Charge {
     pub(super) fn new(memory: Arc<StreamMemory>, connection: Arc<Connection>) -> Self {
-        Self { memory, connection, bytes: 0 }
+        Self {
+            memory,
+            connection,
+            bytes: 0,
+        }
     }
 
     pub fn set(&mut self, bytes: usize) {

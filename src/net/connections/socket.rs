@@ -40,7 +40,12 @@ impl ClientSocket {
     }
 
     pub fn new(stream: TcpStream, permit: &Permit) -> Self {
-        Self { stream, unsent: permit.charge(), unparsed: permit.charge(), unparsed_since: 0 }
+        Self {
+            stream,
+            unsent: permit.charge(),
+            unparsed: permit.charge(),
+            unparsed_since: 0,
+        }
     }
 
     /// For readiness, and for reading into a buffer that the caller charges.
@@ -62,7 +67,11 @@ impl ClientSocket {
     pub async fn close(&mut self) {
         // It fails if TLS has done it already.
         let _ = self.stream.shutdown().await;
-        let _ = timeout(LINGER, tokio::io::copy(&mut self.stream, &mut tokio::io::sink())).await;
+        let _ = timeout(
+            LINGER,
+            tokio::io::copy(&mut self.stream, &mut tokio::io::sink()),
+        )
+        .await;
     }
 
     fn note_write(&mut self, is_whole: bool) {
@@ -80,7 +89,11 @@ impl Drop for ClientSocket {
 }
 
 impl AsyncRead for ClientSocket {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         let result = Pin::new(&mut self.stream).poll_read(cx, buffer);
         let last_active = self.unparsed.last_active();
@@ -93,7 +106,11 @@ impl AsyncRead for ClientSocket {
 }
 
 impl AsyncWrite for ClientSocket {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 

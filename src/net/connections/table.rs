@@ -56,40 +56,70 @@ impl Table {
         let client = Some(address).filter(|&address| self.caps.allow.contains(address));
         // Twice, so that the count comes down to a cap that a reload has lowered.
         for _ in 0..2 {
-            let Some(displaced) = self.displaced_by(name, client) else { break };
+            let Some(displaced) = self.displaced_by(name, client) else {
+                break;
+            };
             self.remove_open(&displaced);
             displaced.closing.cancel();
             self.closing.push_back(displaced);
         }
         while self.closing.len() > max_closing(self.caps.connections) {
-            self.closing.pop_front().inspect(|oldest| oldest.aborted.cancel());
+            self.closing
+                .pop_front()
+                .inspect(|oldest| oldest.aborted.cancel());
             self.aborted += 1;
         }
         let connection = Connection::new(client);
-        self.open.entry(client).or_default().push(connection.clone());
+        self.open
+            .entry(client)
+            .or_default()
+            .push(connection.clone());
         self.listed += usize::from(client.is_some());
         connection
     }
 
     fn displaced_by(&mut self, name: &str, client: Option<IpAddr>) -> Option<Arc<Connection>> {
-        let Caps { connections: cap, per_client, .. } = self.caps;
-        let own_cap = if client.is_some() { per_client } else { UNLISTED_CONNECTIONS };
+        let Caps {
+            connections: cap,
+            per_client,
+            ..
+        } = self.caps;
+        let own_cap = if client.is_some() {
+            per_client
+        } else {
+            UNLISTED_CONNECTIONS
+        };
         if let Some(own) = self.open.get(&client).filter(|own| own.len() >= own_cap) {
             return idle_longest(own.iter());
         }
         if client.is_none() || self.listed < cap {
             return None;
         }
-        self.warn(name, format_args!("at the cap of {cap} connections; closing those idle longest"));
-        let listed = self.open.iter().filter(|(client, _)| client.is_some()).map(|(_, connections)| connections);
+        self.warn(
+            name,
+            format_args!("at the cap of {cap} connections; closing those idle longest"),
+        );
+        let listed = self
+            .open
+            .iter()
+            .filter(|(client, _)| client.is_some())
+            .map(|(_, connections)| connections);
         let most = listed.clone().map(Vec::len).max()?;
-        idle_longest(listed.filter(|connections| connections.len() == most).flatten())
+        idle_longest(
+            listed
+                .filter(|connections| connections.len() == most)
+                .flatten(),
+        )
     }
 
     /// False if it has been displaced.
     fn remove_open(&mut self, connection: &Arc<Connection>) -> bool {
-        let Some(own) = self.open.get_mut(&connection.client) else { return false };
-        let Some(position) = own.iter().position(|open| Arc::ptr_eq(open, connection)) else { return false };
+        let Some(own) = self.open.get_mut(&connection.client) else {
+            return false;
+        };
+        let Some(position) = own.iter().position(|open| Arc::ptr_eq(open, connection)) else {
+            return false;
+        };
         own.swap_remove(position);
         if own.is_empty() {
             self.open.remove(&connection.client);
@@ -99,15 +129,22 @@ impl Table {
     }
 
     fn warn(&mut self, name: &str, message: std::fmt::Arguments) {
-        if self.warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+        if self
+            .warned
+            .is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+        {
             self.warned = Some(Instant::now());
             warn!("{name} listener: {message}");
         }
     }
 }
 
-fn idle_longest<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>) -> Option<Arc<Connection>> {
-    connections.min_by_key(|connection| connection.last_active()).cloned()
+fn idle_longest<'a>(
+    connections: impl Iterator<Item = &'a Arc<Connection>>,
+) -> Option<Arc<Connection>> {
+    connections
+        .min_by_key(|connection| connection.last_active())
+        .cloned()
 }
 
 /// What a limiter shares with its permits.
@@ -120,7 +157,12 @@ pub(super) struct SharedTable {
 
 impl SharedTable {
     pub fn new(name: &'static str, memory: Arc<StreamMemory>) -> Self {
-        Self { name, memory, table: Mutex::default(), aborted_one_ended: Notify::new() }
+        Self {
+            name,
+            memory,
+            table: Mutex::default(),
+            aborted_one_ended: Notify::new(),
+        }
     }
 
     pub fn set_caps(&self, caps: Caps) {
@@ -153,7 +195,11 @@ impl SharedTable {
         if table.remove_open(connection) {
             return;
         }
-        match table.closing.iter().position(|closing| Arc::ptr_eq(closing, connection)) {
+        match table
+            .closing
+            .iter()
+            .position(|closing| Arc::ptr_eq(closing, connection))
+        {
             Some(position) => drop(table.closing.remove(position)),
             None => {
                 table.aborted -= 1;
@@ -170,11 +216,27 @@ mod tests {
     #[test]
     fn the_address_with_the_most_connections_makes_room_and_few_stay_closing() {
         let allow = AccessList::new(&["10.0.0.0/8".parse().unwrap()]);
-        let mut table = Table { caps: Caps { allow, connections: 4, per_client: 4 }, ..Table::default() };
+        let mut table = Table {
+            caps: Caps {
+                allow,
+                connections: 4,
+                per_client: 4,
+            },
+            ..Table::default()
+        };
         let modest = table.admit("test", [10, 0, 0, 1].into());
-        let greedy: Vec<_> = (0..10).map(|_| table.admit("test", [10, 0, 0, 2].into())).collect();
-        let count = |is: fn(&Connection) -> bool| greedy.iter().filter(|connection| is(connection)).count();
+        let greedy: Vec<_> = (0..10)
+            .map(|_| table.admit("test", [10, 0, 0, 2].into()))
+            .collect();
+        let count =
+            |is: fn(&Connection) -> bool| greedy.iter().filter(|connection| is(connection)).count();
         assert!(!modest.closing.is_cancelled());
-        assert_eq!((count(|it| it.closing.is_cancelled()), count(|it| it.aborted.is_cancelled())), (7, 3));
+        assert_eq!(
+            (
+                count(|it| it.closing.is_cancelled()),
+                count(|it| it.aborted.is_cancelled())
+            ),
+            (7, 3)
+        );
     }
 }

@@ -30,7 +30,9 @@ thread_local! {
 /// Waits until one large reply may be written to `client` from this thread.
 pub async fn turn_for_large_write(client: IpAddr) {
     let queues = QUEUES.with(Arc::clone);
-    let _first = queues.by_client[queues.hasher.hash_one(client) as usize % CLIENT_QUEUES].acquire().await;
+    let _first = queues.by_client[queues.hasher.hash_one(client) as usize % CLIENT_QUEUES]
+        .acquire()
+        .await;
     let _second = queues.all.acquire().await;
     yield_now().await;
 }

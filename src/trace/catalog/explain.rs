@@ -110,18 +110,43 @@ impl Catalog {
     }
 }
 
-fn explain_service(name: &str, tag: Option<&str>, all: &[Instance], nxdomain: bool, acls: bool) -> Option<Finding> {
-    let has_tag = |instance: &&Instance| tag.is_none_or(|tag| instance.tags().any(|t| t.eq_ignore_ascii_case(tag)));
+fn explain_service(
+    name: &str,
+    tag: Option<&str>,
+    all: &[Instance],
+    nxdomain: bool,
+    acls: bool,
+) -> Option<Finding> {
+    let has_tag = |instance: &&Instance| {
+        tag.is_none_or(|tag| instance.tags().any(|t| t.eq_ignore_ascii_case(tag)))
+    };
     let instances: Vec<_> = all.iter().filter(has_tag).collect();
-    let service = format!("service {name}{}", tag.map(|tag| format!(" with tag {tag}")).unwrap_or_default());
+    let service = format!(
+        "service {name}{}",
+        tag.map(|tag| format!(" with tag {tag}"))
+            .unwrap_or_default()
+    );
     if instances.is_empty() {
         let tags: BTreeSet<_> = all.iter().flat_map(Instance::tags).take(1000).collect();
-        let tags = tags.into_iter().take(MAX_LISTED).collect::<Vec<_>>().join(", ");
-        let tags = if tags.is_empty() { "It has no tags".into() } else { format!("Its tags include: {tags}") };
-        return nxdomain.then(|| Finding::problem(format!("There is no instance of {service}. {tags}.")));
+        let tags = tags
+            .into_iter()
+            .take(MAX_LISTED)
+            .collect::<Vec<_>>()
+            .join(", ");
+        let tags = if tags.is_empty() {
+            "It has no tags".into()
+        } else {
+            format!("Its tags include: {tags}")
+        };
+        return nxdomain
+            .then(|| Finding::problem(format!("There is no instance of {service}. {tags}.")));
     }
-    let with_checks =
-        |status: &str| -> Vec<_> { instances.iter().filter_map(|instance| instance.describe(status)).collect() };
+    let with_checks = |status: &str| -> Vec<_> {
+        instances
+            .iter()
+            .filter_map(|instance| instance.describe(status))
+            .collect()
+    };
     let (critical, total) = (with_checks("critical"), instances.len());
     let unwell = instances.iter().filter(|instance| !instance.is_passing());
     let all_of_them = counted(total, "instance");
@@ -139,14 +164,19 @@ fn explain_service(name: &str, tag: Option<&str>, all: &[Instance], nxdomain: bo
         .remedy("fix the service or its checks, or turn only_passing off")
     } else if nxdomain {
         let usable = total - critical.len();
-        let seen =
-            format!("The catalog has {all_of_them} of {service}, {usable} of them healthy, yet DNS says NXDOMAIN");
+        let seen = format!(
+            "The catalog has {all_of_them} of {service}, {usable} of them healthy, yet DNS says NXDOMAIN"
+        );
         match acls {
-            true => Finding::problem(format!("{seen}: Consul's ACLs probably hide it from DNS.")).remedy(TOKEN_REMEDY),
-            false => Finding::problem(format!("{seen}: the agents may be catching up.")).remedy("trace it again"),
+            true => Finding::problem(format!("{seen}: Consul's ACLs probably hide it from DNS."))
+                .remedy(TOKEN_REMEDY),
+            false => Finding::problem(format!("{seen}: the agents may be catching up."))
+                .remedy("trace it again"),
         }
     } else if critical.is_empty() {
-        Finding::note(format!("The catalog has {all_of_them} of {service}, none failing."))
+        Finding::note(format!(
+            "The catalog has {all_of_them} of {service}, none failing."
+        ))
     } else {
         Finding::warning(format!(
             "The catalog has {all_of_them} of {service}, {} of them failing and left out.",
@@ -156,21 +186,41 @@ fn explain_service(name: &str, tag: Option<&str>, all: &[Instance], nxdomain: bo
     })
 }
 
-fn explain_failover(query: &str, answered_by: Option<&str>, datacenters_tried: usize, local: &Catalog) -> Finding {
+fn explain_failover(
+    query: &str,
+    answered_by: Option<&str>,
+    datacenters_tried: usize,
+    local: &Catalog,
+) -> Finding {
     let (why, checks) = match local {
-        Catalog::Service { name, instances, .. } => {
-            let critical: Vec<_> = instances.iter().filter_map(|instance| instance.describe("critical")).collect();
-            let fault = if critical.len() == instances.len() { "fails its checks" } else { "fails its conditions" };
-            (format!("here, every instance of service {name} {fault}"), critical)
+        Catalog::Service {
+            name, instances, ..
+        } => {
+            let critical: Vec<_> = instances
+                .iter()
+                .filter_map(|instance| instance.describe("critical"))
+                .collect();
+            let fault = if critical.len() == instances.len() {
+                "fails its checks"
+            } else {
+                "fails its conditions"
+            };
+            (
+                format!("here, every instance of service {name} {fault}"),
+                critical,
+            )
         }
         Catalog::Unknown { what, .. } => (format!("here, Consul has no {what}"), Vec::new()),
-        _ => ("it finds no instance here that the gateway's token may read".into(), Vec::new()),
+        _ => (
+            "it finds no instance here that the gateway's token may read".into(),
+            Vec::new(),
+        ),
     };
     let finding = match answered_by {
-        Some(other) => {
-            Finding::warning(format!("Prepared query {query} has failed over to datacenter {other}: {why}."))
-                .remedy("fix the service here, and the query returns to it by itself")
-        }
+        Some(other) => Finding::warning(format!(
+            "Prepared query {query} has failed over to datacenter {other}: {why}."
+        ))
+        .remedy("fix the service here, and the query returns to it by itself"),
         None => {
             let others = counted(datacenters_tried, "other datacenter");
             Finding::problem(format!("Prepared query {query} tried {others} and found no instance; {why}."))
@@ -182,11 +232,24 @@ fn explain_failover(query: &str, answered_by: Option<&str>, datacenters_tried: u
 
 fn explain_mesh(name: &str, kind: LookupKind) -> Finding {
     let (lack, remedy) = match kind {
-        LookupKind::Connect => ("has no proxy in the mesh", "register a sidecar proxy for it"),
-        LookupKind::Ingress => ("has no ingress gateway", "add it to a listener of an ingress gateway"),
-        LookupKind::ApiGateway => ("DNS finds no healthy API gateway for it", "check the gateway, and its route"),
-        _ => ("DNS finds no virtual address for it", "register a sidecar proxy for it"),
+        LookupKind::Connect => (
+            "has no proxy in the mesh",
+            "register a sidecar proxy for it",
+        ),
+        LookupKind::Ingress => (
+            "has no ingress gateway",
+            "add it to a listener of an ingress gateway",
+        ),
+        LookupKind::ApiGateway => (
+            "DNS finds no healthy API gateway for it",
+            "check the gateway, and its route",
+        ),
+        _ => (
+            "DNS finds no virtual address for it",
+            "register a sidecar proxy for it",
+        ),
     };
-    Finding::problem(format!("Service {name} is in the catalog, but {lack}."))
-        .remedy(format!("{remedy}, and check that this version of Consul knows the name's form"))
+    Finding::problem(format!("Service {name} is in the catalog, but {lack}.")).remedy(format!(
+        "{remedy}, and check that this version of Consul knows the name's form"
+    ))
 }

@@ -46,11 +46,24 @@ impl Instance {
     /// Its checks in that state, if it has any.
     pub fn describe(&self, status: &str) -> Option<String> {
         let describe = |check: &Check| {
-            let words = check.output.split_whitespace().collect::<Vec<_>>().join(" ");
+            let words = check
+                .output
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ");
             let output: String = words.chars().take(MAX_OUTPUT_CHARACTERS).collect();
-            format!("check \"{}\" is {status}{}{output}", check.name, if output.is_empty() { "" } else { ": " })
+            format!(
+                "check \"{}\" is {status}{}{output}",
+                check.name,
+                if output.is_empty() { "" } else { ": " }
+            )
         };
-        let checks: Vec<_> = self.checks.iter().filter(|check| check.status == status).map(describe).collect();
+        let checks: Vec<_> = self
+            .checks
+            .iter()
+            .filter(|check| check.status == status)
+            .map(describe)
+            .collect();
         (!checks.is_empty()).then(|| format!("on {}, {}", self.node.node, checks.join("; ")))
     }
 }

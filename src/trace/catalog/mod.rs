@@ -81,27 +81,42 @@ pub enum Catalog {
 
 impl Catalog {
     /// `None` if the name is not one that the catalog can explain.
-    pub async fn look_up(zone: &ZoneConfig, backends: &[BackendReport], name: &[u8]) -> Option<Self> {
-        let lookup = Lookup::parse(name, zone.name.wire()).filter(|_| zone.kind == ZoneKind::Consul)?;
+    pub async fn look_up(
+        zone: &ZoneConfig,
+        backends: &[BackendReport],
+        name: &[u8],
+    ) -> Option<Self> {
+        let lookup =
+            Lookup::parse(name, zone.name.wire()).filter(|_| zone.kind == ZoneKind::Consul)?;
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }
-        let Some(settings) = &zone.consul else { return Some(Self::NotConfigured) };
+        let Some(settings) = &zone.consul else {
+            return Some(Self::NotConfigured);
+        };
         let configured = match Client::new(settings) {
             Ok(client) => client,
             Err(error) => {
                 let remedy = "check [zones.consul]; if a file is not readable, run this with sudo";
-                return Some(Self::Unavailable { why: format!("{error:#}"), remedy });
+                return Some(Self::Unavailable {
+                    why: format!("{error:#}"),
+                    remedy,
+                });
             }
         };
         // An agent that is known to be behind would explain the past, so good ones come first.
-        let good = backends.iter().filter(|backend| backend.health == Health::Good).map(|b| b.address.ip());
+        let good = backends
+            .iter()
+            .filter(|backend| backend.health == Health::Good)
+            .map(|b| b.address.ip());
         let mut agents: Vec<_> = good
             .filter(|&ip| !configured.is_at(ip))
             .filter_map(|ip| configured.at(ip).ok())
             .take(MAX_OTHER_AGENTS)
             .collect();
-        let doubted = backends.iter().any(|b| b.health != Health::Good && configured.is_at(b.address.ip()));
+        let doubted = backends
+            .iter()
+            .any(|b| b.health != Health::Good && configured.is_at(b.address.ip()));
         agents.insert(if doubted { agents.len() } else { 0 }, configured);
         let mut first_failure = None;
         for client in &agents {
@@ -111,7 +126,10 @@ impl Catalog {
                 Ok(catalog) => return Some(catalog),
                 Err(error) => {
                     let why = format!("the HTTP API at {client} {error}");
-                    first_failure.get_or_insert(Self::Unavailable { why, remedy: error.remedy() });
+                    first_failure.get_or_insert(Self::Unavailable {
+                        why,
+                        remedy: error.remedy(),
+                    });
                 }
             }
         }

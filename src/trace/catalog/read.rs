@@ -40,11 +40,20 @@ pub struct Api<'a> {
 
 impl<'a> Api<'a> {
     pub fn new(client: &'a Client, max_lag: Duration) -> Self {
-        Self { client, query: "stale".into(), max_lag, acls: false, outdated: false }
+        Self {
+            client,
+            query: "stale".into(),
+            max_lag,
+            acls: false,
+            outdated: false,
+        }
     }
 
     async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, ApiError> {
-        let reply = self.client.get(&format!("/v1/{path}?{}", self.query), TIMEOUT).await?;
+        let reply = self
+            .client
+            .get(&format!("/v1/{path}?{}", self.query), TIMEOUT)
+            .await?;
         self.outdated = !reply.is_in_touch(self.max_lag);
         Ok(reply.body)
     }
@@ -56,8 +65,13 @@ impl<'a> Api<'a> {
         };
         if let Some(name) = lookup.datacenter.clone() {
             let known = self.client.datacenters(TIMEOUT).await?;
-            match known.iter().position(|known| known.eq_ignore_ascii_case(&name)) {
-                None if !lookup.datacenter_is_a_guess => return Ok(Catalog::UnknownDatacenter { name, known }),
+            match known
+                .iter()
+                .position(|known| known.eq_ignore_ascii_case(&name))
+            {
+                None if !lookup.datacenter_is_a_guess => {
+                    return Ok(Catalog::UnknownDatacenter { name, known });
+                }
                 None | Some(0) => {}
                 Some(_) => match self.client.datacenter_outage(&name, TIMEOUT).await? {
                     Some(why) => return Ok(Catalog::DatacenterDown { name, why }),
@@ -65,7 +79,12 @@ impl<'a> Api<'a> {
                 },
             }
         }
-        self.query.extend(lookup.scope.iter().map(|(key, value)| format!("&{key}={value}")));
+        self.query.extend(
+            lookup
+                .scope
+                .iter()
+                .map(|(key, value)| format!("&{key}={value}")),
+        );
         match self.subject(&lookup.subject).await {
             Err(ApiError::Status { code: 400, text }) if !lookup.scope.is_empty() => {
                 Ok(Catalog::UnknownScope { why: text })
@@ -78,43 +97,92 @@ impl<'a> Api<'a> {
         let acls = self.acls;
         match subject {
             Subject::Shapeless => Ok(Catalog::Shapeless),
-            Subject::Service { name, tag, port } => self.service(name, tag.clone(), port.clone()).await,
+            Subject::Service { name, tag, port } => {
+                self.service(name, tag.clone(), port.clone()).await
+            }
             Subject::Mesh { name, kind } => self.mesh(name, *kind).await,
             Subject::PreparedQuery(name) => self.prepared_query(name).await,
-            Subject::Node(name) => Ok(match self.get::<Option<IgnoredAny>>(&format!("catalog/node/{name}")).await? {
-                Some(_) => Catalog::Node { name: name.clone(), acls },
-                None => Catalog::Unknown { what: format!("node {name}"), similar: None, may_be_hidden: acls },
-            }),
+            Subject::Node(name) => Ok(
+                match self
+                    .get::<Option<IgnoredAny>>(&format!("catalog/node/{name}"))
+                    .await?
+                {
+                    Some(_) => Catalog::Node {
+                        name: name.clone(),
+                        acls,
+                    },
+                    None => Catalog::Unknown {
+                        what: format!("node {name}"),
+                        similar: None,
+                        may_be_hidden: acls,
+                    },
+                },
+            ),
             Subject::Address(ip) => Ok(match self.client.nodes_at(&[*ip], TIMEOUT).await?.pop() {
-                Some(node) => Catalog::Node { name: node.node, acls },
+                Some(node) => Catalog::Node {
+                    name: node.node,
+                    acls,
+                },
                 None => Catalog::UnknownAddress { acls },
             }),
         }
     }
 
-    async fn service(&mut self, name: &str, tag: Option<String>, port: Option<String>) -> Result<Catalog, ApiError> {
+    async fn service(
+        &mut self,
+        name: &str,
+        tag: Option<String>,
+        port: Option<String>,
+    ) -> Result<Catalog, ApiError> {
         let acls = self.acls;
         let instances: Vec<Instance> = self.get(&format!("health/service/{name}")).await?;
         if !instances.is_empty() {
-            return Ok(Catalog::Service { name: name.into(), tag, port, instances, acls });
+            return Ok(Catalog::Service {
+                name: name.into(),
+                tag,
+                port,
+                instances,
+                acls,
+            });
         }
         let services: BTreeMap<String, IgnoredAny> = self.get("catalog/services").await?;
         if acls && services.is_empty() {
             return Ok(Catalog::Hidden);
         }
         // The list of names needs service:read alone; an instance also needs node:read on its node.
-        if acls && services.keys().any(|listed| listed.eq_ignore_ascii_case(name)) {
-            return Ok(Catalog::Forbidden { right: format!("node:read on the nodes of service {name}") });
+        if acls
+            && services
+                .keys()
+                .any(|listed| listed.eq_ignore_ascii_case(name))
+        {
+            return Ok(Catalog::Forbidden {
+                right: format!("node:read on the nodes of service {name}"),
+            });
         }
         // Consul filters lists in silence, but refuses this read to a token without service:read.
         let settings = format!("/v1/config/service-defaults/{name}?{}", self.query);
-        if acls && matches!(self.client.get::<IgnoredAny>(&settings, TIMEOUT).await, Err(ApiError::Denied(_))) {
-            return Ok(Catalog::Forbidden { right: format!("service:read on {name}") });
+        if acls
+            && matches!(
+                self.client.get::<IgnoredAny>(&settings, TIMEOUT).await,
+                Err(ApiError::Denied(_))
+            )
+        {
+            return Ok(Catalog::Forbidden {
+                right: format!("service:read on {name}"),
+            });
         }
-        let distances = services.into_keys().map(|other| (strsim::osa_distance(name, &other.to_lowercase()), other));
-        let similar = distances.filter(|(distance, _)| (1..=name.len().div_ceil(3).min(3)).contains(distance)).min();
+        let distances = services
+            .into_keys()
+            .map(|other| (strsim::osa_distance(name, &other.to_lowercase()), other));
+        let similar = distances
+            .filter(|(distance, _)| (1..=name.len().div_ceil(3).min(3)).contains(distance))
+            .min();
         let similar = similar.map(|(_, other)| other);
-        Ok(Catalog::Unknown { what: format!("service {name}"), similar, may_be_hidden: false })
+        Ok(Catalog::Unknown {
+            what: format!("service {name}"),
+            similar,
+            may_be_hidden: false,
+        })
     }
 
     async fn mesh(&mut self, name: &str, kind: LookupKind) -> Result<Catalog, ApiError> {
@@ -131,7 +199,13 @@ impl<'a> Api<'a> {
             };
             if !instances.is_empty() {
                 let name = format!("{name}'s {noun}");
-                return Ok(Catalog::Service { name, tag: None, port: None, instances, acls: self.acls });
+                return Ok(Catalog::Service {
+                    name,
+                    tag: None,
+                    port: None,
+                    instances,
+                    acls: self.acls,
+                });
             }
         }
         Ok(match self.service(name, None, None).await? {
@@ -141,9 +215,19 @@ impl<'a> Api<'a> {
     }
 
     async fn prepared_query(&mut self, name: &str) -> Result<Catalog, ApiError> {
-        let unknown = |what| Ok(Catalog::Unknown { what, similar: None, may_be_hidden: false });
-        let Execution { service, nodes, datacenter, failovers } = match self.get(&format!("query/{name}/execute")).await
-        {
+        let unknown = |what| {
+            Ok(Catalog::Unknown {
+                what,
+                similar: None,
+                may_be_hidden: false,
+            })
+        };
+        let Execution {
+            service,
+            nodes,
+            datacenter,
+            failovers,
+        } = match self.get(&format!("query/{name}/execute")).await {
             Err(ApiError::Status { text, .. }) if text.contains("Query not found") => {
                 return unknown(format!("prepared query {name}"));
             }
@@ -156,7 +240,14 @@ impl<'a> Api<'a> {
         if failovers == 0 {
             return Ok(local);
         }
-        let answered_by = nodes.is_some_and(|nodes| !nodes.is_empty()).then_some(datacenter);
-        Ok(Catalog::Failover { query: name.into(), answered_by, datacenters_tried: failovers, local: Box::new(local) })
+        let answered_by = nodes
+            .is_some_and(|nodes| !nodes.is_empty())
+            .then_some(datacenter);
+        Ok(Catalog::Failover {
+            query: name.into(),
+            answered_by,
+            datacenters_tried: failovers,
+            local: Box::new(local),
+        })
     }
 }

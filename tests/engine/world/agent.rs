@@ -110,14 +110,23 @@ pub struct Exchange<'a> {
 
 impl Agent {
     pub fn new(now: Instant) -> Self {
-        Self { conduct: Conduct::Honest, since: now, passes_probes: false, only_for: "", queries: 0, free_at: now }
+        Self {
+            conduct: Conduct::Honest,
+            since: now,
+            passes_probes: false,
+            only_for: "",
+            queries: 0,
+            free_at: now,
+        }
     }
 
     /// Takes a place in its queue, and says how long the reply is held up.
     pub fn delay(&mut self, conduct: Conduct, now: Instant) -> Duration {
         match conduct {
             Conduct::Slow(millis) => Duration::from_millis(millis),
-            Conduct::Paused(millis) => (self.since + Duration::from_millis(millis)).saturating_duration_since(now),
+            Conduct::Paused(millis) => {
+                (self.since + Duration::from_millis(millis)).saturating_duration_since(now)
+            }
             Conduct::Serving(per_second) => {
                 self.free_at = self.free_at.max(now) + Duration::from_secs(1) / per_second;
                 self.free_at - now
@@ -131,8 +140,13 @@ impl Agent {
         self.queries += 1;
         let (query, is_udp) = (exchange.query, exchange.is_udp);
         let name = name_of(query);
-        let conduct = if name.contains(self.only_for) { self.conduct } else { Conduct::Honest };
-        let delay = self.delay(conduct, exchange.now) + Duration::from_micros(exchange.rng.random_range(100..2000));
+        let conduct = if name.contains(self.only_for) {
+            self.conduct
+        } else {
+            Conduct::Honest
+        };
+        let delay = self.delay(conduct, exchange.now)
+            + Duration::from_micros(exchange.rng.random_range(100..2000));
         let mut reply = Vec::new();
         match conduct {
             Conduct::Frozen | Conduct::Closed => return Vec::new(),
@@ -141,11 +155,16 @@ impl Agent {
             Conduct::Error(rcode) => fixture::write_reply(&mut reply, query, rcode, 0, &[]),
             Conduct::BareError => reply = [&query[..2], &[0x81, 5], &[0; 8]].concat(),
             Conduct::WrongQuestion => {
-                let other = fixture::query(wire::message_id(query).unwrap(), "other.service.consul");
+                let other =
+                    fixture::query(wire::message_id(query).unwrap(), "other.service.consul");
                 fixture::write_reply(&mut reply, &other, 0, 0, &[(rtype::A, &[255; 4])]);
             }
             Conduct::Garbage => {
-                reply = query[..2].iter().copied().chain((0..60).map(|_| exchange.rng.random())).collect()
+                reply = query[..2]
+                    .iter()
+                    .copied()
+                    .chain((0..60).map(|_| exchange.rng.random()))
+                    .collect()
             }
             Conduct::Truncating if is_udp => {
                 fixture::write_reply(&mut reply, query, 0, 0, &[]);
@@ -153,7 +172,8 @@ impl Agent {
             }
             _ => reply = self.answer(conduct, name, &mut exchange),
         }
-        let second = (conduct == Conduct::Duplicating && is_udp).then(|| (delay * 20, reply.clone()));
+        let second =
+            (conduct == Conduct::Duplicating && is_udp).then(|| (delay * 20, reply.clone()));
         [(delay, reply)].into_iter().chain(second).collect()
     }
 
@@ -168,21 +188,51 @@ impl Agent {
     }
 
     fn answer(&self, conduct: Conduct, name: String, exchange: &mut Exchange<'_>) -> Vec<u8> {
-        let Exchange { backend, query, catalog, began, now, .. } = *exchange;
+        let Exchange {
+            backend,
+            query,
+            catalog,
+            began,
+            now,
+            ..
+        } = *exchange;
         let mut service = catalog.at(&name, self.knows_until(conduct, began, now));
         if conduct == Conduct::Blind {
             service.instances = 0;
         }
-        let (serial, ttl, target) = (exchange.given.len() as u32, Catalog::ttl(&name), Catalog::cname_target(&name));
+        let (serial, ttl, target) = (
+            exchange.given.len() as u32,
+            Catalog::ttl(&name),
+            Catalog::cname_target(&name),
+        );
         let is_true = service == catalog.at(&name, now);
-        exchange.given.push(Given { backend, conduct, name, sent: now, service, is_true });
+        exchange.given.push(Given {
+            backend,
+            conduct,
+            name,
+            sent: now,
+            service,
+            is_true,
+        });
 
         let mut reply = Vec::new();
         let (_, qtype) = Question::split(Query::parse(query).unwrap().question);
         if let Some(target) = target.filter(|_| service.instances > 0) {
-            fixture::write_reply(&mut reply, query, 0, ttl, &[(rtype::CNAME, &fixture::wire_name(&target))]);
+            fixture::write_reply(
+                &mut reply,
+                query,
+                0,
+                ttl,
+                &[(rtype::CNAME, &fixture::wire_name(&target))],
+            );
         } else if service.instances == 0 || qtype != rtype::A {
-            let soa = [&[0, 0][..], &serial.to_be_bytes(), &[0; 12], &ttl.to_be_bytes()].concat();
+            let soa = [
+                &[0, 0][..],
+                &serial.to_be_bytes(),
+                &[0; 12],
+                &ttl.to_be_bytes(),
+            ]
+            .concat();
             fixture::write_reply(
                 &mut reply,
                 query,
@@ -192,11 +242,19 @@ impl Agent {
             );
         } else {
             let fitting = (RELAY_BUFFER - query.len()) / ADDRESS_RECORD_LEN;
-            let most = if conduct == Conduct::Trimming && exchange.is_udp { fitting } else { usize::MAX };
+            let most = if conduct == Conduct::Trimming && exchange.is_udp {
+                fitting
+            } else {
+                usize::MAX
+            };
             let instances = (0..u32::from(service.instances)).take(most);
-            let addresses: Vec<_> =
-                instances.map(|instance| (serial << INSTANCE_BITS | instance).to_be_bytes()).collect();
-            let records: Vec<_> = addresses.iter().map(|address| (rtype::A, &address[..])).collect();
+            let addresses: Vec<_> = instances
+                .map(|instance| (serial << INSTANCE_BITS | instance).to_be_bytes())
+                .collect();
+            let records: Vec<_> = addresses
+                .iter()
+                .map(|address| (rtype::A, &address[..]))
+                .collect();
             fixture::write_reply(&mut reply, query, 0, ttl, &records);
         }
         reply
@@ -209,5 +267,8 @@ pub fn serial_of(address: [u8; 4]) -> usize {
 
 fn name_of(query: &[u8]) -> String {
     let (name, _) = Question::split(Query::parse(query).unwrap().question);
-    wire::labels(name).map(|label| str::from_utf8(label).unwrap()).collect::<Vec<_>>().join(".")
+    wire::labels(name)
+        .map(|label| str::from_utf8(label).unwrap())
+        .collect::<Vec<_>>()
+        .join(".")
 }

@@ -22,8 +22,13 @@ pub const MANY: u16 = 300;
 impl Catalog {
     /// A name's first label says how it begins: `missing`, `large`, or with one instance.
     fn original(name: &str) -> Service {
-        let instances = [("missing", 0), ("large", MANY)].iter().find(|(label, _)| name.starts_with(label));
-        Service { version: 0, instances: instances.map_or(1, |&(_, instances)| instances) }
+        let instances = [("missing", 0), ("large", MANY)]
+            .iter()
+            .find(|(label, _)| name.starts_with(label));
+        Service {
+            version: 0,
+            instances: instances.map_or(1, |&(_, instances)| instances),
+        }
     }
 
     /// Names that begin with `kept` have a TTL of 2 s, and all others Consul's default.
@@ -33,14 +38,24 @@ impl Catalog {
 
     /// A name that begins with `cname` leads to `web0` in the other zone, and one with `cycle` to its twin there.
     pub fn cname_target(name: &str) -> Option<String> {
-        let other_zone = if name.ends_with(".consul") { "example" } else { "service.consul" };
-        let target = [("cname", "web0"), ("cycle", "cycle")].iter().find(|(label, _)| name.starts_with(label))?.1;
+        let other_zone = if name.ends_with(".consul") {
+            "example"
+        } else {
+            "service.consul"
+        };
+        let target = [("cname", "web0"), ("cycle", "cycle")]
+            .iter()
+            .find(|(label, _)| name.starts_with(label))?
+            .1;
         Some(format!("{target}.{other_zone}"))
     }
 
     pub fn change(&mut self, name: &str, instances: u16, now: Instant) {
         let version = self.at(name, now).version + 1;
-        self.changes.entry(name.into()).or_default().push((now, Service { version, instances }));
+        self.changes
+            .entry(name.into())
+            .or_default()
+            .push((now, Service { version, instances }));
     }
 
     fn changes(&self, name: &str) -> &[(Instant, Service)] {
@@ -58,11 +73,20 @@ impl Catalog {
     }
 
     pub fn was_absent_since(&self, name: &str, then: Instant) -> bool {
-        let later = self.changes(name).iter().filter(|(at, _)| *at >= then).map(|&(_, service)| service);
-        later.chain([self.at(name, then)]).any(|service| service.instances == 0)
+        let later = self
+            .changes(name)
+            .iter()
+            .filter(|(at, _)| *at >= then)
+            .map(|&(_, service)| service);
+        later
+            .chain([self.at(name, then)])
+            .any(|service| service.instances == 0)
     }
 
     pub fn has_changed(&self, from: Instant, to: Instant) -> bool {
-        self.changes.values().flatten().any(|&(at, _)| from < at && at <= to)
+        self.changes
+            .values()
+            .flatten()
+            .any(|&(at, _)| from < at && at <= to)
     }
 }

@@ -52,7 +52,11 @@ impl Ended {
     }
 
     pub fn addresses(&self) -> usize {
-        self.reply.answers.iter().filter(|record| matches!(record.data, RData::A(_))).count()
+        self.reply
+            .answers
+            .iter()
+            .filter(|record| matches!(record.data, RData::A(_)))
+            .count()
     }
 
     /// Of the name, in the answer that it got.
@@ -76,25 +80,58 @@ impl Ended {
 
 impl fmt::Debug for Ended {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, outcome, took, .. } = self;
-        let truncated = if self.reply.metadata.truncation { ", truncated" } else { "" };
+        let Self {
+            name,
+            outcome,
+            took,
+            ..
+        } = self;
+        let truncated = if self.reply.metadata.truncation {
+            ", truncated"
+        } else {
+            ""
+        };
         write!(
             f,
             "{name}: {outcome:?}, {:?} with {} addresses{truncated} after {took:?}",
             self.rcode(),
             self.addresses()
         )?;
-        let Some(Given { backend, conduct, sent, service, is_true, .. }) = &self.given else { return Ok(()) };
+        let Some(Given {
+            backend,
+            conduct,
+            sent,
+            service,
+            is_true,
+            ..
+        }) = &self.given
+        else {
+            return Ok(());
+        };
         let age = self.asked + *took - *sent;
-        write!(f, "; {age:?} old, from agent {backend} ({conduct:?}), {service:?}, then {is_true}")
+        write!(
+            f,
+            "; {age:?} old, from agent {backend} ({conduct:?}), {service:?}, then {is_true}"
+        )
     }
 }
 
 impl World {
     pub fn ask(&mut self, name: &str) -> u64 {
         // No datagram holds a large answer.
-        let transport = if name.starts_with("large") { Transport::Tcp } else { Transport::Udp };
-        self.ask_as(Client { transport, ..fixture::client(0) }, name, rtype::A)
+        let transport = if name.starts_with("large") {
+            Transport::Tcp
+        } else {
+            Transport::Udp
+        };
+        self.ask_as(
+            Client {
+                transport,
+                ..fixture::client(0)
+            },
+            name,
+            rtype::A,
+        )
     }
 
     pub fn ask_as(&mut self, client: Client, name: &str, qtype: u16) -> u64 {
@@ -107,9 +144,24 @@ impl World {
         query.extend(OPT);
         let circumstances = self.circumstances(name, &client);
         let peer = (client.peer.ip(), serial as u16).into();
-        self.engine.handle_query(&query, &Client { channel: serial, peer, ..client }, self.now);
+        self.engine.handle_query(
+            &query,
+            &Client {
+                channel: serial,
+                peer,
+                ..client
+            },
+            self.now,
+        );
         query.truncate(end);
-        self.waiting.insert(serial, Waiting { name: name.into(), query, circumstances });
+        self.waiting.insert(
+            serial,
+            Waiting {
+                name: name.into(),
+                query,
+                circumstances,
+            },
+        );
         self.carry_out();
         serial
     }
@@ -118,7 +170,11 @@ impl World {
         while self.waiting.contains_key(&serial) {
             self.pass(Duration::from_millis(1));
         }
-        self.ended.iter().rfind(|ended| ended.serial == serial).unwrap().clone()
+        self.ended
+            .iter()
+            .rfind(|ended| ended.serial == serial)
+            .unwrap()
+            .clone()
     }
 
     pub fn resolve(&mut self, name: &str) -> Ended {
@@ -127,7 +183,12 @@ impl World {
     }
 
     /// Asks `count` queries at a steady rate, and waits for them to end. They come back in the order of asking.
-    pub fn load(&mut self, count: usize, per_second: u32, name: impl Fn(usize) -> String) -> Vec<Ended> {
+    pub fn load(
+        &mut self,
+        count: usize,
+        per_second: u32,
+        name: impl Fn(usize) -> String,
+    ) -> Vec<Ended> {
         let first = self.serial;
         for index in 0..count {
             self.ask(&name(index));
@@ -136,7 +197,12 @@ impl World {
         while !self.waiting.is_empty() {
             self.pass(Duration::from_millis(10));
         }
-        let mut ended: Vec<_> = self.ended.iter().filter(|ended| ended.serial > first).cloned().collect();
+        let mut ended: Vec<_> = self
+            .ended
+            .iter()
+            .filter(|ended| ended.serial > first)
+            .cloned()
+            .collect();
         ended.sort_by_key(|ended| ended.serial);
         ended
     }
@@ -144,37 +210,74 @@ impl World {
     /// Names that were never asked before.
     pub fn load_new_names(&mut self, count: usize, per_second: u32) -> Vec<Ended> {
         let batch = self.serial;
-        self.load(count, per_second, |index| format!("web{batch}-{index}.service.consul"))
+        self.load(count, per_second, |index| {
+            format!("web{batch}-{index}.service.consul")
+        })
     }
 
     pub(super) fn end_queries(&mut self) {
         let outbox = &self.engine.outbox;
-        let mut replies: Vec<_> = outbox.replies.iter().map(|(to, reply)| (*to, reply.to_vec())).collect();
+        let mut replies: Vec<_> = outbox
+            .replies
+            .iter()
+            .map(|(to, reply)| (*to, reply.to_vec()))
+            .collect();
         for (to, deferred) in &outbox.deferred {
             let mut reply = Vec::new();
             deferred.write(&mut reply);
             replies.push((*to, reply));
         }
         let events: Vec<_> = outbox.events.iter().map(|event| *event.query).collect();
-        for (Client { channel: serial, peer, .. }, reply) in replies {
-            let event = events.iter().find(|event| event.client == peer).expect("a query ended with no event");
-            let Waiting { name, query, circumstances } = self.waiting.remove(&serial).expect("a query ended twice");
+        for (
+            Client {
+                channel: serial,
+                peer,
+                ..
+            },
+            reply,
+        ) in replies
+        {
+            let event = events
+                .iter()
+                .find(|event| event.client == peer)
+                .expect("a query ended with no event");
+            let Waiting {
+                name,
+                query,
+                circumstances,
+            } = self.waiting.remove(&serial).expect("a query ended twice");
             assert!(
                 reply[..2] == query[..2] && reply[12..].starts_with(&query[12..]),
                 "another query's id or question"
             );
             let reply = Message::from_vec(&reply).unwrap();
-            let mut serials = reply.answers.iter().chain(&reply.authorities).filter_map(|record| match &record.data {
-                RData::A(address) => Some(agent::serial_of(address.octets())),
-                RData::SOA(soa) => Some(soa.serial as usize),
-                _ => None,
-            });
+            let mut serials = reply
+                .answers
+                .iter()
+                .chain(&reply.authorities)
+                .filter_map(|record| match &record.data {
+                    RData::A(address) => Some(agent::serial_of(address.octets())),
+                    RData::SOA(soa) => Some(soa.serial as usize),
+                    _ => None,
+                });
             let origin = serials.next();
-            assert!(serials.all(|other| Some(other) == origin), "records of two answers");
+            assert!(
+                serials.all(|other| Some(other) == origin),
+                "records of two answers"
+            );
             let given = origin.and_then(|origin| self.given.get(origin)).cloned();
             let (asked, qtype, outcome) = (circumstances.asked, event.qtype, event.outcome);
-            let mut ended =
-                Ended { serial, name, qtype, asked, took: self.now - asked, outcome, reply, given, exception: None };
+            let mut ended = Ended {
+                serial,
+                name,
+                qtype,
+                asked,
+                took: self.now - asked,
+                outcome,
+                reply,
+                given,
+                exception: None,
+            };
             ended.exception = self.hold_to_promises(&ended, &circumstances);
             self.ended.push(ended);
         }

@@ -74,7 +74,9 @@ pub struct World {
 }
 
 fn agent_at(address: SocketAddr) -> usize {
-    (0..AGENTS).find(|&index| backend_address(index) == address).unwrap()
+    (0..AGENTS)
+        .find(|&index| backend_address(index) == address)
+        .unwrap()
 }
 
 impl World {
@@ -110,11 +112,16 @@ impl World {
             deaf_sockets: HashSet::new(),
         };
         world.engine.outbox.event_detail = Some(EventDetail::Summary);
-        world.agents.iter_mut().for_each(|agent| agent.since = world.began);
+        world
+            .agents
+            .iter_mut()
+            .for_each(|agent| agent.since = world.began);
         world.publish();
         world.record.backdate(world.began);
         for agent in 0..AGENTS {
-            let first = world.rng.random_range(..if health == Health::Unprobed { 20 } else { 1000 });
+            let first = world
+                .rng
+                .random_range(..if health == Health::Unprobed { 20 } else { 1000 });
             world.schedule(millis(first), Event::RoundDue(agent));
         }
         world
@@ -130,7 +137,9 @@ impl World {
 
     pub fn flush(&mut self, name: &str) -> usize {
         self.record.flushed(name, self.now);
-        self.engine.store().flush(&fixture::wire_name(name), self.now)
+        self.engine
+            .store()
+            .flush(&fixture::wire_name(name), self.now)
     }
 
     /// The worker does not run for a while. Replies wait in its sockets.
@@ -148,10 +157,13 @@ impl World {
     // What happens to Consul.
 
     pub fn set(&mut self, agent: usize, conduct: Conduct) {
-        self.record.conduct_changed(agent, self.agents[agent].conduct, self.now);
+        self.record
+            .conduct_changed(agent, self.agents[agent].conduct, self.now);
         (self.agents[agent].conduct, self.agents[agent].since) = (conduct, self.now);
         // The connection that is held to its API breaks.
-        if matches!(conduct, Conduct::Closed | Conduct::Replaying) && !self.agents[agent].passes_probes {
+        if matches!(conduct, Conduct::Closed | Conduct::Replaying)
+            && !self.agents[agent].passes_probes
+        {
             self.probes[agent].mark_away(self.now);
             self.publish();
         }
@@ -171,7 +183,10 @@ impl World {
     pub fn restart(&mut self, agent: usize, closed_for: Duration, replays_for: Duration) {
         self.set(agent, Conduct::Closed);
         self.schedule(closed_for, Event::Conduct(agent, Conduct::Replaying));
-        self.schedule(closed_for + replays_for, Event::Conduct(agent, Conduct::Honest));
+        self.schedule(
+            closed_for + replays_for,
+            Event::Conduct(agent, Conduct::Honest),
+        );
     }
 
     /// Gives a name new addresses, or with none removes it.
@@ -194,12 +209,22 @@ impl World {
         let end = self.now + time;
         loop {
             let event = self.events.first_key_value().map(|((at, _), _)| *at);
-            let Some(next) = event.into_iter().chain(self.engine.next_timeout()).min().filter(|&at| at <= end) else {
+            let Some(next) = event
+                .into_iter()
+                .chain(self.engine.next_timeout())
+                .min()
+                .filter(|&at| at <= end)
+            else {
                 break;
             };
             self.now = self.now.max(next);
             // As a worker does, it reads what has arrived before it runs its timers.
-            match self.events.first_entry().filter(|entry| entry.key().0 <= self.now).map(|entry| entry.remove()) {
+            match self
+                .events
+                .first_entry()
+                .filter(|entry| entry.key().0 <= self.now)
+                .map(|entry| entry.remove())
+            {
                 Some(event) => self.handle(event),
                 None => self.engine.handle_timeout(self.now),
             }
@@ -212,10 +237,21 @@ impl World {
     pub fn come_to_rest(&mut self) {
         self.pass(Duration::from_secs(30));
         assert!(self.waiting.is_empty(), "a query never ended");
-        assert_eq!((self.engine.entries_in_use(), self.engine.next_timeout()), (0, None), "the tables are not empty");
+        assert_eq!(
+            (self.engine.entries_in_use(), self.engine.next_timeout()),
+            (0, None),
+            "the tables are not empty"
+        );
         for zone in self.engine.stats(self.now).zones.values() {
-            assert_eq!((zone.counters.flights_active, zone.counters.waiters_active), (0, 0));
-            assert!(zone.backends.values().all(|backend| backend.counters.outstanding == 0));
+            assert_eq!(
+                (zone.counters.flights_active, zone.counters.waiters_active),
+                (0, 0)
+            );
+            assert!(
+                zone.backends
+                    .values()
+                    .all(|backend| backend.counters.outstanding == 0)
+            );
         }
     }
 
@@ -227,12 +263,22 @@ impl World {
 
     /// Over all zones.
     pub fn count(&self, counter: impl Fn(&ZoneCounters) -> u64) -> u64 {
-        self.engine.stats(self.now).zones.values().map(|zone| counter(&zone.counters)).sum()
+        self.engine
+            .stats(self.now)
+            .zones
+            .values()
+            .map(|zone| counter(&zone.counters))
+            .sum()
     }
 
     pub fn blames(&self) -> u64 {
         let stats = self.engine.stats(self.now);
-        stats.zones.values().flat_map(|zone| zone.backends.values()).map(|backend| backend.counters.blames).sum()
+        stats
+            .zones
+            .values()
+            .flat_map(|zone| zone.backends.values())
+            .map(|backend| backend.counters.blames)
+            .sum()
     }
 
     fn schedule(&mut self, delay: Duration, event: Event) {
@@ -245,9 +291,12 @@ impl World {
         match event {
             Event::Datagram(socket, reply) => self.engine.handle_reply(socket, &reply, now),
             Event::Fetched(attempt, reply) => {
-                self.engine.handle_fetched(attempt, reply.as_deref().map_err(|&it| it), now)
+                self.engine
+                    .handle_fetched(attempt, reply.as_deref().map_err(|&it| it), now)
             }
-            Event::SocketError(socket, culprit) => self.engine.handle_socket_error(socket, culprit, now),
+            Event::SocketError(socket, culprit) => {
+                self.engine.handle_socket_error(socket, culprit, now)
+            }
             Event::Conduct(agent, conduct) => self.set(agent, conduct),
             Event::RoundDue(agent) => {
                 self.begin_round(agent);
@@ -276,7 +325,10 @@ impl World {
     fn begin_round(&mut self, index: usize) {
         if !self.probes[index].is_running {
             let agent = &mut self.agents[index];
-            let is_behind = self.catalog.has_changed(agent.knows_until(agent.conduct, self.began, self.now), self.now);
+            let is_behind = self.catalog.has_changed(
+                agent.knows_until(agent.conduct, self.began, self.now),
+                self.now,
+            );
             let (takes, finding) = self.probes[index].begin(agent, is_behind, self.now);
             self.schedule(takes, Event::RoundOver(index, finding));
         }
@@ -290,8 +342,21 @@ impl World {
             self.publish();
         }
         for zone in &self.settings.zones {
-            let (zone, Finding { started, passed, .. }) = (zone.name.clone(), finding);
-            self.engine.handle_round(&RoundResult { zone, backend: blank.address, started, passed }, self.now);
+            let (
+                zone,
+                Finding {
+                    started, passed, ..
+                },
+            ) = (zone.name.clone(), finding);
+            self.engine.handle_round(
+                &RoundResult {
+                    zone,
+                    backend: blank.address,
+                    started,
+                    passed,
+                },
+                self.now,
+            );
         }
         if self.probes[agent].is_requested {
             self.begin_round(agent);
@@ -299,12 +364,15 @@ impl World {
     }
 
     fn hear_from_watched_server(&mut self, has_changed: bool) {
-        let Some(watcher) = &mut self.watcher else { return };
+        let Some(watcher) = &mut self.watcher else {
+            return;
+        };
         if watcher.is_deaf || self.agents[watcher.server].conduct != Conduct::Honest {
             watcher.missed = Some(self.now);
         } else {
             let generation = Arc::new(watcher.heard(has_changed, self.now));
-            self.engine.set_watch(&"consul".parse().unwrap(), Some(generation));
+            self.engine
+                .set_watch(&"consul".parse().unwrap(), Some(generation));
         }
     }
 
@@ -328,7 +396,10 @@ impl World {
             let reply = match self.agents[agent].conduct {
                 _ if self.lacks_descriptors => Some((Duration::ZERO, Err(Culprit::Host))),
                 Conduct::Closed => Some((Duration::from_micros(50), Err(Culprit::Backend))),
-                _ => self.replies_of(agent, &fetch.query, false).pop().map(|(delay, reply)| (delay, Ok(reply))),
+                _ => self
+                    .replies_of(agent, &fetch.query, false)
+                    .pop()
+                    .map(|(delay, reply)| (delay, Ok(reply))),
             };
             if let Some((delay, reply)) = reply {
                 self.schedule(delay, Event::Fetched(fetch.attempt, reply));
@@ -347,7 +418,10 @@ impl World {
     }
 
     fn send_datagram(&mut self, socket: SocketKey, agent: usize, query: &[u8]) {
-        assert!(!self.closed_sockets.contains(&socket), "a closed socket was used");
+        assert!(
+            !self.closed_sockets.contains(&socket),
+            "a closed socket was used"
+        );
         self.open_sockets.insert(socket);
         if self.lacks_descriptors {
             return self.schedule(Duration::ZERO, Event::SocketError(socket, Culprit::Host));
@@ -356,15 +430,40 @@ impl World {
             return;
         }
         if self.agents[agent].conduct == Conduct::Closed {
-            self.schedule(Duration::from_micros(50), Event::SocketError(socket, Culprit::Backend));
+            self.schedule(
+                Duration::from_micros(50),
+                Event::SocketError(socket, Culprit::Backend),
+            );
         }
         for (delay, reply) in self.replies_of(agent, query, true) {
             self.schedule(delay, Event::Datagram(socket, reply));
         }
     }
 
-    fn replies_of(&mut self, backend: usize, query: &[u8], is_udp: bool) -> Vec<(Duration, Vec<u8>)> {
-        let Self { agents, catalog, given, rng, began, now, .. } = self;
-        agents[backend].replies(Exchange { backend, query, is_udp, catalog, given, rng, began: *began, now: *now })
+    fn replies_of(
+        &mut self,
+        backend: usize,
+        query: &[u8],
+        is_udp: bool,
+    ) -> Vec<(Duration, Vec<u8>)> {
+        let Self {
+            agents,
+            catalog,
+            given,
+            rng,
+            began,
+            now,
+            ..
+        } = self;
+        agents[backend].replies(Exchange {
+            backend,
+            query,
+            is_udp,
+            catalog,
+            given,
+            rng,
+            began: *began,
+            now: *now,
+        })
     }
 }

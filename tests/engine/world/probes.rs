@@ -52,7 +52,12 @@ impl Probes {
 
     /// `backend` with the verdict filled in.
     pub fn verdict(&self, backend: Backend) -> Backend {
-        Backend { health: self.health, away: self.away_since.is_some(), leader_contact: self.leader_contact, ..backend }
+        Backend {
+            health: self.health,
+            away: self.away_since.is_some(),
+            leader_contact: self.leader_contact,
+            ..backend
+        }
     }
 
     pub fn mark_away(&mut self, now: Instant) {
@@ -60,12 +65,21 @@ impl Probes {
     }
 
     /// Returns how long the round takes, and what it will find. `is_behind` says that the agent lacks a change.
-    pub fn begin(&mut self, agent: &mut Agent, is_behind: bool, now: Instant) -> (Duration, Finding) {
+    pub fn begin(
+        &mut self,
+        agent: &mut Agent,
+        is_behind: bool,
+        now: Instant,
+    ) -> (Duration, Finding) {
         use Conduct::*;
         let timeout = HealthConfig::default().timeout;
         let is_requested = std::mem::take(&mut self.is_requested);
         (self.is_running, self.rounds) = (true, self.rounds + 1);
-        let conduct = if agent.passes_probes { Honest } else { agent.conduct };
+        let conduct = if agent.passes_probes {
+            Honest
+        } else {
+            agent.conduct
+        };
         let delay = agent.delay(conduct, now) + Duration::from_millis(2);
         let (health, takes) = match conduct {
             Frozen | Garbage | WrongQuestion => (Health::Silent, timeout),
@@ -91,11 +105,18 @@ impl Probes {
         self.is_running = false;
         if finding.is_gone {
             self.mark_away(finding.started);
-        } else if self.away_since.is_some_and(|since| finding.started >= since) {
+        } else if self
+            .away_since
+            .is_some_and(|since| finding.started >= since)
+        {
             self.replies += 1;
             self.away_since.take_if(|_| self.replies >= rise);
         }
-        self.dissent = if finding.health == self.health { 0 } else { self.dissent + 1 };
+        self.dissent = if finding.health == self.health {
+            0
+        } else {
+            self.dissent + 1
+        };
         let needed = match self.health {
             Health::Unprobed => 1,
             health if finding.health < health => rise,

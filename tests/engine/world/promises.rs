@@ -90,13 +90,20 @@ pub struct Record {
 }
 
 fn zone_of<'a>(policy: &'a Policy, name: &str) -> Option<&'a Zone> {
-    let covering = policy.zones.iter().filter(|zone| name.ends_with(&format!(".{}", zone.name)));
+    let covering = policy
+        .zones
+        .iter()
+        .filter(|zone| name.ends_with(&format!(".{}", zone.name)));
     covering.max_by_key(|zone| zone.name.wire().len())
 }
 
 fn unaliased(policy: &Policy, name: &str) -> String {
-    let mut aliases = policy.zones.iter().flat_map(|zone| zone.aliases.iter().map(move |alias| (alias, &zone.name)));
-    let translated = aliases.find_map(|(alias, zone)| Some(format!("{}{zone}", name.strip_suffix(alias.as_str())?)));
+    let mut aliases = policy
+        .zones
+        .iter()
+        .flat_map(|zone| zone.aliases.iter().map(move |alias| (alias, &zone.name)));
+    let translated = aliases
+        .find_map(|(alias, zone)| Some(format!("{}{zone}", name.strip_suffix(alias.as_str())?)));
     translated.unwrap_or(name.into())
 }
 
@@ -105,11 +112,19 @@ impl Record {
         let previous = std::mem::take(&mut self.listed);
         for zone in &policy.zones {
             self.min_ttl = self.min_ttl.max(zone.min_ttl);
-            for &Backend { address, health, away, drained, .. } in &zone.backends {
+            for &Backend {
+                address,
+                health,
+                away,
+                drained,
+                ..
+            } in &zone.backends
+            {
                 let key = (zone.name.clone(), agent_at(address));
                 let (listed, good) = previous.get(&key).copied().unwrap_or((now, None));
                 let is_good = health == Health::Good && !away && !drained;
-                self.listed.insert(key, (listed, is_good.then(|| good.unwrap_or(now))));
+                self.listed
+                    .insert(key, (listed, is_good.then(|| good.unwrap_or(now))));
             }
         }
     }
@@ -123,9 +138,18 @@ impl Record {
 
     /// Stored answers outlive a reload, unless it turns them off or gives their name to another zone.
     pub fn reloaded(&mut self, policy: &Policy, now: Instant) {
-        let same_zones = self.listed.keys().all(|(name, _)| policy.zones.iter().any(|zone| zone.name == *name))
-            && policy.zones.iter().all(|zone| self.listed.keys().any(|(name, _)| zone.name == *name));
-        if !same_zones || policy.cache.is_none() || policy.zones.iter().any(|zone| !zone.confirm_nxdomain) {
+        let same_zones = self
+            .listed
+            .keys()
+            .all(|(name, _)| policy.zones.iter().any(|zone| zone.name == *name))
+            && policy
+                .zones
+                .iter()
+                .all(|zone| self.listed.keys().any(|(name, _)| zone.name == *name));
+        if !same_zones
+            || policy.cache.is_none()
+            || policy.zones.iter().any(|zone| !zone.confirm_nxdomain)
+        {
             self.last_good.clear();
         }
         self.reloaded = Some(now);
@@ -147,7 +171,11 @@ impl Record {
     }
 
     fn paused_since(&self, then: Instant) -> Duration {
-        self.pauses.iter().filter(|&&(from, time)| from + time >= then).map(|&(_, time)| time).sum()
+        self.pauses
+            .iter()
+            .filter(|&&(from, time)| from + time >= then)
+            .map(|&(_, time)| time)
+            .sum()
     }
 }
 
@@ -157,11 +185,18 @@ impl World {
         let limits = policy.limits;
         let mut is_near_cap = false;
         for zone in stats.zones.values() {
-            let attempts = zone.backends.values().map(|backend| backend.counters.outstanding).max().unwrap_or(0);
+            let attempts = zone
+                .backends
+                .values()
+                .map(|backend| backend.counters.outstanding)
+                .max()
+                .unwrap_or(0);
             let (flights, waiters) = (zone.counters.flights_active, zone.counters.waiters_active);
-            for (count, cap) in
-                [(flights, limits.flights), (waiters, limits.waiters), (attempts, limits.backend_attempts)]
-            {
+            for (count, cap) in [
+                (flights, limits.flights),
+                (waiters, limits.waiters),
+                (attempts, limits.backend_attempts),
+            ] {
                 assert!(count <= cap as u64, "{count} is over the cap of {cap}");
                 // One group of names may take half.
                 is_near_cap |= 2 * (count + 1) >= cap as u64;
@@ -169,34 +204,71 @@ impl World {
         }
         let name = unaliased(policy, name);
         let is_open = |zone: &&Zone| zone.admits(client.peer.ip());
-        let open_backends = policy.zones.iter().filter(is_open).flat_map(|zone| &zone.backends);
+        let open_backends = policy
+            .zones
+            .iter()
+            .filter(is_open)
+            .flat_map(|zone| &zone.backends);
         Circumstances {
             asked: self.now,
             is_udp: client.transport == Transport::Udp,
             zone: zone_of(policy, &name).filter(is_open).cloned(),
-            open_agents: open_backends.map(|backend| agent_at(backend.address)).collect(),
+            open_agents: open_backends
+                .map(|backend| agent_at(backend.address))
+                .collect(),
             last_good: self.record.last_good.get(&name).cloned(),
             name,
             is_near_cap,
-            budget_refusals: stats.zones.values().map(|zone| zone.counters.budget_exhausted).sum(),
+            budget_refusals: stats
+                .zones
+                .values()
+                .map(|zone| zone.counters.budget_exhausted)
+                .sum(),
         }
     }
 
-    pub(super) fn hold_to_promises(&mut self, ended: &Ended, then: &Circumstances) -> Option<Exception> {
-        let ended = &Ended { name: then.name.clone(), ..ended.clone() };
+    pub(super) fn hold_to_promises(
+        &mut self,
+        ended: &Ended,
+        then: &Circumstances,
+    ) -> Option<Exception> {
+        let ended = &Ended {
+            name: then.name.clone(),
+            ..ended.clone()
+        };
         let is_undisturbed = self.record.reloaded < Some(ended.asked - LONGEST_DEADLINE);
         let deadline = then.zone.as_ref().filter(|_| is_undisturbed);
         let deadline = deadline.map_or(LONGEST_DEADLINE, |zone| zone.deadline);
-        assert!(ended.took <= deadline + self.record.paused_since(ended.asked), "past the deadline: {ended:?}");
+        assert!(
+            ended.took <= deadline + self.record.paused_since(ended.asked),
+            "past the deadline: {ended:?}"
+        );
         if let Some(given) = &ended.given {
             self.check_age(ended, given);
             check_records(ended, given, then.is_udp);
-            let has_closed_zone = self.engine.policy().zones.iter().any(|zone| zone.allow.is_some());
+            let has_closed_zone = self
+                .engine
+                .policy()
+                .zones
+                .iter()
+                .any(|zone| zone.allow.is_some());
             let is_leak = has_closed_zone && !then.open_agents.contains(&given.backend);
-            assert!(!is_leak, "from a zone that is closed to the client: {ended:?}");
+            assert!(
+                !is_leak,
+                "from a zone that is closed to the client: {ended:?}"
+            );
         }
-        let zone = then.zone.as_ref().filter(|_| Catalog::cname_target(&ended.name).is_none())?;
-        assert!(ended.given.as_ref().is_none_or(|given| given.name == ended.name), "another name's: {ended:?}");
+        let zone = then
+            .zone
+            .as_ref()
+            .filter(|_| Catalog::cname_target(&ended.name).is_none())?;
+        assert!(
+            ended
+                .given
+                .as_ref()
+                .is_none_or(|given| given.name == ended.name),
+            "another name's: {ended:?}"
+        );
         if ended.qtype != rtype::A {
             return None;
         }
@@ -211,42 +283,69 @@ impl World {
     }
 
     /// Promise 1.
-    fn check_right_answer(&self, ended: &Ended, zone: &Zone, then: &Circumstances) -> Option<Exception> {
+    fn check_right_answer(
+        &self,
+        ended: &Ended,
+        zone: &Zone,
+        then: &Circumstances,
+    ) -> Option<Exception> {
         let is_whole = !ended.reply.metadata.truncation || then.is_udp && ended.addresses() > 0;
         // A stored answer was judged when it was first given, and its age is promise 3's.
         let is_stored = matches!(ended.outcome, Outcome::Cached | Outcome::Watched);
-        let mut agents =
-            zone.backends.iter().filter(|backend| !backend.drained).map(|backend| agent_at(backend.address));
-        if ended.is_right() && is_whole || is_stored || !agents.any(|agent| self.is_honest_since(agent, ended.asked)) {
+        let mut agents = zone
+            .backends
+            .iter()
+            .filter(|backend| !backend.drained)
+            .map(|backend| agent_at(backend.address));
+        if ended.is_right() && is_whole
+            || is_stored
+            || !agents.any(|agent| self.is_honest_since(agent, ended.asked))
+        {
             return None;
         }
         let exception = self.exception(ended, zone, then);
-        assert!(exception.is_some(), "a backend had the right answer: {ended:?}\n{}", self.describe(zone));
+        assert!(
+            exception.is_some(),
+            "a backend had the right answer: {ended:?}\n{}",
+            self.describe(zone)
+        );
         exception
     }
 
     fn is_honest_since(&self, agent: usize, then: Instant) -> bool {
-        self.agents[agent].conduct == Conduct::Honest && self.record.healed[agent].is_none_or(|at| at < then)
+        self.agents[agent].conduct == Conduct::Honest
+            && self.record.healed[agent].is_none_or(|at| at < then)
     }
 
     fn exception(&self, ended: &Ended, zone: &Zone, then: &Circumstances) -> Option<Exception> {
         let (record, asked) = (&self.record, ended.asked);
         // It may have joined a flight that was as old as this.
         let began = asked - LONGEST_DEADLINE;
-        let agents: Vec<_> = zone.backends.iter().map(|backend| agent_at(backend.address)).collect();
+        let agents: Vec<_> = zone
+            .backends
+            .iter()
+            .map(|backend| agent_at(backend.address))
+            .collect();
         let listed = |agent: usize| record.listed.get(&(zone.name.clone(), agent)).copied();
         let is_believed = |&agent: &usize| {
-            self.is_honest_since(agent, began) && listed(agent).and_then(|(_, good)| good).is_some_and(|at| at < began)
+            self.is_honest_since(agent, began)
+                && listed(agent)
+                    .and_then(|(_, good)| good)
+                    .is_some_and(|at| at < began)
         };
         let is_being_checked = |&agent: &usize| {
-            let since = began - BELIEVED_AGAIN_WITHIN - record.paused_since(began - BELIEVED_AGAIN_WITHIN);
+            let since =
+                began - BELIEVED_AGAIN_WITHIN - record.paused_since(began - BELIEVED_AGAIN_WITHIN);
             !self.is_honest_since(agent, since)
                 || listed(agent).is_none_or(|(at, _)| at > since)
                 || record.reloaded > Some(began)
         };
         let is_unnoticed = |&&agent: &&usize| {
-            let is_new = self.agents[agent].since + FAULT_NOTICED_WITHIN + record.paused_since(began) > began;
-            !self.is_honest_since(agent, began) && (is_new || self.probes[agent].health == Health::Good)
+            let is_new =
+                self.agents[agent].since + FAULT_NOTICED_WITHIN + record.paused_since(began)
+                    > began;
+            !self.is_honest_since(agent, began)
+                && (is_new || self.probes[agent].health == Health::Good)
         };
         let unnoticed_faults = agents.iter().filter(is_unnoticed).count();
         let is_lately_behind = |given: &Given| {
@@ -260,47 +359,114 @@ impl World {
             behind.is_some_and(|behind| behind <= bound)
         };
         let is_denial = ended.rcode() == ResponseCode::NXDomain;
-        let was_lately_absent = self.catalog.was_absent_since(&ended.name, began - DENIAL_REMEMBERED_FOR);
-        let was_failed = record.last_failure.get(&ended.name).is_some_and(|&at| at + FAILURE_REMEMBERED_FOR >= asked);
+        let was_lately_absent = self
+            .catalog
+            .was_absent_since(&ended.name, began - DENIAL_REMEMBERED_FOR);
+        let was_failed = record
+            .last_failure
+            .get(&ended.name)
+            .is_some_and(|&at| at + FAILURE_REMEMBERED_FOR >= asked);
         let is_refused_at_once = ended.took.is_zero() && ended.rcode() == ResponseCode::ServFail;
-        let is_overloaded = agents.iter().any(|&agent| matches!(self.agents[agent].conduct, Conduct::Serving(_)));
+        let is_overloaded = agents
+            .iter()
+            .any(|&agent| matches!(self.agents[agent].conduct, Conduct::Serving(_)));
         let bounds = [
-            (Exception::HostFault, self.lacks_descriptors || !record.paused_since(began).is_zero()),
+            (
+                Exception::HostFault,
+                self.lacks_descriptors || !record.paused_since(began).is_zero(),
+            ),
             (Exception::CapReached, then.is_near_cap || is_overloaded),
-            (Exception::FailureRemembered, is_refused_at_once && was_failed),
+            (
+                Exception::FailureRemembered,
+                is_refused_at_once && was_failed,
+            ),
             (
                 Exception::RightBackendBeingChecked,
                 !agents.iter().any(is_believed) && agents.iter().any(is_being_checked),
             ),
-            (Exception::RightBackendBeingChecked, record.reloaded > Some(began)),
-            (Exception::LagBeingChecked, ended.given.as_ref().is_some_and(is_lately_behind) && !ended.is_last_good()),
-            (Exception::LagBeingChecked, is_denial && was_lately_absent && unnoticed_faults >= 1),
-            (Exception::BudgetSpent, self.count(|zone| zone.budget_exhausted) > then.budget_refusals),
-            (Exception::NxdomainNotConfirmed, is_denial && !zone.confirm_nxdomain),
+            (
+                Exception::RightBackendBeingChecked,
+                record.reloaded > Some(began),
+            ),
+            (
+                Exception::LagBeingChecked,
+                ended.given.as_ref().is_some_and(is_lately_behind) && !ended.is_last_good(),
+            ),
+            (
+                Exception::LagBeingChecked,
+                is_denial && was_lately_absent && unnoticed_faults >= 1,
+            ),
+            (
+                Exception::BudgetSpent,
+                self.count(|zone| zone.budget_exhausted) > then.budget_refusals,
+            ),
+            (
+                Exception::NxdomainNotConfirmed,
+                is_denial && !zone.confirm_nxdomain,
+            ),
             (Exception::TwoFaultsBeingChecked, unnoticed_faults >= 2),
-            (Exception::RemovalBeingChecked, was_lately_absent && !is_denial && unnoticed_faults >= 1),
+            (
+                Exception::RemovalBeingChecked,
+                was_lately_absent && !is_denial && unnoticed_faults >= 1,
+            ),
         ];
-        bounds.into_iter().find_map(|(exception, holds)| holds.then_some(exception))
+        bounds
+            .into_iter()
+            .find_map(|(exception, holds)| holds.then_some(exception))
     }
 
     /// Promise 2.
     fn check_last_good(&self, ended: &Ended, then: &Circumstances) {
         let record = &self.record;
         let still_owed = |owed: &&Given| {
-            let max_stale = self.engine.policy().cache.map_or(Duration::ZERO, |cache| cache.max_stale);
+            let max_stale = self
+                .engine
+                .policy()
+                .cache
+                .map_or(Duration::ZERO, |cache| cache.max_stale);
             // A removal may have been believed with no client waiting, as may the word of one that has not heard of
             // the name's return.
-            let may_be_removed = self.catalog.was_absent_since(&ended.name, owed.sent - FAULT_NOTICED_WITHIN);
-            record.last_good.contains_key(&ended.name) && self.now < owed.sent + max_stale && !may_be_removed
+            let may_be_removed = self
+                .catalog
+                .was_absent_since(&ended.name, owed.sent - FAULT_NOTICED_WITHIN);
+            record.last_good.contains_key(&ended.name)
+                && self.now < owed.sent + max_stale
+                && !may_be_removed
         };
-        let Some(owed) = then.last_good.as_ref().filter(still_owed).filter(|_| !record.may_deny_unseen) else { return };
-        let is_own = |zone: &Zone| zone.backends.iter().any(|it| Some(agent_at(it.address)) == ended.backend());
-        let is_fallbacks = then.zone.as_ref().is_some_and(|zone| zone.fallback.is_some() && !is_own(zone));
-        assert!(ended.addresses() > 0 && !is_fallbacks, "the last good answer was lost: {ended:?}");
+        let Some(owed) = then
+            .last_good
+            .as_ref()
+            .filter(still_owed)
+            .filter(|_| !record.may_deny_unseen)
+        else {
+            return;
+        };
+        let is_own = |zone: &Zone| {
+            zone.backends
+                .iter()
+                .any(|it| Some(agent_at(it.address)) == ended.backend())
+        };
+        let is_fallbacks = then
+            .zone
+            .as_ref()
+            .is_some_and(|zone| zone.fallback.is_some() && !is_own(zone));
+        assert!(
+            ended.addresses() > 0 && !is_fallbacks,
+            "the last good answer was lost: {ended:?}"
+        );
         let longest_wait = LAST_GOOD_WITHIN + record.paused_since(ended.asked);
-        assert!(ended.took <= longest_wait, "the last good answer was late: {ended:?}");
-        let is_replayed = ended.given.as_ref().is_some_and(|given| given.conduct == Conduct::Replaying);
-        assert!(!is_replayed, "a replayed answer replaced {owed:?}: {ended:?}");
+        assert!(
+            ended.took <= longest_wait,
+            "the last good answer was late: {ended:?}"
+        );
+        let is_replayed = ended
+            .given
+            .as_ref()
+            .is_some_and(|given| given.conduct == Conduct::Replaying);
+        assert!(
+            !is_replayed,
+            "a replayed answer replaced {owed:?}: {ended:?}"
+        );
     }
 
     /// Promise 3.
@@ -308,9 +474,20 @@ impl World {
         let ttl = Catalog::ttl(&given.name);
         let lifetime = Duration::from_secs(ttl.into()).max(self.record.min_ttl);
         let age = ended.asked.saturating_duration_since(given.sent);
-        let is_marked = ended.reply.edns.as_ref().is_some_and(|edns| !edns.options().options.is_empty());
+        let is_marked = ended
+            .reply
+            .edns
+            .as_ref()
+            .is_some_and(|edns| !edns.options().options.is_empty());
         let is_young_enough = match ended.outcome {
-            Outcome::Stale => is_marked && self.engine.policy().cache.is_some_and(|it| age < lifetime + it.max_stale),
+            Outcome::Stale => {
+                is_marked
+                    && self
+                        .engine
+                        .policy()
+                        .cache
+                        .is_some_and(|it| age < lifetime + it.max_stale)
+            }
             Outcome::Watched => self.is_vouched_for(given, ended.asked),
             // A chain's outcome may be that of an earlier part.
             _ if given.name != ended.name => {
@@ -319,7 +496,10 @@ impl World {
             // Its flight was under way, and the reply had not been waiting for the worker.
             _ if age.is_zero() || ended.outcome != Outcome::Cached && !ended.took.is_zero() => {
                 let waited = self.record.pauses.iter().any(|&(from, time)| {
-                    time > millis(300) && given.sent <= from && from + time <= ended.asked && age >= lifetime
+                    time > millis(300)
+                        && given.sent <= from
+                        && from + time <= ended.asked
+                        && age >= lifetime
                 });
                 age < LONGEST_DEADLINE.max(lifetime) && !waited
             }
@@ -327,13 +507,25 @@ impl World {
         };
         assert!(is_young_enough, "{age:?} old: {ended:?}");
         let left = ttl.saturating_sub(age.as_secs() as u32);
-        let mut addresses = ended.reply.answers.iter().filter(|record| matches!(record.data, RData::A(_)));
-        assert!(ended.is_last_good() || addresses.all(|record| record.ttl <= left), "a TTL was renewed: {ended:?}");
+        let mut addresses = ended
+            .reply
+            .answers
+            .iter()
+            .filter(|record| matches!(record.data, RData::A(_)));
+        assert!(
+            ended.is_last_good() || addresses.all(|record| record.ttl <= left),
+            "a TTL was renewed: {ended:?}"
+        );
     }
 
     fn is_vouched_for(&self, given: &Given, asked: Instant) -> bool {
-        let Some(watcher) = &self.watcher else { return false };
-        let replaced = self.catalog.replaced(&given.name, given.service.version).filter(|_| given.is_true);
+        let Some(watcher) = &self.watcher else {
+            return false;
+        };
+        let replaced = self
+            .catalog
+            .replaced(&given.name, given.service.version)
+            .filter(|_| given.is_true);
         let shows_within = |changed: Instant| match watcher.missed >= Some(changed) {
             true => DEAF_WATCH_ENDS_WITHIN,
             false => watch::LONGEST_WAKE_UP + self.record.paused_since(changed),
@@ -348,18 +540,25 @@ impl World {
         if ended.rcode() == ResponseCode::ServFail && !ended.took.is_zero() {
             record.last_failure.insert(ended.name.clone(), self.now);
         }
-        let Some(given) = ended
-            .given
-            .as_ref()
-            .filter(|_| ended.is_right() && ended.addresses() > 0 && !ended.reply.metadata.truncation)
-        else {
+        let Some(given) = ended.given.as_ref().filter(|_| {
+            ended.is_right() && ended.addresses() > 0 && !ended.reply.metadata.truncation
+        }) else {
             return;
         };
-        let good_since = record.listed.get(&(zone.name.clone(), given.backend)).and_then(|&(_, good)| good);
+        let good_since = record
+            .listed
+            .get(&(zone.name.clone(), given.backend))
+            .and_then(|&(_, good)| good);
         // A closed port makes an agent away for this worker before any verdict does.
-        let is_believed = good_since.is_some_and(|at| at < given.sent) && given.conduct == Conduct::Honest;
-        let is_undisturbed = record.reloaded.max(record.flushed) < Some(ended.asked - LONGEST_DEADLINE);
-        if is_believed && is_undisturbed && zone.confirm_nxdomain && ended.outcome == Outcome::Forwarded {
+        let is_believed =
+            good_since.is_some_and(|at| at < given.sent) && given.conduct == Conduct::Honest;
+        let is_undisturbed =
+            record.reloaded.max(record.flushed) < Some(ended.asked - LONGEST_DEADLINE);
+        if is_believed
+            && is_undisturbed
+            && zone.confirm_nxdomain
+            && ended.outcome == Outcome::Forwarded
+        {
             record.last_good.insert(ended.name.clone(), given.clone());
         }
     }
@@ -367,17 +566,36 @@ impl World {
     fn describe(&self, zone: &Zone) -> String {
         let describe = |backend: &Backend| {
             let agent = &self.agents[agent_at(backend.address)];
-            format!("{:?} for {:?}, known as {backend:?}\n", agent.conduct, self.now - agent.since)
+            format!(
+                "{:?} for {:?}, known as {backend:?}\n",
+                agent.conduct,
+                self.now - agent.since
+            )
         };
-        format!("{:?}, {:?}\n", zone.strategy, zone.deadline) + &zone.backends.iter().map(describe).collect::<String>()
+        format!("{:?}, {:?}\n", zone.strategy, zone.deadline)
+            + &zone.backends.iter().map(describe).collect::<String>()
     }
 }
 
 /// Promise 4.
 fn check_records(ended: &Ended, given: &Given, is_udp: bool) {
-    let expected = if ended.qtype == rtype::A { given.service.instances.into() } else { 0 };
+    let expected = if ended.qtype == rtype::A {
+        given.service.instances.into()
+    } else {
+        0
+    };
     let is_whole = ended.addresses() == expected;
-    assert!(is_whole || ended.reply.metadata.truncation, "records were dropped in silence: {ended:?}");
-    assert!(is_udp || is_whole || !ended.is_last_good(), "part of an answer was stored: {ended:?}");
-    assert_eq!(ended.rcode() == ResponseCode::NXDomain, given.service.instances == 0, "{ended:?}");
+    assert!(
+        is_whole || ended.reply.metadata.truncation,
+        "records were dropped in silence: {ended:?}"
+    );
+    assert!(
+        is_udp || is_whole || !ended.is_last_good(),
+        "part of an answer was stored: {ended:?}"
+    );
+    assert_eq!(
+        ended.rcode() == ResponseCode::NXDomain,
+        given.service.instances == 0,
+        "{ended:?}"
+    );
 }

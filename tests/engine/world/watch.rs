@@ -23,13 +23,23 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn new(server: usize) -> Self {
-        Self { server, is_deaf: false, missed: None, generation: None }
+        Self {
+            server,
+            is_deaf: false,
+            missed: None,
+            generation: None,
+        }
     }
 
     /// The server has replied. A change, or a change that may have been missed, starts a generation.
     pub fn heard(&mut self, has_changed: bool, now: Instant) -> Watch {
-        let is_unbroken = |watch: &Watch| !has_changed && self.missed.is_none_or(|at| at < watch.unchanged_since);
-        let unchanged_since = self.generation.take().filter(is_unbroken).map_or(now, |watch| watch.unchanged_since);
+        let is_unbroken =
+            |watch: &Watch| !has_changed && self.missed.is_none_or(|at| at < watch.unchanged_since);
+        let unchanged_since = self
+            .generation
+            .take()
+            .filter(is_unbroken)
+            .map_or(now, |watch| watch.unchanged_since);
         let watch = Watch {
             server: backend_address(self.server),
             datacenter: "dc1".into(),

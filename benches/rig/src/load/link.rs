@@ -33,7 +33,11 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new() -> Self {
-        Self { inbox: Inbox::new(), outbox: Outbox::default(), bytes: Vec::new() }
+        Self {
+            inbox: Inbox::new(),
+            outbox: Outbox::default(),
+            bytes: Vec::new(),
+        }
     }
 }
 
@@ -60,7 +64,9 @@ impl Link {
                 buffers.outbox.send(socket)?;
             }
             Self::SegmentedUdp(socket) => {
-                buffers.outbox.push_segments(queries, Route::Connected, Some(length as u16));
+                buffers
+                    .outbox
+                    .push_segments(queries, Route::Connected, Some(length as u16));
                 buffers.outbox.send(socket)?;
             }
             Self::Tcp(stream) => {
@@ -75,7 +81,12 @@ impl Link {
     }
 
     /// Reads a link that is ready. `partial` keeps an incomplete TCP message between calls.
-    pub fn receive(&self, partial: &mut Vec<u8>, buffers: &mut Buffers, mut each: impl FnMut(&[u8])) -> Result<()> {
+    pub fn receive(
+        &self,
+        partial: &mut Vec<u8>,
+        buffers: &mut Buffers,
+        mut each: impl FnMut(&[u8]),
+    ) -> Result<()> {
         match self {
             Self::Udp(socket) | Self::SegmentedUdp(socket) => {
                 let replies = buffers.inbox.receive(socket)?;

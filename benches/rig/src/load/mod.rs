@@ -87,11 +87,19 @@ impl Load {
     }
 
     pub fn one_at_a_time(duration: Duration) -> Self {
-        Self { outstanding: 1, time_limit: TIME_LIMIT, ..Self::saturating(Transport::Udp, duration) }
+        Self {
+            outstanding: 1,
+            time_limit: TIME_LIMIT,
+            ..Self::saturating(Transport::Udp, duration)
+        }
     }
 
     pub fn steady(transport: Transport, rate: f64, duration: Duration) -> Self {
-        Self { rate: Some(rate), time_limit: TIME_LIMIT, ..Self::saturating(transport, duration) }
+        Self {
+            rate: Some(rate),
+            time_limit: TIME_LIMIT,
+            ..Self::saturating(transport, duration)
+        }
     }
 
     /// Sends the load to `server`, then waits for the answers that are still due.
@@ -148,7 +156,11 @@ impl Run<'_> {
     /// Tops up each socket's share of the outstanding queries. Returns how long to sleep.
     fn fill_windows(&mut self) -> Result<Duration> {
         let window = self.load.outstanding / self.links.len();
-        let (passes, burst) = if self.load.alternates_ports { (window, 1) } else { (1, window) };
+        let (passes, burst) = if self.load.alternates_ports {
+            (window, 1)
+        } else {
+            (1, window)
+        };
         for _ in 0..passes {
             for socket in 0..self.links.len() {
                 self.send(socket, burst.min(window - self.pending[socket].count()))?;
@@ -203,7 +215,10 @@ impl Run<'_> {
                 let Some(query) = dns::id(reply).and_then(|id| pending.remove(id)) else {
                     return;
                 };
-                if self.names.is_answered_by(query.name, reply, &mut self.bytes) {
+                if self
+                    .names
+                    .is_answered_by(query.name, reply, &mut self.bytes)
+                {
                     self.tally.right += 1;
                     if self.load.rate.is_some() || self.load.outstanding == 1 {
                         self.tally.latencies.push(query.sent.elapsed());

@@ -27,12 +27,20 @@ impl Names {
             let labels = dns::labels(&format!("service.{zone}"));
             [&labels[..], &dns::QUESTION_END].concat()
         };
-        Self { endings: zones.iter().map(ending).collect(), distinct: None, asked: 0, service: None }
+        Self {
+            endings: zones.iter().map(ending).collect(),
+            distinct: None,
+            asked: 0,
+            service: None,
+        }
     }
 
     /// The same `distinct` names over and over.
     pub fn repeating(zones: &[String], distinct: u64) -> Self {
-        Self { distinct: Some(distinct), ..Self::new_each_time(zones) }
+        Self {
+            distinct: Some(distinct),
+            ..Self::new_each_time(zones)
+        }
     }
 
     /// The same names, asked with EDNS for the records of `service`.
@@ -41,13 +49,17 @@ impl Names {
             let type_at = ending.len() - 4;
             ending[type_at..type_at + 2].copy_from_slice(&service.record_type.to_be_bytes());
         }
-        Self { service: Some(service), ..self }
+        Self {
+            service: Some(service),
+            ..self
+        }
     }
 
     pub fn next_number(&mut self) -> u64 {
         self.asked += 1;
         // A prime stride visits every name of the set, but not in the order of its neighbours.
-        self.distinct.map_or(self.asked, |distinct| self.asked * 7919 % distinct)
+        self.distinct
+            .map_or(self.asked, |distinct| self.asked * 7919 % distinct)
     }
 
     pub fn write_query(&self, id: u16, number: u64, out: &mut Vec<u8>) {
@@ -62,9 +74,11 @@ impl Names {
         scratch.clear();
         self.write_question(number, scratch);
         match self.service {
-            Some(Service { instances, .. }) => {
-                dns::has_records(reply, scratch, Some(instances).filter(|instances| *instances <= MOST_THAT_FIT))
-            }
+            Some(Service { instances, .. }) => dns::has_records(
+                reply,
+                scratch,
+                Some(instances).filter(|instances| *instances <= MOST_THAT_FIT),
+            ),
             None => dns::is_right(reply, scratch),
         }
     }

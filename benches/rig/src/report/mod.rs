@@ -21,7 +21,11 @@ pub struct Report {
 impl Report {
     pub fn begin(folder: &Path, preamble: String) -> Result<Self> {
         println!("{preamble}");
-        let report = Self { folder: folder.to_owned(), preamble, tables: Vec::new() };
+        let report = Self {
+            folder: folder.to_owned(),
+            preamble,
+            tables: Vec::new(),
+        };
         report.save()?;
         Ok(report)
     }
@@ -47,14 +51,19 @@ impl Report {
         parts.extend(self.tables.iter().map(|(_, table)| table.markdown()));
         fs::write(self.folder.join("results.md"), parts.join("\n"))?;
 
-        let charted = self.tables.iter().filter(|(name, _)| CHARTED.contains(name));
+        let charted = self
+            .tables
+            .iter()
+            .filter(|(name, _)| CHARTED.contains(name));
         let charted: Vec<&Table> = charted.map(|(_, table)| table).collect();
         fs::write(self.folder.join("performance.svg"), chart::draw(&charted))?;
         Ok(())
     }
 
     fn targets(&self) -> String {
-        let mut lines = vec![Vec::from(["Scenario", "Target", "Measured", "Verdict"].map(String::from))];
+        let mut lines = vec![Vec::from(
+            ["Scenario", "Target", "Measured", "Verdict"].map(String::from),
+        )];
         for (scenario, table) in &self.tables {
             for target in &table.targets {
                 let (measured, verdict) = match &target.outcome {

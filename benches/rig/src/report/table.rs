@@ -9,10 +9,17 @@ pub struct Column {
 }
 
 impl Column {
-    pub const FAILED: Self = Self { summed: true, ..Self::new("Failed, all rounds", 0) };
+    pub const FAILED: Self = Self {
+        summed: true,
+        ..Self::new("Failed, all rounds", 0)
+    };
 
     pub const fn new(heading: &'static str, decimals: usize) -> Self {
-        Self { heading, decimals, summed: false }
+        Self {
+            heading,
+            decimals,
+            summed: false,
+        }
     }
 }
 
@@ -24,7 +31,10 @@ pub struct Row {
 
 impl Row {
     pub fn new(label: &str) -> Self {
-        Self { label: label.to_owned(), rounds: Vec::new() }
+        Self {
+            label: label.to_owned(),
+            rounds: Vec::new(),
+        }
     }
 
     pub fn median(&self, column: usize) -> f64 {
@@ -78,7 +88,13 @@ pub struct Table {
 
 impl Table {
     pub fn new(title: &'static str, columns: &[Column], rows: Vec<Row>) -> Self {
-        Self { title, columns: columns.to_vec(), rows, baseline: None, targets: Vec::new() }
+        Self {
+            title,
+            columns: columns.to_vec(),
+            rows,
+            baseline: None,
+            targets: Vec::new(),
+        }
     }
 
     pub fn relative_to(mut self, baseline: &'static str) -> Self {
@@ -163,8 +179,10 @@ mod tests {
             label: label.into(),
             rounds: rounds.iter().map(|round| round.to_vec()).collect(),
         };
-        let rows =
-            vec![row("a", &[[9000.0, 0.0], [100.0, 7.0], [3000.0, 0.0]]), row("b", &[[1000.0, 0.0], [2000.0, 0.0]])];
+        let rows = vec![
+            row("a", &[[9000.0, 0.0], [100.0, 7.0], [3000.0, 0.0]]),
+            row("b", &[[1000.0, 0.0], [2000.0, 0.0]]),
+        ];
         let table = Table::new("T", &[Column::new("Rate", 0), Column::FAILED], rows);
         assert_eq!(
             table.relative_to("b").markdown(),

@@ -29,7 +29,12 @@ pub fn overload(lab: &Lab) -> Result<Table> {
         let peak = saturated.right_per_second();
         let (flooded, _) = trial.run(Load::steady(transport, 2.0 * peak, duration))?;
         let delivered = 100.0 * flooded.right_per_second() / peak;
-        Ok(vec![peak, flooded.sent_per_second() / peak, delivered, 100.0 * cpu.div_duration_f64(duration)])
+        Ok(vec![
+            peak,
+            flooded.sent_per_second() / peak,
+            delivered,
+            100.0 * cpu.div_duration_f64(duration),
+        ])
     })?;
     let columns = [
         Column::new("Peak, answers per second", 0),
@@ -39,9 +44,12 @@ pub fn overload(lab: &Lab) -> Result<Table> {
     ];
     let mut table = Table::new("Twice the capacity", &columns, rows);
     let overloaded = table.row(Dnsgate.label());
-    let overloaded = overloaded.filter(|row| row.median(1) >= LEAST_OVERLOAD && row.median(3) >= LEAST_BUSY_PERCENT);
+    let overloaded = overloaded
+        .filter(|row| row.median(1) >= LEAST_OVERLOAD && row.median(3) >= LEAST_BUSY_PERCENT);
     let delivered = overloaded.map(|row| row.median(2));
-    let least = table.median(Floor.label(), 2).map_or(90.0, |floor| floor.min(90.0));
+    let least = table
+        .median(Floor.label(), 2)
+        .map_or(90.0, |floor| floor.min(90.0));
     table.judge(
         "90% of the peak at twice the capacity, or as much as the floor",
         delivered.map(|delivered| (format!("{delivered:.1}%"), delivered >= least)),
@@ -54,11 +62,21 @@ pub fn failover(lab: &Lab) -> Result<Table> {
     let subjects = [Dnsgate, Dnsdist].into_iter();
     let trials: Vec<_> = subjects
         .filter(|subject| lab.selects(*subject))
-        .flat_map(|subject| FAULTS.map(|(fault, signal)| (label(subject, fault), (subject, signal))))
+        .flat_map(|subject| {
+            FAULTS.map(|(fault, signal)| (label(subject, fault), (subject, signal)))
+        })
         .collect();
-    let rows = lab.interleave(&trials, |&(subject, signal)| lose_backend(lab, subject, signal))?;
-    let columns =
-        [Column::FAILED, Column { heading: "Sent, all rounds", ..Column::FAILED }, Column::new("Slowest query, ms", 1)];
+    let rows = lab.interleave(&trials, |&(subject, signal)| {
+        lose_backend(lab, subject, signal)
+    })?;
+    let columns = [
+        Column::FAILED,
+        Column {
+            heading: "Sent, all rounds",
+            ..Column::FAILED
+        },
+        Column::new("Slowest query, ms", 1),
+    ];
     let title = "One of three backends lost at 20,000 queries a second";
     let mut table = Table::new(title, &columns, rows);
     for (fault, _) in FAULTS {

@@ -18,8 +18,11 @@ const LIMIT_MIB: f64 = 64.0 + 32.0;
 const SLOWEST_RATE: u64 = 1000;
 
 pub fn flood(lab: &Lab) -> Result<Table> {
-    let columns =
-        [Column::new("Resident memory, MiB", 1), Column::new("Answers per CPU-second", 0), Column::new("Failed", 0)];
+    let columns = [
+        Column::new("Resident memory, MiB", 1),
+        Column::new("Answers per CPU-second", 0),
+        Column::new("Failed", 0),
+    ];
     let mut table = Table::new("dnsgate under a flood of new names", &columns, Vec::new());
     if !lab.selects(Dnsgate) {
         return Ok(table);
@@ -27,7 +30,10 @@ pub fn flood(lab: &Lab) -> Result<Table> {
 
     let most_queries = lab.options.flood_names.div_ceil(STAGES);
     let time_limit = Duration::from_secs(1 + most_queries / SLOWEST_RATE);
-    let load = Load { most_queries, ..Load::saturating(Transport::Udp, time_limit) };
+    let load = Load {
+        most_queries,
+        ..Load::saturating(Transport::Udp, time_limit)
+    };
     let mut trial = Trial::start(lab, Dnsgate, LONG_TTL, 1, new_names(), |_| {})?;
     for stage in 1..=STAGES {
         let (tally, cpu) = trial.run(load)?;

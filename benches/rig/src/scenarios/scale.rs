@@ -41,9 +41,14 @@ pub fn scale(lab: &Lab) -> Result<Table> {
 
 /// The queries are spread evenly over the zones, which share one backend.
 fn zones(lab: &Lab, count: usize) -> Result<Vec<f64>> {
-    let zones: Vec<String> = (0..count).map(|zone| format!("dc{zone:03}.consul")).collect();
+    let zones: Vec<String> = (0..count)
+        .map(|zone| format!("dc{zone:03}.consul"))
+        .collect();
     let names = Names::new_each_time(&zones);
-    Trial::start(lab, Dnsgate, NO_TTL, 1, names, |setup| setup.more_zones = zones)?.throughput(lab, Transport::Udp)
+    Trial::start(lab, Dnsgate, NO_TTL, 1, names, |setup| {
+        setup.more_zones = zones
+    })?
+    .throughput(lab, Transport::Udp)
 }
 
 fn backends(lab: &Lab, count: usize) -> Result<Vec<f64>> {
@@ -54,7 +59,10 @@ fn backends(lab: &Lab, count: usize) -> Result<Vec<f64>> {
 fn networks(lab: &Lab, count: usize) -> Result<Vec<f64>> {
     let others = (1..count).map(|index| format!("10.{}.{}.0/24", index / 128, index % 128 * 2));
     let allow = Some(others.chain(["127.0.0.0/8".into()]).collect());
-    Trial::start(lab, Dnsgate, NO_TTL, 1, new_names(), |setup| setup.allow = allow)?.throughput(lab, Transport::Udp)
+    Trial::start(lab, Dnsgate, NO_TTL, 1, new_names(), |setup| {
+        setup.allow = allow
+    })?
+    .throughput(lab, Transport::Udp)
 }
 
 fn cached_names(lab: &Lab, count: usize) -> Result<Vec<f64>> {

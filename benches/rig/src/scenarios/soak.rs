@@ -43,12 +43,18 @@ pub fn soak(lab: &Lab) -> Result<Table> {
         Column::new("Peak memory, MiB", 1),
         Column::new("Descriptors under load", 0),
     ];
-    let mut table = Table::new("dnsgate under mixed load, reloads and backend faults, so far", &columns, Vec::new());
+    let mut table = Table::new(
+        "dnsgate under mixed load, reloads and backend faults, so far",
+        &columns,
+        Vec::new(),
+    );
     if !lab.selects(Dnsgate) {
         return Ok(table);
     }
     let addresses = [(); 3].map(|()| lab.fresh_address());
-    let backends = addresses.iter().map(|&address| lab.backend(Core::Load, NO_TTL, &[address]));
+    let backends = addresses
+        .iter()
+        .map(|&address| lab.backend(Core::Load, NO_TTL, &[address]));
     let mut backends = backends.collect::<Result<Vec<_>>>()?;
     let [tls, https] = [(); 2].map(|()| lab.fresh_address());
     let (cert, key) = certificate(lab)?;
@@ -56,17 +62,30 @@ pub fn soak(lab: &Lab) -> Result<Table> {
         "[encrypted]\ntls_listen = [\"{tls}\"]\nhttps_listen = [\"{https}\"]\ncert_file = {cert:?}\nkey_file = {key:?}\n"
     );
     let memory_cap_mib = Some(MEMORY_CAP_MIB);
-    let gateway = Dnsgate
-        .start(lab, &Setup { core: Core::Any, more_tables, memory_cap_mib, ..Setup::forwarding_to(&addresses) })?;
+    let gateway = Dnsgate.start(
+        lab,
+        &Setup {
+            core: Core::Any,
+            more_tables,
+            memory_cap_mib,
+            ..Setup::forwarding_to(&addresses)
+        },
+    )?;
 
     let over = |mode: &str| -> Result<Dnsperf> {
         let names = (0..10_000).map(|number| format!("{mode}{number}.service.consul"));
-        Ok(Dnsperf::new(lab, Core::Any, 200, names, &["A"])?.at_rate(ENCRYPTED_RATE).over(mode))
+        Ok(Dnsperf::new(lab, Core::Any, 200, names, &["A"])?
+            .at_rate(ENCRYPTED_RATE)
+            .over(mode))
     };
     let encrypted = [(over("dot")?, tls), (over("doh")?, https)];
     let mut plain = [
         (Transport::Udp, UDP_RATE, new_names()),
-        (Transport::Tcp, TCP_RATE, Names::new_each_time(&["dc1.consul".into()])),
+        (
+            Transport::Tcp,
+            TCP_RATE,
+            Names::new_each_time(&["dc1.consul".into()]),
+        ),
     ];
 
     let rounds = lab.options.soak.as_secs().div_ceil(ROUND.as_secs());
@@ -75,15 +94,22 @@ pub fn soak(lab: &Lab) -> Result<Table> {
         let counts = thread::scope(|scope| {
             let plain = plain.each_mut().map(|(transport, rate, names)| {
                 let (load, address) = (Load::steady(*transport, *rate, ROUND), gateway.address);
-                scope.spawn(move || load.run(address, names).map(|tally| (tally.sent as f64, tally.failed() as f64)))
+                scope.spawn(move || {
+                    load.run(address, names)
+                        .map(|tally| (tally.sent as f64, tally.failed() as f64))
+                })
             });
             let encrypted = encrypted.each_ref().map(|(dnsperf, address)| {
                 let run = move || dnsperf.run(lab, *address, ROUND);
-                scope.spawn(move || run().map(|counts| (counts.answered + counts.failed, counts.failed)))
+                scope.spawn(move || {
+                    run().map(|counts| (counts.answered + counts.failed, counts.failed))
+                })
             });
             descriptors.push(disturb(lab, &gateway, &mut backends, round)?);
             let loads = plain.into_iter().chain(encrypted);
-            loads.map(|load| load.join().expect("a load does not panic")).collect::<Result<Vec<_>>>()
+            loads
+                .map(|load| load.join().expect("a load does not panic"))
+                .collect::<Result<Vec<_>>>()
         })?;
         for (total, (more_sent, more_failed)) in failed.iter_mut().zip(counts) {
             sent += more_sent;
@@ -92,16 +118,38 @@ pub fn soak(lab: &Lab) -> Result<Table> {
         if round % rounds.div_ceil(STAGES) == 0 || round == rounds {
             let reloads = metrics::sum(&gateway, "dnsgate_reloads_total", "success")?;
             let most = descriptors.iter().copied().fold(0.0, f64::max);
-            let values = [&[sent][..], &failed, &[reloads, gateway.peak_resident_mib()?, most]].concat();
-            table.rows.push(Row { label: format!("after {} s", round * ROUND.as_secs()), rounds: vec![values] });
+            let values = [
+                &[sent][..],
+                &failed,
+                &[reloads, gateway.peak_resident_mib()?, most],
+            ]
+            .concat();
+            table.rows.push(Row {
+                label: format!("after {} s", round * ROUND.as_secs()),
+                rounds: vec![values],
+            });
         }
     }
 
     let (failed, peak) = (failed.iter().sum::<f64>(), gateway.peak_resident_mib()?);
-    table.judge("no query fails", Some((format!("{failed} of {}", number(sent, 0)), failed == 0.0)));
-    table.judge(format!("under {MEMORY_LIMIT_MIB} MiB"), Some((format!("{peak:.1} MiB"), peak < MEMORY_LIMIT_MIB)));
-    let ends = descriptors.first().zip(descriptors.last()).filter(|_| rounds > 1);
-    let outcome = ends.map(|(first, last)| (format!("{first}, then {last}"), *last <= first + SPARE_DESCRIPTORS));
+    table.judge(
+        "no query fails",
+        Some((format!("{failed} of {}", number(sent, 0)), failed == 0.0)),
+    );
+    table.judge(
+        format!("under {MEMORY_LIMIT_MIB} MiB"),
+        Some((format!("{peak:.1} MiB"), peak < MEMORY_LIMIT_MIB)),
+    );
+    let ends = descriptors
+        .first()
+        .zip(descriptors.last())
+        .filter(|_| rounds > 1);
+    let outcome = ends.map(|(first, last)| {
+        (
+            format!("{first}, then {last}"),
+            *last <= first + SPARE_DESCRIPTORS,
+        )
+    });
     table.judge("descriptors do not grow", outcome);
     Ok(table)
 }
@@ -117,7 +165,11 @@ fn disturb(lab: &Lab, gateway: &Process, backends: &mut [Process], round: u64) -
     let backend = &mut backends[round as usize % backends.len()];
     let is_killed = round.is_multiple_of(2);
     wait_until(1)?;
-    backend.signal(if is_killed { Signal::SIGKILL } else { Signal::SIGSTOP })?;
+    backend.signal(if is_killed {
+        Signal::SIGKILL
+    } else {
+        Signal::SIGSTOP
+    })?;
     wait_until(3)?;
     gateway.signal(Signal::SIGHUP)?;
     wait_until(5)?;
@@ -135,8 +187,20 @@ fn disturb(lab: &Lab, gateway: &Process, backends: &mut [Process], round: u64) -
 fn certificate(lab: &Lab) -> Result<(PathBuf, PathBuf)> {
     let (cert, key) = (lab.path("cert.pem"), lab.path("key.pem"));
     let mut openssl = Command::new("openssl");
-    openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=bench".split(' '));
-    let output = openssl.arg("-out").arg(&cert).arg("-keyout").arg(&key).output()?;
-    ensure!(output.status.success(), "openssl failed: {}", String::from_utf8_lossy(&output.stderr));
+    openssl.args(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=bench"
+            .split(' '),
+    );
+    let output = openssl
+        .arg("-out")
+        .arg(&cert)
+        .arg("-keyout")
+        .arg(&key)
+        .output()?;
+    ensure!(
+        output.status.success(),
+        "openssl failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok((cert, key))
 }

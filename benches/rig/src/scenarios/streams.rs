@@ -30,20 +30,39 @@ pub fn streams(lab: &Lab) -> Result<Table> {
     let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors)?;
     let mut queries = Vec::new();
-    (0..PIPELINED).for_each(|id| dns::write_frame(&mut queries, |out| out.extend(dns::query(id, LARGE_NAME))));
+    (0..PIPELINED).for_each(|id| {
+        dns::write_frame(&mut queries, |out| out.extend(dns::query(id, LARGE_NAME)))
+    });
     let half_a_query = [&u16::MAX.to_be_bytes()[..], &[0; u16::MAX as usize / 2]].concat();
     let mut trials = vec![
-        ("100 queries for 58 KB each, and no reading".to_owned(), queries),
+        (
+            "100 queries for 58 KB each, and no reading".to_owned(),
+            queries,
+        ),
         ("half of a query of 65,535 bytes".to_owned(), half_a_query),
     ];
     trials.retain(|_| lab.selects(Dnsgate));
 
     let rows = lab.interleave(&trials, |bytes| measure(lab, bytes))?;
-    let columns = [Column::new("Peak memory, MiB", 1), Column::new("Bystander's slowest query, ms", 1), Column::FAILED];
+    let columns = [
+        Column::new("Peak memory, MiB", 1),
+        Column::new("Bystander's slowest query, ms", 1),
+        Column::FAILED,
+    ];
     let mut table = Table::new("2,400 TCP connections from one address", &columns, rows);
-    for (column, limit, what) in [(0, MEMORY_LIMIT_MIB, "MiB"), (1, LONGEST_WAIT_MS, "ms for a bystander")] {
-        let worst = table.rows.iter().map(|row| row.spread(column).1).reduce(f64::max);
-        table.judge(format!("under {limit} {what}"), worst.map(|worst| (format!("{worst:.1}"), worst < limit)));
+    for (column, limit, what) in [
+        (0, MEMORY_LIMIT_MIB, "MiB"),
+        (1, LONGEST_WAIT_MS, "ms for a bystander"),
+    ] {
+        let worst = table
+            .rows
+            .iter()
+            .map(|row| row.spread(column).1)
+            .reduce(f64::max);
+        table.judge(
+            format!("under {limit} {what}"),
+            worst.map(|worst| (format!("{worst:.1}"), worst < limit)),
+        );
     }
     Ok(table)
 }
@@ -52,17 +71,35 @@ fn measure(lab: &Lab, bytes: &[u8]) -> Result<Vec<f64>> {
     let trial = Trial::start(lab, Dnsgate, NO_TTL, 1, new_names(), |setup| {
         (setup.core, setup.memory_cap_mib) = (Core::Any, Some(MEMORY_CAP_MIB));
     })?;
-    let (address, duration) = (trial.server().address, lab.options.duration.max(LEAST_DURATION));
+    let (address, duration) = (
+        trial.server().address,
+        lab.options.duration.max(LEAST_DURATION),
+    );
     let tallies = thread::scope(|scope| {
         let bystanders = [Transport::Udp, Transport::Tcp].map(|transport| {
-            scope.spawn(move || Load::steady(transport, 100.0, duration).run(address, &mut new_names()))
+            scope.spawn(move || {
+                Load::steady(transport, 100.0, duration).run(address, &mut new_names())
+            })
         });
-        let _held = (0..CONNECTIONS).map(|_| open(address, bytes)).collect::<Result<Vec<_>>>()?;
-        bystanders.into_iter().map(|load| load.join().expect("a load does not panic")).collect::<Result<Vec<_>>>()
+        let _held = (0..CONNECTIONS)
+            .map(|_| open(address, bytes))
+            .collect::<Result<Vec<_>>>()?;
+        bystanders
+            .into_iter()
+            .map(|load| load.join().expect("a load does not panic"))
+            .collect::<Result<Vec<_>>>()
     })?;
-    let slowest = tallies.iter().map(|tally| tally.latency(1.0)).max().unwrap_or_default();
+    let slowest = tallies
+        .iter()
+        .map(|tally| tally.latency(1.0))
+        .max()
+        .unwrap_or_default();
     let failed: u64 = tallies.iter().map(|tally| tally.failed()).sum();
-    Ok(vec![trial.server().peak_resident_mib()?, slowest.as_secs_f64() * 1e3, failed as f64])
+    Ok(vec![
+        trial.server().peak_resident_mib()?,
+        slowest.as_secs_f64() * 1e3,
+        failed as f64,
+    ])
 }
 
 fn open(server: SocketAddr, bytes: &[u8]) -> Result<Socket> {
@@ -72,6 +109,8 @@ fn open(server: SocketAddr, bytes: &[u8]) -> Result<Socket> {
     socket.set_send_buffer_size(2 * bytes.len())?;
     socket.bind(&SocketAddr::from((SOURCE, 0)).into())?;
     // Refusing a connection, or closing it, is a right way to treat it.
-    _ = socket.connect_timeout(&server.into(), Duration::from_millis(20)).and_then(|()| socket.write(bytes));
+    _ = socket
+        .connect_timeout(&server.into(), Duration::from_millis(20))
+        .and_then(|()| socket.write(bytes));
     Ok(socket)
 }

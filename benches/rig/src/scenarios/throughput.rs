@@ -11,7 +11,9 @@ use crate::subject::Subject::{self, Dnsdist, Dnsgate, DnsgateNoCache, Floor};
 
 pub fn forward(lab: &Lab) -> Result<Table> {
     let subjects = [&[Floor, DnsgateNoCache, Dnsgate][..], &Subject::PEERS].concat();
-    let rows = lab.compare(&subjects, |subject| Trial::forwarding(lab, subject)?.throughput(lab, Transport::Udp))?;
+    let rows = lab.compare(&subjects, |subject| {
+        Trial::forwarding(lab, subject)?.throughput(lab, Transport::Udp)
+    })?;
     let table = Table::new("Forwarding, every name new", &THROUGHPUT, rows);
     let mut table = table.relative_to(Dnsdist.label());
     demand(&mut table, Dnsgate, 0.95, Floor);
@@ -34,31 +36,51 @@ pub fn cache(lab: &Lab) -> Result<Table> {
 }
 
 pub fn ports(lab: &Lab) -> Result<Table> {
-    let load = Load { alternates_ports: true, ..Load::saturating(Transport::Udp, lab.options.duration) };
+    let load = Load {
+        alternates_ports: true,
+        ..Load::saturating(Transport::Udp, lab.options.duration)
+    };
     let label = |subject: Subject, path: &str| format!("{}, {path}", subject.label());
     let mut trials = Vec::new();
     for (path, cached) in [("forwarded", false), ("cached", true)] {
-        let subjects = [Floor, Dnsgate, Dnsdist].into_iter().filter(|&subject| lab.selects(subject));
+        let subjects = [Floor, Dnsgate, Dnsdist]
+            .into_iter()
+            .filter(|&subject| lab.selects(subject));
         trials.extend(subjects.map(|subject| (label(subject, path), (subject, cached))));
     }
     let rows = lab.interleave(&trials, |&(subject, cached)| {
-        let mut trial = if cached { Trial::cached(lab, subject, 1000) } else { Trial::forwarding(lab, subject) }?;
+        let mut trial = if cached {
+            Trial::cached(lab, subject, 1000)
+        } else {
+            Trial::forwarding(lab, subject)
+        }?;
         trial.throughput_under(load)
     })?;
-    let mut table = Table::new("Neighbouring queries from different ports", &THROUGHPUT, rows);
-    for (path, times, baseline) in
-        [("forwarded", 0.95, Floor), ("forwarded", 1.5, Dnsdist), ("cached", 0.97, Floor), ("cached", 1.3, Dnsdist)]
-    {
+    let mut table = Table::new(
+        "Neighbouring queries from different ports",
+        &THROUGHPUT,
+        rows,
+    );
+    for (path, times, baseline) in [
+        ("forwarded", 0.95, Floor),
+        ("forwarded", 1.5, Dnsdist),
+        ("cached", 0.97, Floor),
+        ("cached", 1.3, Dnsdist),
+    ] {
         let ratio = table.ratio(&label(Dnsgate, path), &label(baseline, path));
         let target = format!("{path}: at least {times}× {}", baseline.label());
-        table.judge(target, ratio.map(|ratio| (format!("{ratio:.2}×"), ratio >= times)));
+        table.judge(
+            target,
+            ratio.map(|ratio| (format!("{ratio:.2}×"), ratio >= times)),
+        );
     }
     Ok(table)
 }
 
 pub fn tcp(lab: &Lab) -> Result<Table> {
-    let rows =
-        lab.compare(&[Dnsgate, Dnsdist], |subject| Trial::forwarding(lab, subject)?.throughput(lab, Transport::Tcp))?;
+    let rows = lab.compare(&[Dnsgate, Dnsdist], |subject| {
+        Trial::forwarding(lab, subject)?.throughput(lab, Transport::Tcp)
+    })?;
     let table = Table::new("Forwarding for pipelined TCP clients", &THROUGHPUT, rows);
     let mut table = table.relative_to(Dnsdist.label());
     demand(&mut table, Dnsgate, 1.0, Dnsdist);

@@ -18,8 +18,11 @@ pub const LONG_TTL: u32 = 3600;
 pub const WARM_UP: Duration = Duration::from_millis(200);
 
 /// The columns of [`Trial::throughput`].
-pub const THROUGHPUT: [Column; 3] =
-    [Column::new("Answers per CPU-second", 0), Column::new("Answers per second", 0), Column::FAILED];
+pub const THROUGHPUT: [Column; 3] = [
+    Column::new("Answers per CPU-second", 0),
+    Column::new("Answers per second", 0),
+    Column::FAILED,
+];
 
 pub struct Trial {
     /// The backend comes second so that it is dropped second, and no subject sees it die.
@@ -47,11 +50,19 @@ impl Trial {
         let mut setup = Setup::forwarding_to(&addresses);
         adjust(&mut setup);
         let subject = (subject != Subject::Direct).then(|| subject.start(lab, &setup));
-        Ok(Self { subject: subject.transpose()?, backend, names })
+        Ok(Self {
+            subject: subject.transpose()?,
+            backend,
+            names,
+        })
     }
 
     pub fn new(subject: Process, backend: Process, names: Names) -> Self {
-        Self { subject: Some(subject), backend, names }
+        Self {
+            subject: Some(subject),
+            backend,
+            names,
+        }
     }
 
     /// The cache holds all of `distinct` names.
@@ -64,7 +75,10 @@ impl Trial {
 
     /// Asks each of the `distinct` names twice.
     pub fn fill_cache(&mut self, distinct: u64) -> Result<()> {
-        let load = Load { most_queries: 2 * distinct, ..Load::saturating(Transport::Udp, Duration::from_secs(30)) };
+        let load = Load {
+            most_queries: 2 * distinct,
+            ..Load::saturating(Transport::Udp, Duration::from_secs(30))
+        };
         self.run(load).map(drop)
     }
 
@@ -88,7 +102,10 @@ impl Trial {
 
     /// Like [`Self::run`], after a short unmeasured spell of the same load.
     pub fn run_warm(&mut self, load: Load) -> Result<(Tally, Duration)> {
-        self.run(Load { duration: WARM_UP, ..load })?;
+        self.run(Load {
+            duration: WARM_UP,
+            ..load
+        })?;
         self.run(load)
     }
 

@@ -10,7 +10,9 @@ use anyhow::Result;
 pub fn serve(listen: SocketAddr, port: u16) -> Result<()> {
     for client in TcpListener::bind(listen)?.incoming() {
         let client = client?;
-        let Ok(server) = TcpStream::connect((client.local_addr()?.ip(), port)) else { continue };
+        let Ok(server) = TcpStream::connect((client.local_addr()?.ip(), port)) else {
+            continue;
+        };
         for (mut from, mut to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
             to.set_nodelay(true)?;
             thread::spawn(move || {

@@ -20,7 +20,9 @@ pub fn serve(listen: SocketAddr, backend: SocketAddr) -> Result<()> {
     loop {
         for side in poller.wait(None)? {
             for message in inbox.receive(&sockets[side])? {
-                let Some(id) = dns::id(message.bytes) else { continue };
+                let Some(id) = dns::id(message.bytes) else {
+                    continue;
+                };
                 let (new_id, route) = if side == CLIENTS {
                     next_id = next_id.wrapping_add(1);
                     askers[usize::from(next_id)] = (id, message.peer);

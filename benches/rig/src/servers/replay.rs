@@ -33,7 +33,12 @@ pub struct Replay {
 
 impl Replay {
     pub fn new(consul: SocketAddr, service: &str, ttl: u32) -> Self {
-        Self { consul, service: service.into(), ttl, recordings: Mutex::default() }
+        Self {
+            consul,
+            service: service.into(),
+            ttl,
+            recordings: Mutex::default(),
+        }
     }
 
     /// Appends what Consul says for the service, under the query's own name. Probes get the instant answer.
@@ -44,14 +49,28 @@ impl Replay {
         let name_end = dns::end_of_name(query, dns::HEADER)?;
         let query_end = query.get(name_end..)?;
         let mut recordings = self.recordings.lock().ok()?;
-        let known = recordings.iter().position(|known| known.over_tcp == over_tcp && known.query_end == query_end);
+        let known = recordings
+            .iter()
+            .position(|known| known.over_tcp == over_tcp && known.query_end == query_end);
         if known.is_none() {
-            let reply = self.ask_consul(query, over_tcp).inspect_err(|error| eprintln!("{error:#}")).ok()?;
-            recordings.push(Recording { over_tcp, query_end: query_end.into(), reply });
+            let reply = self
+                .ask_consul(query, over_tcp)
+                .inspect_err(|error| eprintln!("{error:#}"))
+                .ok()?;
+            recordings.push(Recording {
+                over_tcp,
+                query_end: query_end.into(),
+                reply,
+            });
         }
         let reply = &recordings[known.unwrap_or(recordings.len() - 1)].reply;
         // The records point to the question for their name.
-        for part in [&query[..2], &reply[2..dns::HEADER], &query[dns::HEADER..name_end], &reply[name_end..]] {
+        for part in [
+            &query[..2],
+            &reply[2..dns::HEADER],
+            &query[dns::HEADER..name_end],
+            &reply[name_end..],
+        ] {
             out.extend(part);
         }
         Some(())
@@ -62,7 +81,8 @@ impl Replay {
         query[LABEL].copy_from_slice(self.service.as_bytes());
         let mut reply = vec![0; u16::MAX.into()];
         if over_tcp {
-            let (mut stream, mut framed, mut length) = (TcpStream::connect(self.consul)?, Vec::new(), [0; 2]);
+            let (mut stream, mut framed, mut length) =
+                (TcpStream::connect(self.consul)?, Vec::new(), [0; 2]);
             dns::write_frame(&mut framed, |out| out.extend(&query));
             stream.write_all(&framed)?;
             stream.read_exact(&mut length)?;

@@ -43,7 +43,13 @@ pub struct Member {
 
 impl Member {
     pub(super) fn new(address: SocketAddr, origin: Origin) -> Self {
-        let Finding { health, cause, reason, remedy, .. } = Finding::unprobed();
+        let Finding {
+            health,
+            cause,
+            reason,
+            remedy,
+            ..
+        } = Finding::unprobed();
         let report = BackendReport {
             address,
             origin,
@@ -61,7 +67,15 @@ impl Member {
             edns: true,
         };
         let (history, tracker) = (HealthHistory::default(), Tracker::new());
-        Self { history, report, listed_as: None, tracker, away: None, requested: None, port_closed: None }
+        Self {
+            history,
+            report,
+            listed_as: None,
+            tracker,
+            away: None,
+            requested: None,
+            port_closed: None,
+        }
     }
 
     pub fn is_discovered(&self) -> bool {
@@ -85,16 +99,30 @@ impl Member {
         if self.port_closed.is_some() {
             history.suspect_restart();
         }
-        Inputs { history, peers, requested: self.has_request() }
+        Inputs {
+            history,
+            peers,
+            requested: self.has_request(),
+        }
     }
 
     /// Returns whether it is on its way back.
     pub(super) fn record(&mut self, round: Round, requested: bool, health: &HealthConfig) -> bool {
-        let Round { started, history, finding, contact, catch_up, .. } = round;
+        let Round {
+            started,
+            history,
+            finding,
+            contact,
+            catch_up,
+            ..
+        } = round;
         self.requested.take_if(|at| requested && *at <= started);
         self.port_closed.take_if(|at| requested && *at <= started);
         self.history = history;
-        let replaying = matches!(self.history.catalog.last_finding(), Some(Freshness::Replaying(_)));
+        let replaying = matches!(
+            self.history.catalog.last_finding(),
+            Some(Freshness::Replaying(_))
+        );
         let restarted = replaying && catch_up == CatchUp::Behind;
         self.tracker.observe(finding, health);
 
@@ -103,24 +131,36 @@ impl Member {
         if contact == Contact::PortClosed || silent || restarted {
             self.away.get_or_insert(Away::new(started));
         }
-        if self.away.take_if(|away| away.observe(started, contact, catch_up, health.rise)).is_some() {
+        if self
+            .away
+            .take_if(|away| away.observe(started, contact, catch_up, health.rise))
+            .is_some()
+        {
             self.tracker.end_silence();
         }
-        let returning = self.away.as_ref().is_some_and(|away| away.may_end_soon(contact, health.rise, started));
+        let returning = self
+            .away
+            .as_ref()
+            .is_some_and(|away| away.may_end_soon(contact, health.rise, started));
         restarted || returning || self.tracker.is_rising()
     }
 
     /// When it last heard from a leader, and its catalog's index, if it is stale and they are known.
     pub(super) fn recency(&self) -> Option<(Instant, u64)> {
         let catalog = &self.history.catalog;
-        catalog.leader_contact.zip(catalog.index).filter(|_| self.tracker.verdict().health == Health::Stale)
+        catalog
+            .leader_contact
+            .zip(catalog.index)
+            .filter(|_| self.tracker.verdict().health == Health::Stale)
     }
 
     /// Brings the report up to date. `newest` is the best recency in the zone.
     pub(super) fn show(&mut self, datacenter: Option<&str>, newest: Option<(Instant, u64)>) {
         // In an election all are stale, and one that was cut off long before must not come back into use.
-        let outdated =
-            self.recency().zip(newest).is_some_and(|(own, newest)| own.0 + OUTDATED < newest.0 && own.1 < newest.1);
+        let outdated = self
+            .recency()
+            .zip(newest)
+            .is_some_and(|(own, newest)| own.0 + OUTDATED < newest.0 && own.1 < newest.1);
         let (tracked, history) = (self.tracker.verdict(), &self.history);
         let verdict = match (history.datacenter.as_deref(), datacenter) {
             (Some(own), Some(wanted)) if own != wanted && tracked.health.is_usable() => {
@@ -138,7 +178,8 @@ impl Member {
         (report.health, report.cause) = (verdict.health, verdict.cause);
         report.reason.clone_from(&verdict.reason);
         report.remedy.clone_from(&verdict.remedy);
-        (report.probe_latency, report.staleness) = (history.probe_latency, history.catalog.staleness);
+        (report.probe_latency, report.staleness) =
+            (history.probe_latency, history.catalog.staleness);
         report.edns = history.edns.unwrap_or(true);
         if !report.edns {
             report.reason += "; it rejects EDNS, and is asked without";
@@ -149,9 +190,14 @@ impl Member {
             report.reason += "; it is asked after those that match prefer_node_meta";
         }
         report.away = self.away.is_some();
-        let contact = history.catalog.complete_until.filter(|_| report.health == Health::Stale);
+        let contact = history
+            .catalog
+            .complete_until
+            .filter(|_| report.health == Health::Stale);
         report.leader_contact = match (report.leader_contact, contact.map(Instant::into_std)) {
-            (Some(known), Some(new)) if known.max(new) - known.min(new) < CONTACT_JITTER => Some(known),
+            (Some(known), Some(new)) if known.max(new) - known.min(new) < CONTACT_JITTER => {
+                Some(known)
+            }
             (_, new) => new,
         };
         if report.state() != state {
