@@ -26,8 +26,9 @@ impl Timer {
             TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
         )?;
         // SAFETY: the `AsyncFd` owns the descriptor, and nothing here replaces it.
+        let timer = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?;
         Ok(Self {
-            timer: unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?,
+            timer,
             set_for: None,
         })
     }
