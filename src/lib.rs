@@ -2,6 +2,11 @@
 //!
 //! This library exists for the binary, the tests and the benchmarks. It is not a public interface.
 #![doc(hidden)]
+// Not in Cargo.toml, where the lint would also judge each test binary, which uses few of the crates.
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
+// Listed only to choose its version; see Cargo.toml.
+use idna_adapter as _;
 
 pub mod admin;
 pub mod cli;

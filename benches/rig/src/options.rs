@@ -29,7 +29,7 @@ impl Options {
             duration: Duration::from_millis(1500),
             flood_names: scenarios::FLOOD_NAMES,
             soak: Duration::from_secs(600),
-            dnsgate: "target/packaged/dnsgate".into(),
+            dnsgate: "target/release/dnsgate".into(),
             out: "target/compare".into(),
         };
         let mut parser = lexopt::Parser::from_args(arguments);
