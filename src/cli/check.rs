@@ -45,7 +45,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     }
     for zone in &config.zones {
         let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();
-        let discovers = zone.consul.as_ref().is_some_and(|consul| consul.discover);
+        let discovers = zone.api().is_some_and(|consul| consul.discover);
         let more = if discovers {
             ", and the servers in Consul's catalog"
         } else {

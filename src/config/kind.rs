@@ -61,6 +61,8 @@ pub enum Kind {
     Network,
     Backend,
     Name,
+    /// The name of a service or a prepared query, in which `*` stands for any text.
+    ServicePattern,
     Word,
     /// Kept as it is written.
     Text,
@@ -159,6 +161,7 @@ impl Kind {
             Self::Listener(port) => read_listener(text, port).map(|address| address.to_string()),
             Self::Network => read_network(text).map(|network| network.to_string()),
             Self::Word => (is_word && text.len() <= LONGEST_WORD).then(|| text.into()),
+            Self::ServicePattern => read_service_pattern(text)?,
             Self::Text => Some(text.into()),
             Self::SocketUrl => read_socket_url(text),
             Self::Url => read_url(text)?,
@@ -209,6 +212,10 @@ impl Kind {
             Self::Name => "write a domain name in quotes, such as \"dc1.consul\"".into(),
             Self::Word => {
                 format!("write a name with no spaces, in at most {LONGEST_WORD} ASCII characters")
+            }
+            Self::ServicePattern => {
+                "write the name of a service or a prepared query, such as \"pg\" or \"vault*\""
+                    .into()
             }
             Self::Text => "write text in quotes".into(),
             Self::SocketUrl => {
@@ -290,6 +297,19 @@ fn advise_on_reverse_name(network: IpNet) -> String {
         format!("one for each of {first:?} to {last:?}")
     };
     format!("this is {what}, not a domain name; for its reverse lookups write {names}")
+}
+
+fn read_service_pattern(text: &str) -> Result<Option<String>, String> {
+    let Ok(name) = text.replace('*', "x").parse::<DomainName>() else {
+        return Ok(None);
+    };
+    // A whole DNS name would match nothing, and so protect nothing.
+    let mut later_labels = name.as_str().split('.').skip(1);
+    if later_labels.any(|label| matches!(label, "service" | "query" | "consul" | "_tcp")) {
+        return Err("write the name alone, such as \"pg\" for pg.service.consul".into());
+    }
+    let pattern = text.trim_end_matches('.').to_ascii_lowercase();
+    Ok((!name.is_root()).then_some(pattern))
 }
 
 fn is_one_host(ip: &IpAddr) -> bool {

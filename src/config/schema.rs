@@ -119,6 +119,8 @@ table! {
         deadline: Duration = seconds(2) => Time(millis(50), seconds(30));
         #[serde(with = "humantime_serde")]
         min_ttl: Duration = ZERO => Time(ZERO, hours(24));
+        /// Services and prepared queries that never get a last good answer.
+        never_stale: Vec<String> = Vec::new() => List(&ServicePattern);
         strategy: Strategy = Strategy::Hedge => Choice(&["hedge", "race", "ordered"]);
         /// How many backends the `race` strategy asks at once.
         fanout: usize = 2 => Number(1, 8);
@@ -128,6 +130,7 @@ table! {
         client_subnet: bool = false => Switch;
         /// Makes the gateway unready while this zone has no usable backend, whatever the others have.
         required: bool = false => Switch;
+        /// As written. [`ZoneConfig::api`] gives what is in effect.
         consul: Option<ConsulConfig> = None => Table(ConsulConfig::KEYS);
     }
 }
@@ -135,6 +138,8 @@ table! {
 table! {
     /// Consul's HTTP API. A key that is absent falls back on its usual `CONSUL_*` variable.
     ConsulConfig {
+        /// Off, only DNS probes decide health.
+        enabled: bool = true => Switch;
         /// Without it: `CONSUL_HTTP_ADDR`, else `http://127.0.0.1:8500`.
         http: Option<url::Url> = None => Url;
         discover: bool = true => Switch;

@@ -31,6 +31,11 @@ impl ZoneConfig {
         std::iter::once(&self.name).chain(&self.aliases)
     }
 
+    /// How to use Consul's API, if the zone does.
+    pub fn api(&self) -> Option<&ConsulConfig> {
+        self.consul.as_ref().filter(|consul| consul.enabled)
+    }
+
     fn excludes(&self, backend: &BackendSpec) -> bool {
         matches!(backend, BackendSpec::Address { ip, .. } if self.exclude.iter().any(|network| network.contains(ip)))
     }
@@ -162,7 +167,7 @@ impl Rules<'_> {
                 let advice = "an empty list refuses every client; name networks, or remove the key to admit them all";
                 self.refuse(&format!("{key}.allow"), advice);
             }
-            let discovers = zone.consul.as_ref().is_some_and(|consul| consul.discover);
+            let discovers = zone.api().is_some_and(|consul| consul.discover);
             if !discovers
                 && !zone.backends.is_empty()
                 && zone.backends.iter().all(|backend| zone.excludes(backend))
@@ -173,7 +178,11 @@ impl Rules<'_> {
                 );
             }
             self.backends(&format!("{key}.backends"), zone);
-            if let Some(consul) = &zone.consul {
+            if zone.kind != ZoneKind::Consul && !zone.never_stale.is_empty() {
+                let advice = "a zone of kind \"dns\" has no services; remove this key, or set kind = \"consul\"";
+                self.refuse(&format!("{key}.never_stale"), advice);
+            }
+            if let Some(consul) = zone.api() {
                 self.consul(&format!("{key}.consul"), zone.kind, consul);
             }
         }

@@ -70,7 +70,7 @@ impl Config {
                     zone.name
                 ));
             }
-            if zone.consul.as_ref().is_some_and(|consul| consul.watch) && !self.cache.enabled {
+            if zone.api().is_some_and(|consul| consul.watch) && !self.cache.enabled {
                 warnings.push(format!(
                     "watch of zone \"{}\" has no effect while cache.enabled is false",
                     zone.name

@@ -130,7 +130,7 @@ fn read_files(config: &Config) -> (BTreeMap<DomainName, Client>, Vec<Certificate
     let clients = config
         .zones
         .iter()
-        .filter_map(|zone| Some((zone.name.clone(), client(zone.consul.as_ref()?)?)));
+        .filter_map(|zone| Some((zone.name.clone(), client(zone.api()?)?)));
     let clients: BTreeMap<_, _> = clients.collect();
     let listens =
         !(config.encrypted.tls_listen.is_empty() && config.encrypted.https_listen.is_empty());

@@ -3,7 +3,9 @@
 use super::health::{BackendReport, ZoneReport};
 use crate::{
     config::{Config, ZoneConfig},
-    policy::{AccessList, Backend, CachePolicy, FixedRecords, Limits, Policy, RateLimit, Zone},
+    policy::{
+        AccessList, Backend, CachePolicy, FixedRecords, Limits, NeverStale, Policy, RateLimit, Zone,
+    },
 };
 
 /// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
@@ -61,6 +63,7 @@ fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
         backends: backends.collect(),
         deadline: config.deadline,
         min_ttl: config.min_ttl,
+        never_stale: NeverStale::new(&config.never_stale),
         strategy: config.strategy,
         fanout: config.fanout,
         confirm_nxdomain: config.confirm_nxdomain,

@@ -39,7 +39,7 @@ pub async fn examine(scene: &Scene, zones: &[Zone]) -> (Step, Step) {
             addresses.map(|address| address.ip()).collect(),
         );
         if clients.is_empty() {
-            let remedy = match config.consul {
+            let remedy = match config.api() {
                 Some(_) => "see the configuration step",
                 None => "give that zone a [zones.consul] table with `http`",
             };
@@ -95,10 +95,10 @@ fn unchecked(client: &Client, error: &ApiError) -> String {
 
 /// The configured API, then each backend's. With none configured, only an agent on this host is tried.
 fn clients(scene: &Scene, zone: &ZoneConfig, backends: BTreeSet<IpAddr>) -> Vec<Client> {
-    let Ok(base) = Client::new(zone.consul.as_ref().unwrap_or(&ConsulConfig::default())) else {
+    let Ok(base) = Client::new(zone.api().unwrap_or(&ConsulConfig::default())) else {
         return Vec::new();
     };
-    let is_configured = zone.consul.is_some();
+    let is_configured = zone.api().is_some();
     let wanted = |&ip: &IpAddr| {
         if is_configured {
             !base.is_at(ip)

@@ -5,7 +5,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{AccessList, DomainName};
+use super::{AccessList, DomainName, NeverStale};
 use crate::wire::UNFRAGMENTED_UDP_SIZE;
 
 #[derive(Debug, Clone)]
@@ -21,6 +21,7 @@ pub struct Zone {
     pub backends: Vec<Backend>,
     pub deadline: Duration,
     pub min_ttl: Duration,
+    pub never_stale: NeverStale,
     pub strategy: Strategy,
     /// How many backends [`Strategy::Race`] asks at once.
     pub fanout: usize,

@@ -207,3 +207,21 @@ fn collectors_and_metadata_are_checked() {
     Setup::new("[[zones]]\nconsul.prefer_node_meta = \"zone=b\"").refused(&["line 2", "in braces"]);
     Setup::new("server.identity = \"gw a\"").refused(&["no spaces"]);
 }
+
+#[test]
+fn never_stale_takes_the_names_of_services() {
+    let zone = |list: &str| Setup::new(format!("[[zones]]\nnever_stale = {list}"));
+    let config = zone("'PG., Vault*'").source().load().unwrap();
+    assert_eq!(config.zones[0].never_stale, ["pg", "vault*"]);
+    zone("['pg.service.consul']").refused(&["line 2", "never_stale[0]", "the name alone"]);
+    zone("['pg?']").refused(&["line 2", "\"vault*\""]);
+    Setup::new(format!("{RESOLVER}never_stale = 'pg'")).refused(&["line 5", "no services"]);
+}
+
+#[test]
+fn a_disabled_api_is_left_alone() {
+    let setup = Setup::new("[[zones]]\n[zones.consul]\nenabled = false\ntoken_file = 'absent'");
+    assert!(!setup.check(&[]).stdout.contains("catalog"));
+    let printed = Setup::new(setup.printed());
+    assert_eq!(printed.source().load().unwrap().zones[0].api(), None);
+}

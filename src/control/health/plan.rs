@@ -80,7 +80,7 @@ impl ZonePlan {
         prober: &Arc<Prober>,
         schedule: &Arc<Schedule>,
     ) -> anyhow::Result<Self> {
-        let api = zone.consul.as_ref().map(|consul| {
+        let api = zone.api().map(|consul| {
             let discovery = consul.discover.then(|| {
                 let file = SavedList::new(&config.server.state_dir, &zone.name);
                 DiscoveryPlan {

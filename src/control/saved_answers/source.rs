@@ -27,7 +27,7 @@ impl ZoneSource {
             }
             _ => text,
         };
-        let consul = zone.consul.as_ref();
+        let consul = zone.api();
         Self {
             name: zone.name.clone(),
             kind: zone.kind,

@@ -45,7 +45,7 @@ impl Plan {
     /// Reads tokens and certificates, and sends nothing.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let plan = |zone: &ZoneConfig| {
-            let consul = zone.consul.as_ref().filter(|consul| consul.watch)?;
+            let consul = zone.api().filter(|consul| consul.watch)?;
             let (name, max_age, max_lag) = (
                 zone.name.clone(),
                 consul.watch_max_age.mul_f64(REUSED_PART),

@@ -91,7 +91,7 @@ impl Catalog {
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }
-        let Some(settings) = &zone.consul else {
+        let Some(settings) = zone.api() else {
             return Some(Self::NotConfigured);
         };
         let configured = match Client::new(settings) {
