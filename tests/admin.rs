@@ -199,14 +199,14 @@ fn status_counts_queries_and_shows_no_name_or_client() {
     assert!(good["latency_seconds"].as_f64().unwrap() > 0.0);
     assert!(!dead["reason"].as_str().unwrap().is_empty());
 
-    let reference = include_str!("../docs/metrics.md");
+    let reference = include_str!("../docs/monitoring.md");
     for field in [&status, &status["zones"][0], &good]
         .iter()
         .flat_map(|object| object.as_object().unwrap().keys())
     {
         assert!(
             reference.contains(&format!("`{field}`")),
-            "docs/metrics.md does not describe {field}"
+            "docs/monitoring.md does not describe {field}"
         );
     }
     for page in [gateway.get("/status").body, gateway.get("/metrics").body] {

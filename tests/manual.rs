@@ -84,8 +84,9 @@ fn every_configuration_is_valid() {
         file: Some(folder.path().join("dnsgate.toml")),
         ..Source::default()
     };
-    let mut count = 0;
+    let (mut count, mut fences) = (0, 0);
     for (path, page) in pages() {
+        fences += page.matches("```toml").count();
         for block in blocks(&page, "toml") {
             fs::write(source.path().unwrap(), block).unwrap();
             source
@@ -94,16 +95,20 @@ fn every_configuration_is_valid() {
             count += 1;
         }
     }
-    assert!(count >= 10, "only {count} were found");
+    assert!(count > 0 && count == fences, "{count} of {fences}");
 }
 
 #[test]
 fn every_dnsgate_command_has_arguments_that_the_program_takes() {
     let mut count = 0;
     for (path, page) in pages() {
+        let first_cells = page
+            .lines()
+            .filter_map(|row| row.strip_prefix("| `")?.split('`').next());
         for line in blocks(&page, "sh")
             .chain(blocks(&page, "console"))
             .flat_map(str::lines)
+            .chain(first_cells)
         {
             let line = line
                 .trim_start()

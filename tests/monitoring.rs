@@ -13,7 +13,9 @@ use support::*;
 
 const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/monitoring");
 const ALERTS: &str = include_str!("../packaging/monitoring/alerts.yml");
-const REFERENCE: &str = include_str!("../docs/metrics.md");
+const MANUAL: &str = include_str!("../docs/monitoring.md");
+/// Each metric's name, type and labels. Users' rules and dashboards depend on these.
+const RELEASED: &str = include_str!("samples/metrics.txt");
 
 fn promtool(arguments: &[&str]) -> Command {
     let mut promtool = command(&[], "promtool");
@@ -63,18 +65,14 @@ fn exported(page: &str) -> Families<'_> {
     families
 }
 
-fn documented() -> Families<'static> {
-    let rows = REFERENCE
-        .lines()
-        .filter(|line| line.starts_with("| `dnsgate_"));
-    rows.map(|row| {
-        let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        (
-            cells[1].trim_matches('`'),
-            (cells[2], cells[3].split('`').skip(1).step_by(2).collect()),
-        )
-    })
-    .collect()
+fn released() -> Families<'static> {
+    let mut families = Families::new();
+    for line in RELEASED.lines() {
+        let mut words = line.split(' ');
+        let (name, kind) = (words.next().unwrap(), words.next().unwrap());
+        families.insert(name, (kind, words.collect()));
+    }
+    families
 }
 
 /// Each `dnsgate_name{matchers}` in some PromQL.
@@ -241,12 +239,12 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         assert_promtool_accepts(&gateway);
 
         let page = gateway.get("/metrics").body;
-        let (exported, documented) = (exported(&page), documented());
-        for name in exported.keys().chain(documented.keys()) {
+        let (exported, released) = (exported(&page), released());
+        for name in exported.keys().chain(released.keys()) {
             assert_eq!(
                 exported.get(name),
-                documented.get(name),
-                "{name}, as exported and in docs/metrics.md"
+                released.get(name),
+                "{name}, as exported and in tests/samples/metrics.txt"
             );
         }
 
@@ -260,23 +258,30 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
 }
 
 #[test]
-fn the_reference_names_every_metric_and_outcome() {
+fn every_metric_has_a_help_line_and_the_manual_names_every_outcome() {
     let backend = Backend::start();
     let page = Gateway::start(&zone("consul", &[backend.addr]))
         .get("/metrics")
         .body;
     assert_eq!(
         Vec::from_iter(exported(&page).keys()),
-        Vec::from_iter(documented().keys())
+        Vec::from_iter(released().keys())
     );
+    for name in released().into_keys().chain(selectors(MANUAL)) {
+        assert!(page.contains(&format!("# HELP {name} ")), "{name}");
+    }
+    let outcomes = MANUAL
+        .split("\n## ")
+        .find(|section| section.starts_with("Outcomes"))
+        .unwrap();
     for outcome in page
         .split("outcome=\"")
         .skip(1)
         .map(|rest| rest.split('"').next().unwrap())
     {
         assert!(
-            REFERENCE.contains(&format!("| `{outcome}` |")),
-            "docs/metrics.md lacks the outcome {outcome}"
+            outcomes.contains(&format!("`{outcome}`")),
+            "docs/monitoring.md lacks the outcome {outcome}"
         );
     }
 }

@@ -40,21 +40,26 @@ fn defaults() -> BTreeMap<String, Value> {
 
 /// The reference's rows: the default, the range and the meaning of each dotted key.
 fn documented() -> BTreeMap<String, [&'static str; 3]> {
-    let sections = REFERENCE.split("\n### `").skip(1);
-    let rows = sections.flat_map(|section| {
-        let table = section.split('`').next().unwrap().trim_matches(['[', ']']);
-        section
-            .lines()
-            .filter(|line| line.starts_with("| `"))
-            .map(move |row| {
-                let cells: Vec<_> = row.split('|').map(str::trim).collect();
-                (
-                    format!("{table}.{}", cells[1].trim_matches('`')),
-                    [cells[2], cells[3], cells[4]],
-                )
-            })
-    });
-    rows.collect()
+    let mut rows = BTreeMap::new();
+    for section in REFERENCE.split("\n#") {
+        let Some((heading, table)) = section.split_once("| Key | Default |") else {
+            continue;
+        };
+        // Under a heading that names no TOML table, each row gives the whole path.
+        let prefix = match heading.strip_prefix("## `") {
+            Some(rest) => format!(
+                "{}.",
+                rest.split('`').next().unwrap().trim_matches(['[', ']'])
+            ),
+            None => String::new(),
+        };
+        for row in table.lines().filter(|line| line.starts_with("| `")) {
+            let cells: Vec<_> = row.split('|').map(str::trim).collect();
+            let path = format!("{prefix}{}", cells[1].trim_matches('`'));
+            rows.insert(path, [cells[2], cells[3], cells[4]]);
+        }
+    }
+    rows
 }
 
 fn code_spans(text: &str) -> impl Iterator<Item = &str> {

@@ -148,7 +148,7 @@ fn one_reading_needs_no_terminal() {
     assert_eq!(reading["backends"][0]["address"], backend.addr.to_string());
     for field in reading.as_object().unwrap().keys() {
         assert!(
-            include_str!("../../docs/troubleshooting.md").contains(&format!("`{field}`")),
+            include_str!("../../docs/operating.md").contains(&format!("`{field}`")),
             "{field} is undocumented"
         );
     }

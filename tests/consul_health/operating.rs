@@ -366,7 +366,7 @@ fn the_documented_policy_lets_trace_see_the_catalog_and_a_missing_right_is_named
 
 fn documented_policy() -> &'static str {
     let section = include_str!("../../docs/consul.md")
-        .split_once("## Reaching the API")
+        .split_once("## Tokens")
         .unwrap()
         .1;
     section

@@ -28,7 +28,7 @@ fn take_over(gateway: &mut Gateway, vm: &Vm) {
     vm.wait_serving();
 }
 
-/// The steps of `docs/migration.md`.
+/// The steps of "From an nftables redirect" in `docs/clients.md`.
 #[test]
 fn migration_from_the_old_recipe_loses_nothing() {
     in_lab(|| {

@@ -1,4 +1,5 @@
-//! Fixtures for the black-box tests. `docs/testing.md` shows how they fit together.
+//! Fixtures for the black-box tests. Each takes a loopback address of its own, so tests run side by side.
+//! Each ends its process when dropped, and prints its log if the test is failing.
 
 // Each test executable compiles this module and uses only part of it.
 #![allow(dead_code, unused_imports)]
