@@ -10,6 +10,7 @@ use idna_adapter as _;
 
 pub mod admin;
 pub mod cli;
+pub mod compare;
 pub mod config;
 pub mod consul;
 pub mod control;

@@ -49,7 +49,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     match args.command {
         Command::Flush { name, .. } => write_receipt(&client.flush_cache(or_root(name)).await?)?,
         Command::List { name, json } => {
-            let mut answers = client.list_cache(or_root(name)).await?;
+            let mut answers = Vec::new();
+            client
+                .list_cache(or_root(name), |answer| answers.push(answer))
+                .await?;
             answers.sort_unstable_by(|a, b| (&a.name, &a.qtype).cmp(&(&b.name, &b.qtype)));
             let out = &mut anstream::stdout().lock();
             if json {

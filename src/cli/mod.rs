@@ -4,6 +4,7 @@ mod backend;
 mod backoff;
 mod cache;
 mod check;
+mod compare;
 mod demo;
 mod doctor;
 mod generate;
@@ -50,6 +51,8 @@ enum Command {
     Status(status::Args),
     /// Explain why a name does or does not resolve, with each backend's answer
     Trace(trace::Args),
+    /// Ask two or more DNS servers the same questions, and show where they differ
+    Compare(compare::Args),
     /// Watch rates, latency, backends, and the busiest names and clients
     Top(top::Args),
     /// Print queries as they finish
@@ -109,6 +112,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Reload(args) => reload::execute(source, args).await,
             Command::Status(args) => status::execute(source, args).await,
             Command::Trace(args) => trace::execute(source, args).await,
+            Command::Compare(args) => compare::execute(source, args).await,
             Command::Top(args) => top::execute(source, args).await,
             Command::Tail(args) => tail::execute(source, args).await,
             Command::Backend(args) => backend::execute(source, args).await,

@@ -209,11 +209,12 @@ impl Outbox {
         presentation: Presentation,
     ) {
         let udp = query.client.transport == Transport::Udp;
-        let stale = ExtendedError {
-            code: ExtendedError::STALE_ANSWER,
-            text: "",
+        let mark = |code, text| Some(ExtendedError { code, text });
+        let extended_error = match presentation.outcome {
+            Outcome::Stale => mark(ExtendedError::STALE_ANSWER, ""),
+            Outcome::Override => mark(ExtendedError::FORGED_ANSWER, "override"),
+            _ => None,
         };
-        let extended_error = (presentation.outcome == Outcome::Stale).then_some(stale);
         let subset = || {
             if presentation.is_ordered {
                 Subset::First

@@ -18,12 +18,12 @@ use serde::{Deserialize, Serialize};
 use crate::{
     net::exchange::{NoReply, over_tcp, over_udp, rejects_the_form},
     text::{name_text, printable, rcode_text, type_text},
+    wire,
 };
 
 /// Consul trims without setting TC, so a UDP reply of this size is fetched again over TCP.
 const MAYBE_TRIMMED_BYTES: usize = 600;
 const EXTENDED_ERROR_OPTION: u16 = 15;
-const STALE_ANSWER: u16 = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Exchange {
@@ -53,7 +53,8 @@ pub struct ExtendedError {
 impl fmt::Display for ExtendedError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.code, self.text.as_str()) {
-            (STALE_ANSWER, _) => f.write_str("marked as a last good answer"),
+            (wire::ExtendedError::STALE_ANSWER, _) => f.write_str("marked as a last good answer"),
+            (wire::ExtendedError::FORGED_ANSWER, _) => f.write_str("marked as an override"),
             (code, "") => write!(f, "extended error {code}"),
             (code, text) => write!(f, "extended error {code}: {text}"),
         }
@@ -67,7 +68,7 @@ impl Answer {
             .map_err(|error| format!("malformed reply: {error}"))
     }
 
-    fn of(message: &Message) -> Self {
+    pub fn of(message: &Message) -> Self {
         let mut records: Vec<_> = message.answers.iter().map(record_text).collect();
         records.sort_unstable();
         records.dedup();
@@ -97,15 +98,36 @@ impl Answer {
         self.rcode == other.rcode && self.records == other.records
     }
 
+    pub fn has(&self, record: &String) -> bool {
+        self.records.binary_search(record).is_ok()
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.rcode == "REFUSED"
+    }
+
     pub fn is_nxdomain(&self) -> bool {
         self.rcode == "NXDOMAIN"
     }
 
     /// Whether the gateway marked it as a last good answer.
     pub fn is_stale(&self) -> bool {
+        self.is_marked(wire::ExtendedError::STALE_ANSWER)
+    }
+
+    pub fn is_override(&self) -> bool {
+        self.is_marked(wire::ExtendedError::FORGED_ANSWER)
+    }
+
+    /// Whether the client was refused for its address.
+    pub fn is_prohibited(&self) -> bool {
+        self.is_marked(wire::ExtendedError::PROHIBITED)
+    }
+
+    fn is_marked(&self, code: u16) -> bool {
         self.extended_error
             .as_ref()
-            .is_some_and(|error| error.code == STALE_ANSWER)
+            .is_some_and(|error| error.code == code)
     }
 
     /// Whether it says something about the name, rather than about the server.
@@ -122,6 +144,7 @@ fn record_text(record: &Record) -> String {
         RData::CNAME(target) => write!(data, "{}", name(target)),
         RData::NS(target) => write!(data, "{}", name(target)),
         RData::PTR(target) => write!(data, "{}", name(target)),
+        RData::MX(mx) => write!(data, "{} {}", mx.preference, name(&mx.exchange)),
         RData::SRV(srv) => write!(
             data,
             "{} {} {} {}",

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use self::{catalog::Catalog, route::NameRoute};
 pub use self::{
     diagnosis::{Finding, Severity},
-    exchange::{Answer, Exchange},
+    exchange::{Answer, Exchange, ExtendedError},
 };
 use crate::{
     config::Config,

@@ -93,19 +93,20 @@ impl Client {
             .0)
     }
 
-    pub async fn list_cache(&self, name: String) -> Result<Vec<CachedAnswer>, ClientError> {
-        let (mut batches, mut answers) = (
-            self.watch::<Vec<_>>(&Request::ListCache { name }).await?,
-            Vec::new(),
-        );
+    pub async fn list_cache(
+        &self,
+        name: String,
+        mut take: impl FnMut(CachedAnswer),
+    ) -> Result<(), ClientError> {
+        let mut batches = self.watch::<Vec<_>>(&Request::ListCache { name }).await?;
         let silent = |_| ClientError::Silent(self.path.clone(), LONG_TIME_LIMIT);
         loop {
             match timeout(LONG_TIME_LIMIT, batches.next())
                 .await
                 .map_err(silent)??
             {
-                batch if batch.is_empty() => return Ok(answers),
-                batch => answers.extend(batch),
+                batch if batch.is_empty() => return Ok(()),
+                batch => batch.into_iter().for_each(&mut take),
             }
         }
     }
