@@ -9,6 +9,7 @@
 use idna_adapter as _;
 
 pub mod admin;
+pub mod backend;
 pub mod cli;
 pub mod compare;
 pub mod config;

@@ -19,7 +19,7 @@ pub enum ApiError {
     Denied(String),
     #[error("is over its rate limit, or says that it is unavailable ({0})")]
     RateLimited(String),
-    #[error("could not be asked, as this host ran out of {}", .0.in_words())]
+    #[error("could not be asked, as {0}")]
     NotSent(Resource),
     #[error("answered {code} ({text})")]
     Status { code: u16, text: String },

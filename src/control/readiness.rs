@@ -1,7 +1,7 @@
 //! Whether the load balancer should send queries here.
 
 use super::{Readiness, health::ZoneReport};
-use crate::{config::Config, policy::Health};
+use crate::{backend::Health, config::Config};
 
 /// `in_grace` covers the moment after a reload, when new backends have not been probed or resolved yet.
 pub fn assess(

@@ -2,10 +2,9 @@
 
 use super::health::{BackendReport, ZoneReport};
 use crate::{
+    backend::Verdict,
     config::{Config, ZoneConfig},
-    policy::{
-        AccessList, Backend, CachePolicy, FixedRecords, Limits, NeverStale, Policy, RateLimit, Zone,
-    },
+    policy::{AccessList, CachePolicy, FixedRecords, Limits, NeverStale, Policy, RateLimit, Zone},
 };
 
 /// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
@@ -61,6 +60,7 @@ fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
         allow: config.allow.as_deref().map(AccessList::new),
         fallback: config.fallback.clone(),
         backends: backends.collect(),
+        datacenter: report.and_then(|report| report.datacenter.clone()),
         deadline: config.deadline,
         min_ttl: config.min_ttl,
         never_stale: NeverStale::new(&config.never_stale),
@@ -72,7 +72,7 @@ fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
     }
 }
 
-fn backend(report: &BackendReport) -> Backend {
+fn backend(report: &BackendReport) -> Verdict {
     let &BackendReport {
         address,
         health,
@@ -83,10 +83,9 @@ fn backend(report: &BackendReport) -> Backend {
         edns,
         ..
     } = report;
-    Backend {
+    Verdict {
         address,
-        health,
-        away,
+        health: if away { health.after_absence() } else { health },
         leader_contact,
         drained: maintenance,
         preferred,

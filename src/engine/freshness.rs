@@ -6,7 +6,8 @@ use std::{
 };
 
 use crate::{
-    engine::trust::{Origin, Trust},
+    backend::Health,
+    engine::origin::Origin,
     policy::{DomainName, Watch, consul_name::ConsulName},
     wire::{Answer, Shape, rcode},
 };
@@ -45,8 +46,8 @@ pub(super) struct Rules {
     pub min_ttl: Duration,
     /// Zero if the cache is off.
     pub max_stale: Duration,
-    /// That of the zone's best backend.
-    pub best_trust: Trust,
+    /// That of the best backend that is asked.
+    pub best_health: Health,
     pub watch: Option<Arc<Watch>>,
 }
 
@@ -61,7 +62,7 @@ impl Rules {
     ) -> Option<Freshness> {
         let (age, lifetime) = (now - origin.sent, self.lifetime(&answer.shape));
         // What a lesser backend said was the best there was. Once a better one is back, that is asked instead.
-        let reusable = *reusable && origin.trust <= self.best_trust;
+        let reusable = *reusable && origin.health <= self.best_health;
         if reusable && age < lifetime {
             return Some(Freshness::Fresh);
         }
@@ -98,7 +99,7 @@ impl Rules {
         };
         // What lies behind a CNAME is in no catalog, and an answer at Consul's limit is a random part.
         let is_the_catalogs =
-            origin.trust == Trust::Good && !shape.has_cname() && !shape.is_truncated();
+            origin.health == Health::Good && !shape.has_cname() && !shape.is_truncated();
         is_the_catalogs
             && ConsulName::parse(name, self.zone.wire())
                 .is_some_and(|name| watch.vouches_for(&name, origin.backend, origin.sent, now))
@@ -111,7 +112,7 @@ mod tests {
     use crate::wire::{self, Question};
 
     /// An answer with a TTL of 2 s, at this age in seconds, in a zone that has a good backend and a `max_stale` of 10 s.
-    fn at_age(seconds: u64, trust: Trust, reusable: bool, code: u16) -> Option<Freshness> {
+    fn at_age(seconds: u64, health: Health, reusable: bool, code: u16) -> Option<Freshness> {
         let (zone, sent, mut buffer) = (
             "consul".parse::<DomainName>().unwrap(),
             Instant::now(),
@@ -127,13 +128,13 @@ mod tests {
             fallback: None,
             min_ttl,
             max_stale,
-            best_trust: Trust::Good,
+            best_health: Health::Good,
             watch: None,
         };
         let origin = Origin {
             backend: ([127, 0, 0, 1], 8600).into(),
             sent,
-            trust,
+            health,
         };
         rules.freshness(
             question.name(),
@@ -146,7 +147,7 @@ mod tests {
     #[test]
     fn an_answer_is_fresh_for_its_ttl_and_last_good_for_max_stale() {
         let by_age =
-            [1, 2, 11, 12].map(|seconds| at_age(seconds, Trust::Good, true, rcode::NOERROR));
+            [1, 2, 11, 12].map(|seconds| at_age(seconds, Health::Good, true, rcode::NOERROR));
         assert_eq!(
             by_age,
             [
@@ -161,15 +162,15 @@ mod tests {
     #[test]
     fn a_restored_or_lesser_answer_is_never_fresh_and_an_nxdomain_never_last_good() {
         assert_eq!(
-            at_age(0, Trust::Good, false, rcode::NOERROR),
+            at_age(0, Health::Good, false, rcode::NOERROR),
             Some(Freshness::LastGood)
         );
         assert_eq!(
-            at_age(0, Trust::Stale, true, rcode::NOERROR),
+            at_age(0, Health::Stale, true, rcode::NOERROR),
             Some(Freshness::LastGood)
         );
         assert_eq!(
-            [1, 2].map(|age| at_age(age, Trust::Good, true, rcode::NXDOMAIN)),
+            [1, 2].map(|age| at_age(age, Health::Good, true, rcode::NXDOMAIN)),
             [Some(Freshness::Fresh), None]
         );
     }

@@ -22,7 +22,7 @@ mod freshness;
 mod indirection;
 mod keys;
 mod lookup;
-mod name_group;
+mod origin;
 mod outbox;
 mod outcome;
 mod presentation;
@@ -32,7 +32,6 @@ mod router;
 mod shared;
 mod stats;
 mod store;
-mod trust;
 mod upstream;
 mod zone;
 mod zones;
@@ -49,11 +48,12 @@ use self::{
     indirection::Indirection,
     keys::FlightKey,
     lookup::Lookup,
+    origin::Origin,
     presentation::Presentation,
     router::{Router, Scope},
     store::Store,
-    trust::Origin,
     upstream::{Context, Upstream},
+    zone::Outlook,
     zones::Zones,
 };
 pub use self::{
@@ -68,7 +68,6 @@ pub use self::{
     shared::Shared,
     stats::*,
     store::{StoreView, StoredAnswer},
-    trust::Trust,
     upstream::Culprit,
 };
 use crate::{
@@ -190,21 +189,27 @@ impl Engine {
         let existing = self.joinable_flight(&lookup, query.now);
         let (now, limits) = (query.now, &self.policy.limits);
         let zone = &mut self.zones[lookup.zone];
-        if let Some(outcome) = self.failures.remembered(&lookup, zone.improved(), now) {
+        if let Some(outcome) =
+            self.failures
+                .remembered(&lookup, zone.responsiveness.improved(), now)
+        {
             zone.counters.remembered_failures += 1;
             return self.fail_query(&lookup, query, outcome);
         }
         let group = zone.group_of(lookup.question.name());
-        let in_outage = zone.is_in_outage(now);
-        if in_outage && (existing.is_some() || !zone.claim_outage_check(now)) {
+        let in_outage = zone.responsiveness.outlook(group, now) == Outlook::Outage;
+        if in_outage && (existing.is_some() || !zone.responsiveness.claim_outage_check(now)) {
             return self.fail_query(&lookup, query, Outcome::Outage);
         }
-        let has_flight = existing.is_some() || zone.has_room_for_flight(&lookup, group, limits);
-        if !has_flight || !zone.has_room_for_waiter(&lookup, group, limits) {
+        let has_flight =
+            existing.is_some() || zone.load.flights.has_room(&lookup, group, limits.flights);
+        if !has_flight || !zone.load.waiters.has_room(&lookup, group, limits.waiters) {
             return self.fail_query(&lookup, query, Outcome::Shed);
         }
         if let Some(flight) = existing {
-            if zone.asks_cloud_resolver() && self.policy.cloud.contains(query.client.peer.ip()) {
+            if zone.rules().asks_cloud_resolver()
+                && self.policy.cloud.contains(query.client.peer.ip())
+            {
                 debug!("{lookup}: Cloud DNS has sent this flight's own query back");
                 return self.fail_query(&lookup, query, Outcome::Loop);
             }
@@ -284,7 +289,7 @@ impl Engine {
                 .datacenters
                 .check_for(lookup.question.name(), zone, now)
         else {
-            let event = if zone.awaits_verdicts() {
+            let event = if zone.responsiveness.awaits_verdicts() {
                 Event::StartWithoutVerdicts
             } else {
                 Event::Start
@@ -305,9 +310,16 @@ impl Engine {
     fn start_if_room(&mut self, lookup: Lookup, purpose: Purpose, now: Instant) -> bool {
         let zone = &mut self.zones[lookup.zone];
         let group = zone.group_of(lookup.question.name());
-        let has_room = zone.has_room_for_flight(&lookup, group, &self.policy.limits);
-        let flight = has_room.then(|| self.flights.insert(lookup, group, purpose, zone, now));
-        flight.inspect(|&flight| self.start(flight, now)).is_some()
+        if !zone
+            .load
+            .flights
+            .has_room(&lookup, group, self.policy.limits.flights)
+        {
+            return false;
+        }
+        let flight = self.flights.insert(lookup, group, purpose, zone, now);
+        self.start(flight, now);
+        true
     }
 
     /// Gives a flight an event, and carries out its steps until it waits or ends.
@@ -435,9 +447,17 @@ impl Engine {
         let mut scratch = None;
         let is_reply = self.upstream.is_reply_to(attempt, question, reply);
         let scanned = is_reply.then(|| wire::scan(reply, &mut scratch)).flatten();
-        if scanned.map_or(is_reply && wire::is_bare_error(reply), |answer| {
-            answer.shape.is_error()
-        }) {
+        let is_denial = match (scanned, &request) {
+            (Some(answer), Some(request)) => {
+                flight::is_denial(answer, request, &self.zones[request.lookup.zone])
+            }
+            _ => false,
+        };
+        let is_error = match scanned {
+            Some(answer) => answer.shape.is_error() && !is_denial,
+            None => is_reply && wire::is_bare_error(reply),
+        };
+        if is_error {
             self.upstream.note_reply(attempt, now);
             let asks_again = wire::rejects_edns(reply)
                 && request.is_some_and(|request| {
@@ -461,11 +481,15 @@ impl Engine {
             .upstream
             .answered(attempt, answer, log, &mut self.outbox, now);
         if let Some((request, source)) = request.zip(source) {
-            let (Origin { backend, trust, .. }, rcode) = (source.origin, answer.shape.rcode);
+            let (
+                Origin {
+                    backend, health, ..
+                },
+                rcode,
+            ) = (source.origin, answer.shape.rcode);
             debug!(
-                "{}: rcode {rcode} from {backend} ({})",
-                request.lookup,
-                trust.as_str()
+                "{}: rcode {rcode} from {backend} ({health:?})",
+                request.lookup
             );
             let (key, zone) = (request.flight, &mut self.zones[request.lookup.zone]);
             let event = self.classifier.classify(
@@ -505,6 +529,11 @@ impl Engine {
             "{lookup}: the answer of {} is {:?}",
             origin.backend, resolution.confidence
         );
+        if answer.shape.is_error() {
+            self.store
+                .insert(lookup, zone, (flight::as_nxdomain(answer), origin), false);
+            return self.fail(key, Outcome::BackendError, None, now);
+        }
         self.failures.answered(lookup, now);
         if resolution.confidence != Confidence::LastResort {
             self.store.insert(
@@ -527,8 +556,13 @@ impl Engine {
             } else {
                 Outcome::Forwarded
             };
-            let presentation =
-                scope.zones[lookup.zone].presentation(&lookup.question, outcome, ttl, uses);
+            let presentation = Presentation::of(
+                scope.zones[lookup.zone].rules(),
+                &lookup.question,
+                outcome,
+                ttl,
+                uses,
+            );
             self.router.answer(
                 lookup,
                 waiter.query(now),
@@ -573,7 +607,9 @@ impl Engine {
     fn stop_waiting(&mut self, key: FlightKey, now: Instant) {
         if self.give_waiters_last_good(key, now) {
             let request = &self.flights[key].request;
-            self.zones[request.lookup.zone].note_hang(request.group, request.started, now);
+            self.zones[request.lookup.zone]
+                .responsiveness
+                .note_hang(request.group, request.started);
         }
         if self.flights[key].purpose() == Purpose::OutageCheck {
             self.fail_waiters(key, Outcome::Outage, now);

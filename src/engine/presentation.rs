@@ -1,7 +1,10 @@
 use std::net::SocketAddr;
 
 use super::outcome::Outcome;
-use crate::wire::Ttl;
+use crate::{
+    policy::{self, Oversize},
+    wire::{Question, Ttl},
+};
 
 /// How an answer is to be presented.
 #[derive(Clone, Copy)]
@@ -18,6 +21,27 @@ pub(super) struct Presentation {
 }
 
 impl Presentation {
+    /// For an answer of `zone` that has been used `uses` times before.
+    pub fn of(
+        zone: &policy::Zone,
+        question: &Question,
+        outcome: Outcome,
+        ttl: Ttl,
+        uses: usize,
+    ) -> Self {
+        let subset = zone.oversize == Oversize::Subset;
+        let is_ordered = (uses > 0 || subset) && zone.is_prepared_query(question.name());
+        Self {
+            outcome,
+            ttl,
+            rotation: if is_ordered { 0 } else { uses },
+            subset,
+            is_ordered,
+            scoped: question.subnet.is_some(),
+            backend: None,
+        }
+    }
+
     /// Whole, and in the order that it has.
     pub fn plain(outcome: Outcome, ttl: Ttl) -> Self {
         Self {

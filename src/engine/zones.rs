@@ -60,7 +60,7 @@ impl Zones {
         mut question: Question,
         trail: Trail,
     ) -> Lookup {
-        question.subnet = self.zones[zone].subnet_for(
+        question.subnet = self.zones[zone].rules().subnet_for(
             question.name(),
             query.request.subnet,
             query.client.peer.ip(),
@@ -141,7 +141,7 @@ impl Zones {
                 .map(|zone| (&zone.name, &zone.aliases[..])),
         );
         self.zones
-            .retain(|_, zone| !zone.is_retired() || zone.has_flights());
+            .retain(|_, zone| !zone.is_retired() || zone.load.flights.total() > 0);
     }
 }
 

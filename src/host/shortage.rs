@@ -4,7 +4,7 @@
 
 use std::{
     error::Error,
-    io,
+    fmt, io,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -28,10 +28,12 @@ pub enum Resource {
     Cpu,
     /// The budget for what is held for stream clients.
     StreamMemory,
+    /// This host's own firewall dropped a packet on its way out.
+    Permission,
 }
 
 impl Resource {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Descriptors,
         Self::Ports,
         Self::Memory,
@@ -39,6 +41,7 @@ impl Resource {
         Self::Disk,
         Self::Cpu,
         Self::StreamMemory,
+        Self::Permission,
     ];
 
     /// What `error` says has run out, if that is what it says.
@@ -56,13 +59,14 @@ impl Resource {
         }
     }
 
-    /// The same for an error from opening, connecting or registering a socket whose port the kernel chooses.
+    /// The same for an error from opening, connecting, registering or first using a socket whose port the kernel chooses.
     pub fn of_opening(error: &io::Error) -> Option<Self> {
         match error.raw_os_error() {
             // No free port, as a UDP connect, a bind to port 0 and a TCP connect say it.
             Some(libc::EAGAIN | libc::EADDRINUSE | libc::EADDRNOTAVAIL) => Some(Self::Ports),
             // From epoll, at fs.epoll.max_user_watches.
             Some(libc::ENOSPC) => Some(Self::Descriptors),
+            Some(libc::EPERM) => Some(Self::Permission),
             _ => Self::of(error),
         }
     }
@@ -77,18 +81,7 @@ impl Resource {
             Self::Disk => "disk",
             Self::Cpu => "cpu",
             Self::StreamMemory => "stream_memory",
-        }
-    }
-
-    pub fn in_words(self) -> &'static str {
-        match self {
-            Self::Descriptors => "file descriptors",
-            Self::Ports => "local ports or addresses",
-            Self::Memory => "memory",
-            Self::Buffers => "network buffers",
-            Self::Disk => "disk space",
-            Self::Cpu => "CPU time",
-            Self::StreamMemory => "memory for TCP, DoT and DoH clients",
+            Self::Permission => "permission",
         }
     }
 
@@ -107,6 +100,9 @@ impl Resource {
             Self::StreamMemory => {
                 "find the client that does not read with `ss -tn`, or raise limits.stream_memory"
             }
+            Self::Permission => {
+                "look for an output rule in `nft list ruleset`, and for a full conntrack table"
+            }
         }
     }
 
@@ -123,10 +119,23 @@ impl Resource {
     }
 
     fn describe(self, action: &str) -> String {
-        format!(
-            "this host ran out of {}, and could not {action}",
-            self.in_words()
-        )
+        format!("{self}, and could not {action}")
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lacking = match self {
+            Self::Descriptors => "file descriptors",
+            Self::Ports => "local ports or addresses",
+            Self::Memory => "memory",
+            Self::Buffers => "network buffers",
+            Self::Disk => "disk space",
+            Self::Cpu => "CPU time",
+            Self::StreamMemory => "memory for TCP, DoT and DoH clients",
+            Self::Permission => return f.write_str("this host was stopped by its own firewall"),
+        };
+        write!(f, "this host ran out of {lacking}")
     }
 }
 

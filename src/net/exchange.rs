@@ -28,7 +28,7 @@ pub enum NoReply {
     #[error("{0}")]
     Unreachable(String),
     /// This host lacked what it takes to ask, which says nothing about the server.
-    #[error("this host ran out of {}", .0.in_words())]
+    #[error("{0}")]
     NotSent(shortage::Resource),
     /// Something came, but it was no reply to the question.
     #[error("{0}")]

@@ -21,7 +21,7 @@ pub use record_set::{FixedType, RecordError, RecordSet};
 pub use round::{RoundRequest, RoundResult};
 pub use routes::{Alias, NameTooLong, Route, Routes};
 pub use watch::Watch;
-pub use zone::{Backend, Health, Oversize, Strategy, Zone, ZoneKind, is_cloud_resolver};
+pub use zone::{Oversize, Strategy, Zone, ZoneKind, is_cloud_resolver};
 
 /// One snapshot of everything a worker needs. The control plane replaces it whole.
 #[derive(Debug, Clone)]

@@ -1,12 +1,12 @@
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{AccessList, DomainName, NeverStale};
-use crate::wire::UNFRAGMENTED_UDP_SIZE;
+use super::{AccessList, DomainName, NeverStale, consul_name::ConsulName};
+use crate::{
+    backend::{Health, Verdict},
+    wire::{self, Subnet, UNFRAGMENTED_UDP_SIZE},
+};
 
 #[derive(Debug, Clone)]
 pub struct Zone {
@@ -18,7 +18,9 @@ pub struct Zone {
     pub allow: Option<AccessList>,
     /// The zone that is asked for the names that this one does not have.
     pub fallback: Option<DomainName>,
-    pub backends: Vec<Backend>,
+    pub backends: Vec<Verdict>,
+    /// The datacenter that the backends are in, if Consul's API has said.
+    pub datacenter: Option<String>,
     pub deadline: Duration,
     pub min_ttl: Duration,
     pub never_stale: NeverStale,
@@ -35,6 +37,57 @@ impl Zone {
         self.allow
             .as_ref()
             .is_none_or(|allow| allow.contains(client))
+    }
+
+    /// The best health among the backends that are asked.
+    pub fn best_health(&self) -> Health {
+        let backends = self.backends.iter();
+        Health::best_in_use(backends.map(|backend| (backend.health, backend.drained)))
+    }
+
+    pub fn asks_cloud_resolver(&self) -> bool {
+        let first = self.backends.first();
+        first.is_some_and(|backend| is_cloud_resolver(backend.address.ip()))
+    }
+
+    pub fn is_consul(&self) -> bool {
+        self.kind == ZoneKind::Consul
+    }
+
+    pub fn consul_name<'a>(&self, name: &'a [u8]) -> Option<ConsulName<'a>> {
+        if !self.is_consul() {
+            return None;
+        }
+        ConsulName::parse(name, self.name.wire())
+    }
+
+    pub fn is_prepared_query(&self, name: &[u8]) -> bool {
+        // Most names are ruled out without being parsed.
+        wire::labels(name).any(|label| label == b"query")
+            && self
+                .consul_name(name)
+                .is_some_and(|name| name.is_prepared_query())
+    }
+
+    /// Whether a backend may have to ask another datacenter before it can answer this name.
+    pub fn may_be_remote(&self, name: &[u8]) -> bool {
+        let Some(name) = self.consul_name(name) else {
+            return false;
+        };
+        let own = self.datacenter.as_deref().map(str::as_bytes);
+        let is_elsewhere = name.datacenter().is_some_and(|named| Some(named) != own);
+        is_elsewhere || name.is_prepared_query()
+    }
+
+    /// A subnet goes upstream only where it can change the answer, because it keeps queries from sharing one.
+    pub fn subnet_for(&self, name: &[u8], given: Option<Subnet>, client: IpAddr) -> Option<Subnet> {
+        if given.is_none() && !self.client_subnet {
+            return None;
+        }
+        if !self.is_prepared_query(name) {
+            return given.filter(|_| !self.is_consul());
+        }
+        given.or_else(|| Some(Subnet::host(client)))
     }
 }
 
@@ -92,59 +145,4 @@ pub enum Oversize {
     Truncate,
     /// A subset, always the same for one client, and no TC.
     Subset,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Backend {
-    pub address: SocketAddr,
-    pub health: Health,
-    /// Its port was closed, it was silent or it restarted, and it has not yet shown that it is back.
-    pub away: bool,
-    /// For a stale backend: when it last heard from a leader, if its API says.
-    pub leader_contact: Option<Instant>,
-    /// An operator, or Consul's maintenance mode, has taken it out of use. It is asked only if no other is usable.
-    pub drained: bool,
-    /// It is asked first. One that is not is asked only after the preferred ones are late or have failed.
-    pub preferred: bool,
-    /// It understands EDNS, as far as the probes know.
-    pub edns: bool,
-}
-
-impl Backend {
-    pub fn new(address: SocketAddr, health: Health) -> Self {
-        Self {
-            address,
-            health,
-            away: false,
-            leader_contact: None,
-            drained: false,
-            preferred: true,
-            edns: true,
-        }
-    }
-}
-
-/// The probes' verdict on a backend, as far as it affects forwarding. Better sorts first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Health {
-    Good,
-    /// Its first probe has not finished.
-    Unprobed,
-    /// It answers, but has lost its leader or lags.
-    Stale,
-    /// It replies, but not rightly: asked as a last resort, and believed only when it gives records.
-    Wrong,
-    /// It does not reply in time, or its port is closed.
-    Silent,
-}
-
-impl Health {
-    pub fn is_usable(self) -> bool {
-        matches!(self, Self::Good | Self::Stale)
-    }
-
-    pub fn is_down(self) -> bool {
-        matches!(self, Self::Wrong | Self::Silent)
-    }
 }

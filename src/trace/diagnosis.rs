@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Answer, BackendTrace, Inquiry, Trace};
 use crate::{
+    backend::Health,
     config::ZoneConfig,
     control::{
         Lifecycle,
@@ -11,7 +12,7 @@ use crate::{
         operator::Interventions,
     },
     firewall::{TableState, TableStatus},
-    policy::{AccessList, Health},
+    policy::AccessList,
     text::counted,
 };
 

@@ -11,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 use super::segments::SegmentingSender;
 use crate::{
     engine::{Batch, Culprit, Destination, Engine, MAX_UPSTREAM_DATAGRAM, SocketKey},
-    host::shortage,
+    host::shortage::{self, Resource},
     sys::{
         readable::Readable,
         udp::{BATCH, Receiver, Route},
@@ -133,6 +133,10 @@ impl UpstreamSockets {
                 Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM) => {
                     shortage::report("send a query to a backend", error);
                     self.lost_sends = true;
+                }
+                Some(libc::EPERM) => {
+                    Resource::Permission.report("send a query to a backend");
+                    result = Err(Culprit::Host);
                 }
                 _ => result = Err(Culprit::Backend),
             },

@@ -7,10 +7,11 @@ use std::{
 };
 
 use dnsgate::{
+    backend::{Health, Verdict},
     config::Config,
     control::snapshot,
     engine::{Client, Engine, Shared, SocketKey, Transport},
-    policy::{Backend, DomainName, Health, Policy},
+    policy::{DomainName, Policy},
     wire::{HEADER_LEN, Query, rtype},
 };
 use rand::{SeedableRng, rngs::StdRng};
@@ -23,7 +24,7 @@ pub fn backend_address(index: usize) -> SocketAddr {
 pub fn policy() -> Policy {
     let mut policy = snapshot::policy(&Config::default(), &[]);
     policy.zones[0].backends = (0..3)
-        .map(|index| Backend::new(backend_address(index), Health::Good))
+        .map(|index| Verdict::new(backend_address(index), Health::Good))
         .collect();
     policy
 }

@@ -1,8 +1,9 @@
 //! Aliases, CNAMEs, access by zone and fallbacks, while backends fail.
 
 use dnsgate::{
+    backend::{Health, Verdict},
     engine::{Client, Outcome, Transport},
-    policy::{AccessList, Backend, Health, Policy, ZoneKind},
+    policy::{AccessList, Policy, ZoneKind},
     wire::rtype,
 };
 use hickory_proto::op::ResponseCode;
@@ -21,7 +22,7 @@ const RESOLVER: usize = 3;
 pub fn add_names(policy: &mut Policy) {
     let mut resolver = policy.zones[0].clone();
     (resolver.name, resolver.kind) = ("example".parse().unwrap(), ZoneKind::Dns);
-    resolver.backends = vec![Backend::new(backend_address(RESOLVER), Health::Good)];
+    resolver.backends = vec![Verdict::new(backend_address(RESOLVER), Health::Good)];
     resolver.allow = Some(AccessList::new(&["10.1.0.0/16".parse().unwrap()]));
     policy.zones[0].aliases = vec!["sd.test".parse().unwrap()];
     policy.zones.push(resolver);
@@ -156,7 +157,7 @@ fn a_fallbacks_answer_is_saved_and_restored() {
 fn a_fallback_that_cloud_dns_sends_back_is_caught_at_once() {
     let mut policy = with_fallback().engine.policy().clone();
     policy.zones[0].backends.clear();
-    policy.zones[1].backends = vec![Backend::new(
+    policy.zones[1].backends = vec![Verdict::new(
         ([169, 254, 169, 254], 53).into(),
         Health::Good,
     )];

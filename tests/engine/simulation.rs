@@ -8,7 +8,8 @@ use std::{
 };
 
 use dnsgate::{
-    policy::{Backend, Health, Policy, Strategy, ZoneKind},
+    backend::{Health, Verdict},
+    policy::{Policy, Strategy, ZoneKind},
     wire::rtype,
 };
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
@@ -54,7 +55,7 @@ fn random_policy(rng: &mut StdRng) -> Policy {
         let mut zone = consul.clone();
         (zone.name, zone.kind, zone.backends) = (name.parse().unwrap(), kind, Vec::new());
         for index in 0..AGENTS {
-            let mut backend = Backend::new(backend_address(index), Health::Good);
+            let mut backend = Verdict::new(backend_address(index), Health::Good);
             (backend.drained, backend.preferred) = (rng.random_bool(0.1), rng.random_bool(0.8));
             zone.backends
                 .extend(rng.random_bool(0.6).then_some(backend));

@@ -129,6 +129,39 @@ fn preferred_backends_are_asked_first_and_the_others_by_hedge() {
 }
 
 #[test]
+fn a_slow_datacenter_changes_neither_a_backends_latency_nor_its_hedge_delay() {
+    for own in [Some("dc1"), None] {
+        let mut world = World::new(0, |policy| {
+            policy.zones[0].datacenter = own.map(String::from)
+        });
+        fail_names(&mut world, 0..3, ".dc2.", Conduct::Slow(150));
+        let name = |index| format!("web{index}.service.dc{}.consul", 1 + index % 2);
+        world.load(100, 100, name);
+        let hedges = world.count(|zone| zone.hedges);
+        each(&world.load(400, 100, name), Ended::is_right);
+        assert_eq!(world.count(|zone| zone.hedges), hedges, "hedged in vain");
+        for zone in world.engine.stats(world.now).zones.values() {
+            for backend in zone.backends.values() {
+                assert!(backend.recent_latency.unwrap() < millis(2), "{backend:?}");
+            }
+        }
+        world.agents[0].only_for = "";
+        world.set_unseen(0, Conduct::Frozen);
+        each(&world.load_new_names(30, 100), |ended| {
+            ended.took < millis(10)
+        });
+    }
+}
+
+#[test]
+fn a_send_that_this_host_forbids_goes_elsewhere_and_blames_nobody() {
+    let mut world = World::new(0, |_| {});
+    world.barred = Some(0);
+    each(&world.load_new_names(2000, 5000), Ended::is_right);
+    assert_eq!(world.blames(), 0);
+}
+
+#[test]
 fn a_datacenter_that_fails_everywhere_harms_no_other_name_and_blames_nobody() {
     for fault in [Conduct::Error(2), Conduct::Frozen] {
         let mut world = World::new(0, |policy| {

@@ -1,10 +1,6 @@
 //! Whose word is believed, and what ends a stored answer.
 
-use dnsgate::{
-    engine::Outcome,
-    policy::{Health, Strategy},
-    wire::rtype,
-};
+use dnsgate::{backend::Health, engine::Outcome, policy::Strategy, wire::rtype};
 use hickory_proto::op::ResponseCode;
 
 use crate::{
@@ -64,6 +60,61 @@ fn a_removed_service_is_gone_at_once_and_stays_gone_in_an_outage() {
     each(&world.load(50, 10, |_| WEB.into()), |ended| {
         ended.rcode() == ResponseCode::ServFail
     });
+}
+
+#[test]
+fn a_name_that_had_records_is_not_denied_while_one_good_backend_has_it() {
+    for seed in 0..20 {
+        let mut world = World::new(seed, |_| {});
+        world.resolve(WEB);
+        for agent in (0..3).filter(|agent| *agent != seed as usize % 3) {
+            world.agents[agent].only_for = WEB;
+            world.set_unseen(agent, Conduct::Blind);
+        }
+        // Answers for other names end each blinded agent's retest, so that it is believed again.
+        let name = |index| match index % 10 {
+            0 => WEB.into(),
+            _ => format!("other{index}.service.consul"),
+        };
+        each(&world.load(300, 10, name), Ended::is_right);
+    }
+}
+
+#[test]
+fn servfail_ends_a_reverse_name_only_if_its_agent_then_passes_a_round() {
+    const ADDRESS: &str = "1.0.0.10.in-addr.arpa";
+    for confirm in [true, false] {
+        let mut world = World::new(0, |policy| {
+            policy.zones[0].name = "10.in-addr.arpa".parse().unwrap();
+            policy.zones[0].confirm_nxdomain = confirm;
+        });
+        world.resolve(ADDRESS);
+        world.set_all(Conduct::Error(2));
+        each(&world.load(50, 10, |_| ADDRESS.into()), Ended::is_last_good);
+        world.set_all(Conduct::Honest);
+        world.pass(millis(5000));
+        world.change(ADDRESS, 0);
+        let ended = world.resolve(ADDRESS);
+        assert!(
+            ended.outcome == Outcome::BackendError && ended.took < millis(20),
+            "{ended:?}"
+        );
+        world.set_all(Conduct::Frozen);
+        assert_eq!(world.resolve(ADDRESS).rcode(), ResponseCode::ServFail);
+    }
+}
+
+#[test]
+fn a_drained_backend_does_not_decide_what_is_reused() {
+    const KEPT: &str = "kept.service.consul";
+    let mut world = World::new(0, |policy| {
+        only(2)(policy);
+        policy.zones[0].backends[0].drained = true;
+    });
+    world.set(1, Conduct::Partitioned);
+    world.pass(millis(1100));
+    assert_eq!(world.resolve(KEPT).backend(), Some(1));
+    assert_eq!(world.resolve(KEPT).outcome, Outcome::Cached);
 }
 
 #[test]

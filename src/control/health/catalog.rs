@@ -14,8 +14,8 @@ use super::{
     zone::Zone,
 };
 use crate::{
+    backend::Health,
     consul::{ApiError, CatalogNode, Client, Pace, next_index, printable},
-    policy::Health,
 };
 
 /// How long an agent that failed to give the list is passed over, while another can give it.

@@ -9,7 +9,7 @@ use std::{
 use tracing::{info, warn};
 
 use super::{BackendReport, ZoneReport};
-use crate::policy::Health;
+use crate::backend::Health;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const LINES_PER_WINDOW: u32 = 12;

@@ -12,9 +12,9 @@ use super::{
     probe::{Failure, Fault},
 };
 use crate::{
+    backend::Health,
     consul::{ApiError, Client, printable},
     net::exchange::NoReply,
-    policy::Health,
 };
 
 /// The member list can be large, so an explanation drawn from it is kept for this long.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use super::finding::Finding;
-use crate::{consul::GossipServer, policy::Health};
+use crate::{backend::Health, consul::GossipServer};
 
 pub const NEVER_HAD_LEADER: &str = "never_had_leader";
 

@@ -3,7 +3,7 @@
 use hickory_proto::op::ResponseCode;
 
 use super::probe::{Contact, Failure, Fault};
-use crate::{host::shortage::Resource, net::exchange::NoReply, policy::Health};
+use crate::{backend::Health, host::shortage::Resource, net::exchange::NoReply};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Finding {
@@ -59,10 +59,7 @@ impl Finding {
 
     /// A round that this host spoiled. It replaces no verdict.
     pub fn not_probed(lacking: Resource) -> Self {
-        let reason = format!(
-            "it is not probed yet, as this host ran out of {}",
-            lacking.in_words()
-        );
+        let reason = format!("it is not probed yet, as {lacking}");
         Self {
             reason,
             ..Self::unprobed()
@@ -101,6 +98,9 @@ impl Finding {
             Fault::NoReply(NoReply::Unreachable(error)) => {
                 silent("unreachable", format!("it cannot be reached: {error}"))
                     .remedy("check its address, the route to it, and firewalls")
+            }
+            Fault::NoReply(NoReply::NotSent(lacking @ Resource::Permission)) => {
+                silent("unreachable", format!("it cannot be asked: {lacking}")).remedy(lacking.remedy())
             }
             Fault::NoReply(NoReply::NotSent(lacking)) => Self::not_probed(*lacking),
             Fault::NoReply(NoReply::Garbage(_)) => wrong("bad_reply", "something that is not a reply to it")

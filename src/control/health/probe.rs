@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     config::ZoneConfig,
+    host::shortage::Resource,
     net::{
         coalesce::Coalescer,
         exchange::{self, NoReply, rejects_the_form},
@@ -83,6 +84,8 @@ impl Fault {
         match self {
             Self::NoReply(NoReply::PortClosed) => Contact::PortClosed,
             Self::NoReply(NoReply::Silence | NoReply::Unreachable(_)) => Contact::Silent,
+            // A rule can bar one backend for good, and queries must then go to the others.
+            Self::NoReply(NoReply::NotSent(Resource::Permission)) => Contact::Silent,
             Self::NoReply(NoReply::NotSent(_)) => Contact::Unknown,
             Self::NoReply(NoReply::Garbage(_)) | Self::Rcode(_) | Self::NoAddress => {
                 Contact::Replied

@@ -5,13 +5,15 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{DomainName, Health};
+use crate::{backend::Health, policy::DomainName};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct ZoneReport {
     pub name: DomainName,
     /// The configured backends in their order, then the discovered ones.
     pub backends: Vec<BackendReport>,
+    /// The datacenter that the backends are in, if that is known.
+    pub datacenter: Option<String>,
     /// Trouble that is no one backend's: a name that does not resolve, a skipped address, a damaged saved list.
     pub notes: Vec<String>,
     /// The federation's other datacenters. Each that cannot be reached also has a note.
@@ -41,6 +43,7 @@ impl ZoneReport {
     /// Whether more than figures and wording has changed.
     pub(super) fn differs_from(&self, other: &Self) -> bool {
         self.notes != other.notes
+            || self.datacenter != other.datacenter
             || self.backends.len() != other.backends.len()
             || self
                 .backends
@@ -100,7 +103,7 @@ impl BackendReport {
         match self.health {
             Health::Good => "good",
             Health::Stale => "stale",
-            Health::Unprobed | Health::Wrong | Health::Silent => "down",
+            _ => "down",
         }
     }
 }

@@ -12,9 +12,10 @@ use super::{
     probe::{Contact, Failure, Fault, Probed},
 };
 use crate::{
+    backend::Health,
     consul::{ApiError, Client, printable},
     host::shortage::Resource,
-    policy::{Health, ZoneKind},
+    policy::ZoneKind,
 };
 
 /// A dying process closes its sockets one by one, well within this time.

@@ -13,7 +13,7 @@ use super::{
     plan::{ApiPlan, ZonePlan},
     round::Checker,
 };
-use crate::policy::Health;
+use crate::backend::Health;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::finding::Finding;
-use crate::{config::HealthConfig, policy::Health};
+use crate::{backend::Health, config::HealthConfig};
 
 #[derive(Debug, Clone)]
 pub struct Tracker {
@@ -26,7 +26,7 @@ fn level(health: Health) -> u8 {
     match health {
         Health::Good => 2,
         Health::Stale => 1,
-        Health::Unprobed | Health::Wrong | Health::Silent => 0,
+        _ => 0,
     }
 }
 

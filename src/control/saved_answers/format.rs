@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{clock::Timestamp, source::ZoneSource};
 use crate::{
-    engine::{Freshness, StoredAnswer, Trust},
+    backend::Health,
+    engine::{Freshness, StoredAnswer},
     host::StateFile,
     policy::DomainName,
 };
@@ -26,12 +27,12 @@ const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_RECORD_BYTES: usize = 1 << 18;
 const CHECKSUM_BYTES: u64 = 4;
 /// A record names one by its position.
-const TRUSTS: [Trust; 5] = [
-    Trust::Good,
-    Trust::Stale,
-    Trust::Unchecked,
-    Trust::FailsProbe,
-    Trust::Away,
+const HEALTHS: [Health; 5] = [
+    Health::Good,
+    Health::Stale,
+    Health::Returning,
+    Health::Wrong,
+    Health::Silent,
 ];
 const DAMAGED: &str = "it is damaged or cut short";
 
@@ -56,7 +57,7 @@ struct Record {
     #[prost(string, tag = 3)]
     backend: String,
     #[prost(uint32, tag = 4)]
-    trust: u32,
+    health: u32,
     #[prost(bytes = "vec", tag = 5)]
     query: Vec<u8>,
     #[prost(bytes = "vec", tag = 6)]
@@ -108,20 +109,23 @@ impl<W: Write> Writer<W> {
             message,
             age,
             backend,
-            trust,
+            health,
             ..
         } in answers
         {
             let Some(&zone) = self.zones.get(&zone) else {
                 continue;
             };
-            let trust = TRUSTS.iter().take_while(|&&listed| listed != trust).count() as u32;
+            let health = HEALTHS
+                .iter()
+                .take_while(|&&listed| listed != health)
+                .count() as u32;
             let age_micros = age.as_micros() as i64 - since_header;
             let record = Record {
                 zone,
                 age_micros,
                 backend: backend.to_string(),
-                trust,
+                health,
                 query,
                 message,
             };
@@ -190,7 +194,7 @@ pub(super) fn read(
             zone,
             age_micros,
             backend,
-            trust,
+            health,
             query,
             message,
         } = Record::decode(&*bytes).context(DAMAGED)?;
@@ -208,7 +212,7 @@ pub(super) fn read(
                     .unwrap_or(0),
             ),
             backend: backend.parse().context(DAMAGED)?,
-            trust: *TRUSTS.get(trust as usize).context(DAMAGED)?,
+            health: *HEALTHS.get(health as usize).context(DAMAGED)?,
             freshness: Freshness::LastGood,
         });
     }
@@ -275,10 +279,10 @@ mod tests {
         assert_eq!(
             (
                 answer.zone.as_str(),
-                answer.trust,
+                answer.health,
                 answer.age.as_secs() / 10
             ),
-            ("consul", Trust::Good, 6)
+            ("consul", Health::Good, 6)
         );
         assert_eq!(answer.backend.to_string(), "127.0.0.1:8600");
         assert_eq!(

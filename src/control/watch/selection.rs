@@ -20,8 +20,9 @@ use super::{
     role::Server,
 };
 use crate::{
+    backend::{Health, Verdict},
     consul::Client,
-    policy::{self, Health, Policy, Watch, consul_name::ConsulName},
+    policy::{Policy, Watch, consul_name::ConsulName},
     worker::Handle,
 };
 
@@ -172,8 +173,8 @@ impl Selection {
     }
 }
 
-fn can_be_watched(backend: &policy::Backend) -> bool {
-    backend.health == Health::Good && !backend.away && !backend.drained
+fn can_be_watched(backend: &Verdict) -> bool {
+    backend.health == Health::Good && !backend.drained
 }
 
 impl Zone {

@@ -1,5 +1,6 @@
 //! What can happen to a flight, and what it can decide.
 
+use super::denial::Evidence;
 use crate::{
     engine::{
         keys::BackendKey,
@@ -12,7 +13,7 @@ use crate::{
 pub(in crate::engine) enum Event<'a> {
     /// There is a backend to believe, or every backend has a verdict.
     Start,
-    /// It was made before that.
+    /// No backend is good, and some have yet to be probed.
     StartWithoutVerdicts,
     /// Another flight must first find out whether its name is a datacenter's.
     AwaitDatacenter,
@@ -22,34 +23,18 @@ pub(in crate::engine) enum Event<'a> {
     Timer,
     /// What came of a [`Step::Ask`].
     Asked(Ask, Result<Sent, NotSent>),
-    /// A whole answer other than NXDOMAIN.
+    /// A whole answer that is no denial.
     Answer(Answer<'a>, Source, Better),
     /// An answer over UDP that lacks records, or may.
     PartialAnswer(Answer<'a>, Source),
     /// A good backend's answer over UDP that is worth asking for over TCP, but stands if that fails.
     ProbablyWholeAnswer(Answer<'a>, Source),
-    Nxdomain(Answer<'a>, Source, Evidence),
+    /// The backend says that the name does not exist.
+    Denial(Answer<'a>, Source, Evidence),
     /// An error or a closed port.
     AttemptFailed,
     /// The round of a [`Step::AwaitRound`] is over.
-    RoundFinished {
-        passed: bool,
-    },
-}
-
-/// What else is known when a backend says NXDOMAIN.
-#[derive(Debug, Clone, Copy)]
-pub(in crate::engine) struct Evidence {
-    /// This backend was not lately caught denying a name that exists.
-    pub is_credible: bool,
-    /// Credible backends that have told this flight the same, this one included.
-    pub credible_denials: usize,
-    /// Two backends agreed on this name a moment ago.
-    pub lately_confirmed: bool,
-    /// Believing it would end stored answers.
-    pub ends_stored: bool,
-    /// Some of those are newer than anything that this backend can know.
-    pub is_outdated: bool,
+    RoundFinished { passed: bool },
 }
 
 pub(in crate::engine) enum Step<'a> {

@@ -1,6 +1,8 @@
-//! One question's life upstream. [`step`] holds the rules, and [`table`] the flights, their clients and their timers.
+//! One question's life upstream. [`step`] holds the rules, [`denial`] those for believing an NXDOMAIN, and [`table`] the
+//! flights, their clients and their timers.
 
 mod classify;
+mod denial;
 mod event;
 mod failures;
 mod step;
@@ -10,6 +12,7 @@ mod table;
 mod tests;
 
 pub(super) use classify::Classifier;
+pub(super) use denial::{as_nxdomain, is_denial};
 pub(super) use event::{Confidence, Event, Resolution, Step};
 pub(super) use failures::Failures;
 pub(super) use step::Purpose;

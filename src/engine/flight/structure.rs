@@ -64,10 +64,9 @@ impl Datacenters {
             .real
             .get(key.0)
             .is_some_and(|at| now < at + REAL_MEMORY);
-        let is_unreal = self
-            .unreal
-            .get(key.0)
-            .is_some_and(|at| now < at + UNREAL_MEMORY && zone.improved() <= Some(at));
+        let is_unreal = self.unreal.get(key.0).is_some_and(|at| {
+            now < at + UNREAL_MEMORY && zone.responsiveness.improved() <= Some(at)
+        });
         if is_real || is_unreal {
             return None;
         }
@@ -109,11 +108,18 @@ fn structure<'a>(name: &'a [u8], zone: &Zone) -> Structure<'a> {
     if is_service || consul_name::domain(apex).is_none() {
         return Structure::Leaf;
     }
-    let Some(name) = zone.consul_name(name).filter(ConsulName::is_structural) else {
+    let Some(name) = zone
+        .rules()
+        .consul_name(name)
+        .filter(ConsulName::is_structural)
+    else {
         return Structure::Leaf;
     };
     // The operator vouches for a datacenter in the zone's own name.
-    let configured = zone.consul_name(apex).and_then(|apex| apex.datacenter());
+    let configured = zone
+        .rules()
+        .consul_name(apex)
+        .and_then(|apex| apex.datacenter());
     name.datacenter()
         .filter(|&label| Some(label) != configured)
         .map_or(Structure::HasNamesBelow, Structure::IfDatacenter)

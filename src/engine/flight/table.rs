@@ -17,9 +17,8 @@ use crate::{
         indirection::Indirection,
         keys::FlightKey,
         lookup::Lookup,
-        name_group::NameGroup,
         upstream::{AttemptLog, Request},
-        zone::Zone,
+        zone::{NameGroup, Outlook, Zone},
         zones::Zones,
     },
     wire::{self, QuestionBytes},
@@ -136,7 +135,9 @@ impl Flights {
         zone: &mut Zone,
         now: Instant,
     ) -> FlightKey {
-        zone.flight_started(group, now);
+        zone.counters.flights += 1;
+        zone.load.flights.add(group);
+        zone.responsiveness.note_question(group, now);
         let hash = lookup.hash();
         let deadline = zone.deadline_from(now);
         let key = self.entries.insert_with_key(|flight| {
@@ -161,7 +162,7 @@ impl Flights {
 
     /// Removes a flight whose waiters have all been taken.
     pub fn remove(&mut self, key: FlightKey, zone: &mut Zone) {
-        zone.flight_ended(self[key].request.group);
+        zone.load.flights.remove(self[key].request.group);
         self.close_to_joiners(key);
         self.entries.remove(key);
     }
@@ -178,7 +179,10 @@ impl Flights {
     /// Those that wait for verdicts which their zone now has.
     pub fn with_new_verdicts(&self, zones: &Zones) -> Vec<FlightKey> {
         let can_start = |flight: &Flight| {
-            flight.awaits_verdicts() && !zones[flight.request.lookup.zone].awaits_verdicts()
+            flight.awaits_verdicts()
+                && !zones[flight.request.lookup.zone]
+                    .responsiveness
+                    .awaits_verdicts()
         };
         self.entries
             .iter()
@@ -204,9 +208,9 @@ impl Flights {
             group,
             ..
         } = flight.request;
-        zone.waiter_added(group);
-        let is_failing =
-            flight.purpose() == Purpose::OutageCheck || has_last_good && zone.is_hanging(group);
+        zone.load.waiters.add(group);
+        let is_failing = flight.purpose() == Purpose::OutageCheck
+            || has_last_good && zone.responsiveness.outlook(group, query.now) >= Outlook::Hanging;
         flight.start_response_timer(
             query.now
                 + if is_failing {
@@ -246,7 +250,10 @@ impl Flights {
             let (waiter, earlier) = self.waiters.remove((*last_waiter)?)?;
             *last_waiter = earlier;
             if let Some(waiter) = waiter {
-                zones[request.lookup.zone].waiter_left(request.group);
+                zones[request.lookup.zone]
+                    .load
+                    .waiters
+                    .remove(request.group);
                 return Some((&request.lookup, waiter));
             }
         }
@@ -271,7 +278,7 @@ impl Flights {
                 .and_then(|(waiter, _)| waiter.take())
             {
                 let Request { lookup, group, .. } = &self[key].request;
-                zones[lookup.zone].waiter_left(*group);
+                zones[lookup.zone].load.waiters.remove(*group);
                 return Some((lookup.clone(), waiter));
             }
         }

@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 use slotmap::KeyData;
 
 use super::{
-    event::{Confidence, Event, Evidence, Step},
+    denial::Evidence,
+    event::{Confidence, Event, Step},
     step::{Flight, Purpose},
 };
 use crate::{
+    backend::Health,
     config::Config,
     control::snapshot,
     engine::{
         lookup::Lookup,
-        name_group::NameGroup,
-        trust::{Origin, Trust},
-        upstream::{Ask, AttemptLog, Better, Protocol, Request, Source},
+        origin::Origin,
+        upstream::{Ask, AttemptLog, Better, NotSent, Protocol, Request, Source},
+        zone::NameGroup,
     },
     wire::{self, Answer, Question, Trail},
 };
@@ -23,8 +25,8 @@ use crate::{
 const NAME: &[u8] = b"\x03web\x07service\x06consul\0";
 const DENIAL: Evidence = Evidence {
     is_credible: true,
-    credible_denials: 1,
-    lately_confirmed: false,
+    is_seconded: false,
+    lately_agreed: false,
     ends_stored: false,
     is_outdated: false,
 };
@@ -55,11 +57,11 @@ fn flight(now: Instant) -> Flight {
     )
 }
 
-fn source(backend: u64, trust: Trust, sent: Instant) -> Source {
+fn source(backend: u64, health: Health, sent: Instant) -> Source {
     let origin = Origin {
         backend: ([127, 0, 0, 1], 8600).into(),
         sent,
-        trust,
+        health,
     };
     Source {
         backend: KeyData::from_ffi(backend).into(),
@@ -83,52 +85,53 @@ fn answer(buffer: &mut Vec<u8>) -> Answer<'_> {
 fn records_win_unless_their_backend_may_be_replaying() {
     let (now, mut buffer) = (Instant::now(), Vec::new());
     let answer = answer(&mut buffer);
-    let step = |trust| {
+    let step = |health| {
         flight(now).step(
-            Event::Answer(answer, source(1, trust, now), Better::None),
+            Event::Answer(answer, source(1, health, now), Better::None),
             now,
         )
     };
-    for trust in [Trust::Good, Trust::Stale, Trust::FailsProbe] {
+    for health in [Health::Good, Health::Stale, Health::Wrong] {
         assert!(
-            matches!(step(trust), Step::Won(won) if won.confidence == Confidence::Believed),
-            "{trust:?}"
+            matches!(step(health), Step::Won(won) if won.confidence == Confidence::Believed),
+            "{health:?}"
         );
     }
-    for trust in [Trust::Unchecked, Trust::Away] {
+    for health in [Health::Returning, Health::Silent] {
         assert!(
-            matches!(step(trust), Step::Fail(_, Some(held)) if held.confidence == Confidence::LastResort)
+            matches!(step(health), Step::Fail(_, Some(held)) if held.confidence == Confidence::LastResort)
         );
     }
 }
 
 #[test]
-fn a_denial_that_ends_a_stored_answer_takes_an_opinion_a_round_and_a_second_denial() {
+fn a_denial_that_ends_a_stored_answer_takes_every_opinion_a_round_and_a_second_denial() {
     let (start, mut buffer) = (Instant::now(), Vec::new());
     let (answer, later) = (answer(&mut buffer), start + Duration::from_millis(5));
     for passed in [true, false] {
         let mut flight = flight(start);
-        let denial = |backend, credible_denials, sent| {
+        let denial = |backend, is_seconded, sent| {
             let evidence = Evidence {
-                credible_denials,
+                is_seconded,
                 ends_stored: true,
                 ..DENIAL
             };
-            Event::Nxdomain(answer, source(backend, Trust::Good, sent), evidence)
+            Event::Denial(answer, source(backend, Health::Good, sent), evidence)
         };
-        assert!(matches!(
-            flight.step(denial(1, 1, start), start),
-            Step::Ask(Ask::SecondOpinion { free: true, .. })
-        ));
-        assert!(matches!(
-            flight.step(denial(2, 2, start), start),
-            Step::AwaitRound(_)
-        ));
+        let ask = Ask::EveryOpinion {
+            worst: Health::Good,
+        };
+        for (backend, is_seconded) in [(1, false), (2, true), (3, true)] {
+            let step = flight.step(denial(backend, is_seconded, start), start);
+            assert!(matches!(step, Step::Ask(asked) if asked == ask));
+        }
+        let step = flight.step(Event::Asked(ask, Err(NotSent::NoBackend)), start);
+        assert!(matches!(step, Step::AwaitRound(_)));
         let after_round = flight.step(Event::RoundFinished { passed }, later);
         if passed {
             assert!(matches!(after_round, Step::Ask(Ask::Again(..))));
             assert!(matches!(
-                flight.step(denial(1, 2, later), later),
+                flight.step(denial(1, true, later), later),
                 Step::Won(_)
             ));
         } else {
@@ -146,18 +149,15 @@ fn a_denial_from_a_backend_that_is_not_usable_or_is_outdated_is_discarded() {
         is_outdated: true,
         ..DENIAL
     };
-    for (trust, evidence) in [
-        (Trust::FailsProbe, DENIAL),
-        (Trust::Away, DENIAL),
-        (Trust::Stale, outdated),
+    for (health, evidence) in [
+        (Health::Wrong, DENIAL),
+        (Health::Silent, DENIAL),
+        (Health::Stale, outdated),
     ] {
-        let step = flight(now).step(
-            Event::Nxdomain(answer, source(1, trust, now), evidence),
-            now,
-        );
+        let step = flight(now).step(Event::Denial(answer, source(1, health, now), evidence), now);
         assert!(
             matches!(step, Step::Ask(Ask::Retry { worst: None })),
-            "{trust:?}"
+            "{health:?}"
         );
     }
 }

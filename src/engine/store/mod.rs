@@ -16,10 +16,10 @@ use super::{
     consul,
     freshness::{Freshness, Provenance},
     lookup::Lookup,
+    origin::Origin,
     outcome::Outcome,
     presentation::Presentation,
     stats::CacheStats,
-    trust::Origin,
     zone::Zone,
     zones::Zones,
 };
@@ -43,7 +43,13 @@ impl Hit<'_> {
     /// How to present it to one more client.
     pub fn next_presentation(&mut self, zone: &Zone, question: &Question) -> Presentation {
         self.uses += 1;
-        zone.presentation(question, self.outcome, self.ttl, self.uses - 1)
+        Presentation::of(
+            zone.rules(),
+            question,
+            self.outcome,
+            self.ttl,
+            self.uses - 1,
+        )
     }
 }
 
@@ -81,7 +87,7 @@ impl Store {
             freshness != Freshness::LastGood
         });
         lookup.has_last_good = has_last_good;
-        lookup.is_large = zone.is_consul() && consul::is_large(size);
+        lookup.is_large = zone.rules().is_consul() && consul::is_large(size);
         hit
     }
 

@@ -14,10 +14,11 @@ use super::{
     shards::Shards,
 };
 use crate::{
+    backend::Health,
     engine::{
         freshness::{Freshness, Provenance, Rules},
         lookup::NameHasher,
-        trust::{Origin, Trust},
+        origin::Origin,
     },
     policy::DomainName,
     wire::{self, Query, Question, Trail},
@@ -35,7 +36,7 @@ pub struct StoredAnswer {
     pub age: Duration,
     pub backend: SocketAddr,
     /// How far that backend was trusted then.
-    pub trust: Trust,
+    pub health: Health,
     pub freshness: Freshness,
 }
 
@@ -167,7 +168,7 @@ impl StoreView {
         let origin = Origin {
             backend: saved.backend,
             sent: now.checked_sub(saved.age)?,
-            trust: saved.trust,
+            health: saved.health,
         };
         let provenance = Provenance {
             origin,
@@ -216,7 +217,7 @@ fn copy_out(
     let Origin {
         backend,
         sent,
-        trust,
+        health,
     } = stored.provenance.origin;
     let mut query = Vec::new();
     question.write(&mut query, 0, u16::MAX, &Trail::default());
@@ -227,7 +228,7 @@ fn copy_out(
         message,
         age: now - sent,
         backend,
-        trust,
+        health,
         freshness,
     }
 }

@@ -9,9 +9,12 @@ use std::{
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use crate::engine::{
-    keys::{AttemptKey, BackendKey, FlightKey, SocketKey},
-    trust::Trust,
+use crate::{
+    backend::Health,
+    engine::{
+        keys::{AttemptKey, BackendKey, FlightKey, SocketKey},
+        zone::NameGroup,
+    },
 };
 
 /// How long an attempt that lost is still listened for, so that its backend's true latency is learned. Five times the
@@ -29,10 +32,12 @@ pub(super) struct Attempt {
     pub owner: Owner,
     pub backend: BackendKey,
     /// The backend's, at the send.
-    pub trust: Trust,
+    pub health: Health,
     /// `None` over TCP.
     pub socket: Option<SocketKey>,
     pub form: Form,
+    /// The name's group, if the backend may have to ask another datacenter for it.
+    pub remote: Option<NameGroup>,
     pub id: u16,
     pub sent: Instant,
     pub last_sent: Instant,
@@ -142,9 +147,11 @@ pub(super) enum Response {
     Pending(AttemptKey),
     /// An error, or a closed port.
     Failed,
-    /// A reply that is not believed, or a failure of this host. Neither is held against the backend.
+    /// A reply that is not believed. It is not held against the backend.
     Discarded,
-    Nxdomain,
+    /// This host could not send the query.
+    NotSent,
+    Denied,
     Answered,
 }
 
@@ -166,17 +173,26 @@ impl AttemptLog {
 
     /// The backend of the latest attempt that came to nothing.
     pub fn last_failed(&self) -> Option<BackendKey> {
-        let failed = self
-            .0
-            .iter()
-            .rfind(|logged| matches!(logged.response, Response::Failed | Response::Discarded));
+        let failed = self.0.iter().rfind(|logged| {
+            matches!(
+                logged.response,
+                Response::Failed | Response::Discarded | Response::NotSent
+            )
+        });
         failed.map(|logged| logged.backend)
+    }
+
+    /// Whether the latest attempt never left this host, and so cost no backend anything.
+    pub(super) fn last_was_not_sent(&self) -> bool {
+        self.0
+            .last()
+            .is_some_and(|logged| logged.response == Response::NotSent)
     }
 
     /// Notes that this backend's replies are of no use.
     pub fn discard_replies(&mut self, backend: BackendKey) {
         for logged in self.0.iter_mut().filter(|logged| logged.backend == backend) {
-            if matches!(logged.response, Response::Answered | Response::Nxdomain) {
+            if matches!(logged.response, Response::Answered | Response::Denied) {
                 logged.response = Response::Discarded;
             }
         }
@@ -210,7 +226,7 @@ impl AttemptLog {
             .filter(|first| first.protocol == Protocol::Tcp)?;
         let is_unanswered = matches!(
             first.response,
-            Response::Pending(_) | Response::Failed | Response::Discarded
+            Response::Pending(_) | Response::Failed | Response::Discarded | Response::NotSent
         );
         (is_unanswered && self.count_to(first.backend) == 1).then_some(first.backend)
     }
@@ -222,12 +238,12 @@ impl AttemptLog {
         })
     }
 
-    /// The backends that said NXDOMAIN, each once.
-    pub(super) fn deniers(&self) -> impl Iterator<Item = BackendKey> {
+    /// The backends that denied the name, each once.
+    pub fn deniers(&self) -> impl Iterator<Item = BackendKey> {
         let denials = self
             .0
             .iter()
-            .filter(|logged| logged.response == Response::Nxdomain)
+            .filter(|logged| logged.response == Response::Denied)
             .map(|logged| logged.backend);
         let all = denials.clone();
         let firsts = denials

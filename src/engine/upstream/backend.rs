@@ -12,11 +12,11 @@ use super::{
     limit::AdaptiveLimit,
 };
 use crate::{
+    backend::{Health, Verdict},
     engine::{
         keys::ZoneKey,
         outcome::Blame,
         stats::{BackendCounters, BackendStats, Histogram},
-        trust::Trust,
     },
     policy,
 };
@@ -30,7 +30,7 @@ const NO_EDNS_MEMORY: Duration = Duration::from_mins(15);
 /// The order of preference. Better sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    pub trust: Trust,
+    pub health: Health,
     pub avoided: bool,
     pub drained: bool,
     pub not_preferred: bool,
@@ -39,9 +39,9 @@ pub(super) struct Rank {
 pub(super) struct Backend {
     pub counters: BackendCounters,
     zone: ZoneKey,
-    verdict: policy::Backend,
+    verdict: Verdict,
     /// By the verdict, and by a closed port that no verdict knows of yet.
-    trust: Trust,
+    health: Health,
     /// No longer in the policy, and kept only for its unanswered attempts.
     retired: bool,
     histogram: Histogram,
@@ -55,15 +55,15 @@ pub(super) struct Backend {
 }
 
 impl Backend {
-    pub fn new(zone: ZoneKey, verdict: policy::Backend) -> Self {
+    pub fn new(zone: ZoneKey, verdict: Verdict) -> Self {
         let (counters, histogram, latency, limit, blame) = Default::default();
-        let trust = Trust::of(&verdict);
+        let health = verdict.health;
         Self {
             early_denials: None,
             counters,
             zone,
             verdict,
-            trust,
+            health,
             retired: false,
             histogram,
             latency,
@@ -74,21 +74,22 @@ impl Backend {
         }
     }
 
-    pub fn set_verdict(&mut self, verdict: policy::Backend, port_closed: bool) {
-        if !Trust::of(&self.verdict).is_usable() && Trust::of(&verdict).is_usable() {
+    pub fn set_verdict(&mut self, verdict: Verdict, port_closed: bool) {
+        if !self.verdict.health.is_usable() && verdict.health.is_usable() {
             self.blame = BlameRecord::default();
         }
         if verdict.edns && !self.verdict.edns {
             self.rejected_edns = None;
         }
         self.verdict = verdict;
-        self.trust = Trust::of(&policy::Backend {
-            away: verdict.away || port_closed,
-            ..verdict
-        });
+        self.health = if port_closed {
+            verdict.health.after_absence()
+        } else {
+            verdict.health
+        };
     }
 
-    pub fn verdict(&self) -> &policy::Backend {
+    pub fn verdict(&self) -> &Verdict {
         &self.verdict
     }
 
@@ -108,8 +109,8 @@ impl Backend {
         self.verdict.address
     }
 
-    pub fn trust(&self) -> Trust {
-        self.trust
+    pub fn health(&self) -> Health {
+        self.health
     }
 
     pub fn rank(&self, now: Instant) -> Rank {
@@ -117,7 +118,7 @@ impl Backend {
         let busy_with_retest =
             self.blame.suspected_of(now).is_some() && self.counters.outstanding > 0;
         Rank {
-            trust: self.trust,
+            health: self.health,
             avoided: busy_with_retest || self.blame.avoided_for(now).is_some(),
             drained: self.verdict.drained,
             not_preferred: !self.verdict.preferred,
@@ -135,7 +136,7 @@ impl Backend {
 
     /// Whether moving a question away from it needs no budget.
     pub fn is_suspect(&self, now: Instant) -> bool {
-        !self.trust.is_usable() || self.retired || self.blame.suspected_of(now).is_some()
+        !self.health.is_usable() || self.retired || self.blame.suspected_of(now).is_some()
     }
 
     /// Whether it was lately caught denying a name that exists.
@@ -181,11 +182,15 @@ impl Backend {
         self.blame
             .answered(round_trip.unwrap_or_default(), has_records, now);
         if let Some(round_trip) = round_trip {
-            self.histogram.record(round_trip);
-            self.latency.record(round_trip, now);
             self.limit
                 .answered(round_trip, self.counters.outstanding as usize + 1, now);
         }
+    }
+
+    /// Records a round trip that was this backend's own doing, and no other datacenter's.
+    pub fn note_latency(&mut self, round_trip: Duration, now: Instant) {
+        self.histogram.record(round_trip);
+        self.latency.record(round_trip, now);
     }
 
     /// `watch` is its zone's.

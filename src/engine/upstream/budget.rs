@@ -2,10 +2,7 @@
 
 use std::time::Instant;
 
-use crate::engine::{
-    name_group::{NameGroup, PerGroup},
-    zone::GroupHealth,
-};
+use crate::engine::zone::{NameGroup, Outlook, PerGroup};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Expense {
@@ -96,8 +93,8 @@ impl Default for Budgets {
 }
 
 impl Budgets {
-    fn buckets(&mut self, (group, health): (NameGroup, GroupHealth)) -> [&mut Bucket; 2] {
-        let shared = if health == GroupHealth::Answered {
+    fn buckets(&mut self, (group, outlook): (NameGroup, Outlook)) -> [&mut Bucket; 2] {
+        let shared = if outlook == Outlook::Answered {
             &mut self.answered
         } else {
             &mut self.unanswered
@@ -105,7 +102,7 @@ impl Budgets {
         [shared, self.groups.get(group)]
     }
 
-    pub fn flight_started(&mut self, group: (NameGroup, GroupHealth)) {
+    pub fn flight_started(&mut self, group: (NameGroup, Outlook)) {
         for bucket in self.buckets(group) {
             bucket.add(|terms| terms.earned_per_flight);
         }
@@ -113,7 +110,7 @@ impl Budgets {
 
     pub fn try_spend(
         &mut self,
-        group: (NameGroup, GroupHealth),
+        group: (NameGroup, Outlook),
         expense: Expense,
         now: Instant,
     ) -> bool {

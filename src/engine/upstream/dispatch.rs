@@ -15,10 +15,10 @@ use super::{
     request::{Ask, NotSent, Request, Sent},
 };
 use crate::{
+    backend::Health,
     engine::{
         keys::{AttemptKey, BackendKey},
-        trust::Trust,
-        zone::GroupHealth,
+        zone::Outlook,
     },
     policy::Strategy,
 };
@@ -39,7 +39,7 @@ pub(super) struct Dispatch<'a, 'b> {
     pub exchanges: &'a mut Exchanges,
     pub rng: &'a mut StdRng,
     pub max_attempts: usize,
-    pub health: GroupHealth,
+    pub outlook: Outlook,
 }
 
 impl Dispatch<'_, '_> {
@@ -49,6 +49,7 @@ impl Dispatch<'_, '_> {
             Ask::Hedge { worst } => self.hedge(worst),
             Ask::Retry { worst } => self.retry(worst),
             Ask::SecondOpinion { worst, free } => self.second_opinion(worst, free),
+            Ask::EveryOpinion { worst } => self.every_opinion(worst),
             Ask::Again(backend, protocol) => self.again(backend, protocol),
         }
     }
@@ -57,7 +58,7 @@ impl Dispatch<'_, '_> {
         let (now, max_attempts) = (self.context.now, self.attempts_for_group());
         self.pool
             .budgets
-            .flight_started((self.request.group, self.health));
+            .flight_started((self.request.group, self.outlook));
         let watched = self
             .context
             .zone
@@ -95,7 +96,7 @@ impl Dispatch<'_, '_> {
                 avoided: false,
                 ..self.backends[first].rank(now)
             };
-            let Some((next, _)) = self.choose(first.trust).filter(|&(_, rank)| rank <= first)
+            let Some((next, _)) = self.choose(first.health).filter(|&(_, rank)| rank <= first)
             else {
                 break;
             };
@@ -104,7 +105,7 @@ impl Dispatch<'_, '_> {
         Ok(sent)
     }
 
-    fn hedge(&mut self, worst: Option<Trust>) -> Result<Sent, NotSent> {
+    fn hedge(&mut self, worst: Option<Health>) -> Result<Sent, NotSent> {
         let now = self.context.now;
         let pending = self
             .request
@@ -113,12 +114,12 @@ impl Dispatch<'_, '_> {
             .map(|attempt| self.exchanges.attempts()[attempt]);
         let best_awaited = pending
             .clone()
-            .map(|attempt| self.backends[attempt.backend].trust())
+            .map(|attempt| self.backends[attempt.backend].health())
             .min();
         let is_young = now < self.request.started + ASK_WORSE_AFTER;
         let worst = worst
             .or(best_awaited.filter(|_| is_young))
-            .unwrap_or(Trust::Away);
+            .unwrap_or(Health::Silent);
         let leaves_suspects = pending.into_iter().all(|attempt| {
             let backend = &self.backends[attempt.backend];
             backend.is_suspect(now) && !backend.has_answered_since(attempt.sent)
@@ -184,7 +185,7 @@ impl Dispatch<'_, '_> {
         (flight_is_quiet || now >= attempts[best].last_sent + RESEND_AFTER * 3 / 2).then_some(best)
     }
 
-    fn retry(&mut self, worst: Option<Trust>) -> Result<Sent, NotSent> {
+    fn retry(&mut self, worst: Option<Health>) -> Result<Sent, NotSent> {
         let (best, now) = (self.pool.best(), self.context.now);
         if let Some(backend) = self
             .skipped_udp()
@@ -193,7 +194,7 @@ impl Dispatch<'_, '_> {
             return Ok(self.send(backend, Protocol::Udp));
         }
         // Waiting for a backend that is known to be silent would turn every quick error into a slow one.
-        let worst = worst.unwrap_or(best.max(Trust::FailsProbe));
+        let worst = worst.unwrap_or(best.max(Health::Wrong));
         let last_failed = self
             .request
             .attempts
@@ -208,19 +209,22 @@ impl Dispatch<'_, '_> {
             .map(|(backend, _)| backend)
             .or(self.skipped_udp());
         let backend = backend.ok_or(NotSent::NoBackend)?;
-        self.pay(Expense::Extra, leaves_suspect)?;
+        self.pay(
+            Expense::Extra,
+            leaves_suspect || self.request.attempts.last_was_not_sent(),
+        )?;
         self.context.zone.counters.retries += 1;
         Ok(self.send(backend, Protocol::Udp))
     }
 
-    fn second_opinion(&mut self, worst: Trust, free: bool) -> Result<Sent, NotSent> {
+    fn second_opinion(&mut self, worst: Health, free: bool) -> Result<Sent, NotSent> {
         let pending = self
             .request
             .attempts
             .pending()
             .map(|attempt| self.exchanges.attempts()[attempt].backend);
         let awaited = pending
-            .filter(|&backend| self.backends[backend].trust() <= worst)
+            .filter(|&backend| self.backends[backend].health() <= worst)
             .last();
         // A backend that is already late is unlikely to give its opinion soon, so one not yet asked is preferred.
         let unasked = self
@@ -241,16 +245,45 @@ impl Dispatch<'_, '_> {
         }
     }
 
+    /// The result tells of the slowest of the backends that are then awaited.
+    fn every_opinion(&mut self, worst: Health) -> Result<Sent, NotSent> {
+        while let Some((backend, _)) = self.choose(worst) {
+            self.context.zone.counters.second_opinions += 1;
+            self.send(backend, Protocol::Udp);
+        }
+        let mut all: Option<Sent> = None;
+        for index in 0..self.pool.members().len() {
+            let key = self.pool.members()[index];
+            let (backend, log) = (&self.backends[key], &self.request.attempts);
+            if backend.health() > worst || !self.pool.may_use(backend) {
+                continue;
+            }
+            if log.count_to(key) == 0 && log.count() < MAX_ATTEMPTS_PER_FLIGHT {
+                return Err(NotSent::NoRoom);
+            }
+            if log
+                .pending()
+                .any(|attempt| self.exchanges.attempts()[attempt].backend == key)
+            {
+                let sent = self.expectation(key, Protocol::Udp);
+                let all = all.get_or_insert(sent);
+                all.late_after = all.late_after.max(sent.late_after);
+                all.to_avoided &= sent.to_avoided;
+            }
+        }
+        all.ok_or(NotSent::NoBackend)
+    }
+
     /// Names that fail leave half of each backend's attempts to those that do not.
     fn attempts_for_group(&self) -> usize {
-        if self.health == GroupHealth::Failing {
+        if self.outlook >= Outlook::Failing {
             self.max_attempts.div_ceil(2)
         } else {
             self.max_attempts
         }
     }
 
-    fn choose(&mut self, worst: Trust) -> Option<(BackendKey, Rank)> {
+    fn choose(&mut self, worst: Health) -> Option<(BackendKey, Rank)> {
         let (asked, now) = (&self.request.attempts, self.context.now);
         let from = Candidates {
             backends: self.backends,
@@ -264,7 +297,7 @@ impl Dispatch<'_, '_> {
     fn pay(&mut self, expense: Expense, free: bool) -> Result<(), NotSent> {
         if free
             || self.pool.budgets.try_spend(
-                (self.request.group, self.health),
+                (self.request.group, self.outlook),
                 expense,
                 self.context.now,
             )
@@ -307,7 +340,7 @@ impl Dispatch<'_, '_> {
         self.expectation(key, Protocol::Udp)
     }
 
-    fn expectation(&self, backend: BackendKey, protocol: Protocol) -> Sent {
+    fn expectation(&mut self, backend: BackendKey, protocol: Protocol) -> Sent {
         let backend = &self.backends[backend];
         let factor = if protocol == Protocol::Tcp {
             TCP_DELAY_FACTOR
@@ -316,8 +349,15 @@ impl Dispatch<'_, '_> {
         };
         // Another backend must have time to answer before a last good answer is given, or the deadline comes.
         let longest = MAX_HEDGE_DELAY.min((self.request.deadline - self.request.started) / 3);
+        let mut delay = backend.hedge_delay();
+        if let Some(group) = self.request.remote_group(self.context.zone)
+            && let distance = self.pool.distances.get(group)
+            && distance.is_far()
+        {
+            delay = distance.hedge_delay();
+        }
         Sent {
-            late_after: longest.min(backend.hedge_delay() * factor),
+            late_after: longest.min(delay * factor),
             to_avoided: backend.rank(self.context.now).avoided,
         }
     }

@@ -91,13 +91,14 @@ impl Exchanges {
                 Some(socket) => self.sockets.claim(socket, attempt, &mut self.rng, now),
                 None => self.rng.random(),
             };
-            let (owner, trust) = (Owner::Flight(request.flight), backend.trust());
+            let (owner, health) = (Owner::Flight(request.flight), backend.health());
             Attempt {
                 owner,
                 backend: key,
-                trust,
+                health,
                 socket,
                 form,
+                remote: request.remote_group(zone),
                 id,
                 sent: now,
                 last_sent: now,

@@ -1,4 +1,4 @@
-//! A backend's recent round trips, and when an answer counts as late.
+//! Recent round trips to a backend or through it to another datacenter, and when an answer counts as late.
 
 use std::time::{Duration, Instant};
 
@@ -64,6 +64,36 @@ impl Latency {
 
     fn recent(&self, now: Instant) -> Option<Estimate> {
         self.0.filter(|estimate| now < estimate.measured + MEMORY)
+    }
+}
+
+/// How far away a datacenter is. When even its quickest answer is late, the time is the datacenter's, and says nothing
+/// about the backend that relayed the question.
+#[derive(Debug, Default)]
+pub(super) struct Distance {
+    latency: Latency,
+    /// The quickest recent round trip through any backend, and when it was measured.
+    quickest: Option<(Duration, Instant)>,
+}
+
+impl Distance {
+    pub fn record(&mut self, round_trip: Duration, now: Instant) {
+        self.latency.record(round_trip, now);
+        if self
+            .quickest
+            .is_none_or(|(quickest, at)| round_trip <= quickest || now >= at + MEMORY)
+        {
+            self.quickest = Some((round_trip, now));
+        }
+    }
+
+    pub fn is_far(&self) -> bool {
+        self.quickest
+            .is_some_and(|(quickest, _)| quickest > MIN_HEDGE_DELAY)
+    }
+
+    pub fn hedge_delay(&self) -> Duration {
+        self.latency.hedge_delay()
     }
 }
 

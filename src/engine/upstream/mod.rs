@@ -43,15 +43,16 @@ use self::{
 };
 use super::{
     keys::{AttemptKey, BackendKey, FlightKey, SocketKey, ZoneKey},
+    origin::Origin,
     outbox::{Notice, Outbox},
     outcome::Blame,
     stats::BackendStats,
-    trust::{Origin, Trust},
     zone::Zone,
     zones::Zones,
 };
 use crate::{
-    policy::{Health, RoundRequest, RoundResult, Watch},
+    backend::Health,
+    policy::{RoundRequest, RoundResult, Watch},
     wire::{Answer, Question, rcode},
 };
 
@@ -132,7 +133,10 @@ impl Upstream {
             ..
         } = self;
         let pool = &mut pools[request.lookup.zone];
-        let health = context.zone.group_health(request.group, context.now);
+        let outlook = context
+            .zone
+            .responsiveness
+            .outlook(request.group, context.now);
         Dispatch {
             request,
             context,
@@ -141,20 +145,20 @@ impl Upstream {
             exchanges,
             rng,
             max_attempts: *max_attempts,
-            health,
+            outlook,
         }
         .ask(ask)
     }
 
     /// Whether the flight could do better than an answer that is trusted so far.
-    pub fn better_than(&self, trust: Trust, request: &Request) -> Better {
-        if trust == Trust::Good {
+    pub fn better_than(&self, health: Health, request: &Request) -> Better {
+        if health == Health::Good {
             return Better::None;
         }
         let (pool, log) = (&self.pools[request.lookup.zone], &request.attempts);
         let is_better = |key: BackendKey| {
             let backend = &self.backends[key];
-            backend.trust() < trust && backend.trust().is_usable() && pool.may_use(backend)
+            backend.health() < health && backend.health().is_usable() && pool.may_use(backend)
         };
         if log
             .pending()
@@ -220,14 +224,14 @@ impl Upstream {
             return Vec::new();
         };
         let served = self.rounds.finished(key, round.started, outbox, now);
-        self.update_trust(key);
+        self.update_health(key);
         served
     }
 
-    fn update_trust(&mut self, key: BackendKey) {
+    fn update_health(&mut self, key: BackendKey) {
         let backend = &mut self.backends[key];
         backend.set_verdict(*backend.verdict(), self.rounds.has_closed_port(key));
-        self.pools[backend.zone()].trust_changed(&self.backends);
+        self.pools[backend.zone()].health_changed(&self.backends);
     }
 
     /// Whether this worker has been paused since `then`.
@@ -279,7 +283,7 @@ impl Upstream {
         }
     }
 
-    /// Ends an attempt that got a proper answer. `log` is its flight's, if it still has one.
+    /// Ends an attempt that got a proper answer or a denial. `log` is its flight's, if it still has one.
     pub fn answered(
         &mut self,
         key: AttemptKey,
@@ -293,24 +297,37 @@ impl Upstream {
         let round_trip = (!self.was_paused(attempt.sent, now)).then(|| now - attempt.sent);
         let backend = &mut self.backends[attempt.backend];
         backend.answered(round_trip, answer.shape.answer_count() > 0, now);
+        if let Some(round_trip) = round_trip {
+            let mut is_own = true;
+            if let Some(group) = attempt.remote
+                && let Some(pool) = self.pools.get_mut(backend.zone())
+            {
+                let distance = pool.distances.get(group);
+                distance.record(round_trip, now);
+                is_own = !distance.is_far();
+            }
+            if is_own {
+                backend.note_latency(round_trip, now);
+            }
+        }
         if attempt.form == Form::Fallback {
             backend.note_rejected_edns(now);
         }
-        let trust = attempt.trust.and(backend.trust());
+        let health = attempt.health.and(backend.health());
         let source = Source {
             backend: attempt.backend,
             origin: Origin {
                 backend: backend.address(),
                 sent: attempt.sent,
-                trust,
+                health,
             },
             protocol: attempt.protocol(),
         };
         if let Some(log) = log {
             log.record(
                 key,
-                if answer.shape.rcode == rcode::NXDOMAIN {
-                    Response::Nxdomain
+                if matches!(answer.shape.rcode, rcode::NXDOMAIN | rcode::SERVFAIL) {
+                    Response::Denied
                 } else {
                     Response::Answered
                 },
@@ -321,7 +338,7 @@ impl Upstream {
             ..
         } = attempt.owner
             && answer.shape.has_data()
-            && trust.is_usable()
+            && health.is_usable()
             && !self
                 .backends
                 .get_mut(denier)
@@ -346,7 +363,7 @@ impl Upstream {
         context: &mut Context<'_>,
     ) -> bool {
         let attempt = self.exchanges.attempts()[key];
-        if attempt.form != Form::Edns || context.zone.is_consul() {
+        if attempt.form != Form::Edns || context.zone.rules().is_consul() {
             return false;
         }
         self.exchanges.end(key, &mut self.backends, context.outbox);
@@ -391,7 +408,7 @@ impl Upstream {
                 if is_backends {
                     Response::Failed
                 } else {
-                    Response::Discarded
+                    Response::NotSent
                 },
             );
         }
@@ -431,7 +448,7 @@ impl Upstream {
             && let Some(round) = self.round_of(key, &zones[backend.zone()])
         {
             self.rounds.report_closed_port((key, round), outbox, now);
-            self.update_trust(key);
+            self.update_health(key);
         }
     }
 
@@ -439,19 +456,12 @@ impl Upstream {
     pub fn is_credible(&self, backend: BackendKey, now: Instant) -> bool {
         self.backends
             .get(backend)
-            .is_some_and(|backend| backend.trust().is_usable() && !backend.is_doubted(now))
+            .is_some_and(|backend| backend.health().is_usable() && !backend.is_doubted(now))
     }
 
     /// When a stale backend last heard from a leader, if that is known.
     pub fn leader_contact(&self, backend: BackendKey) -> Option<Instant> {
         self.backends.get(backend)?.verdict().leader_contact
-    }
-
-    /// How many credible backends have told this flight NXDOMAIN.
-    pub fn credible_denials(&self, log: &AttemptLog, now: Instant) -> usize {
-        log.deniers()
-            .filter(|&backend| self.is_credible(backend, now))
-            .count()
     }
 
     /// Credits the backend whose answer ends a flight, and blames those that got the same question wrong. That is the
@@ -471,7 +481,7 @@ impl Upstream {
             let Some(loser) = self.backends.get_mut(key) else {
                 continue;
             };
-            let is_peer = key != winner.backend && winner.origin.trust <= loser.trust();
+            let is_peer = key != winner.backend && winner.origin.health <= loser.health();
             let blame = match response {
                 Response::Pending(attempt) => {
                     let sent = self.exchanges.attempts()[attempt].sent;
@@ -479,15 +489,15 @@ impl Upstream {
                         && !loser.has_answered_since(sent)
                         && !self.pauses.any_since(sent);
                     let can_refute = answer.shape.rcode == rcode::NXDOMAIN
-                        && loser.trust() <= winner.origin.trust;
+                        && loser.health() <= winner.origin.health;
                     let denier = can_refute.then_some(winner.backend);
                     self.exchanges
                         .detach(attempt, &request.lookup.question, denier, context.now);
                     (was_silent && proven).then_some(Blame::Silence)
                 }
                 Response::Failed => proven.then_some(Blame::Error),
-                Response::Nxdomain => answer.shape.has_data().then_some(Blame::FalseNxdomain),
-                Response::Answered | Response::Discarded => None,
+                Response::Denied => answer.shape.has_data().then_some(Blame::FalseNxdomain),
+                Response::Answered | Response::Discarded | Response::NotSent => None,
             };
             if let Some(blame) =
                 blame.filter(|&blame| is_peer && !loser.is_excused(blame, context.now))

@@ -10,12 +10,14 @@ use super::{
     attempt::AttemptLog,
     backend::{Backend, Rank},
     budget::Budgets,
+    latency::Distance,
     rounds::Rounds,
 };
 use crate::{
+    backend::Health,
     engine::{
         keys::{BackendKey, ZoneKey},
-        trust::Trust,
+        zone::PerGroup,
     },
     policy::{self, Strategy},
 };
@@ -45,8 +47,9 @@ pub(super) struct Candidates<'a> {
 
 pub(super) struct Pool {
     pub budgets: Budgets,
+    pub distances: PerGroup<Distance>,
     members: Vec<BackendKey>,
-    best: Trust,
+    best: Health,
     /// Some member that is not drained is usable.
     can_spare_drained: bool,
     in_listed_order: bool,
@@ -57,8 +60,9 @@ impl Default for Pool {
     fn default() -> Self {
         Self {
             budgets: Budgets::default(),
+            distances: PerGroup::default(),
             members: Vec::new(),
-            best: Trust::Away,
+            best: Health::Silent,
             can_spare_drained: false,
             in_listed_order: false,
             batch_choice: None,
@@ -88,18 +92,17 @@ impl Pool {
         }
         known.into_values().for_each(|key| backends[key].retire());
         self.in_listed_order = rules.strategy == Strategy::Ordered;
-        self.trust_changed(backends);
+        self.health_changed(backends);
     }
 
-    pub fn trust_changed(&mut self, backends: &Backends) {
+    pub fn health_changed(&mut self, backends: &Backends) {
         let mut members = self.members.iter().map(|&key| &backends[key]);
-        self.best = members
+        let drains = members
             .clone()
-            .map(Backend::trust)
-            .min()
-            .unwrap_or(Trust::Away);
+            .map(|backend| (backend.health(), backend.verdict().drained));
+        self.best = Health::best_in_use(drains);
         self.can_spare_drained =
-            members.any(|backend| backend.trust().is_usable() && !backend.verdict().drained);
+            members.any(|backend| backend.health().is_usable() && !backend.verdict().drained);
         self.batch_choice = None;
     }
 
@@ -114,7 +117,7 @@ impl Pool {
         &self.members
     }
 
-    pub fn best(&self) -> Trust {
+    pub fn best(&self) -> Health {
         self.best
     }
 
@@ -128,7 +131,7 @@ impl Pool {
         if let Some(key) = watched.and_then(|address| self.find(address, from.backends))
             && let backend = &from.backends[key]
             && let Rank {
-                trust: Trust::Good,
+                health: Health::Good,
                 avoided: false,
                 drained: false,
                 ..
@@ -147,7 +150,7 @@ impl Pool {
             choice.flights_left -= 1;
             return Some(choice.backend);
         }
-        let (backend, _) = self.choose(from, Trust::Away, rng)?;
+        let (backend, _) = self.choose(from, Health::Silent, rng)?;
         self.batch_choice = Some(BatchChoice {
             batch: from.now,
             backend,
@@ -161,7 +164,7 @@ impl Pool {
     pub fn choose(
         &self,
         from: &Candidates<'_>,
-        worst: Trust,
+        worst: Health,
         rng: &mut StdRng,
     ) -> Option<(BackendKey, Rank)> {
         if from.asked.count() >= MAX_ATTEMPTS_PER_FLIGHT {
@@ -172,7 +175,7 @@ impl Pool {
         for &member in &self.members {
             let backend = &from.backends[member];
             let available = self.may_use(backend) && backend.has_room(from.max_attempts, from.now);
-            if !available || backend.trust() > worst || from.asked.count_to(member) > 0 {
+            if !available || backend.health() > worst || from.asked.count_to(member) > 0 {
                 continue;
             }
             let (rank, weight) = (backend.rank(from.now), backend.weight(from.now));
@@ -192,7 +195,7 @@ impl Pool {
 
     pub fn may_use(&self, backend: &Backend) -> bool {
         // One that fails its probe may serve another datacenter's addresses, so it is not even a hedge.
-        let is_last_resort = backend.verdict().health == policy::Health::Wrong;
+        let is_last_resort = backend.health().replies_wrongly();
         !(is_last_resort && self.best.is_usable()
             || backend.verdict().drained && self.can_spare_drained)
     }

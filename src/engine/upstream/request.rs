@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::attempt::{AttemptLog, Protocol};
-use crate::engine::{
-    keys::{BackendKey, FlightKey},
-    lookup::Lookup,
-    name_group::NameGroup,
-    trust::{Origin, Trust},
+use crate::{
+    backend::Health,
+    engine::{
+        keys::{BackendKey, FlightKey},
+        lookup::Lookup,
+        origin::Origin,
+        zone::{NameGroup, Zone},
+    },
 };
 
 /// A flight, as upstream needs to know it.
@@ -20,22 +23,36 @@ pub(in crate::engine) struct Request {
     pub attempts: AttemptLog,
 }
 
+impl Request {
+    /// The name's group, if a backend may have to ask another datacenter for it.
+    pub(super) fn remote_group(&self, zone: &Zone) -> Option<NameGroup> {
+        let name = self.lookup.question.name();
+        let may_be_remote =
+            self.group != NameGroup::LOCAL_SERVICES && zone.rules().may_be_remote(name);
+        may_be_remote.then_some(self.group)
+    }
+}
+
 /// The attempt that a flight wants next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) enum Ask {
     First,
     /// Its attempts are late. With `worst`, no backend that is trusted less will do.
     Hedge {
-        worst: Option<Trust>,
+        worst: Option<Health>,
     },
     /// Its attempts have all failed.
     Retry {
-        worst: Option<Trust>,
+        worst: Option<Health>,
     },
     /// An attempt that is already pending may serve. A `free` one needs no budget.
     SecondOpinion {
-        worst: Trust,
+        worst: Health,
         free: bool,
+    },
+    /// Every backend that is no worse, and that has not been asked. This needs no budget.
+    EveryOpinion {
+        worst: Health,
     },
     /// The same backend once more.
     Again(BackendKey, Protocol),
@@ -55,6 +72,8 @@ pub(in crate::engine) enum NotSent {
     EmptyZone,
     /// None is left that fits and has room.
     NoBackend,
+    /// A backend that must be asked is at its cap.
+    NoRoom,
     NoBudget,
     /// The question has hung for so long that more attempts could only keep a forwarding loop alive.
     Hung,
@@ -81,6 +100,6 @@ pub(in crate::engine) enum Better {
 pub enum Culprit {
     /// The backend's port is closed, or there is no way to it.
     Backend,
-    /// This host has run out of something.
+    /// This host has run out of something, or its firewall dropped the query.
     Host,
 }

@@ -7,10 +7,11 @@ mod read;
 use self::{instance::Instance, read::Api};
 use super::subject::{Lookup, Subject};
 use crate::{
+    backend::Health,
     config::ZoneConfig,
     consul::Client,
     control::health::BackendReport,
-    policy::{Health, ZoneKind, consul_name::LookupKind},
+    policy::{ZoneKind, consul_name::LookupKind},
 };
 
 /// Besides the configured agent. Each that hangs adds its timeout to the trace.

@@ -216,6 +216,7 @@ impl Agent {
         });
 
         let mut reply = Vec::new();
+        let is_reverse = exchange.given[serial as usize].name.ends_with(".arpa");
         let (_, qtype) = Question::split(Query::parse(query).unwrap().question);
         if let Some(target) = target.filter(|_| service.instances > 0) {
             fixture::write_reply(
@@ -225,6 +226,9 @@ impl Agent {
                 ttl,
                 &[(rtype::CNAME, &fixture::wire_name(&target))],
             );
+        } else if service.instances == 0 && is_reverse {
+            // As Consul does up to 1.17.
+            fixture::write_reply(&mut reply, query, 2, 0, &[]);
         } else if service.instances == 0 || qtype != rtype::A {
             let soa = [
                 &[0, 0][..],

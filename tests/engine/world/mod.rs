@@ -15,9 +15,10 @@ use std::{
 };
 
 use dnsgate::{
+    backend::Health,
     config::HealthConfig,
     engine::{AttemptKey, Culprit, Engine, EventDetail, SocketKey, ZoneCounters},
-    policy::{Health, Policy, RoundResult},
+    policy::{Policy, RoundResult},
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -59,6 +60,8 @@ pub struct World {
     pub ended: Vec<Ended>,
     /// No socket can be opened or written to.
     pub lacks_descriptors: bool,
+    /// This host's firewall drops what is sent to that agent.
+    pub barred: Option<usize>,
     began: Instant,
     /// The policy, less the verdicts.
     settings: Policy,
@@ -99,6 +102,7 @@ impl World {
             watcher: None,
             ended: Vec::new(),
             lacks_descriptors: false,
+            barred: None,
             began: now - Duration::from_secs(60),
             settings,
             catalog: Catalog::default(),
@@ -335,7 +339,7 @@ impl World {
     }
 
     fn finish_round(&mut self, agent: usize, finding: Finding) {
-        let blank = dnsgate::policy::Backend::new(backend_address(agent), Health::Good);
+        let blank = dnsgate::backend::Verdict::new(backend_address(agent), Health::Good);
         let before = self.probes[agent].verdict(blank);
         self.probes[agent].finish(finding);
         if self.probes[agent].verdict(blank) != before {
@@ -423,7 +427,7 @@ impl World {
             "a closed socket was used"
         );
         self.open_sockets.insert(socket);
-        if self.lacks_descriptors {
+        if self.lacks_descriptors || self.barred == Some(agent) {
             return self.schedule(Duration::ZERO, Event::SocketError(socket, Culprit::Host));
         }
         if self.deaf_sockets.contains(&socket) {

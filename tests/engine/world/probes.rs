@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use dnsgate::{
+    backend::{Health, Verdict},
     config::HealthConfig,
-    policy::{Backend, Health},
 };
 
 use super::agent::{Agent, Conduct};
@@ -51,10 +51,12 @@ impl Probes {
     }
 
     /// `backend` with the verdict filled in.
-    pub fn verdict(&self, backend: Backend) -> Backend {
-        Backend {
-            health: self.health,
-            away: self.away_since.is_some(),
+    pub fn verdict(&self, backend: Verdict) -> Verdict {
+        Verdict {
+            health: match self.away_since {
+                Some(_) => self.health.after_absence(),
+                None => self.health,
+            },
             leader_contact: self.leader_contact,
             ..backend
         }

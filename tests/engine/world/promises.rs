@@ -11,8 +11,9 @@ use std::{
 };
 
 use dnsgate::{
+    backend::{Health, Verdict},
     engine::{Client, Outcome, Transport},
-    policy::{Backend, DomainName, Health, Policy, Zone},
+    policy::{DomainName, Policy, Zone},
     wire::rtype,
 };
 use hickory_proto::{op::ResponseCode, rr::RData};
@@ -112,17 +113,16 @@ impl Record {
         let previous = std::mem::take(&mut self.listed);
         for zone in &policy.zones {
             self.min_ttl = self.min_ttl.max(zone.min_ttl);
-            for &Backend {
+            for &Verdict {
                 address,
                 health,
-                away,
                 drained,
                 ..
             } in &zone.backends
             {
                 let key = (zone.name.clone(), agent_at(address));
                 let (listed, good) = previous.get(&key).copied().unwrap_or((now, None));
-                let is_good = health == Health::Good && !away && !drained;
+                let is_good = health == Health::Good && !drained;
                 self.listed
                     .insert(key, (listed, is_good.then(|| good.unwrap_or(now))));
             }
@@ -297,7 +297,11 @@ impl World {
             .iter()
             .filter(|backend| !backend.drained)
             .map(|backend| agent_at(backend.address));
+        let is_reverse_denial = ended.name.ends_with(".arpa")
+            && ended.outcome == Outcome::BackendError
+            && self.catalog.was_absent_since(&ended.name, ended.asked);
         if ended.is_right() && is_whole
+            || is_reverse_denial
             || is_stored
             || !agents.any(|agent| self.is_honest_since(agent, ended.asked))
         {
@@ -564,7 +568,7 @@ impl World {
     }
 
     fn describe(&self, zone: &Zone) -> String {
-        let describe = |backend: &Backend| {
+        let describe = |backend: &Verdict| {
             let agent = &self.agents[agent_at(backend.address)];
             format!(
                 "{:?} for {:?}, known as {backend:?}\n",

@@ -8,6 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
+    backend::Health,
     config::HealthConfig,
     control::health::{
         BackendReport, Origin,
@@ -18,7 +19,6 @@ use crate::{
         round::{HealthHistory, Inputs, Peers, Round},
         tracker::Tracker,
     },
-    policy::Health,
 };
 
 /// Servers that lose their leader together last heard from it within this time of each other.

@@ -154,6 +154,7 @@ impl Membership {
                 .iter()
                 .map(|member| member.report.clone())
                 .collect(),
+            datacenter: self.datacenter().map(str::to_owned),
             notes: self.notes.values().cloned().chain(outages).collect(),
             datacenters: self.datacenters.clone(),
         }

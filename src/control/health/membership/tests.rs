@@ -2,11 +2,11 @@ use std::time::Duration;
 
 use super::*;
 use crate::{
+    backend::Health,
     config::{Config, ConsulConfig, ZoneConfig},
     control::health::{
         finding::Finding, freshness::CatchUp, prepare, probe::Contact, round::HealthHistory,
     },
-    policy::Health,
 };
 
 fn membership(zone: &str, backends: &[&str], earlier: Option<Membership>) -> Membership {

@@ -4,16 +4,18 @@
 use crate::{policy::consul_name, wire};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct NameGroup(u8);
+pub(in crate::engine) struct NameGroup(u8);
 
 impl NameGroup {
+    /// The services of the backends' own datacenter, named without it. They share their group with nothing.
+    pub const LOCAL_SERVICES: Self = Self(0);
+
     /// By the label next to the zone's name, or by what it selects, as in `east.dc` and `east.peer`.
     pub fn of(name: &[u8], zone: &[u8]) -> Self {
         let labels = wire::labels(name.strip_suffix(zone).unwrap_or(name));
         let (before_last, last) = labels.fold((&[][..], &[][..]), |(_, last), label| (last, label));
-        // The local datacenter's services share their group with nothing.
         if last == b"service" {
-            return Self(0);
+            return Self::LOCAL_SERVICES;
         }
         let label = if consul_name::is_selector(last) {
             before_last
@@ -29,7 +31,7 @@ impl NameGroup {
 }
 
 /// A value for each group, made on first use.
-pub(super) struct PerGroup<T>(Box<[Option<Box<T>>; 256]>);
+pub(in crate::engine) struct PerGroup<T>(Box<[Option<Box<T>>; 256]>);
 
 impl<T> Default for PerGroup<T> {
     fn default() -> Self {
