@@ -1,202 +1,195 @@
-//! Real Consul agents, their catalog, and queries for it with Zipf weights.
+//! Real Consul agents, each on Consul's usual ports at an address of its own.
 
+use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
 
 use crate::http;
-use crate::lab::{Core, Lab, PROBE};
-use crate::process::Process;
+use crate::lab::{Core, Lab};
+use crate::process::{PROBE, Process, output_of};
 
-/// Of each service.
-pub const INSTANCES: usize = 3;
-/// A cluster's. Its ACLs allow everything until a scenario says otherwise.
-const MASTER_TOKEN: &str = "be9c0000-0000-4000-8000-000000000001";
-/// The instances of [`fill`] are spread over this many nodes.
-const NODES: usize = 500;
+const DNS_PORT: u16 = 8600;
+pub const HTTP_PORT: u16 = 8500;
+pub const HTTPS_PORT: u16 = 8501;
+const FIRST_SERVER: u8 = 11;
+const CLIENT_AGENT: u8 = 20;
+/// Each takes three of the 64 operations that a transaction may have.
+const INSTANCES_PER_TRANSACTION: usize = 21;
 
-pub fn name(service: usize) -> String {
-    format!("app-{service}.service.consul")
+/// `benches/compare` makes this network local. A gateway treats agents on 127.0.0.0/8 as its own host's.
+fn address_of(host: u8) -> Ipv4Addr {
+    Ipv4Addr::new(192, 0, 2, host)
 }
 
-/// The ports that all agents of one cluster use, each at its own address.
-struct Ports([u16; 4]);
-
-impl Ports {
-    fn fresh(lab: &Lab) -> Self {
-        Self([(); 4].map(|()| lab.fresh_address().port()))
-    }
-
-    fn spawn(&self, lab: &Lab, host: u8, flags: &[&str], more: &str) -> Result<Process> {
-        let (ip, [dns, http, serf, server]) = (Ipv4Addr::new(127, 0, 0, host), self.0);
-        let config = format!(
-            "disable_update_check = true
-disable_host_node_id = true
-log_level = \"err\"
-node_name = \"bench-{host}\"
-bind_addr = \"{ip}\"
-client_addr = \"{ip}\"
-connect {{ enabled = false }}
-ports {{ dns = {dns}, http = {http}, serf_lan = {serf}, server = {server}, serf_wan = -1, grpc = -1 }}
-{more}"
-        );
-        let mut command = lab.command(Core::Any, "consul");
-        command.arg("agent").args(flags).arg("-config-file");
-        command.arg(lab.write(&format!("consul-{host}.hcl"), &config)?);
-        let mut agent = Process::spawn(
-            command,
-            (ip, dns).into(),
-            lab.path(&format!("consul-{host}.log")),
-        )?;
-        agent.http = Some((ip, http).into());
-        Ok(agent)
-    }
-}
-
-/// Starts a lone server with `services` services of its own, and waits until every instance resolves.
-pub fn start(lab: &Lab, services: usize) -> Result<Process> {
-    let mut config = String::new();
-    for service in 0..services {
-        for instance in 1..=INSTANCES {
-            config += &format!(
-                "services {{ id = \"app-{service}-{instance}\", name = \"app-{service}\", \
-                 address = \"10.0.{service}.{instance}\", port = 80 }}\n"
-            );
-        }
-    }
-    let mut consul = Ports::fresh(lab).spawn(lab, 1, &["-dev"], &config)?;
-    consul.await_answer(PROBE, 1)?;
-    for service in 0..services {
-        consul.await_answer(&name(service), INSTANCES as u16)?;
-    }
-    Ok(consul)
-}
-
-/// Starts three servers, and waits until each lists all three.
-pub fn cluster(lab: &Lab) -> Result<Vec<Process>> {
-    let ports = Ports::fresh(lab);
-    let serf = ports.0[2];
-    let spawn = |host| {
-        let config = format!(
-            "server = true
-bootstrap_expect = 3
-data_dir = \"/dev/shm/consul-{serf}-{host}\"
-retry_join = [\"127.0.0.1:{serf}\", \"127.0.0.2:{serf}\"]
-retry_interval = \"1s\"
-performance {{ raft_multiplier = 1 }}
-acl {{ enabled = true, default_policy = \"allow\", tokens {{ master = \"{MASTER_TOKEN}\" }} }}
-"
-        );
-        ports.spawn(lab, host, &[], &config)
-    };
-    let mut servers = (1..=3).map(spawn).collect::<Result<Vec<_>>>()?;
-    servers
-        .iter_mut()
-        .try_for_each(|server| server.await_answer(PROBE, 3))?;
-    Ok(servers)
-}
-
-pub fn api(agent: &Process) -> Result<SocketAddr> {
-    agent.http.context("it has no HTTP API")
-}
-
-pub fn put(agent: &Process, path: &str, body: &str) -> Result<()> {
-    http::request(
-        api(agent)?,
-        "PUT",
-        &format!("/v1/{path}?token={MASTER_TOKEN}"),
-        body,
-    )
-    .map(drop)
-}
-
-/// One instance and its check, as the catalog holds them. Registering it again changes only what differs.
-#[derive(Clone)]
+/// An instance of a service, alone on its node and with a passing check.
 pub struct Instance {
-    pub id: String,
     pub service: String,
     pub node: String,
-    pub node_address: Ipv4Addr,
-    /// Without it, the node's.
-    pub address: Option<Ipv4Addr>,
-    pub status: &'static str,
-    pub output: String,
+    pub address: Ipv4Addr,
 }
 
 impl Instance {
-    /// A passing instance of `service` that has its node's address.
-    pub fn on_node(service: &str, node: usize) -> Self {
-        Self {
-            id: format!("{service}-{node}"),
-            service: service.into(),
-            node: format!("node-{node}"),
-            node_address: Ipv4Addr::new(10, 1, (node >> 8) as u8, node as u8),
-            address: None,
-            status: "passing",
-            output: String::new(),
-        }
-    }
-
-    /// One of those that [`fill`] registers.
-    pub fn numbered(number: usize) -> Self {
-        Self::on_node(&format!("app-{}", number / INSTANCES), number % NODES)
-    }
-
-    pub fn register(&self, agent: &Process) -> Result<()> {
+    fn operations(&self) -> String {
         let Self {
-            id,
             service,
             node,
-            node_address,
             address,
-            status,
-            output,
         } = self;
-        let address = address
-            .map(|address| address.to_string())
-            .unwrap_or_default();
-        let body = format!(
-            r#"{{"Node": "{node}", "Address": "{node_address}",
-            "Service": {{"ID": "{id}", "Service": "{service}", "Address": "{address}", "Port": 80}},
-            "Check": {{"CheckID": "{id}", "Name": "up", "ServiceID": "{id}",
-            "Status": "{status}", "Output": "{output}"}}}}"#
-        );
-        put(agent, "catalog/register", &body)
-    }
-
-    pub fn deregister(&self, agent: &Process) -> Result<()> {
-        put(
-            agent,
-            "catalog/deregister",
-            &format!(r#"{{"Node": "{}", "ServiceID": "{}"}}"#, self.node, self.id),
+        format!(
+            r#"{{"Node": {{"Verb": "set", "Node": {{"Node": "{node}", "Address": "{address}"}}}}}},
+            {{"Service": {{"Verb": "set", "Node": "{node}",
+                "Service": {{"ID": "{service}", "Service": "{service}", "Port": 80}}}}}},
+            {{"Check": {{"Verb": "set", "Check": {{"Node": "{node}", "CheckID": "up", "Name": "up",
+                "ServiceID": "{service}", "Status": "passing"}}}}}}"#
         )
     }
 }
 
-/// Registers `services` services, each instance with a check.
-pub fn fill(agent: &Process, services: usize) -> Result<()> {
-    (0..services * INSTANCES).try_for_each(|number| Instance::numbered(number).register(agent))
+pub struct Agent {
+    pub process: Process,
+    /// The file that [`Self::reload_with`] rewrites.
+    more_settings: PathBuf,
 }
 
-/// Numbers from 0 to 1, the same in every run.
-pub fn random_shares() -> impl Iterator<Item = f64> {
-    let mut state = 1_u64;
-    std::iter::repeat_with(move || {
-        state = state
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
-        (state >> 32) as f64 / (1_u64 << 32) as f64
-    })
+/// Starts a cluster, and waits until each server lists them all.
+pub fn start_servers(lab: &Lab, count: u8) -> Result<Vec<Agent>> {
+    // A snapshot would fall into one subject's measurement and not into another's.
+    let role =
+        format!("server = true\nbootstrap_expect = {count}\nraft_snapshot_threshold = 10000000\n");
+    let mut servers = Vec::new();
+    for host in FIRST_SERVER..FIRST_SERVER + count {
+        servers.push(Agent::spawn(lab, host, &role)?);
+    }
+    for server in &mut servers {
+        server.process.await_answer(PROBE, count.into())?;
+    }
+    Ok(servers)
 }
 
-/// Names in which the service of rank k has weight 1/k.
-pub fn zipf_names(services: usize) -> impl Iterator<Item = String> {
-    let mut total = 0.0;
-    let bounds: Vec<f64> = (1..=services)
-        .map(|rank| {
-            total += 1.0 / rank as f64;
-            total
+/// Starts a client agent that answers DNS from its own cache.
+pub fn start_caching_agent(lab: &Lab) -> Result<Process> {
+    let mut agent = Agent::spawn(lab, CLIENT_AGENT, "dns_config { use_cache = true }\n")?;
+    agent.process.await_answer(PROBE, 1)?;
+    Ok(agent.process)
+}
+
+impl Agent {
+    fn spawn(lab: &Lab, host: u8, role: &str) -> Result<Self> {
+        let (ip, name) = (address_of(host), format!("consul-{host}"));
+        let data = format!("/dev/shm/{name}");
+        // An earlier scenario may have left the folder.
+        _ = fs::remove_dir_all(&data);
+        let first_server = address_of(FIRST_SERVER);
+        let (certificate, key) = (&lab.certificates.certificate, &lab.certificates.key);
+        let config = format!(
+            "disable_update_check = true
+disable_host_node_id = true
+log_level = \"err\"
+node_name = \"{name}\"
+data_dir = \"{data}\"
+bind_addr = \"{ip}\"
+client_addr = \"{ip}\"
+retry_join = [\"{first_server}\"]
+retry_interval = \"500ms\"
+cert_file = {certificate:?}
+key_file = {key:?}
+ports {{ https = {HTTPS_PORT}, serf_wan = -1 }}
+performance {{ raft_multiplier = 2 }}
+telemetry {{ prometheus_retention_time = \"1h\", disable_hostname = true }}
+{role}"
+        );
+        let more_settings = lab.write(&format!("{name}-more.hcl"), "")?;
+        let mut command = lab.command(Core::Any, "consul");
+        command.args(["agent", "-config-file"]);
+        command.arg(lab.write(&format!("{name}.hcl"), &config)?);
+        command.arg("-config-file").arg(&more_settings);
+        let log = lab.path(&format!("{name}.log"));
+        Ok(Self {
+            process: Process::spawn(command, (ip, DNS_PORT).into(), log)?,
+            more_settings,
         })
-        .collect();
-    random_shares().map(move |share| name(bounds.partition_point(|bound| *bound < share * total)))
+    }
+
+    pub fn dns(&self) -> SocketAddr {
+        self.process.address
+    }
+
+    fn request(&self, method: &str, path: &str, body: &str) -> Result<String> {
+        let api = (self.dns().ip(), HTTP_PORT).into();
+        http::request(api, method, &format!("/v1/{path}"), body)
+    }
+
+    pub fn register(&self, instances: &[Instance]) -> Result<()> {
+        for instances in instances.chunks(INSTANCES_PER_TRANSACTION) {
+            let operations: Vec<_> = instances.iter().map(Instance::operations).collect();
+            self.request("PUT", "txn", &format!("[{}]", operations.join(",")))?;
+        }
+        Ok(())
+    }
+
+    pub fn move_node(&self, node: &str, address: Ipv4Addr) -> Result<()> {
+        let body = format!(r#"{{"Node": "{node}", "Address": "{address}"}}"#);
+        self.request("PUT", "catalog/register", &body)?;
+        Ok(())
+    }
+
+    /// Adds `settings` to the agent's own, in place of any that were added before.
+    pub fn reload_with(&self, settings: &str) -> Result<()> {
+        fs::write(&self.more_settings, settings)?;
+        self.process.signal(Signal::SIGHUP)
+    }
+
+    pub fn is_leader(&self) -> Result<bool> {
+        let leader = self.request("GET", "status/leader", "")?;
+        Ok(leader.contains(&format!("\"{}:", self.dns().ip())))
+    }
+
+    /// All that the agent has answered, by its own count: a subject's probes and background queries too.
+    pub fn dns_queries(&self) -> Result<f64> {
+        let page = self.request("GET", "agent/metrics?format=prometheus", "")?;
+        let count = http::sum_samples(&page, "consul_dns_domain_query_count", "")?;
+        ensure!(count > 0.0, "Consul's metrics do not count its DNS queries");
+        Ok(count)
+    }
+
+    /// The API's connections, but for the rig's. One that its client has closed counts until Consul lets go.
+    pub fn api_connections(&self) -> Result<usize> {
+        let (ip, rig) = (self.dns().ip(), http::SOURCE);
+        let filter = format!(
+            "-Htn state established state close-wait \
+             ( src {ip}:{HTTP_PORT} or src {ip}:{HTTPS_PORT} ) and not dst {rig}"
+        );
+        Ok(output_of(Command::new("ss").args(filter.split(' ')))?
+            .lines()
+            .count())
+    }
+
+    /// Runs `work` while every packet of the API is dropped, but for the rig's own.
+    pub fn with_silent_api<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (ip, rig) = (self.dns().ip(), http::SOURCE);
+        let table = format!(
+            "table ip silence {{
+                chain input {{
+                    type filter hook input priority filter;
+                    ip daddr {ip} tcp dport {{ {HTTP_PORT}, {HTTPS_PORT} }} ip saddr != {rig} drop
+                    ip saddr {ip} tcp sport {{ {HTTP_PORT}, {HTTPS_PORT} }} ip daddr != {rig} drop
+                }}
+            }}"
+        );
+        output_of(Command::new("nft").arg(table))?;
+        let result = work();
+        output_of(Command::new("nft").arg("delete table ip silence"))?;
+        result
+    }
+
+    pub fn while_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.process.signal(Signal::SIGSTOP)?;
+        let result = work();
+        self.process.signal(Signal::SIGCONT)?;
+        result
+    }
 }

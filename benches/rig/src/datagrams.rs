@@ -24,8 +24,8 @@ pub fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
-pub fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = bind((Ipv4Addr::LOCALHOST, 0).into())?;
+pub fn connect(source: Ipv4Addr, server: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = bind((source, 0).into())?;
     socket.connect(server)?;
     Ok(socket)
 }

@@ -1,5 +1,7 @@
 //! Just enough DNS to ask, answer and check. It shares no code with the product that it judges.
 
+use std::net::Ipv4Addr;
+
 pub const HEADER: usize = 12;
 pub const A: u16 = 1;
 pub const SRV: u16 = 33;
@@ -26,6 +28,16 @@ pub fn query(id: u16, name: &str) -> Vec<u8> {
     [&query_header(id, false)[..], &labels(name), &QUESTION_END].concat()
 }
 
+pub fn query_with_edns(id: u16, name: &str) -> Vec<u8> {
+    [
+        &query_header(id, true)[..],
+        &labels(name),
+        &QUESTION_END,
+        &CLIENT_OPT,
+    ]
+    .concat()
+}
+
 pub fn id(message: &[u8]) -> Option<u16> {
     message.first_chunk().copied().map(u16::from_be_bytes)
 }
@@ -37,12 +49,29 @@ pub fn answer_count(reply: &[u8]) -> Option<u16> {
     (whole_reply && header[3] & 0x0f == 0).then(|| u16::from_be_bytes([header[6], header[7]]))
 }
 
-pub fn is_nxdomain(reply: &[u8]) -> bool {
-    reply.get(3).is_some_and(|flags| flags & 0x0f == 3)
+pub struct AddressRecord {
+    pub ttl: u32,
+    pub address: Ipv4Addr,
+}
+
+/// The answer section of a whole NOERROR reply, if it holds only addresses.
+pub fn address_records(reply: &[u8]) -> Option<Vec<AddressRecord>> {
+    let mut at = end_of_name(reply, HEADER)? + 4;
+    let mut records = Vec::new();
+    for _ in 0..answer_count(reply)? {
+        at = end_of_name(reply, at)?;
+        let fields = reply.get(at..at + 14)?.strip_prefix(&A_IN)?;
+        records.push(AddressRecord {
+            ttl: u32::from_be_bytes(*fields.first_chunk()?),
+            address: Ipv4Addr::from(*fields.last_chunk::<4>()?),
+        });
+        at += 14;
+    }
+    Some(records)
 }
 
 /// Each name has an address of its own, so that one name's answer cannot pass for another's.
-fn address_of(question: &[u8]) -> [u8; 4] {
+pub fn address_of(question: &[u8]) -> [u8; 4] {
     let hash = question.iter().fold(0x811c_9dc5_u32, |hash, byte| {
         (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193)
     });
@@ -65,16 +94,11 @@ pub fn write_reply(query: &[u8], ttl: u32, out: &mut Vec<u8>) -> Option<()> {
     let question = query.get(HEADER..end_of_name(query, HEADER)? + 4)?;
     let wants_address = question.ends_with(&A_IN);
     let has_opt = query[10..HEADER] != [0, 0];
-    // Recursion is "available" because dnsmasq caches nothing from a server without it.
     out.extend([query[0], query[1], 0x84 | (query[2] & 1), 0x80]);
     out.extend([0, 1, 0, wants_address.into(), 0, 0, 0, has_opt.into()]);
     out.extend(question);
     if wants_address {
-        out.extend([0xc0, HEADER as u8]);
-        out.extend(A_IN);
-        out.extend(ttl.to_be_bytes());
-        out.extend([0, 4]);
-        out.extend(address_of(question));
+        write_address_record(ttl, address_of(question), out);
     }
     if has_opt {
         out.extend(OPT);
@@ -85,78 +109,41 @@ pub fn write_reply(query: &[u8], ttl: u32, out: &mut Vec<u8>) -> Option<()> {
 /// Appends a reply with this many addresses, or with none and TC.
 pub fn write_large_reply(query: &[u8], addresses: Option<u16>, out: &mut Vec<u8>) -> Option<()> {
     let question = query.get(HEADER..end_of_name(query, HEADER)? + 4)?;
-    let [high, low] = addresses.unwrap_or(0).to_be_bytes();
-    out.extend([
-        query[0],
-        query[1],
-        if addresses.is_some() { 0x85 } else { 0x87 },
-        0x80,
-        0,
-        1,
-        high,
-        low,
-        0,
-        0,
-        0,
-        0,
-    ]);
+    let count = addresses.unwrap_or(0);
+    let truncated = if addresses.is_none() { 0x02 } else { 0 };
+    out.extend([query[0], query[1], 0x85 | truncated, 0x80]);
+    out.extend([1, count, 0, 0].map(u16::to_be_bytes).as_flattened());
     out.extend(question);
-    for [high, low] in (0..addresses.unwrap_or(0)).map(u16::to_be_bytes) {
-        out.extend([
-            0xc0,
-            HEADER as u8,
-            0,
-            1,
-            0,
-            1,
-            0,
-            0,
-            0,
-            0,
-            0,
-            4,
-            10,
-            0,
-            high,
-            low,
-        ]);
+    for [high, low] in (0..count).map(u16::to_be_bytes) {
+        write_address_record(0, [10, 0, high, low], out);
     }
     Some(())
 }
 
-/// Gives every record of a reply, but its OPT, this TTL.
-pub fn set_ttls(reply: &mut [u8], ttl: u32) -> Option<()> {
-    let mut at = end_of_name(reply, HEADER)? + 4;
-    while at < reply.len() {
-        at = end_of_name(reply, at)?;
-        let fields = reply.get_mut(at..at + 10)?;
-        if fields[..2] != OPT[1..3] {
-            fields[4..8].copy_from_slice(&ttl.to_be_bytes());
-        }
-        at += 10 + usize::from(u16::from_be_bytes([fields[8], fields[9]]));
-    }
-    Some(())
+/// Appends a record for the question's name.
+fn write_address_record(ttl: u32, address: [u8; 4], out: &mut Vec<u8>) {
+    out.extend([0xc0, HEADER as u8]);
+    out.extend(A_IN);
+    out.extend(ttl.to_be_bytes());
+    out.extend([0, 4]);
+    out.extend(address);
 }
 
 fn repeats(reply: &[u8], question: &[u8]) -> bool {
     reply.get(HEADER..HEADER + question.len()) == Some(question)
 }
 
-/// The address in a whole reply to `question` that has exactly one.
-pub fn only_address(reply: &[u8], question: &[u8]) -> Option<[u8; 4]> {
-    let at = end_of_name(reply, HEADER + question.len())?;
-    let record = reply
-        .get(at..at + 14)
-        .filter(|record| record[..4] == A_IN && record[8..10] == [0, 4])?;
-    record
-        .last_chunk()
-        .copied()
-        .filter(|_| answer_count(reply) == Some(1) && repeats(reply, question))
-}
-
 /// Whether `reply` repeats `question` and gives exactly the instant backend's address for it.
 pub fn is_right(reply: &[u8], question: &[u8]) -> bool {
-    only_address(reply, question) == Some(address_of(question))
+    let record = end_of_name(reply, HEADER + question.len()).and_then(|at| reply.get(at..at + 14));
+    let Some(record) = record else {
+        return false;
+    };
+    answer_count(reply) == Some(1)
+        && repeats(reply, question)
+        && record[..4] == A_IN
+        && record[8..10] == [0, 4]
+        && record[10..] == address_of(question)
 }
 
 /// Whether `reply` is NOERROR for `question`, with `records` answers. `None` accepts a reply that was cut to size.

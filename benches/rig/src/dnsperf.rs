@@ -1,101 +1,47 @@
-//! Load from `dnsperf`, a generator that this project did not write.
+//! Load over DoT and DoH, from `dnsperf`.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::lab::{Core, Lab};
-use crate::load::SOCKETS;
+use crate::load::{SOCKETS, Tally};
+use crate::process::output_of;
 
-pub struct Dnsperf {
-    queries: PathBuf,
-    core: Core,
-    outstanding: usize,
-    more_flags: Vec<String>,
-}
-
-pub struct Counts {
-    /// NOERROR replies; `dnsperf` does not look inside them.
-    pub answered: f64,
-    pub failed: f64,
-}
-
-impl Dnsperf {
-    /// The names take the record `types` in turn.
-    pub fn new(
-        lab: &Lab,
-        core: Core,
-        outstanding: usize,
-        names: impl Iterator<Item = String>,
-        types: &[&str],
-    ) -> Result<Self> {
-        let lines: Vec<String> = names
-            .zip(types.iter().cycle())
-            .map(|(name, kind)| format!("{name} {kind}\n"))
-            .collect();
-        // Named after its first query, so that two loads can run at once.
-        let first = lines
-            .first()
-            .and_then(|line| line.split('.').next())
-            .context("no names")?;
-        let queries = lab.write(&format!("dnsperf-{first}.txt"), &lines.concat())?;
-        Ok(Self {
-            queries,
-            core,
-            outstanding,
-            more_flags: Vec::new(),
-        })
-    }
-
-    pub fn at_rate(mut self, queries_per_second: u32) -> Self {
-        // Without the option it spins between queries, and takes a core from the subject.
-        self.more_flags.extend([
-            "-Q".into(),
-            queries_per_second.to_string(),
-            "-O".into(),
-            "qps-threshold-wait=0".into(),
-        ]);
-        self
-    }
-
-    /// `dot` or `doh`.
-    pub fn over(mut self, mode: &str) -> Self {
-        self.more_flags
-            .extend(["-m", mode, "-O", "doh-uri=https://bench/dns-query"].map(String::from));
-        self
-    }
-
-    pub fn run(&self, lab: &Lab, server: SocketAddr, duration: Duration) -> Result<Counts> {
-        let flags = format!(
-            "-s {} -p {} -c {SOCKETS} -q {} -l {:.3} -t 1 -b 4096 -d",
-            server.ip(),
-            server.port(),
-            self.outstanding,
-            duration.as_secs_f64(),
-        );
-        let mut command = lab.command(self.core, "dnsperf");
-        let output = command
+/// Asks for `rate` names a second in `mode`, which is `dot` or `doh`. Any NOERROR reply counts as right.
+pub fn run(
+    lab: &Lab,
+    mode: &str,
+    server: SocketAddr,
+    rate: u32,
+    duration: Duration,
+) -> Result<Tally> {
+    let names: String = (0..10_000)
+        .map(|number| format!("{mode}{number}.service.consul A\n"))
+        .collect();
+    let names = lab.write(&format!("dnsperf-{mode}.txt"), &names)?;
+    // Without qps-threshold-wait, dnsperf spins between queries and takes a core from the subject.
+    let flags = format!(
+        "-s {} -p {} -m {mode} -O doh-uri=https://bench/dns-query -c {SOCKETS} -q 200 -t 1 -b 4096 \
+         -Q {rate} -O qps-threshold-wait=0 -l {:.3} -d",
+        server.ip(),
+        server.port(),
+        duration.as_secs_f64(),
+    );
+    let text = output_of(
+        lab.command(Core::Any, "dnsperf")
             .args(flags.split(' '))
-            .arg(&self.queries)
-            .args(&self.more_flags)
-            .output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "dnsperf failed: {complaint}");
-
-        let text = String::from_utf8_lossy(&output.stdout);
-        let sent = number_after(&text, "Queries sent:");
-        let sent = sent.with_context(|| format!("dnsperf printed no statistics: {text}"))?;
-        let answered = number_after(&text, "NOERROR").unwrap_or(0.0);
-        Ok(Counts {
-            answered,
-            failed: sent - answered,
-        })
-    }
+            .arg(names),
+    )?;
+    let mut tally = Tally::default();
+    tally.sent = number_after(&text, "Queries sent:")
+        .with_context(|| format!("dnsperf printed no statistics: {text}"))?;
+    tally.right = number_after(&text, "NOERROR").unwrap_or(0);
+    Ok(tally)
 }
 
-fn number_after(text: &str, label: &str) -> Option<f64> {
+fn number_after(text: &str, label: &str) -> Option<u64> {
     let (_, rest) = text.rsplit_once(label)?;
     rest.split_whitespace().next()?.parse().ok()
 }

@@ -5,19 +5,20 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl;
 use nix::unistd::Pid;
 
+use crate::certificates::Certificates;
 use crate::options::Options;
-use crate::process::Process;
-use crate::report::Row;
+use crate::process::{PROBE, Process};
+use crate::report::Table;
 use crate::subject::Subject;
 
-pub const PROBE: &str = "consul.service.consul";
 /// Below the kernel's ephemeral range, so that no client socket can hold one.
 const PORTS: std::ops::Range<u16> = 10_000..30_000;
 
@@ -31,6 +32,7 @@ pub enum Core {
 
 pub struct Lab {
     pub options: Options,
+    pub certificates: Certificates,
     cores: Vec<usize>,
     folder: PathBuf,
     ports_used: AtomicUsize,
@@ -60,6 +62,7 @@ impl Lab {
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         Ok(Self {
             options,
+            certificates: Certificates::make(&folder)?,
             cores,
             folder,
             ports_used: AtomicUsize::new(0),
@@ -109,44 +112,79 @@ impl Lab {
         self.serve("backend", command, addresses[0])
     }
 
-    /// One row for each of `subjects` that the user selected.
-    pub fn compare(
-        &self,
-        subjects: &[Subject],
-        mut measure: impl FnMut(Subject) -> Result<Vec<f64>>,
-    ) -> Result<Vec<Row>> {
-        let selected = subjects.iter().filter(|subject| self.selects(**subject));
-        let trials: Vec<_> = selected
-            .map(|subject| (subject.label().to_owned(), *subject))
-            .collect();
-        self.interleave(&trials, |subject| measure(*subject))
-    }
-
     pub fn selects(&self, subject: Subject) -> bool {
         self.options.subjects.contains(&subject)
     }
 
-    /// Measures each trial once a round, in an order that rotates, so that drift hits all alike.
-    pub fn interleave<T>(
+    /// Those of `subjects` that the user selected.
+    pub fn selected(&self, subjects: &[Subject]) -> Vec<Subject> {
+        let mut subjects = subjects.to_vec();
+        subjects.retain(|&subject| self.selects(subject));
+        subjects
+    }
+
+    /// Measures each selected subject in each named case once a round, in an order that rotates, so that drift hits
+    /// all alike.
+    pub fn compare<T>(
         &self,
-        trials: &[(String, T)],
-        mut measure: impl FnMut(&T) -> Result<Vec<f64>>,
-    ) -> Result<Vec<Row>> {
-        let mut rows: Vec<Row> = trials.iter().map(|(label, _)| Row::new(label)).collect();
-        for round in 0..self.options.rounds {
-            for turn in 0..trials.len() {
-                let index = (round + turn) % trials.len();
-                let (label, trial) = &trials[index];
-                let values = measure(trial).with_context(|| label.clone())?;
-                rows[index].rounds.push(values);
-            }
+        table: &mut Table,
+        subjects: &[Subject],
+        cases: &[(impl AsRef<str>, T)],
+        mut measure: impl FnMut(Subject, &T) -> Result<Vec<f64>>,
+    ) -> Result<()> {
+        let mut subjects = self.selected(subjects);
+        if subjects.is_empty() {
+            return Ok(());
         }
-        Ok(rows)
+        for _ in 0..self.options.rounds {
+            for (name, case) in cases {
+                for &subject in &subjects {
+                    let label = subject.label(name.as_ref());
+                    let figures = measure(subject, case).with_context(|| label.clone())?;
+                    table.record(label, figures);
+                }
+            }
+            subjects.rotate_left(1);
+        }
+        Ok(())
     }
 }
 
+/// Runs `background` on another thread for as long as `work` takes, and then sets its flag to stop it.
+pub fn alongside<T, B: Send>(
+    background: impl FnOnce(&AtomicBool) -> Result<B> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, B)> {
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let background = scope.spawn(|| background(&stop));
+        let result = work();
+        stop.store(true, Ordering::Relaxed);
+        let background = background.join().expect("a panic ends the process");
+        Ok((result?, background?))
+    })
+}
+
+/// Runs `work` for each of `items` at once.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = items
+            .into_iter()
+            .map(|item| scope.spawn(move || work(item)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a panic ends the process"))
+            .collect()
+    })
+}
+
 /// Runs `work` with exact timers: the default slack would bunch up a steady load's queries.
-/// Servers are started outside it, because a child inherits the setting.
+/// Servers are started outside `work`, because a child inherits the setting.
 pub fn with_exact_timers<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     prctl::set_timerslack(1)?;
     let result = work();

@@ -4,9 +4,10 @@ use std::ffi::OsStr;
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::options::Options;
+use crate::process::output_of;
 
 pub fn describe(options: &Options) -> Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
@@ -21,10 +22,12 @@ pub fn describe(options: &Options) -> Result<String> {
         "dnsgate {}",
         version(&options.dnsgate, "--version")?
     )];
+    if let Some(baseline) = &options.baseline {
+        programs.push(format!("baseline {}", version(baseline, "--version")?));
+    }
     for (name, flag) in [
         ("dnsdist", "--version"),
         ("Unbound", "-V"),
-        ("dnsmasq", "--version"),
         ("CoreDNS", "-version"),
         ("Consul", "version"),
     ] {
@@ -42,9 +45,7 @@ pub fn describe(options: &Options) -> Result<String> {
 
 /// The first dotted number that `program flag` prints.
 fn version(program: impl AsRef<OsStr>, flag: &str) -> Result<String> {
-    let output = Command::new(&program).arg(flag).output();
-    let output = output.with_context(|| format!("cannot run {}", program.as_ref().display()))?;
-    let text = String::from_utf8_lossy(&output.stdout);
+    let text = output_of(Command::new(program).arg(flag))?;
     let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
     let version = numbers.find(|number| number.len() > 2 && number.contains('.'));
     Ok(version.unwrap_or("of unknown version").to_owned())

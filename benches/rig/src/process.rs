@@ -1,4 +1,4 @@
-//! A server that the rig started: its readiness, CPU time and memory. Dropping it ends it.
+//! A server that the rig started: its readiness, CPU time and memory. The server ends when its `Process` is dropped.
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
@@ -7,20 +7,23 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{self, Signal};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use crate::dns;
+use crate::{dns, http};
 
-const START_LIMIT: Duration = Duration::from_secs(20);
+/// A name that every backend has.
+pub const PROBE: &str = "consul.service.consul";
+const START_LIMIT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(10);
 
 pub struct Process {
     pub address: SocketAddr,
-    /// Consul's API, or dnsgate's metrics.
-    pub http: Option<SocketAddr>,
+    /// dnsgate's admin listener.
+    pub metrics_address: Option<SocketAddr>,
+    command: Command,
     child: Child,
     log: PathBuf,
 }
@@ -30,13 +33,23 @@ impl Process {
         let output = File::create(&log)?;
         command.stdin(Stdio::null());
         command.stdout(output.try_clone()?).stderr(output);
-        let child = command.spawn();
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run {command:?}"))?;
         Ok(Self {
             address,
-            http: None,
-            child: child.with_context(|| format!("cannot run {command:?}"))?,
+            metrics_address: None,
+            command,
+            child,
             log,
         })
+    }
+
+    pub fn kill_and_restart(&mut self) -> Result<()> {
+        self.child.kill()?;
+        self.child.wait()?;
+        self.child = self.command.spawn()?;
+        self.await_answer(PROBE, 1)
     }
 
     /// Waits until the server answers `name` with at least `records` records.
@@ -71,6 +84,29 @@ impl Process {
         Ok((result, self.cpu_time()? - before))
     }
 
+    /// How often its threads have gone to sleep, and so been woken.
+    pub fn wake_ups(&self) -> Result<f64> {
+        let mut total = 0.0;
+        for thread in fs::read_dir(format!("/proc/{}/task", self.pid()))? {
+            // A thread may have ended since the listing.
+            let status = fs::read_to_string(thread?.path().join("status")).unwrap_or_default();
+            total += status_field(&status, "voluntary_ctxt_switches:").unwrap_or(0.0);
+        }
+        Ok(total)
+    }
+
+    /// The sum of dnsgate's samples of `metric` that have `label`.
+    pub fn metric(&self, metric: &str, label: &str) -> Result<f64> {
+        let address = self
+            .metrics_address
+            .context("the subject serves no metrics")?;
+        http::sum_samples(
+            &http::request(address, "GET", "/metrics", "")?,
+            metric,
+            label,
+        )
+    }
+
     pub fn resident_mib(&self) -> Result<f64> {
         self.status_mib("VmRSS:")
     }
@@ -89,10 +125,10 @@ impl Process {
 
     fn status_mib(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
-        let mut words = status.split_whitespace().skip_while(|word| *word != field);
-        let kib = words.nth(1);
-        let kib = kib.with_context(|| format!("it has exited; see {}", self.log.display()))?;
-        Ok(kib.parse::<f64>()? / 1024.0)
+        let kib = status_field(&status, field);
+        let kib =
+            kib.with_context(|| format!("the server has exited; see {}", self.log.display()))?;
+        Ok(kib / 1024.0)
     }
 
     fn pid(&self) -> Pid {
@@ -105,4 +141,20 @@ impl Drop for Process {
         _ = self.child.kill();
         _ = self.child.wait();
     }
+}
+
+/// Runs a tool to its end, and returns what it printed.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {command:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {complaint}");
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// A number from a `status` file of `/proc`.
+fn status_field(status: &str, field: &str) -> Option<f64> {
+    let mut words = status.split_whitespace().skip_while(|word| *word != field);
+    words.nth(1)?.parse().ok()
 }

@@ -1,7 +1,7 @@
 //! One client socket of the load, and the ways to move messages over it.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Result, ensure};
@@ -42,10 +42,10 @@ impl Buffers {
 }
 
 impl Link {
-    pub fn open(transport: Transport, server: SocketAddr) -> Result<Self> {
+    pub fn open(transport: Transport, source: Ipv4Addr, server: SocketAddr) -> Result<Self> {
         Ok(match transport {
-            Transport::Udp => Self::Udp(datagrams::connect(server)?),
-            Transport::SegmentedUdp => Self::SegmentedUdp(datagrams::connect(server)?),
+            Transport::Udp => Self::Udp(datagrams::connect(source, server)?),
+            Transport::SegmentedUdp => Self::SegmentedUdp(datagrams::connect(source, server)?),
             Transport::Tcp => {
                 let stream = TcpStream::connect(server)?;
                 stream.set_nodelay(true)?;

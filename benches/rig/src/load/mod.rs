@@ -1,24 +1,25 @@
-//! The load generator. It never repeats a query, and it checks every answer.
+//! The load generator, which never retries a query and checks every answer.
 
 mod link;
 mod names;
 mod pending;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 pub use self::link::Transport;
 use self::link::{Buffers, Link};
-pub use self::names::{Names, Service};
+pub use self::names::{Names, Records, service_name};
 use self::pending::{Pending, Query};
 use crate::datagrams::Poller;
 use crate::dns;
 use crate::udp::BATCH;
 
 pub const SOCKETS: usize = 16;
-pub const OUTSTANDING: usize = 256;
+const OUTSTANDING: usize = 256;
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// Shorter, because a lost query holds one of the outstanding places until it is given up.
 const SATURATING_TIME_LIMIT: Duration = Duration::from_millis(200);
@@ -28,7 +29,9 @@ const TICK: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy)]
 pub struct Load {
     pub transport: Transport,
-    /// Queries a second, whatever comes back. Without it, each reply releases the next query.
+    /// The address that UDP queries come from.
+    pub source: Ipv4Addr,
+    /// Queries a second, whatever comes back. Without a rate, each reply releases the next query.
     pub rate: Option<f64>,
     /// Without a rate, how many queries wait for an answer at a time.
     pub outstanding: usize,
@@ -47,7 +50,7 @@ pub struct Tally {
     pub right: u64,
     /// Right answers that arrived before sending ended, which leaves out a queue's backlog.
     right_while_sending: u64,
-    sending_time: Duration,
+    pub sending_time: Duration,
     /// Of right answers at a steady rate or one at a time, in ascending order.
     latencies: Vec<Duration>,
 }
@@ -77,6 +80,7 @@ impl Load {
     pub fn saturating(transport: Transport, duration: Duration) -> Self {
         Self {
             transport,
+            source: Ipv4Addr::LOCALHOST,
             rate: None,
             outstanding: OUTSTANDING,
             alternates_ports: false,
@@ -104,10 +108,21 @@ impl Load {
 
     /// Sends the load to `server`, then waits for the answers that are still due.
     pub fn run(self, server: SocketAddr, names: &mut Names) -> Result<Tally> {
+        self.run_until(&AtomicBool::new(false), server, names)
+    }
+
+    /// Like [`Self::run`], but sending also ends when `stop` is set.
+    pub fn run_until(
+        self,
+        stop: &AtomicBool,
+        server: SocketAddr,
+        names: &mut Names,
+    ) -> Result<Tally> {
         let mut query = Vec::new();
         names.write_query(0, 0, &mut query);
         let query_length = query.len();
-        let links = (0..SOCKETS.min(self.outstanding)).map(|_| Link::open(self.transport, server));
+        let links = (0..SOCKETS.min(self.outstanding))
+            .map(|_| Link::open(self.transport, self.source, server));
         let links = links.collect::<Result<Vec<_>>>()?;
         let mut poller = Poller::new(&links);
         let mut run = Run {
@@ -123,7 +138,10 @@ impl Load {
         };
 
         let start = Instant::now();
-        while start.elapsed() < self.duration && run.tally.sent < self.most_queries {
+        while start.elapsed() < self.duration
+            && run.tally.sent < self.most_queries
+            && !stop.load(Relaxed)
+        {
             let pause = match self.rate {
                 Some(rate) => run.send_due(rate, start)?,
                 None => run.fill_windows()?,
@@ -259,7 +277,7 @@ mod tests {
             time_limit: Duration::from_secs(3),
             ..Load::saturating(Transport::Udp, Duration::from_secs(60))
         };
-        let mut names = Names::new_each_time(&["consul".into()]);
+        let mut names = Names::new_each_time(&["consul"]);
         let tally = load.run(address, &mut names).unwrap();
         assert_eq!((tally.right, tally.failed()), (20, 20));
     }

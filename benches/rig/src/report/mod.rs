@@ -1,6 +1,5 @@
-//! The results, on the terminal and as `results.md` and `performance.svg`.
+//! The results, on the terminal and as `results.md`.
 
-mod chart;
 mod table;
 
 use std::fs;
@@ -8,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-pub use self::table::{Column, Row, Table, number};
-
-const CHARTED: [&str; 3] = ["forward", "cache", "consul"];
+use self::table::Target;
+pub use self::table::{Bound, Column, Table, number};
 
 pub struct Report {
     folder: PathBuf,
     preamble: String,
+    /// Each with the name of its scenario.
     tables: Vec<(&'static str, Table)>,
 }
 
@@ -30,48 +29,59 @@ impl Report {
         Ok(report)
     }
 
-    /// Prints a scenario's table and saves all so far, so that an interrupted run keeps them.
-    pub fn add(&mut self, scenario: &'static str, table: Table) -> Result<()> {
-        if table.rows.is_empty() {
-            eprintln!("skipped: it measures none of the selected subjects\n");
-            return Ok(());
+    /// Prints a scenario's tables and saves all so far, so that an interrupted run keeps them.
+    pub fn add(&mut self, scenario: &'static str, mut tables: Vec<Table>) -> Result<()> {
+        tables.retain(|table| !table.rows.is_empty());
+        if tables.is_empty() {
+            eprintln!("skipped: {scenario} measures none of the selected subjects\n");
         }
-        println!("\n{}", table.markdown());
-        self.tables.push((scenario, table));
+        for table in tables {
+            println!("\n{}", table.markdown());
+            self.tables.push((scenario, table));
+        }
         self.save()
     }
 
     pub fn finish(self) {
         println!("{}", self.targets());
-        eprintln!("Results, chart and logs: {}", self.folder.display());
+        eprintln!("Results and logs: {}", self.folder.display());
     }
 
     fn save(&self) -> Result<()> {
         let mut parts = vec![self.preamble.clone(), self.targets()];
         parts.extend(self.tables.iter().map(|(_, table)| table.markdown()));
         fs::write(self.folder.join("results.md"), parts.join("\n"))?;
-
-        let charted = self
-            .tables
-            .iter()
-            .filter(|(name, _)| CHARTED.contains(name));
-        let charted: Vec<&Table> = charted.map(|(_, table)| table).collect();
-        fs::write(self.folder.join("performance.svg"), chart::draw(&charted))?;
         Ok(())
     }
 
     fn targets(&self) -> String {
         let mut lines = vec![Vec::from(
-            ["Scenario", "Target", "Measured", "Verdict"].map(String::from),
+            ["Scenario", "Figure", "Target", "Measured", "Verdict"].map(String::from),
         )];
         for (scenario, table) in &self.tables {
             for target in &table.targets {
-                let (measured, verdict) = match &target.outcome {
-                    Some((measured, true)) => (measured.as_str(), "met"),
-                    Some((measured, false)) => (measured.as_str(), "**missed**"),
-                    None => ("", "not shown by this run"),
+                let Target {
+                    figure,
+                    bound,
+                    measured,
+                } = target;
+                let verdict = if bound.allows(*measured) {
+                    "met"
+                } else {
+                    "**missed**"
                 };
-                let cells = [*scenario, &target.claim, measured, verdict];
+                let decimals = if measured.fract() == 0.0 || *measured >= 100.0 {
+                    0
+                } else {
+                    2
+                };
+                let cells = [
+                    *scenario,
+                    figure,
+                    &bound.to_string(),
+                    &number(*measured, decimals),
+                    verdict,
+                ];
                 lines.push(cells.map(String::from).into());
             }
         }

@@ -1,5 +1,7 @@
 //! One scenario's measurements and verdicts, and their Markdown form.
 
+use std::fmt;
+
 #[derive(Clone, Copy)]
 pub struct Column {
     pub heading: &'static str,
@@ -25,21 +27,13 @@ impl Column {
 
 pub struct Row {
     pub label: String,
-    /// For each round, one value for each column.
+    /// For each round, one value for each column. NaN stands for one that does not apply.
     pub rounds: Vec<Vec<f64>>,
 }
 
 impl Row {
-    pub fn new(label: &str) -> Self {
-        Self {
-            label: label.to_owned(),
-            rounds: Vec::new(),
-        }
-    }
-
     pub fn median(&self, column: usize) -> f64 {
-        let values = self.sorted(column);
-        (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+        median(&self.sorted(column))
     }
 
     /// The lowest and the highest round.
@@ -61,7 +55,9 @@ impl Row {
     fn cell(&self, index: usize, column: Column) -> String {
         let show = |value| number(value, column.decimals);
         let (median, (low, high)) = (show(self.median(index)), self.spread(index));
-        if column.summed {
+        if low.is_nan() {
+            String::new()
+        } else if column.summed {
             show(self.sum(index))
         } else if show(low) == show(high) {
             median
@@ -71,40 +67,67 @@ impl Row {
     }
 }
 
+fn median(sorted: &[f64]) -> f64 {
+    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+}
+
+#[derive(Clone, Copy)]
+pub enum Bound {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Bound {
+    pub fn allows(self, value: f64) -> bool {
+        match self {
+            Self::AtLeast(least) => value >= least,
+            Self::AtMost(most) => value <= most,
+        }
+    }
+}
+
+impl fmt::Display for Bound {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtLeast(least) => write!(out, "at least {least}"),
+            Self::AtMost(most) => write!(out, "at most {most}"),
+        }
+    }
+}
+
 pub struct Target {
-    pub claim: String,
-    /// What was measured and whether that meets the claim, unless this run cannot tell.
-    pub outcome: Option<(String, bool)>,
+    pub figure: String,
+    pub bound: Bound,
+    pub measured: f64,
 }
 
 pub struct Table {
-    pub title: &'static str,
+    pub title: String,
     columns: Vec<Column>,
     pub rows: Vec<Row>,
-    /// The row that the first column of the others is divided by.
-    baseline: Option<&'static str>,
     pub targets: Vec<Target>,
 }
 
 impl Table {
-    pub fn new(title: &'static str, columns: &[Column], rows: Vec<Row>) -> Self {
+    pub fn new(title: impl Into<String>, columns: &[Column]) -> Self {
         Self {
-            title,
+            title: title.into(),
             columns: columns.to_vec(),
-            rows,
-            baseline: None,
+            rows: Vec::new(),
             targets: Vec::new(),
         }
     }
 
-    pub fn relative_to(mut self, baseline: &'static str) -> Self {
-        self.baseline = Some(baseline);
-        self
-    }
-
-    /// What the first column measures.
-    pub fn unit(&self) -> &'static str {
-        self.columns[0].heading
+    /// Adds one round's figures to the row with this label, which is made if need be.
+    pub fn record(&mut self, label: impl Into<String>, figures: Vec<f64>) {
+        let label = label.into();
+        match self.rows.iter_mut().find(|row| row.label == label) {
+            Some(row) => row.rounds.push(figures),
+            None => self.rows.push(Row {
+                label,
+                rounds: vec![figures],
+            }),
+        }
     }
 
     pub fn row(&self, label: &str) -> Option<&Row> {
@@ -115,28 +138,35 @@ impl Table {
         Some(self.row(label)?.median(column))
     }
 
-    /// The ratio of two rows' medians in the first column.
-    pub fn ratio(&self, label: &str, baseline: &str) -> Option<f64> {
-        Some(self.median(label, 0)? / self.median(baseline, 0)?)
+    /// The median of the two rows' ratios, round by round, which takes out drift that both share.
+    pub fn ratio(&self, label: &str, other: &str, column: usize) -> Option<f64> {
+        let pairs = self.row(label)?.rounds.iter().zip(&self.row(other)?.rounds);
+        let mut ratios: Vec<f64> = pairs
+            .map(|(ours, theirs)| ours[column] / theirs[column])
+            .collect();
+        ratios.sort_by(f64::total_cmp);
+        Some(median(&ratios))
     }
 
-    pub fn judge(&mut self, claim: impl Into<String>, outcome: Option<(String, bool)>) {
-        let claim = claim.into();
-        self.targets.push(Target { claim, outcome });
+    /// Adds a target, unless this run did not measure its figure.
+    pub fn judge(&mut self, figure: impl Into<String>, measured: Option<f64>, bound: Bound) {
+        if let Some(measured) = measured {
+            self.targets.push(Target {
+                figure: figure.into(),
+                bound,
+                measured,
+            });
+        }
     }
 
     pub fn markdown(&self) -> String {
-        let baseline = self.baseline.filter(|label| self.row(label).is_some());
         let mut headings = vec![String::new()];
         headings.extend(self.columns.iter().map(|column| column.heading.to_owned()));
-        headings.extend(baseline.map(|label| format!("Ratio to {label}")));
         let mut lines = vec![headings];
         for row in &self.rows {
             let mut cells = vec![row.label.clone()];
             let columns = self.columns.iter().enumerate();
             cells.extend(columns.map(|(index, column)| row.cell(index, *column)));
-            let ratio = baseline.and_then(|baseline| self.ratio(&row.label, baseline));
-            cells.extend(ratio.map(|ratio| number(ratio, 2)));
             lines.push(cells);
         }
         format!("### {}\n\n{}", self.title, grid(&lines))
@@ -174,25 +204,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_table_shows_median_spread_total_failures_and_ratio() {
-        let row = |label: &str, rounds: &[[f64; 2]]| Row {
-            label: label.into(),
-            rounds: rounds.iter().map(|round| round.to_vec()).collect(),
-        };
-        let rows = vec![
-            row("a", &[[9000.0, 0.0], [100.0, 7.0], [3000.0, 0.0]]),
-            row("b", &[[1000.0, 0.0], [2000.0, 0.0]]),
-        ];
-        let table = Table::new("T", &[Column::new("Rate", 0), Column::FAILED], rows);
+    fn a_table_shows_median_spread_and_total_failures_and_compares_round_by_round() {
+        let mut table = Table::new("T", &[Column::new("Rate", 0), Column::FAILED]);
+        for (a, failed, b) in [
+            (9000.0, 0.0, 3000.0),
+            (100.0, 7.0, 25.0),
+            (3000.0, 0.0, 4000.0),
+        ] {
+            table.record("a", vec![a, failed]);
+            table.record("b", vec![b, 0.0]);
+        }
         assert_eq!(
-            table.relative_to("b").markdown(),
+            table.markdown(),
             "### T
 
-|   | Rate                   | Failed, all rounds | Ratio to b |
-| - | ---------------------- | ------------------ | ---------- |
-| a | 3,000 (100 to 9,000)   | 7                  | 2.00       |
-| b | 1,500 (1,000 to 2,000) | 0                  | 1.00       |
+|   | Rate                 | Failed, all rounds |
+| - | -------------------- | ------------------ |
+| a | 3,000 (100 to 9,000) | 7                  |
+| b | 3,000 (25 to 4,000)  | 0                  |
 "
         );
+        assert_eq!(table.ratio("a", "b", 0), Some(3.0));
     }
 }

@@ -1,33 +1,61 @@
-//! Whether dnsgate's memory stays flat under a long flood of new names.
+//! What a subject holds when idle, and whether dnsgate's memory stays flat under a long flood of new names.
 
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::trial::{LONG_TTL, Trial, new_names};
 use crate::lab::Lab;
 use crate::load::{Load, Transport};
-use crate::report::{Column, Row, Table, number};
-use crate::subject::Subject::Dnsgate;
+use crate::options::FLOOD_NAMES;
+use crate::report::Bound::AtMost;
+use crate::report::{Column, Table, number};
+use crate::subject::Subject::{self, Baseline, Dnsgate};
+use crate::trial::{LONG_TTL, Trial, WARM_UP, new_names};
 
-pub const FLOOD_NAMES: u64 = 10_000_000;
 const STAGES: u64 = 5;
 /// The default cache size, and the allowance for everything else.
 const LIMIT_MIB: f64 = 64.0 + 32.0;
 /// A subject slower than this has stalled, and the flood ends rather than hangs.
 const SLOWEST_RATE: u64 = 1000;
 
-pub fn flood(lab: &Lab) -> Result<Table> {
+pub fn idle(lab: &Lab) -> Result<Vec<Table>> {
+    // Long enough to include a health check.
+    let duration = lab.options.duration.max(Duration::from_secs(1));
+    let columns = [
+        Column::new("CPU, % of a core", 2),
+        Column::new("Resident memory, MiB", 1),
+    ];
+    let mut table = Table::new("Idle, with one worker", &columns);
+    let subjects = [&[Dnsgate, Baseline][..], &Subject::PEERS].concat();
+    lab.compare(&mut table, &subjects, &[("idle", ())], |subject, ()| {
+        let trial = Trial::forwarding(lab, subject)?;
+        thread::sleep(WARM_UP);
+        let before = trial.subject.cpu_time()?;
+        thread::sleep(duration);
+        let cpu = trial.subject.cpu_time()? - before;
+        Ok(vec![
+            100.0 * cpu.div_duration_f64(duration),
+            trial.subject.resident_mib()?,
+        ])
+    })?;
+    for (column, most) in [1.0, 16.0].into_iter().enumerate() {
+        let used = table.median(&Dnsgate.label("idle"), column);
+        table.judge(columns[column].heading, used, AtMost(most));
+    }
+    Ok(vec![table])
+}
+
+pub fn flood(lab: &Lab) -> Result<Vec<Table>> {
+    if !lab.selects(Dnsgate) {
+        return Ok(Vec::new());
+    }
     let columns = [
         Column::new("Resident memory, MiB", 1),
         Column::new("Answers per CPU-second", 0),
         Column::new("Failed", 0),
     ];
-    let mut table = Table::new("dnsgate under a flood of new names", &columns, Vec::new());
-    if !lab.selects(Dnsgate) {
-        return Ok(table);
-    }
-
+    let mut table = Table::new("dnsgate under a flood of new names", &columns);
     let most_queries = lab.options.flood_names.div_ceil(STAGES);
     let time_limit = Duration::from_secs(1 + most_queries / SLOWEST_RATE);
     let load = Load {
@@ -39,22 +67,18 @@ pub fn flood(lab: &Lab) -> Result<Table> {
         let (tally, cpu) = trial.run(load)?;
         ensure!(tally.sent == most_queries, "stalled in stage {stage}");
         let names = number((stage * most_queries) as f64, 0);
-        let mut row = Row::new(&format!("after {names} names"));
-        row.rounds.push(vec![
-            trial.server().resident_mib()?,
+        let figures = vec![
+            trial.subject.resident_mib()?,
             tally.right as f64 / cpu.as_secs_f64(),
             tally.failed() as f64,
-        ]);
-        table.rows.push(row);
+        ];
+        table.record(format!("after {names} names"), figures);
     }
 
-    let peak = trial.server().peak_resident_mib()?;
-    let within = peak <= LIMIT_MIB;
-    // A shorter flood can miss the target, but it cannot meet it.
-    let conclusive = lab.options.flood_names >= FLOOD_NAMES || !within;
-    table.judge(
-        format!("at most {LIMIT_MIB} MiB, the cache size plus 32, over ten million names"),
-        conclusive.then(|| (format!("{peak:.1} MiB at the peak"), within)),
-    );
-    Ok(table)
+    let peak = trial.subject.peak_resident_mib()?;
+    // A shorter flood can miss the target, but cannot meet it.
+    if lab.options.flood_names >= FLOOD_NAMES || peak > LIMIT_MIB {
+        table.judge("peak memory, MiB", Some(peak), AtMost(LIMIT_MIB));
+    }
+    Ok(vec![table])
 }

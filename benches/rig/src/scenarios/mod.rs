@@ -1,135 +1,109 @@
-//! The scenarios. Each measures its subjects in rounds and judges dnsgate against its targets.
+//! The scenarios. Each measures its subjects, and judges dnsgate against its targets.
 
-mod answers;
-mod delay;
-mod efficiency;
+mod busy;
 mod faults;
 mod memory;
-mod offload;
-mod query_log;
 mod scale;
 mod soak;
+mod speed;
 mod streams;
-mod throughput;
-mod trial;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-pub use self::memory::FLOOD_NAMES;
 use crate::lab::Lab;
 use crate::report::Table;
 
 pub struct Scenario {
     pub name: &'static str,
     pub summary: &'static str,
-    pub run: fn(&Lab) -> Result<Table>,
+    pub run: fn(&Lab) -> Result<Vec<Table>>,
 }
 
-pub static ALL: [Scenario; 22] = [
-    scenario(
-        "forward",
-        throughput::forward,
-        "every name new, so every query goes to the backend",
-    ),
-    scenario("cache", throughput::cache, "cache hits on 1,000 names"),
-    scenario(
-        "ports",
-        throughput::ports,
-        "both again, with each query from another port than the last",
-    ),
-    scenario(
-        "dnsperf",
-        throughput::dnsperf,
-        "forwarding again, with dnsperf as the load",
-    ),
-    scenario(
-        "answers",
-        answers::answers,
-        "Consul's A and SRV answers with EDNS: forwarded, cached and watched",
-    ),
-    scenario(
-        "consul",
-        offload::consul,
-        "a real Consul agent, alone and through each gateway",
-    ),
-    scenario(
-        "quiet",
-        offload::quiet,
-        "queries that a watch spares three servers whose catalog stands still",
-    ),
-    scenario(
-        "changing",
-        offload::changing,
-        "the same for 1,000 services that change 12 times a second",
-    ),
-    scenario(
-        "busy",
-        offload::busy,
-        "what a watch costs Consul at 10,000 instances and 100 changes a second",
-    ),
-    scenario(
-        "delay",
-        delay::delay,
-        "how soon each kind of change shows in watched answers",
-    ),
-    scenario(
-        "tcp",
-        throughput::tcp,
-        "forwarding for pipelined TCP clients",
-    ),
-    scenario(
-        "latency",
-        efficiency::latency,
-        "added latency at 10,000 queries a second",
-    ),
-    scenario(
-        "roundtrip",
-        efficiency::round_trip,
-        "one query at a time, forwarded and cached",
-    ),
-    scenario(
-        "steady",
-        efficiency::steady,
-        "CPU at 1,000 and 10,000 queries a second",
-    ),
-    scenario("idle", efficiency::idle, "CPU and memory with no queries"),
-    scenario(
-        "overload",
-        faults::overload,
-        "right answers at twice the subject's capacity",
-    ),
-    scenario(
-        "failover",
-        faults::failover,
-        "one of three backends killed or frozen at 20,000 a second",
-    ),
-    scenario(
-        "scale",
-        scale::scale,
-        "ten times the zones, backends, networks or cached names",
-    ),
-    scenario("flood", memory::flood, "memory under ten million new names"),
-    scenario(
-        "querylog",
-        query_log::query_log,
-        "the cost of a query with the query log on and off",
-    ),
-    scenario(
-        "streams",
-        streams::streams,
-        "memory under TCP clients that never read or never finish a query",
-    ),
-    scenario(
-        "soak",
-        soak::soak,
-        "UDP, TCP, DoT and DoH with reloads and backend faults, under a memory cap",
-    ),
+static ALL: [Scenario; 13] = [
+    Scenario {
+        name: "busy",
+        summary: "three real servers, 1,000 services and 100 moves a second",
+        run: busy::busy,
+    },
+    Scenario {
+        name: "quiet",
+        summary: "the same catalog, standing still",
+        run: busy::quiet,
+    },
+    Scenario {
+        name: "ports",
+        summary: "full load, with each query from another port than the last",
+        run: speed::ports,
+    },
+    Scenario {
+        name: "steady",
+        summary: "CPU at 1,000 and 10,000 queries a second",
+        run: speed::steady,
+    },
+    Scenario {
+        name: "roundtrip",
+        summary: "one query at a time",
+        run: speed::round_trip,
+    },
+    Scenario {
+        name: "large",
+        summary: "Consul's answer with 100 SRV records",
+        run: speed::large,
+    },
+    Scenario {
+        name: "scale",
+        summary: "ten times the zones, backends, networks or cached names",
+        run: scale::scale,
+    },
+    Scenario {
+        name: "overload",
+        summary: "right answers at twice the subject's capacity",
+        run: faults::overload,
+    },
+    Scenario {
+        name: "failover",
+        summary: "one of three backends killed or frozen at 20,000 a second",
+        run: faults::failover,
+    },
+    Scenario {
+        name: "idle",
+        summary: "CPU and memory with no queries",
+        run: memory::idle,
+    },
+    Scenario {
+        name: "flood",
+        summary: "memory under ten million new names",
+        run: memory::flood,
+    },
+    Scenario {
+        name: "streams",
+        summary: "memory under TCP clients that never read or never finish a query",
+        run: streams::streams,
+    },
+    Scenario {
+        name: "soak",
+        summary: "UDP, TCP, DoT and DoH with reloads and backend faults, under a memory cap",
+        run: soak::soak,
+    },
 ];
 
-const fn scenario(
-    name: &'static str,
-    run: fn(&Lab) -> Result<Table>,
-    summary: &'static str,
-) -> Scenario {
-    Scenario { name, summary, run }
+/// The scenarios with these names. With no names, all but the soak.
+pub fn select(names: &[String]) -> Result<Vec<&'static Scenario>> {
+    if names.is_empty() {
+        return Ok(ALL
+            .iter()
+            .filter(|scenario| scenario.name != "soak")
+            .collect());
+    }
+    let find = |name: &String| {
+        let found = ALL.iter().find(|scenario| scenario.name == name);
+        found.with_context(|| format!("no scenario {name:?}; benches/compare --help lists them"))
+    };
+    names.iter().map(find).collect()
+}
+
+/// One line for each, for `--help`.
+pub fn list() -> String {
+    let line = |scenario: &Scenario| format!("  {:<11}{}\n", scenario.name, scenario.summary);
+    ALL.iter().map(line).collect()
 }

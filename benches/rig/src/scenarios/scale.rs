@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::trial::{self, NO_TTL, THROUGHPUT, Trial, new_names};
 use crate::lab::Lab;
-use crate::load::{Names, Transport};
+use crate::load::Names;
+use crate::report::Bound::AtMost;
 use crate::report::{Table, number};
 use crate::subject::Subject::Dnsgate;
+use crate::trial::{NO_TTL, THROUGHPUT, Trial, new_names};
 
 type Measure = fn(&Lab, usize) -> Result<Vec<f64>>;
 
@@ -18,25 +19,26 @@ const DIMENSIONS: [(&str, usize, Measure); 4] = [
     ("cached names", 1000, cached_names),
 ];
 
-pub fn scale(lab: &Lab) -> Result<Table> {
-    let label = |what, size: usize| format!("{} {what}", number(size as f64, 0));
-    let mut trials = Vec::new();
-    if lab.selects(Dnsgate) {
-        for (what, size, measure) in DIMENSIONS {
-            trials.extend([size, 10 * size].map(|size| (label(what, size), (measure, size))));
-        }
+pub fn scale(lab: &Lab) -> Result<Vec<Table>> {
+    let case = |what, size: usize| format!("{} {what}", number(size as f64, 0));
+    let mut cases = Vec::new();
+    for (what, size, measure) in DIMENSIONS {
+        cases.extend([size, 10 * size].map(|size| (case(what, size), (measure, size))));
     }
-    let rows = lab.interleave(&trials, |(measure, size)| measure(lab, *size))?;
-    let mut table = Table::new("dnsgate at ten times the size", &THROUGHPUT, rows);
+    let mut table = Table::new("dnsgate at ten times the size", &THROUGHPUT);
+    lab.compare(&mut table, &[Dnsgate], &cases, |_, (measure, size)| {
+        measure(lab, *size)
+    })?;
     for (what, size, _) in DIMENSIONS {
-        let cost = table.ratio(&label(what, size), &label(what, 10 * size));
-        let extra = cost.map(|cost| 100.0 * (cost - 1.0));
+        let [small, large] = [size, 10 * size].map(|size| Dnsgate.label(&case(what, size)));
+        let cost = table.ratio(&small, &large, 0);
         table.judge(
-            format!("ten times the {what} costs under 15% a query"),
-            extra.map(|extra| (format!("{extra:+.1}%"), extra < 15.0)),
+            format!("CPU a query with ten times the {what}"),
+            cost,
+            AtMost(1.15),
         );
     }
-    Ok(table)
+    Ok(vec![table])
 }
 
 /// The queries are spread evenly over the zones, which share one backend.
@@ -48,11 +50,11 @@ fn zones(lab: &Lab, count: usize) -> Result<Vec<f64>> {
     Trial::start(lab, Dnsgate, NO_TTL, 1, names, |setup| {
         setup.more_zones = zones
     })?
-    .throughput(lab, Transport::Udp)
+    .throughput(lab)
 }
 
 fn backends(lab: &Lab, count: usize) -> Result<Vec<f64>> {
-    Trial::start(lab, Dnsgate, NO_TTL, count, new_names(), |_| {})?.throughput(lab, Transport::Udp)
+    Trial::start(lab, Dnsgate, NO_TTL, count, new_names(), |_| {})?.throughput(lab)
 }
 
 /// No two networks touch, so none can be merged, and the client's comes last.
@@ -62,9 +64,9 @@ fn networks(lab: &Lab, count: usize) -> Result<Vec<f64>> {
     Trial::start(lab, Dnsgate, NO_TTL, 1, new_names(), |setup| {
         setup.allow = allow
     })?
-    .throughput(lab, Transport::Udp)
+    .throughput(lab)
 }
 
 fn cached_names(lab: &Lab, count: usize) -> Result<Vec<f64>> {
-    trial::cache_hits(lab, Dnsgate, count as u64)
+    Trial::cached(lab, Dnsgate, count as u64)?.throughput(lab)
 }

@@ -1,6 +1,6 @@
 //! The floor: a `recvmmsg`/`sendmmsg` relay that swaps ids and does nothing else.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
 
@@ -12,7 +12,10 @@ const CLIENTS: usize = 0;
 const BACKEND: usize = 1;
 
 pub fn serve(listen: SocketAddr, backend: SocketAddr) -> Result<()> {
-    let sockets = [datagrams::bind(listen)?, datagrams::connect(backend)?];
+    let sockets = [
+        datagrams::bind(listen)?,
+        datagrams::connect(Ipv4Addr::LOCALHOST, backend)?,
+    ];
     let (mut inbox, mut outbox) = (Inbox::new(), Outbox::default());
     let mut poller = Poller::new(&sockets);
     let mut askers = vec![(0, listen); 1 << 16];

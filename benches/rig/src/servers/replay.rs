@@ -5,17 +5,12 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::dns;
 
 /// Where a query holds the numbered label of the load's names.
 const LABEL: Range<usize> = dns::HEADER + 1..dns::HEADER + 10;
-
-/// A service's name that fits in the place of that label.
-pub fn service_name(instances: u16) -> String {
-    format!("n{instances:08}")
-}
 
 struct Recording {
     over_tcp: bool,
@@ -27,16 +22,14 @@ struct Recording {
 pub struct Replay {
     consul: SocketAddr,
     service: String,
-    ttl: u32,
     recordings: Mutex<Vec<Recording>>,
 }
 
 impl Replay {
-    pub fn new(consul: SocketAddr, service: &str, ttl: u32) -> Self {
+    pub fn new(consul: SocketAddr, service: &str) -> Self {
         Self {
             consul,
             service: service.into(),
-            ttl,
             recordings: Mutex::default(),
         }
     }
@@ -44,7 +37,7 @@ impl Replay {
     /// Appends what Consul says for the service, under the query's own name. Probes get the instant answer.
     pub fn write_reply(&self, query: &[u8], over_tcp: bool, out: &mut Vec<u8>) -> Option<()> {
         if usize::from(*query.get(dns::HEADER)?) != LABEL.len() {
-            return dns::write_reply(query, self.ttl, out);
+            return dns::write_reply(query, 0, out);
         }
         let name_end = dns::end_of_name(query, dns::HEADER)?;
         let query_end = query.get(name_end..)?;
@@ -53,10 +46,13 @@ impl Replay {
             .iter()
             .position(|known| known.over_tcp == over_tcp && known.query_end == query_end);
         if known.is_none() {
-            let reply = self
-                .ask_consul(query, over_tcp)
-                .inspect_err(|error| eprintln!("{error:#}"))
-                .ok()?;
+            let reply = match self.ask_consul(query, over_tcp) {
+                Ok(reply) => reply,
+                Err(error) => {
+                    eprintln!("{error:#}");
+                    return None;
+                }
+            };
             recordings.push(Recording {
                 over_tcp,
                 query_end: query_end.into(),
@@ -94,7 +90,6 @@ impl Replay {
             let length = socket.recv(&mut reply)?;
             reply.truncate(length);
         }
-        dns::set_ttls(&mut reply, self.ttl).context("Consul's reply does not parse")?;
         Ok(reply)
     }
 }
