@@ -181,6 +181,40 @@ fn backends_go_down_and_come_back_and_no_query_fails() {
 }
 
 #[test]
+fn the_readmes_picture_shows_what_the_demo_says() {
+    /// The line without its time, which differs from run to run.
+    fn untimed(line: &str) -> String {
+        match line.split_once("the slowest in ") {
+            Some((before, rest)) => {
+                format!("{before}{}", rest.split_once(';').unwrap_or_default().1)
+            }
+            None => line.into(),
+        }
+    }
+    in_own_network(|| {
+        let (demo, mut input) = Demo::with_input();
+        let mut lines_found = 0;
+        let picture = include_str!("../docs/failover.svg");
+        for element in picture
+            .lines()
+            .filter_map(|line| line.strip_suffix("</text>"))
+        {
+            let (tag, text) = element.split_once('>').unwrap();
+            if tag.contains("typed") && !text.starts_with('$') {
+                writeln!(input, "{text}").unwrap();
+            } else if tag.contains("said") {
+                lines_found += wait_for(text, || {
+                    let said = demo.text();
+                    let mut later = said.lines().skip(lines_found);
+                    Some(later.position(|line| untimed(line) == untimed(text))? + 1)
+                });
+            }
+        }
+        demo.wait_for("got the last good answer");
+    });
+}
+
+#[test]
 fn a_second_demo_does_not_take_the_port_of_a_backend_that_is_down() {
     in_own_network(|| {
         let (demo, mut input) = Demo::with_input();

@@ -6,10 +6,11 @@ use std::{
     fs,
     net::Ipv4Addr,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use dnsgate::config::Source;
-use serde_json::json;
+use serde_json::{Value, json};
 use support::*;
 use tempfile::TempDir;
 
@@ -161,6 +162,152 @@ fn the_readmes_commands_resolve_a_name_through_a_real_consul() {
         let trace = run_ok(&mut as_written("dnsgate trace"));
         assert!(
             trace.contains("127.0.0.1:8600") && !trace.contains("problem:"),
+            "{trace}"
+        );
+    });
+}
+
+/// The install page's servers, which share one network and one folder for their files.
+struct Site {
+    folder: TempDir,
+}
+
+impl Site {
+    const SERVERS: [&str; 3] = ["10.0.0.11", "10.0.0.12", "10.0.0.13"];
+
+    fn new() -> Self {
+        let site = Self {
+            folder: TempDir::new().unwrap(),
+        };
+        for server in Self::SERVERS {
+            run_ok(&mut site.shell(&format!("ip address add {server}/32 dev lo")));
+        }
+        run_ok(&mut site.shell("mkdir -p /etc/consul.d /etc/dnsgate"));
+        site
+    }
+
+    /// The text, with its paths moved into the folder.
+    fn moved(&self, text: &str) -> String {
+        text.replace("/etc/", &format!("{}/etc/", self.folder.path().display()))
+    }
+
+    fn shell(&self, script: &str) -> Command {
+        let folder = self.folder.path();
+        let script = format!("dnsgate() {{ {} \"$@\"; }}\n{script}", Self::dnsgate())
+            .replace("-g dnsgate", "-g root");
+        let mut shell = command(&[], "bash");
+        shell
+            .args(["-e", "-o", "pipefail", "-c", &self.moved(&script)])
+            .current_dir(folder)
+            .env("DNSGATE_SERVER__STATE_DIR", folder)
+            .env("DNSGATE_ADMIN__SOCKET", folder.join("control.sock"));
+        shell
+    }
+
+    fn dnsgate() -> String {
+        format!("{PROGRAM} --config /etc/dnsgate/dnsgate.toml")
+    }
+
+    fn write(&self, path: &str, text: &str) {
+        fs::write(self.moved(path), self.moved(text)).unwrap();
+    }
+
+    fn start(&self, name: &str, program: &str) -> Process {
+        let log = self.folder.path().join(format!("{name}.log"));
+        Process::spawn(&mut self.shell(&format!("exec {program}")), &log)
+    }
+
+    fn start_consul(&self, server: &str, file: &str) -> Process {
+        let path = format!("/etc/consul.d/{server}.hcl");
+        let own = file.replace("= \"10.0.0.11\"", &format!("= \"{server}\""));
+        self.write(&path, &own.replace("/opt/consul", server));
+        let flags = format!(
+            "-node {} -disable-host-node-id -hcl 'disable_update_check = true' -retry-interval 1s",
+            server.replace('.', "-")
+        );
+        self.start(server, &format!("consul agent -config-file {path} {flags}"))
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", run(&mut self.shell("tail -n 30 *.log")).stdout);
+        }
+    }
+}
+
+/// `tests/package` covers the two commands that are stood in for: installing the package, and restarting its unit.
+#[test]
+fn the_install_page_leads_from_nothing_to_three_servers_with_tls_and_acls() {
+    const PAGE: &str = include_str!("../docs/install.md");
+    in_own_network(|| {
+        if !require(&["consul", "curl", "dig"]) {
+            return;
+        }
+        let steps = Vec::from_iter(blocks(PAGE, "sh"));
+        let [package, certificates, bootstrap, tokens, gateway, verify] = steps[..] else {
+            panic!("the page has other steps: {steps:#?}");
+        };
+        assert!(package.starts_with("apt install"));
+        let site = Site::new();
+
+        run_ok(&mut site.shell(certificates));
+        run_ok(&mut site.shell("mv consul-agent-ca.pem dc1-server-*.pem /etc/consul.d/"));
+        let file = blocks(PAGE, "hcl").next().unwrap();
+        let _servers = Site::SERVERS.map(|server| site.start_consul(server, file));
+        let exports = Vec::from_iter(bootstrap.lines().filter(|line| line.starts_with("export ")));
+        for server in Site::SERVERS {
+            // Consul refuses for another reason until it has a leader and its ACLs have started.
+            let ask = format!(
+                "{}\n{}\nconsul acl policy list -http-addr https://{server}:8501",
+                exports[0], exports[1]
+            );
+            wait_until_within("a leader", 3 * TIME_LIMIT, || {
+                run(&mut site.shell(&ask))
+                    .stderr
+                    .contains("Permission denied")
+            });
+        }
+        let register = r#"
+            curl --fail --cacert $CONSUL_CACERT --resolve server.dc1.consul:8501:10.0.0.11 --noproxy '*' \
+              -H "X-Consul-Token: $(cat management-token)" -X PUT https://server.dc1.consul:8501/v1/catalog/register \
+              -d '{"Node": "web-1", "Address": "10.9.0.1", "Service": {"Service": "web"}}'"#;
+        run_ok(&mut site.shell(&format!("{bootstrap}{tokens}{register}")));
+
+        site.write(
+            "/etc/dnsgate/dnsgate.toml",
+            blocks(PAGE, "toml").next().unwrap(),
+        );
+        let before_restart = gateway.strip_suffix("systemctl restart dnsgate\n").unwrap();
+        let checked = run(&mut site.shell(before_restart));
+        assert!(checked.success() && checked.stderr.is_empty(), "{checked}");
+        let _gateway = site.start("gateway", &(Site::dnsgate() + " run"));
+
+        wait_until("what the page says to expect", || {
+            let shown = run(&mut site.shell(verify)).stdout;
+            let addresses = shown.lines().filter(|line| Site::SERVERS.contains(line));
+            shown.starts_with("READY: 3 of 3 backends usable") && addresses.count() == 3
+        });
+        // A backend is usable without its API too, so only the cause shows that the token and TLS are right.
+        wait_until("three healthy backends and a watch", || {
+            let status = run_ok(&mut site.shell("dnsgate status --json"));
+            let zone = &serde_json::from_str::<Value>(&status).unwrap()["zones"][0];
+            let backends = zone["backends"].as_array().unwrap();
+            backends.iter().all(|backend| backend["cause"] == "healthy")
+                && zone["watch"]["cause"] == "watching"
+        });
+        let wait_web = |server: &str| {
+            let dig = format!("dig {server} web.service.consul +short");
+            wait_until(&dig, || run(&mut site.shell(&dig)).stdout == "10.9.0.1\n");
+        };
+        for server in Site::SERVERS {
+            wait_web(&format!("@{server} -p 8600"));
+        }
+        wait_web("@10.0.0.11");
+        let trace = run_ok(&mut site.shell("dnsgate trace web.service.consul"));
+        assert!(
+            trace.contains("1 instance") && !trace.contains("problem:"),
             "{trace}"
         );
     });
