@@ -9,12 +9,14 @@ use serde_json::Value;
 use crate::cluster::{self, Cluster, helm};
 use crate::container::project_file;
 use crate::runtime::{self, Bundle, Running};
-use crate::support::{command, run, run_ok};
+use crate::support::{RecordType, ResponseCode, command, run, run_ok};
 use crate::*;
 
 const CORE: &str = "/api/v1/namespaces/dns";
 const MONITORING: &str = "/apis/monitoring.coreos.com/v1/namespaces/dns";
 const POD_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 1);
+/// Pod addresses need not be private.
+const PUBLIC_POD: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 7);
 const TOKEN: &str = "7e57ed00-0000-4000-8000-000000000001";
 
 fn chart() -> PathBuf {
@@ -71,7 +73,9 @@ fn it_installs_and_its_pods_serve() {
             "/api/v1/namespaces",
             &json!({ "metadata": { "name": "dns", "labels": strictest } }),
         );
+        run_ok(command(&[], "ip").args(["address", "add", &PUBLIC_POD.to_string(), "dev", "lo"]));
         install_with_no_values(&cluster);
+        upgrade_to_a_load_balancer_and_no_api(&cluster);
         upgrade_to_tls_tokens_and_monitoring(&cluster);
     });
 }
@@ -108,10 +112,14 @@ fn install_with_no_values(cluster: &Cluster) {
         assert_answers(&format!("{POD_ADDRESS}:{}", target["containerPort"]));
     }
     assert!(running.exec(&["status"]).contains(&consul.ip.to_string()));
-    assert!(
-        running
-            .exec(&["check", "--print"])
-            .contains("drain = \"15s\"")
+    assert_eq!(ask_from_public_pod(), ResponseCode::NoError);
+    assert_in_effect(
+        &running,
+        &[
+            "drain = \"15s\"",
+            "deadline = \"1s 500ms\"",
+            "discover = false",
+        ],
     );
     assert_eq!(pod["spec"]["terminationGracePeriodSeconds"], 15 + 35);
 
@@ -135,6 +143,70 @@ fn install_with_no_values(cluster: &Cluster) {
     assert_answers("127.0.0.1:8053");
 }
 
+fn upgrade_to_a_load_balancer_and_no_api(cluster: &Cluster) {
+    let consul = Consul::dev(json!({ "ports": { "dns": 8600, "http": 8500 } }));
+    consul.register("web", "node", &SERVICE_ADDRESS.to_string(), &[]);
+    let spec = |name: &str| cluster.get(&format!("{CORE}/services/{name}"))["spec"].take();
+    let cluster_ip = spec("dnsgate")["clusterIP"].take();
+
+    let mut values = json!({
+        "consul": { "api": { "enabled": false } },
+        "service": { "type": "LoadBalancer", "splitProtocols": false },
+    });
+    install(cluster, &values);
+    assert_eq!(spec("dnsgate")["type"], "LoadBalancer");
+
+    // GKE and EKS refuse a load balancer with two protocols. The cluster's DNS keeps its address, and both.
+    values["service"] = json!({ "type": "LoadBalancer", "loadBalancerIP": "10.0.0.100" });
+    install(cluster, &values);
+    let inside = spec("dnsgate");
+    assert_eq!(
+        (&inside["type"], &inside["clusterIP"]),
+        (&json!("ClusterIP"), &cluster_ip)
+    );
+    assert_eq!(inside["ports"].as_array().unwrap().len(), 2);
+    let pod = create_pod(cluster, "exposed");
+    for protocol in ["UDP", "TCP"] {
+        let outside = spec(&format!("dnsgate-{}", protocol.to_lowercase()));
+        assert_eq!(outside["type"], "LoadBalancer");
+        assert_eq!(outside["loadBalancerIP"], "10.0.0.100");
+        assert_eq!(outside["externalTrafficPolicy"], "Local");
+        assert_selects(&outside["selector"], &pod);
+        let [port] = outside["ports"].as_array().unwrap().as_slice() else {
+            panic!("more than one port in {outside}");
+        };
+        let target = find(
+            &pod["spec"]["containers"][0]["ports"],
+            "name",
+            &port["targetPort"],
+        );
+        assert_eq!([&port["protocol"], &target["protocol"]], [protocol; 2]);
+    }
+
+    let hosts = format!("{} consul-server.consul.svc.cluster.local", consul.ip);
+    let running = run_pod(cluster, &pod, &hosts, &[]);
+    assert_answers("127.0.0.1:8053");
+    assert_eq!(ask_from_public_pod(), ResponseCode::Refused);
+    let config: toml_edit::DocumentMut = running.exec(&["check", "--print"]).parse().unwrap();
+    assert_eq!(
+        config["zones"][0]["consul"]["enabled"].as_bool(),
+        Some(false)
+    );
+}
+
+fn ask_from_public_pod() -> ResponseCode {
+    let client = udp("127.0.0.1:8053").source(PUBLIC_POD.into());
+    client.ask(SERVICE, RecordType::A).rcode()
+}
+
+#[track_caller]
+fn assert_in_effect(running: &Running, lines: &[&str]) {
+    let in_effect = running.exec(&["check", "--print"]);
+    for line in lines {
+        assert!(in_effect.contains(line), "no {line} in {in_effect}");
+    }
+}
+
 fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     let folder = tempfile::tempdir().unwrap();
     let consul = secured_consul(folder.path());
@@ -155,10 +227,20 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     });
     let notes = install(cluster, &values);
     let address = &cluster.get(&format!("{CORE}/services/dnsgate"))["spec"]["clusterIP"];
-    assert!(
-        notes.contains(&format!("forward . {}\n", address.as_str().unwrap())),
-        "{notes}"
-    );
+    let stanza = format!("forward . {}\n", address.as_str().unwrap());
+    for (config_map, text) in [
+        ("coredns)", &stanza),
+        ("coredns-custom)", &stanza),
+        ("kube-dns)", &format!(r#"{{"consul":[{address}]}}"#)),
+    ] {
+        let step = notes
+            .split("edit configmap ")
+            .find(|step| step.starts_with(config_map));
+        assert!(
+            step.is_some_and(|step| step.contains(text)),
+            "{config_map} in {notes}"
+        );
+    }
 
     let pod = create_pod(cluster, "secured");
     let authority = fs::read_to_string(folder.path().join("consul-agent-ca.pem")).unwrap();
@@ -169,16 +251,16 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
         &format!("{} servers.mesh.svc", consul.ip),
         &secrets,
     );
-    let in_effect = running.exec(&["check", "--print"]);
-    for line in [
-        "waiters = 1000000",
-        "min_ttl = \"1s\"",
-        "max_lag = \"5s\"",
-        "token_file = ",
-        "\"dc2.consul\"",
-    ] {
-        assert!(in_effect.contains(line), "no {line} in {in_effect}");
-    }
+    assert_in_effect(
+        &running,
+        &[
+            "waiters = 1000000",
+            "min_ttl = \"1s\"",
+            "max_lag = \"5s\"",
+            "token_file = ",
+            "\"dc2.consul\"",
+        ],
+    );
     running.terminate();
     assert!(running.process.wait_exit().success());
 
@@ -187,6 +269,11 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     assert_selects(&metrics["spec"]["selector"], &pod);
     assert_selects(&monitor["spec"]["selector"]["matchLabels"], &metrics);
     assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
+    let relabelings = &monitor["spec"]["endpoints"][0]["relabelings"];
+    assert_eq!(
+        find(relabelings, "targetLabel", &json!("fleet"))["replacement"],
+        "dns/dnsgate"
+    );
     assert_eq!(
         metrics["metadata"]["labels"][monitor["spec"]["jobLabel"].as_str().unwrap()],
         "dnsgate"

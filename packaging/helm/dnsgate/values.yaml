@@ -16,7 +16,7 @@ consul:
   host: consul-server.consul.svc.cluster.local
   dnsPort: 8600
   api:
-    # With the API, the gateway avoids servers that are stale or cut off. Without it, DNS probes alone judge them.
+    # With the API, the gateway watches services and avoids stale servers. Without it, DNS probes alone judge them.
     enabled: true
     # The default is 8501 with a CA, and 8500 without.
     port: null
@@ -30,7 +30,7 @@ consul:
     key: tls.crt
     # The name in every server's certificate: server.DATACENTER.DOMAIN.
     serverName: server.dc1.consul
-  # More keys for Consul's zone, such as {min_ttl: 1s, consul: {watch: true}}.
+  # More keys for Consul's zone, such as {min_ttl: 1s, consul: {max_lag: 5s}}.
   zone: {}
 
 # Any other part of the configuration, such as {cache: {size: 32MiB}}. Entries under zones come after Consul's.
@@ -44,10 +44,18 @@ config:
 drainSeconds: 15
 
 service:
+  # With ClusterIP every client is answered. With NodePort or LoadBalancer only those in config.server.allow are, which
+  # by default is the private ranges and Cloud DNS.
   type: ClusterIP
   # A fixed address survives a reinstallation, and so does the CoreDNS stanza that names it.
   clusterIP: ""
   annotations: {}
+  # A LoadBalancer is two more Services, NAME-udp and NAME-tcp, since GKE and EKS refuse one with both protocols.
+  # false makes it the one Service NAME.
+  splitProtocols: true
+  # The address that the two share. Clients repeat a large query over TCP at the same address.
+  loadBalancerIP: ""
+  loadBalancerClass: ""
 
 podDisruptionBudget:
   enabled: true

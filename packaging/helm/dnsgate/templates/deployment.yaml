@@ -85,7 +85,8 @@ spec:
             httpGet: {path: /live, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
-          # Not /ready: while Consul is down, a pod must stay in the Service to give its last good answers.
+          # A new pod passes only once it has reached Consul, so a wrong address stops the rollout. Not /ready: while
+          # Consul is down, a pod must stay in the Service to give its last good answers.
           readinessProbe:
             httpGet: {path: /serving, port: http}
             periodSeconds: 2

@@ -35,4 +35,7 @@ spec:
       interval: {{ .Values.serviceMonitor.interval }}
       # The gateway's own label "service" must not be renamed for the one that the operator adds.
       honorLabels: true
+      # The alerts compare the gateways of one fleet, and each release is its own.
+      relabelings:
+        - {targetLabel: fleet, replacement: {{ printf "%s/%s" .Release.Namespace (include "dnsgate.name" .) | quote }}}
 {{- end }}
