@@ -54,10 +54,11 @@ locals {
       "15-rejoin.json"   = jsonencode(local.consul_rejoin)
       "20-settings.json" = jsonencode(var.consul_settings)
       "server.json" = jsonencode({
-        data_device = "/dev/disk/by-id/google-${local.data_device}"
-        name        = var.name
-        publish_api = local.publish_api
-        snapshots   = var.snapshots == null ? null : { bucket = var.snapshots.bucket, schedule = var.snapshots.schedule, log = local.snapshot_log }
+        certificate_log = local.certificate_log
+        data_device     = "/dev/disk/by-id/google-${local.data_device}"
+        name            = var.name
+        publish_api     = local.publish_api
+        snapshots       = var.snapshots == null ? null : { bucket = var.snapshots.bucket, schedule = var.snapshots.schedule, log = local.snapshot_log }
       })
     },
   )

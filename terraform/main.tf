@@ -25,6 +25,9 @@ module "node" {
   project_roles = { auto-join = google_project_iam_custom_role.auto_join.name }
   boot          = { files = local.boot_files, steps = ["mount-data-disk", "set-up-consul"] }
 
+  # Consul's RPC port is open with or without dnsgate, a leader or a valid certificate.
+  autohealing_tcp_port = local.ports.server
+
   frontend         = module.load_balancer.frontend
   rewrite_source   = var.rewrite_source
   dnsgate_settings = var.dnsgate_settings
@@ -34,7 +37,6 @@ module "node" {
     backends   = ["127.0.0.1:${local.ports.dns}"]
     api = {
       url             = "https://127.0.0.1:${local.ports.https}"
-      discover        = true
       tls_server_name = local.tls_server_name
     }
   }

@@ -52,6 +52,34 @@ resource "google_compute_region_instance_group_manager" "servers" {
   }
 }
 
+locals {
+  # Unknown until the group exists. Through a local, the read below need not wait for the group's pending changes.
+  existing_group = basename(google_compute_region_instance_group_manager.servers.self_link)
+}
+
+data "google_compute_region_instance_group_manager" "before_apply" {
+  project = var.project_id
+  region  = var.region
+  name    = local.existing_group
+}
+
+# A group shrinks all at once, by VMs of its own choice and with no look at Raft.
+resource "terraform_data" "never_shrinks" {
+  lifecycle {
+    precondition {
+      condition     = data.google_compute_region_instance_group_manager.before_apply.target_size <= var.server_count
+      error_message = <<-TEXT
+        The group has ${data.google_compute_region_instance_group_manager.before_apply.target_size} servers, and this apply would delete all but ${var.server_count} at once. Remove them one at a time:
+        1. Check that `consul operator raft list-peers` shows every server as a voter.
+        2. Choose a follower in a zone that has two servers, and run
+           gcloud compute instance-groups managed delete-instances ${var.name} --project ${var.project_id} --region ${var.region} --instances SERVER
+        3. Wait until Raft no longer lists it. Repeat until ${var.server_count} are left, with one in each zone.
+        4. Apply, and run scripts/replace-servers.
+      TEXT
+    }
+  }
+}
+
 # Google reserves a deleted role's ID for weeks, so each deployment has an ID of its own.
 resource "terraform_data" "role_suffix" {}
 

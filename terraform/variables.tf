@@ -62,7 +62,7 @@ variable "secrets" {
 
   validation {
     condition     = length(distinct(values(var.secrets))) == length(values(var.secrets))
-    error_message = "Each of the secrets must be a different one: requests with no token get the rights of dns_token."
+    error_message = "Each of the secrets must be a different one: dns_token is given to dnsgate, and before Consul 1.17 requests with no token get its rights."
   }
 }
 
@@ -73,7 +73,7 @@ variable "name" {
 }
 
 variable "server_count" {
-  description = "Number of Consul servers: 3 or 5. Read docs/deployment.md before lowering it."
+  description = "Number of Consul servers: 3 or 5. The plan refuses a lower number than the group has, and gives the steps."
   type        = number
   default     = 3
 
@@ -154,14 +154,14 @@ variable "grant_network_user" {
 }
 
 variable "wait_for_instances" {
-  description = "Whether an apply waits, for up to 15 minutes, until every server passes /live."
+  description = "Whether an apply waits, for up to 15 minutes, until Consul runs on every server."
   type        = bool
   default     = false
   nullable    = false
 }
 
 variable "machine" {
-  description = "Defaults: type e2-standard-2, image debian-cloud/debian-13 (Debian or Ubuntu), boot_disk_gb 20, boot_disk_type pd-balanced (hyperdisk-balanced on N4, C4 and the like)."
+  description = "Defaults: type e2-standard-2, image debian-cloud/debian-13 (debian-13-arm64 on Arm; any Debian or Ubuntu will do), boot_disk_gb 20, boot_disk_type pd-balanced (hyperdisk-balanced on N4, C4 and the like)."
   type = object({
     type           = optional(string)
     image          = optional(string)
@@ -200,6 +200,13 @@ variable "snapshots" {
     condition     = var.snapshots == null || try(can(regex("^[-\\w ,.:*/~+]+$", var.snapshots.schedule)) && length(split(" ", var.snapshots.schedule)) < 5, false)
     error_message = "snapshots.schedule must be a systemd calendar event, such as hourly or *-*-* 03:00:00, not a cron line."
   }
+}
+
+variable "notification_channels" {
+  description = "Cloud Monitoring channels to notify of a certificate with under 90 days left, and of a failed snapshot. They are joined with those in snapshots."
+  type        = list(string)
+  default     = []
+  nullable    = false
 }
 
 variable "consul_settings" {

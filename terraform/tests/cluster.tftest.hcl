@@ -12,6 +12,10 @@ mock_provider "google" {
     defaults = { address = "10.10.0.100" }
   }
 
+  mock_data "google_client_openid_userinfo" {
+    defaults = { email = "operator@example.com" }
+  }
+
   mock_resource "google_compute_network" {
     defaults = { id = "projects/example-project/global/networks/main" }
   }
@@ -117,7 +121,7 @@ run "defaults" {
   assert {
     condition = { for name, rule in module.node.firewall_rules : name => "${join(" ", rule.sources)} > ${join(" ", rule.ports)}" } == {
       cloud-dns = "35.199.192.0/19 > tcp/53 udp/53"
-      probes    = "130.211.0.0/22 35.191.0.0/16 > tcp/9153"
+      probes    = "130.211.0.0/22 35.191.0.0/16 > tcp/8300 tcp/9153"
       members   = "${output.service_account} > tcp/8300 tcp/8301 tcp/8302 tcp/8501 tcp/8600 udp/8301 udp/8302 udp/8600"
     }
     error_message = "By default only Cloud DNS, the probes and the other servers get in."
@@ -139,8 +143,18 @@ run "defaults" {
   }
 
   assert {
-    condition     = output.dnsgate_config == file("tests/dnsgate-0.1.0.toml")
-    error_message = "Users may pin a 0.1.0 package, so the default configuration must stay one that it accepts."
+    condition     = strcontains(output.dnsgate_config, "[nftables]\nenabled = true\nnotrack = true\nrewrite_source = ")
+    error_message = "The module owns its hosts, so it keeps the table, with notrack and the source rewrite."
+  }
+
+  assert {
+    condition     = strcontains(output.dnsgate_config, "http = ") && !can(regex("discover|watch|enabled = false", output.dnsgate_config))
+    error_message = "dnsgate must be given Consul's API, and otherwise keep its own defaults."
+  }
+
+  assert {
+    condition     = module.node.autohealing.asks == "tcp/8300"
+    error_message = "A server must be healed on Consul's own port, which needs neither dnsgate nor a quorum."
   }
 
   assert {
@@ -149,7 +163,7 @@ run "defaults" {
   }
 
   assert {
-    condition     = !google_compute_region_instance_group_manager.servers.wait_for_instances && length(google_monitoring_alert_policy.snapshot_failed) == 0
+    condition     = !google_compute_region_instance_group_manager.servers.wait_for_instances && length(concat(google_monitoring_alert_policy.snapshot_failed, google_monitoring_alert_policy.certificate_expiring)) == 0
     error_message = "By default an apply does not wait, and needs no right to create alerts."
   }
 }
@@ -226,12 +240,70 @@ run "every_option" {
   }
 
   assert {
+    condition     = one(one(google_monitoring_alert_policy.certificate_expiring).notification_channels) == one(var.snapshots.notification_channels)
+    error_message = "Whoever is told of snapshots must be told of the certificate too."
+  }
+
+  assert {
     condition = alltrue([
       for policy in [one(google_monitoring_alert_policy.snapshot_failed)] :
       one(one(policy.conditions).condition_matched_log).filter == "log_id(\"${jsondecode(local.boot_files["server.json"]).snapshots.log}\") AND severity>=ERROR" &&
       one(policy.notification_channels) == one(var.snapshots.notification_channels) && length(one(policy.alert_strategy).notification_rate_limit) == 1
     ])
     error_message = "The alert must match errors in the log that the servers write, with the rate limit that the API demands."
+  }
+}
+
+run "tells_of_an_expiring_certificate" {
+  command = plan
+
+  variables {
+    notification_channels = ["projects/example-project/notificationChannels/2"]
+  }
+
+  assert {
+    condition = length(google_monitoring_alert_policy.snapshot_failed) == 0 && alltrue([
+      for policy in [one(google_monitoring_alert_policy.certificate_expiring)] :
+      one(one(policy.conditions).condition_matched_log).filter == "log_id(\"${jsondecode(local.boot_files["server.json"]).certificate_log}\") AND severity>=ERROR" &&
+      one(policy.notification_channels) == one(var.notification_channels) && length(one(policy.alert_strategy).notification_rate_limit) == 1
+    ])
+    error_message = "The alert must match errors in the log that the servers write, with or without snapshots."
+  }
+}
+
+# The state now has five servers.
+run "refuses_to_delete_two_servers_at_once" {
+  command = plan
+
+  variables {
+    name         = "prod-consul"
+    server_count = 3
+  }
+
+  override_data {
+    target = data.google_compute_region_instance_group_manager.before_apply
+    values = { target_size = 5 }
+  }
+
+  expect_failures = [terraform_data.never_shrinks]
+}
+
+run "accepts_three_once_the_others_are_removed" {
+  command = plan
+
+  variables {
+    name         = "prod-consul"
+    server_count = 3
+  }
+
+  override_data {
+    target = data.google_compute_region_instance_group_manager.before_apply
+    values = { target_size = 3 }
+  }
+
+  assert {
+    condition     = data.google_compute_region_instance_group_manager.before_apply.target_size == google_compute_region_instance_group_manager.servers.target_size
+    error_message = "The plan must know the group's size, and leave it as it is."
   }
 }
 
@@ -289,7 +361,7 @@ run "complete_example" {
   }
 }
 
-run "complete_example_watches" {
+run "complete_example_tells_its_operator" {
   module {
     source = "./examples/complete"
   }
@@ -300,7 +372,7 @@ run "complete_example_watches" {
   }
 
   assert {
-    condition     = can(regex("\\[zones.consul\\][^[]*\nwatch = true\n", output.dnsgate_config))
-    error_message = "The example must watch the catalog."
+    condition     = google_monitoring_notification_channel.email.labels.email_address == "operator@example.com"
+    error_message = "With no address given, the example must notify whoever applies it."
   }
 }

@@ -44,8 +44,8 @@ run "gateways" {
   }
 
   assert {
-    condition     = strcontains(output.dnsgate_config, "vips = ") && !can(regex("rewrite_source|watch", output.dnsgate_config))
-    error_message = "The rewrite must be optional, and no key may appear unasked that 0.1.0 refuses."
+    condition     = strcontains(output.dnsgate_config, "vips = ") && !can(regex("rewrite_source|watch|discover|enabled = false", output.dnsgate_config))
+    error_message = "The rewrite must be optional, and with the API dnsgate must keep its own defaults."
   }
 
   assert {
@@ -67,8 +67,8 @@ run "gateways" {
   }
 
   assert {
-    condition     = one(google_compute_region_instance_group_manager.this.auto_healing_policies).health_check == module.node.autohealing.health_check
-    error_message = "Autohealing must follow the liveness check."
+    condition     = one(google_compute_region_instance_group_manager.this.auto_healing_policies).health_check == module.node.autohealing.health_check && module.node.autohealing.asks == "/live"
+    error_message = "Autohealing must follow /live: on /serving, an outage of Consul would recreate each new VM again and again."
   }
 
   assert {
@@ -82,6 +82,36 @@ run "gateways" {
       strcontains(output.dnsgate_config, line)
     ])
     error_message = "dnsgate must be pointed at the existing agents and their API."
+  }
+}
+
+run "without_an_api" {
+  command = plan
+
+  module {
+    source = "./modules/gateways"
+  }
+
+  assert {
+    condition     = endswith(output.dnsgate_config, "[zones.consul]\nenabled = false\n")
+    error_message = "Where the firewall leaves the API closed, dnsgate must not try it."
+  }
+}
+
+run "with_an_api_in_the_settings" {
+  command = plan
+
+  module {
+    source = "./modules/gateways"
+  }
+
+  variables {
+    dnsgate_settings = { "zone.consul" = { http = "http://10.0.0.1:8500" } }
+  }
+
+  assert {
+    condition     = endswith(output.dnsgate_config, "[zones.consul]\nhttp = \"http://10.0.0.1:8500\"\n")
+    error_message = "An API that the settings name must stay in use."
   }
 }
 
@@ -121,11 +151,6 @@ run "gateways_only_example" {
   assert {
     condition     = output.address == "10.10.0.77" && strcontains(output.dnsgate_config, "rewrite_source = \"10.10.0.77\"")
     error_message = "An address that Google picks must reach the gateways that stand behind it."
-  }
-
-  assert {
-    condition     = can(regex("\\[zones.consul\\][^[]*\nwatch = true\n", output.dnsgate_config))
-    error_message = "Given the API, the example must watch the catalog."
   }
 
   assert {

@@ -131,8 +131,13 @@ run "node" {
         "\"35.199.192.0/19\",\"10.1.0.0/16\"]\ndrain = \"15s\"\nworkers = 4\n",
         "kind = \"consul\"\nmin_ttl = \"5s\"\n",
       ] : strcontains(output.dnsgate_config, text)
-    ]) && !strcontains(output.dnsgate_config, "[zones.consul]")
+    ])
     error_message = "dnsgate's allow lists must match the firewall, and further settings must join the module's own."
+  }
+
+  assert {
+    condition     = google_compute_instance_template.this.disk[0].source_image == "debian-cloud/debian-13"
+    error_message = "The default machine must get the x86 image."
   }
 
   assert {
@@ -165,6 +170,67 @@ run "shared_vpc_and_hyperdisk" {
     condition     = google_compute_instance_template.this.disk[*].disk_type == tolist(["hyperdisk-balanced", "hyperdisk-balanced"])
     error_message = "A machine that takes no Persistent Disk must get Hyperdisks."
   }
+}
+
+run "arm" {
+  command = plan
+
+  module {
+    source = "./modules/node"
+  }
+
+  variables {
+    machine = { type = "t2a-standard-2" }
+  }
+
+  assert {
+    condition     = google_compute_instance_template.this.disk[0].source_image == "debian-cloud/debian-13-arm64"
+    error_message = "An Arm machine must get an Arm image."
+  }
+}
+
+run "refuses_an_x86_image_on_arm" {
+  command = plan
+
+  module {
+    source = "./modules/node"
+  }
+
+  variables {
+    machine    = { type = "c4a-standard-2", image = "debian-cloud/debian-12" }
+    data_disks = {}
+  }
+
+  expect_failures = [google_compute_instance_template.this]
+}
+
+run "refuses_an_x86_package_on_arm" {
+  command = plan
+
+  module {
+    source = "./modules/node"
+  }
+
+  variables {
+    machine  = { type = "t2a-standard-2" }
+    packages = { dnsgate = { url = "gs://packages/dnsgate_amd64.deb", sha256 = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa" } }
+  }
+
+  expect_failures = [google_compute_instance_template.this]
+}
+
+run "refuses_an_arm_image_on_x86" {
+  command = plan
+
+  module {
+    source = "./modules/node"
+  }
+
+  variables {
+    machine = { type = "t2d-standard-2", image = "debian-cloud/debian-13-arm64" }
+  }
+
+  expect_failures = [google_compute_instance_template.this]
 }
 
 run "refuses_a_disk_that_the_machine_cannot_attach" {

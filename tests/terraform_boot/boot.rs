@@ -1,7 +1,7 @@
 //! The rendered start-up scripts, in booted containers. Each script has `consul validate` and
 //! `dnsgate check` judge its configuration, and fails if they refuse it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -26,15 +26,14 @@ fn a_cluster_boots_answers_and_keeps_its_data() {
         let slots = [1, 2, 3].map(|number| project.slot("server", number));
         let vms = each(&slots, Slot::create_vm);
 
-        // With no quorum a server is live, so that autohealing leaves it alone, but not ready.
+        // With no quorum a server is not ready. Even without dnsgate, it passes autohealing's check.
         boot(&project, &vms[0]);
-        assert_eq!(
-            [
-                admin_status(&vms[0], "live"),
-                admin_status(&vms[0], "ready")
-            ],
-            ["200", "503"]
-        );
+        assert_eq!(admin_status(&vms[0], "ready"), "503");
+        vms[0].sh_ok("systemctl stop dnsgate");
+        wait_until("Consul's RPC port to be open", || {
+            TcpStream::connect((slots[0].address, 8300)).is_ok()
+        });
+        vms[0].sh_ok("systemctl start dnsgate");
 
         each(&vms[1..], |vm| boot(&project, vm));
         slots[0].take_traffic(VIP);
@@ -96,6 +95,10 @@ fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
             let boot = run(&mut startup_script(&vm));
             assert!(!boot.success() && boot.stderr.contains(cause), "{boot}");
             assert_eq!(vm.property("consul", "ActiveState"), "inactive");
+            assert_eq!(
+                vm.property("dnsgate-boot-retry.timer", "SubState"),
+                "waiting"
+            );
         };
 
         let damaged_ext4 =
@@ -148,11 +151,19 @@ fn boot_stops_at_a_disk_package_or_secret_that_it_cannot_trust() {
             vm.sh_ok("systemctl is-active consul dnsgate"),
             "active\nactive"
         );
-        the_rejoin_limit_is_set_if_consul_knows_it(&vm);
+        newer_keys_are_set_if_consul_knows_them(&vm);
 
         // A lone server has no leader, so it can take no snapshot.
         assert!(!vm.sh("systemctl start consul-snapshot.service").success());
-        wait_for_snapshot_log(&project, "ERROR", "no snapshot was saved");
+        wait_for_log(
+            &project,
+            "consul-snapshots",
+            "ERROR",
+            "no snapshot was saved",
+        );
+
+        a_certificate_near_its_end_is_reported(&project, &vm);
+        a_newer_consul_gets_no_default_token(&project, &vm);
     });
 }
 
@@ -182,43 +193,88 @@ fn boot_waits_for_another_apt(project: &Project, vm: &Container) {
     );
 }
 
-fn the_rejoin_limit_is_set_if_consul_knows_it(vm: &Container) {
-    vm.write("/root/rejoin.json", r#"{"server_rejoin_age_max": "1h"}"#);
-    let is_known = vm
-        .sh("consul validate /etc/consul.d /root/rejoin.json")
-        .success();
-    assert_eq!(
-        vm.sh("grep -rq server_rejoin_age_max /etc/consul.d")
-            .success(),
-        is_known
-    );
-    vm.sh_ok("grep -q server_rejoin_age_max /opt/dnsgate-boot/15-rejoin.json");
+fn newer_keys_are_set_if_consul_knows_them(vm: &Container) {
+    for (key, settings) in [
+        (
+            ".server_rejoin_age_max",
+            json!({ "server_rejoin_age_max": "1h" }),
+        ),
+        (
+            ".acl.tokens.dns",
+            json!({ "acl": { "tokens": { "dns": "any" } } }),
+        ),
+    ] {
+        vm.write("/root/trial.json", &settings.to_string());
+        let is_known = vm
+            .sh("consul validate /etc/consul.d /root/trial.json")
+            .success();
+        assert_eq!(consul_setting(vm, key).is_some(), is_known, "{key}");
+    }
 }
 
-fn wait_for_snapshot_log(project: &Project, severity: &str, message: &str) {
-    let entry = wait_for(
-        &format!("an entry of severity {severity} in Cloud Logging"),
-        || {
-            project
-                .google
-                .log_entries
-                .lock()
-                .iter()
-                .find(|entry| entry["severity"] == severity)
-                .cloned()
-        },
+/// A value in Consul's installed files.
+fn consul_setting(vm: &Container, key: &str) -> Option<String> {
+    let value = vm.sh_ok(&format!("jq -r '{key} // empty' /etc/consul.d/*.json"));
+    Some(value).filter(|value| !value.is_empty())
+}
+
+/// No release with `acl.tokens.dns` can be installed here, so a program that accepts every key stands in for one.
+fn a_newer_consul_gets_no_default_token(project: &Project, vm: &Container) {
+    vm.write(
+        "/root/consul",
+        "#!/bin/sh\n[ $1 = validate ] || exec sleep infinity\n",
     );
+    vm.sh_ok("chmod +x /root/consul; mv /root/consul /usr/local/bin/consul");
+    boot(project, vm);
+
+    let token = project
+        .operator
+        .secret("consul-dns-token")
+        .trim()
+        .to_owned();
     assert_eq!(
-        entry["logName"],
-        format!("projects/{PROJECT}/logs/consul-snapshots")
+        vm.sh_ok("bash -c 'source /opt/dnsgate-boot/server.sh; token dns'"),
+        token
     );
-    assert!(
-        entry["jsonPayload"]["message"]
-            .as_str()
-            .unwrap()
-            .starts_with(message),
-        "{entry}"
+    assert_eq!(consul_setting(vm, ".acl.tokens.dns"), Some(token));
+    assert_eq!(consul_setting(vm, ".acl.tokens.default"), None);
+    assert_eq!(
+        consul_setting(vm, ".server_rejoin_age_max").unwrap(),
+        "8760h"
     );
+}
+
+fn a_certificate_near_its_end_is_reported(project: &Project, vm: &Container) {
+    assert_eq!(
+        vm.property("consul-certificates.timer", "SubState"),
+        "waiting"
+    );
+    let entries = || project.google.log_entries.lock().len();
+    let before = entries();
+    vm.sh_ok("systemctl start consul-certificates.service");
+    assert_eq!(entries(), before, "a new certificate was reported");
+
+    vm.sh_ok("cd /etc/consul.d/tls; openssl req -x509 -key key.pem -days 89 -subj /CN=server -out certificate.pem");
+    vm.sh_ok("systemctl start consul-certificates.service");
+    wait_for_log(
+        project,
+        "consul-certificates",
+        "ERROR",
+        "tls_certificate expires on",
+    );
+}
+
+fn wait_for_log(project: &Project, log: &str, severity: &str, message: &str) {
+    let name = format!("projects/{PROJECT}/logs/{log}");
+    let entry = wait_for(&format!("an entry of severity {severity} in {log}"), || {
+        let entries = project.google.log_entries.lock();
+        entries
+            .iter()
+            .find(|entry| entry["logName"] == name && entry["severity"] == severity)
+            .cloned()
+    });
+    let text = entry["jsonPayload"]["message"].as_str().unwrap();
+    assert!(text.starts_with(message), "{entry}");
 }
 
 fn each<T: Sync, R: Send>(items: &[T], action: impl Fn(&T) -> R + Sync) -> Vec<R> {
@@ -323,8 +379,9 @@ fn access_is_limited(project: &Project, slot: &Slot, vm: &Container) {
         vm.sh_ok("find /etc/consul.d /etc/dnsgate/consul-token -type f -perm /o=r"),
         ""
     );
-    wait_until("the source rewrite", || {
-        vm.sh("nft list table inet dnsgate").stdout.contains(VIP)
+    wait_until("the source rewrite and notrack", || {
+        let table = vm.sh("nft list table inet dnsgate").stdout;
+        table.contains(VIP) && table.contains("notrack")
     });
     wait_until("both tokens to be created", || {
         ["ActiveState", "Result"].map(|name| vm.property("consul-tokens", name))
@@ -405,7 +462,12 @@ fn a_snapshot_restores(project: &Project, vms: &[Container]) {
                 .path(),
         )
     });
-    wait_for_snapshot_log(project, "INFO", "saved gs://snapshots/consul/");
+    wait_for_log(
+        project,
+        "consul-snapshots",
+        "INFO",
+        "saved gs://snapshots/consul/",
+    );
     wait_until_within("web to be gone", ELECTION, || {
         put(project, true, "catalog/deregister", r#"{"Node": "web-1"}"#);
         let reply = project

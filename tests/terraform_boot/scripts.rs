@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::operator::{Operator, PROJECT};
 use crate::support::{
-    Consul, Process, TIME_LIMIT, require, run, wait_for_within, wait_until, wait_until_within,
+    Consul, Process, TIME_LIMIT, command, require, run, run_ok, wait_for_within, wait_until,
+    wait_until_within,
 };
 
 #[test]
@@ -31,6 +32,71 @@ fn create_secrets_never_replaces_those_of_a_running_cluster() {
         "{second}"
     );
     assert_eq!(operator.secret("consul-management-token"), token);
+}
+
+#[test]
+fn the_certificate_lasts_ten_years_and_is_renewed_only_by_its_own_ca_and_name() {
+    if !require(&["consul", "openssl"]) {
+        return;
+    }
+    let operator = Operator::new();
+    let assert_lasts = || {
+        let nearly_ten_years = (3640 * 86_400).to_string();
+        let certificate = "secrets/consul-tls-certificate";
+        let openssl = |arguments: &[&str]| {
+            run_ok(
+                command(&[], "openssl")
+                    .args(arguments)
+                    .current_dir(operator.path("")),
+            )
+        };
+        openssl(&[
+            "x509",
+            "-noout",
+            "-in",
+            certificate,
+            "-checkend",
+            &nearly_ten_years,
+        ]);
+        openssl(&[
+            "verify",
+            "-CAfile",
+            "secrets/consul-tls-ca",
+            "-verify_hostname",
+            "server.dc1.consul",
+            certificate,
+        ]);
+        assert_eq!(
+            openssl(&["x509", "-noout", "-pubkey", "-in", certificate]),
+            openssl(&["pkey", "-pubout", "-in", "secrets/consul-tls-key"])
+        );
+    };
+    let renew = |datacenter: &str| {
+        let arguments = ["--renew-certificate", PROJECT, "consul", datacenter];
+        run(operator.script("create-secrets").args(arguments))
+    };
+    assert!(operator.create_secrets().success());
+    assert_lasts();
+
+    let first = operator.secret("consul-tls-certificate");
+    let renewal = renew("dc1");
+    assert!(renewal.success(), "{renewal}");
+    let second = operator.secret("consul-tls-certificate");
+    assert_ne!(first, second);
+    assert_lasts();
+
+    let wrong_name = renew("dc2");
+    let stranger = Operator::new();
+    assert!(stranger.create_secrets().success());
+    fs::remove_dir_all(operator.path("consul-ca")).unwrap();
+    fs::rename(stranger.path("consul-ca"), operator.path("consul-ca")).unwrap();
+    for refusal in [wrong_name, renew("dc1")] {
+        assert!(
+            !refusal.success() && refusal.stderr.contains("nothing was changed"),
+            "{refusal}"
+        );
+    }
+    assert_eq!(operator.secret("consul-tls-certificate"), second);
 }
 
 fn node_name(server: &Consul) -> String {
@@ -158,9 +224,24 @@ fn replace_servers_never_takes_a_second_server_while_one_is_away() {
     );
     assert!(!impatient.success() && !request.exists(), "{impatient}");
 
-    // Once it is back the others follow, the leader last. Google accepts each request before it has
-    // acted on it: one VM is still being recreated, and the other still has the old template.
+    // Its Consul returns, but the new template has broken its dnsgate.
+    drop(script);
+    let broken = operator.path("broken");
+    fs::write(&broken, &first).unwrap();
     away.spawn();
+    let stopped = run(&mut replace_servers("0"));
+    assert!(
+        stopped
+            .stderr
+            .contains(&format!("dnsgate does not serve on {first}")),
+        "{stopped}"
+    );
+    assert!(!stopped.success() && !request.exists(), "{stopped}");
+
+    // Once it serves the others follow, the leader last. Google accepts each request before it has
+    // acted on it: one VM is still being recreated, and the other still has the old template.
+    fs::remove_file(&broken).unwrap();
+    let script = Process::spawn(&mut replace_servers("120"), &log);
     let second = servers
         .iter()
         .map(node_name)
@@ -184,4 +265,13 @@ fn replace_servers_never_takes_a_second_server_while_one_is_away() {
         group.report(&name, "new", "NONE");
     }
     assert!(script.wait_exit().success(), "{}", output());
+
+    // With another template, a server whose dnsgate is broken goes first, even if it leads.
+    for name in &names {
+        group.report(name, "old", "NONE");
+    }
+    fs::write(&broken, node_name(&leader)).unwrap();
+    let _script = Process::spawn(&mut replace_servers("120"), &log);
+    assert_eq!(next_request(), node_name(&leader));
+    fs::remove_file(&request).unwrap();
 }

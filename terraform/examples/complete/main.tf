@@ -6,7 +6,7 @@ provider "google" {
 }
 
 resource "google_project_service" "this" {
-  for_each = toset(["cloudresourcemanager", "compute", "dns", "iam", "logging", "secretmanager", "storage"])
+  for_each = toset(["cloudresourcemanager", "compute", "dns", "iam", "logging", "monitoring", "secretmanager", "storage"])
 
   service            = "${each.key}.googleapis.com"
   disable_on_destroy = false
@@ -67,6 +67,18 @@ resource "google_storage_bucket_object" "dnsgate" {
   deletion_policy = "ABANDON"
 }
 
+data "google_client_openid_userinfo" "operator" {
+  count = var.alert_email == null ? 1 : 0
+}
+
+resource "google_monitoring_notification_channel" "email" {
+  display_name = "Consul's operators"
+  type         = "email"
+  labels       = { email_address = coalesce(var.alert_email, one(data.google_client_openid_userinfo.operator[*].email)) }
+
+  depends_on = [google_project_service.this]
+}
+
 module "consul" {
   source = "../.."
 
@@ -88,9 +100,8 @@ module "consul" {
   client_ranges = { api = [google_compute_subnetwork.this["workloads"].ip_cidr_range] }
   snapshots     = { bucket = google_storage_bucket.this["snapshots"].name }
 
-  wait_for_instances = true
-  # Needs dnsgate 0.2.0 or later.
-  dnsgate_settings = { "zone.consul" = { watch = true } }
+  notification_channels = [google_monitoring_notification_channel.email.name]
+  wait_for_instances    = true
 
   depends_on = [google_project_service.this]
 }

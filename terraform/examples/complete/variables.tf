@@ -18,6 +18,12 @@ variable "secrets" {
   type        = map(string)
 }
 
+variable "alert_email" {
+  description = "Who is told of an expiring certificate or a failed snapshot. By default, whoever applies."
+  type        = string
+  default     = null
+}
+
 variable "region" {
   description = "Where to deploy."
   type        = string

@@ -24,8 +24,6 @@ module "gateways" {
 
   grant_network_user = var.grant_network_user
   wait_for_instances = true
-  # Needs Consul's API, and dnsgate 0.2.0 or later.
-  dnsgate_settings = var.consul_api == null ? {} : { "zone.consul" = { watch = true } }
 }
 
 module "load_balancer" {

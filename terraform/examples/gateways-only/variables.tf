@@ -4,7 +4,7 @@ variable "consul" {
 }
 
 variable "consul_api" {
-  description = "Consul's HTTP API. With it the gateways discover the servers and watch the catalog."
+  description = "Consul's HTTP API. With it the gateways discover the servers and watch services."
   type        = object({ url = string, tls_server_name = optional(string) })
   default     = null
 

@@ -57,10 +57,10 @@ variable "backends" {
 }
 
 variable "consul_api" {
-  description = "Consul's HTTP API, used to discover the servers and detect stale agents. Without it, health checks use DNS only."
+  description = "Consul's HTTP API, used to watch services, discover the servers and detect stale agents. Without it, the gateways use DNS only."
   type = object({
     url             = string
-    discover        = optional(bool, true)
+    discover        = optional(bool)
     tls_server_name = optional(string)
   })
   default = null
@@ -153,7 +153,7 @@ variable "wait_for_instances" {
 }
 
 variable "machine" {
-  description = "Defaults: type e2-standard-2, image debian-cloud/debian-13 (Debian or Ubuntu), boot_disk_gb 20, boot_disk_type pd-balanced (hyperdisk-balanced on N4, C4 and the like)."
+  description = "Defaults: type e2-standard-2, image debian-cloud/debian-13 (debian-13-arm64 on Arm; any Debian or Ubuntu will do), boot_disk_gb 20, boot_disk_type pd-balanced (hyperdisk-balanced on N4, C4 and the like)."
   type = object({
     type           = optional(string)
     image          = optional(string)

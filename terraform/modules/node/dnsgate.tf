@@ -23,7 +23,9 @@ locals {
       allow  = distinct(concat(["127.0.0.0/8"], local.probe_ranges, var.client_ranges.prometheus))
     }
     nftables = {
+      # The module owns the host, so no other firewall on it needs DNS to be tracked.
       enabled        = true
+      notrack        = true
       rewrite_source = var.rewrite_source ? var.frontend.address : null
     }
     zone = {
@@ -34,6 +36,8 @@ locals {
       probe = "consul.service.${var.zone.datacenter}.${local.domain}"
     }
     "zone.consul" = {
+      # With no API named, nothing has opened the firewall for one.
+      enabled         = var.zone.api == null && !can(var.dnsgate_settings["zone.consul"].http) ? false : null
       http            = try(var.zone.api.url, null)
       datacenter      = var.zone.api == null ? null : var.zone.datacenter
       discover        = try(var.zone.api.discover, null)

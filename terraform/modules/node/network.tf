@@ -7,11 +7,12 @@ locals {
 
   dns_ports   = { tcp = [53], udp = [53] }
   admin_ports = { tcp = [local.admin_port] }
+  probe_ports = { tcp = concat([local.admin_port], local.autohealing_tcp_ports) }
 
   own_rules = {
     cloud-dns   = { description = "Queries forwarded by Cloud DNS", ports = local.dns_ports, ranges = local.cloud_dns_ranges }
     dns-clients = { description = "Queries from named clients", ports = local.dns_ports, ranges = var.client_ranges.dns }
-    probes      = { description = "Health checks", ports = local.admin_ports, ranges = local.probe_ranges }
+    probes      = { description = "Health checks", ports = local.probe_ports, ranges = local.probe_ranges }
     prometheus  = { description = "Scrapes of /metrics", ports = local.admin_ports, ranges = var.client_ranges.prometheus }
   }
 

@@ -14,8 +14,15 @@ output "instance_template" {
 }
 
 output "autohealing" {
-  description = "The liveness check, and how long a new VM has to boot before it counts."
-  value       = { health_check = google_compute_health_check.live.id, initial_delay_sec = 600 }
+  description = "The liveness check, what it asks for, and how long a new VM has to boot before it counts."
+  value = {
+    health_check      = google_compute_health_check.live.id
+    initial_delay_sec = 600
+    asks = one(concat(
+      google_compute_health_check.live.http_health_check[*].request_path,
+      formatlist("tcp/%d", google_compute_health_check.live.tcp_health_check[*].port),
+    ))
+  }
 }
 
 output "service_account" {

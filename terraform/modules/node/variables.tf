@@ -59,7 +59,7 @@ variable "machine" {
   description = "Machine type, image, and boot disk size and type. Null attributes take the defaults."
   type = object({
     type           = optional(string, "e2-standard-2")
-    image          = optional(string, "debian-cloud/debian-13")
+    image          = optional(string)
     boot_disk_gb   = optional(number, 20)
     boot_disk_type = optional(string)
   })
@@ -147,6 +147,12 @@ variable "firewall_rules" {
   default = {}
 }
 
+variable "autohealing_tcp_port" {
+  description = "A port that a VM must keep open, or be recreated. By default dnsgate's /live decides."
+  type        = number
+  default     = null
+}
+
 variable "frontend" {
   description = "The load-balancer module's frontend output."
   type        = object({ address = string, drain_seconds = number, subnetwork = optional(string) })
@@ -164,7 +170,7 @@ variable "zone" {
     domain     = string
     datacenter = string
     backends   = list(string)
-    api        = optional(object({ url = string, discover = bool, tls_server_name = optional(string) }))
+    api        = optional(object({ url = string, discover = optional(bool), tls_server_name = optional(string) }))
   })
 
   validation {
