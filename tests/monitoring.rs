@@ -16,6 +16,19 @@ const ALERTS: &str = include_str!("../packaging/monitoring/alerts.yml");
 const MANUAL: &str = include_str!("../docs/monitoring.md");
 /// Each metric's name, type and labels. Users' rules and dashboards depend on these.
 const RELEASED: &str = include_str!("samples/metrics.txt");
+const DASHBOARD: &str = include_str!("../packaging/monitoring/dashboard.json");
+/// Labels whose values are a fixed list, however large the fleet or the catalog.
+const BOUNDED_LABELS: [&str; 9] = [
+    "cause",
+    "counter",
+    "destination",
+    "outcome",
+    "rcode",
+    "result",
+    "role",
+    "transport",
+    "type",
+];
 
 fn promtool(arguments: &[&str]) -> Command {
     let mut promtool = command(&[], "promtool");
@@ -147,9 +160,12 @@ impl Prometheus {
 }
 
 fn assert_dashboard_has_data(prometheus: &Prometheus) {
-    let dashboard: Value =
-        serde_json::from_str(include_str!("../packaging/monitoring/dashboard.json")).unwrap();
-    let mut substitutions = vec![("$__rate_interval".to_owned(), "1m")];
+    let dashboard: Value = DASHBOARD.parse().unwrap();
+    let mut substitutions = vec![
+        ("$__rate_interval".to_owned(), "1m"),
+        ("$__range".to_owned(), "1m"),
+        ("$__interval".to_owned(), "1s"),
+    ];
     for variable in dashboard["templating"]["list"]
         .as_array()
         .unwrap()
@@ -168,18 +184,33 @@ fn assert_dashboard_has_data(prometheus: &Prometheus) {
             variable["allValue"].as_str().unwrap(),
         ));
     }
-    for panel in dashboard["panels"]
+    let (rows, open): (Vec<_>, Vec<_>) = dashboard["panels"]
         .as_array()
         .unwrap()
         .iter()
-        .filter(|panel| panel["type"] != "row")
-    {
+        .partition(|panel| panel["type"] == "row");
+    assert!(open.len() <= 8 && rows.iter().all(|row| row["collapsed"] == true));
+    let folded = rows
+        .iter()
+        .flat_map(|row| row["panels"].as_array().unwrap());
+    for panel in open.into_iter().chain(folded) {
         for target in panel["targets"].as_array().unwrap() {
             let written = target["expr"].as_str().unwrap().to_owned();
             let expression = substitutions
                 .iter()
                 .fold(written, |text, (name, value)| text.replace(name, value));
             let found = prometheus.wait_for_data(&expression);
+            // Without `@ end()`, each step of a graph would choose another ten.
+            let is_capped = expression.contains("k(10, ") && expression.contains("@ end()");
+            for label in found
+                .iter()
+                .flat_map(|labels| labels.as_object().unwrap().keys())
+            {
+                assert!(
+                    is_capped || BOUNDED_LABELS.contains(&label.as_str()),
+                    "a series for each {label} in {expression}"
+                );
+            }
             for placeholder in target["legendFormat"].as_str().unwrap().split("{{").skip(1) {
                 let (label, _) = placeholder.split_once("}}").unwrap();
                 assert!(
@@ -220,8 +251,12 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         let gateway = gateway.spawned();
         gateway.wait_ready();
         let prometheus = Prometheus::scraping(&gateway);
-        // Before any query: what an alert watches must not first appear when it goes wrong.
-        for selector in selectors(ALERTS) {
+        // Before any query: what an alert watches must not first appear when it goes wrong. A jump in
+        // `dnsgate_queries_total` needs earlier queries anyway, and a cause only ever silences an alert.
+        let (after_queries, at_once): (Vec<_>, Vec<_>) = selectors(ALERTS)
+            .filter(|selector| !selector.contains("cause="))
+            .partition(|selector| selector.starts_with("dnsgate_queries_total"));
+        for selector in at_once {
             prometheus.wait_for_data(selector);
         }
         prometheus.wait_for_data("up{job=\"dnsgate\"} == 1");
@@ -236,6 +271,9 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         });
         assert_dashboard_has_data(&prometheus);
         load.stop();
+        for selector in after_queries {
+            prometheus.wait_for_data(selector);
+        }
         assert_promtool_accepts(&gateway);
 
         let page = gateway.get("/metrics").body;
@@ -294,7 +332,7 @@ fn every_alert_has_a_runbook_entry_and_passes_its_cases() {
             .collect()
     };
     let alerts = after(ALERTS, "- alert: ");
-    assert!(!alerts.is_empty());
+    assert!((1..=25).contains(&alerts.len()));
     assert_eq!(alerts, after(include_str!("../docs/alerts.md"), "### "));
     assert_eq!(
         alerts,

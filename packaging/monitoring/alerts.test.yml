@@ -16,8 +16,8 @@ tests:
           - exp_labels: {severity: critical, job: dnsgate, instance: a}
             exp_annotations:
               summary: "dnsgate at a cannot be scraped."
-      - {alertname: DnsgateAbsent, eval_time: 10m}
-      - alertname: DnsgateAbsent
+      - {alertname: DnsgateDown, eval_time: 8m}
+      - alertname: DnsgateDown
         eval_time: 13m
         exp_alerts:
           - exp_labels: {severity: critical, job: dnsgate}
@@ -67,18 +67,18 @@ tests:
   - name: descriptors run short, except where they have no limit
     interval: 1m
     input_series:
-      - {series: 'dnsgate_process_open_fds{instance="a"}', values: 700x6 900x8}
-      - {series: 'dnsgate_process_max_fds{instance="a"}', values: 1000x15}
-      - {series: 'dnsgate_process_open_fds{instance="b"}', values: 900x15}
-      - {series: 'dnsgate_process_max_fds{instance="b"}', values: 0x15}
+      - {series: 'dnsgate_process_open_fds{instance="a"}', values: 700x6 900x13}
+      - {series: 'dnsgate_process_max_fds{instance="a"}', values: 1000x20}
+      - {series: 'dnsgate_process_open_fds{instance="b"}', values: 900x20}
+      - {series: 'dnsgate_process_max_fds{instance="b"}', values: 0x20}
     alert_rule_test:
-      - {alertname: DnsgateDescriptorsLow, eval_time: 6m}
-      - alertname: DnsgateDescriptorsLow
-        eval_time: 13m
+      - {alertname: DnsgateOverloaded, eval_time: 13m}
+      - alertname: DnsgateOverloaded
+        eval_time: 18m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a}
+          - exp_labels: {severity: warning, instance: a, limit: its file descriptors}
             exp_annotations:
-              summary: "a uses 90% of its file descriptors."
+              summary: "The load on a is too much for its file descriptors."
 
   - name: a stale backend keeps a zone up until it too goes down
     interval: 1m
@@ -95,11 +95,14 @@ tests:
             exp_annotations:
               summary: "a has no usable backend for consul."
 
-  - name: a backend is stale, then down
+  - name: a backend is stale, then down, and a discovered one has never answered
     interval: 1m
     input_series:
       - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="x",state="stale"}', values: 0 1x3 0x8}
       - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="x",state="down"}', values: 0x4 1x8}
+      - {series: 'dnsgate_backend_info{instance="a",zone="consul",backend="x",cause="no_reply"}', values: _x5 1x8}
+      - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="y",state="down"}', values: 1x12}
+      - {series: 'dnsgate_backend_info{instance="a",zone="consul",backend="y",cause="never_answered"}', values: 1x12}
     alert_rule_test:
       - {alertname: DnsgateBackendStale, eval_time: 2m}
       - {alertname: DnsgateBackendStale, eval_time: 6m}
@@ -117,21 +120,21 @@ tests:
             exp_annotations:
               summary: "Backend x of consul is down, as seen from a."
 
-  - name: blame is news only while the probes pass
+  - name: failing queries is news only while the probes pass
     interval: 1m
     input_series:
-      - {series: 'dnsgate_backend_blamed{instance="a",zone="consul",backend="x"}', values: 0x10 1x20}
-      - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="x",state="good"}', values: 1x30}
-      - {series: 'dnsgate_backend_blamed{instance="a",zone="consul",backend="y"}', values: 1x30}
-      - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="y",state="good"}', values: 0x30}
+      - {series: 'dnsgate_backend_blamed{instance="a",zone="consul",backend="x"}', values: 0x10 1x25}
+      - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="x",state="good"}', values: 1x35}
+      - {series: 'dnsgate_backend_blamed{instance="a",zone="consul",backend="y"}', values: 1x35}
+      - {series: 'dnsgate_backend_state{instance="a",zone="consul",backend="y",state="good"}', values: 0x35}
     alert_rule_test:
-      - {alertname: DnsgateBackendBlamed, eval_time: 14m}
-      - alertname: DnsgateBackendBlamed
-        eval_time: 25m
+      - {alertname: DnsgateBackendsDisagree, eval_time: 20m}
+      - alertname: DnsgateBackendsDisagree
+        eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, zone: consul, backend: x}
             exp_annotations:
-              summary: "Backend x of consul passes its probes but fails real queries."
+              summary: "x of consul passes its probes, but fails or denies names that another resolves."
 
   - name: backends disagree once, then steadily
     interval: 1m
@@ -144,21 +147,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, zone: consul}
             exp_annotations:
-              summary: "A backend of consul says NXDOMAIN for names that another resolves."
-
-  - name: a watch is off for a while, then for good
-    interval: 1m
-    input_series:
-      - {series: 'dnsgate_watch_active{instance="a",zone="consul"}', values: 1 0x8 1 0x12}
-    alert_rule_test:
-      - {alertname: DnsgateWatchOff, eval_time: 9m}
-      - {alertname: DnsgateWatchOff, eval_time: 20m}
-      - alertname: DnsgateWatchOff
-        eval_time: 22m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: a, zone: consul}
-            exp_annotations:
-              summary: "a does not watch the catalog of consul, so Consul gets every query."
+              summary: "A backend of consul passes its probes, but fails or denies names that another resolves."
 
   - name: failures pass 5%, and refusals are not failures
     interval: 1m
@@ -186,7 +175,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, zone: consul, outcome: stale}
             exp_annotations:
-              summary: "a covers for failing backends of consul with old answers."
+              summary: "a covers for failing backends of consul with last good answers."
 
   - name: one zone is slow and another is fast
     interval: 1m
@@ -209,22 +198,18 @@ tests:
     interval: 1m
     input_series:
       - {series: 'dnsgate_outcomes_total{instance="a",zone="consul",outcome="shed"}', values: 0 500x13 560+60x15}
-      - {series: 'dnsgate_kernel_drops_total{instance="a"}', values: 0 40x13 160+120x15}
+      - {series: 'dnsgate_kernel_drops_total{instance="b"}', values: 0 40x13 160+120x15}
     alert_rule_test:
-      - {alertname: DnsgateShedding, eval_time: 12m}
-      - alertname: DnsgateShedding
+      - {alertname: DnsgateOverloaded, eval_time: 12m}
+      - alertname: DnsgateOverloaded
         eval_time: 27m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, zone: consul, outcome: shed}
+          - exp_labels: {severity: warning, instance: a, zone: consul, limit: "a cap in [limits]"}
             exp_annotations:
-              summary: "a is at a cap for consul and fails the excess queries."
-      - {alertname: DnsgateKernelDrops, eval_time: 12m}
-      - alertname: DnsgateKernelDrops
-        eval_time: 27m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: a}
+              summary: "The load on a is too much for a cap in [limits]."
+          - exp_labels: {severity: warning, instance: b, limit: its receive buffers}
             exp_annotations:
-              summary: "The kernel of a drops 2 datagrams a second."
+              summary: "The load on b is too much for its receive buffers."
 
   - name: one query loops
     interval: 1m
@@ -278,22 +263,22 @@ tests:
       - alertname: DnsgateNftablesFailed
         eval_time: 7m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, state: failed}
+          - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: "a cannot install its nftables table."
+              summary: "a cannot install its nftables table, or something keeps removing it."
 
   - name: the table is repaired once, then every minute
     interval: 1m
     input_series:
-      - {series: 'dnsgate_nftables_repairs_total{instance="a"}', values: 0 1x9 2+1x10}
+      - {series: 'dnsgate_nftables_repairs_total{instance="a"}', values: 0 1x9 2+1x15}
     alert_rule_test:
-      - {alertname: DnsgateNftablesContested, eval_time: 10m}
-      - alertname: DnsgateNftablesContested
-        eval_time: 20m
+      - {alertname: DnsgateNftablesFailed, eval_time: 10m}
+      - alertname: DnsgateNftablesFailed
+        eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: "Something on a keeps removing or changing dnsgate's nftables table."
+              summary: "a cannot install its nftables table, or something keeps removing it."
 
   - name: one agent's API is away for a restart, and another's for good
     interval: 1m
@@ -348,38 +333,169 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, role: consul_agent, source: "https://b1"}
             exp_annotations:
-              summary: "The certificate of https://b1 (consul_agent) has under 30 days left."
+              summary: "The certificate of https://b1 (consul_agent) has 30 days left."
 
   - name: a certificate passes the mark of 3 days, 5 minutes in
     interval: 1m
     input_series:
       - {series: 'dnsgate_certificate_expiry_timestamp_seconds{instance="a",role="encrypted",source="cert.pem"}', values: 259500x10}
     alert_rule_test:
-      - {alertname: DnsgateCertificateExpiryImminent, eval_time: 4m}
-      - alertname: DnsgateCertificateExpiryImminent
+      - alertname: DnsgateCertificateExpiring
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, role: encrypted, source: cert.pem}
+            exp_annotations:
+              summary: "The certificate of cert.pem (encrypted) has 3 days left."
+      - alertname: DnsgateCertificateExpiring
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, role: encrypted, source: cert.pem}
             exp_annotations:
-              summary: "The certificate of cert.pem (encrypted) has under 3 days left, or has expired."
+              summary: "The certificate of cert.pem (encrypted) has 3 days left."
 
-  - name: the collector restarts once, then stays away
+  - name: the collector restarts once, then stays away; a slow disk loses entries
     interval: 1m
     input_series:
       - {series: 'dnsgate_query_log_up{instance="a",destination="dnstap"}', values: 1 0 1 0x5}
-      - {series: 'dnsgate_query_log_dropped_total{instance="a",destination="dnstap"}', values: 0x3 10+10x4}
+      - {series: 'dnsgate_query_log_up{instance="b",destination="file"}', values: 1x8}
+      - {series: 'dnsgate_query_log_dropped_total{instance="b",destination="file"}', values: 0x3 10x4}
     alert_rule_test:
       - {alertname: DnsgateQueryLogFailing, eval_time: 3m}
       - alertname: DnsgateQueryLogFailing
-        eval_time: 6m
+        eval_time: 7m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, destination: dnstap}
             exp_annotations:
-              summary: "a cannot write its query log (dnstap)."
-      - {alertname: DnsgateQueryLogDropping, eval_time: 3m}
-      - alertname: DnsgateQueryLogDropping
-        eval_time: 5m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: a, destination: dnstap}
+              summary: "The query log of a (dnstap) cannot be written, or has gaps."
+          - exp_labels: {severity: warning, instance: b, destination: file}
             exp_annotations:
-              summary: "The query log of a (dnstap) has gaps."
+              summary: "The query log of b (file) cannot be written, or has gaps."
+
+  - name: a wrong allow list refuses half of one gateway's clients, and a renamed zone all of another's, for hours
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="a",zone="consul",outcome="forwarded"}', values: 0+600x60 36300+300x120}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="a",zone="",outcome="denied"}', values: 0x60 300+300x120}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="b",zone="consul",outcome="forwarded"}', values: 0+600x60 stale}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="b",zone="",outcome="no_zone"}', values: 0x60 600+600x120}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="c",zone="consul",outcome="forwarded"}', values: 0+600x180}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="c",zone="",outcome="denied"}', values: 0x180}
+    alert_rule_test:
+      - {alertname: DnsgateRefusalsJumped, eval_time: 60m}
+      - alertname: DnsgateRefusalsJumped
+        eval_time: 72m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: dnsgate, instance: a}
+            exp_annotations:
+              summary: "a refuses 50% of its queries."
+          - exp_labels: {severity: critical, job: dnsgate, instance: b}
+            exp_annotations:
+              summary: "b refuses 100% of its queries."
+      - alertname: DnsgateRefusalsJumped
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {severity: critical, job: dnsgate, instance: b}
+            exp_annotations:
+              summary: "b refuses 100% of its queries."
+
+  - name: steady refusals, a burst and a trickle are no jump
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_outcomes_total{job="steady",instance="a",zone="consul",outcome="forwarded"}', values: 0+100x90}
+      - {series: 'dnsgate_outcomes_total{job="steady",instance="a",zone="",outcome="no_zone"}', values: 0+900x90}
+      - {series: 'dnsgate_outcomes_total{job="burst",instance="b",zone="consul",outcome="forwarded"}', values: 0+600x90}
+      - {series: 'dnsgate_outcomes_total{job="burst",instance="b",zone="",outcome="denied"}', values: 0x60 9000x30}
+      - {series: 'dnsgate_outcomes_total{job="trickle",instance="c",zone="consul",outcome="forwarded"}', values: 0+1x90}
+      - {series: 'dnsgate_outcomes_total{job="trickle",instance="c",zone="",outcome="denied"}', values: 0x60 2+2x30}
+    alert_rule_test:
+      - {alertname: DnsgateRefusalsJumped, eval_time: 8m}
+      - {alertname: DnsgateRefusalsJumped, eval_time: 65m}
+      - {alertname: DnsgateRefusalsJumped, eval_time: 67m}
+      - {alertname: DnsgateRefusalsJumped, eval_time: 90m}
+
+  - name: a gateway refuses everyone from its start
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="a",zone="consul",outcome="forwarded"}', values: 0x60}
+      - {series: 'dnsgate_outcomes_total{job="dnsgate",instance="a",zone="",outcome="denied"}', values: 0+600x60}
+    alert_rule_test:
+      - alertname: DnsgateRefusalsJumped
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: dnsgate, instance: a}
+            exp_annotations:
+              summary: "a refuses 100% of its queries."
+      - alertname: DnsgateRefusalsJumped
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: critical, job: dnsgate, instance: a}
+            exp_annotations:
+              summary: "a refuses 100% of its queries."
+
+  - name: a narrowed token shows on the gateway that replaces another, and search lists in another zone do not
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="old",zone="consul",rcode="NOERROR"}', values: 0+950x60 stale}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="old",zone="consul",rcode="NXDOMAIN"}', values: 0+50x60 stale}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="new",zone="consul",rcode="NOERROR"}', values: _x60 0+110x60}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="new",zone="consul",rcode="NXDOMAIN"}', values: _x60 0+890x60}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="new",zone="corp",rcode="NOERROR"}', values: 0+200x120}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="new",zone="corp",rcode="NXDOMAIN"}', values: 0+800x120}
+    alert_rule_test:
+      - {alertname: DnsgateNxdomainJumped, eval_time: 60m}
+      - alertname: DnsgateNxdomainJumped
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: dnsgate, instance: new, zone: consul}
+            exp_annotations:
+              summary: "89% of queries for consul get NXDOMAIN at new, far more than before."
+      - alertname: DnsgateNxdomainJumped
+        eval_time: 2h
+        exp_alerts:
+          - exp_labels: {severity: warning, job: dnsgate, instance: new, zone: consul}
+            exp_annotations:
+              summary: "89% of queries for consul get NXDOMAIN at new, far more than before."
+
+  - name: the first NXDOMAIN ever begins a jump, but not in a trickle
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="a",zone="consul",rcode="NOERROR"}', values: 0+600x30 18300+300x20}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="a",zone="consul",rcode="NXDOMAIN"}', values: _x31 300+300x20}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="a",zone="lab",rcode="NOERROR"}', values: 0+1x50}
+      - {series: 'dnsgate_queries_total{job="dnsgate",instance="a",zone="lab",rcode="NXDOMAIN"}', values: 0x30 2+2x20}
+    alert_rule_test:
+      - alertname: DnsgateNxdomainJumped
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: dnsgate, instance: a, zone: consul}
+            exp_annotations:
+              summary: "50% of queries for consul get NXDOMAIN at a, far more than before."
+
+  - name: an override reaches all gateways in turn, and then is removed from one; another fleet has none
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="eu",instance="a"}', values: 0 1x70}
+      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="eu",instance="b"}', values: 0x5 1x30 0x35}
+      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="us",instance="c"}', values: 0x70}
+    alert_rule_test:
+      - {alertname: DnsgateGatewaysDiffer, eval_time: 30m}
+      - alertname: DnsgateGatewaysDiffer
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: dnsgate, fleet: eu, what: overrides}
+            exp_annotations:
+              summary: "The gateways of eu have different overrides, so the answer depends on which one is asked."
+
+  - name: one override outlasts a day and a restart, and another gateway has two short ones
+    interval: 5m
+    input_series:
+      - {series: 'dnsgate_overrides_active{instance="a"}', values: 0 1x100 stale 1x200}
+      - {series: 'dnsgate_overrides_active{instance="b"}', values: 1x100 0 1x200}
+    alert_rule_test:
+      - {alertname: DnsgateOverrideLeft, eval_time: 23h}
+      - alertname: DnsgateOverrideLeft
+        eval_time: 1460m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "a has answered from an override for a day."

@@ -1,21 +1,15 @@
 # Prometheus alerts for dnsgate. Each has an entry of the same name in the runbook, alerts.md.
-# The first two rules expect the scrape job to be called "dnsgate".
+# The first rule expects the scrape job to be called "dnsgate". Some rules compare the gateways of a job with each other:
+# if they are meant to differ, as in two regions, give each set of targets its own label "fleet".
 groups:
   - name: dnsgate-process
     rules:
       - alert: DnsgateDown
-        expr: up{job="dnsgate"} == 0
+        expr: up{job="dnsgate"} == 0 or absent(up{job="dnsgate"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "dnsgate at {{ $labels.instance }} cannot be scraped."
-
-      - alert: DnsgateAbsent
-        expr: absent(up{job="dnsgate"})
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: "Prometheus has no target in the job dnsgate."
+          summary: "{{ with $labels.instance }}dnsgate at {{ . }} cannot be scraped{{ else }}Prometheus has no target in the job dnsgate{{ end }}."
 
       - alert: DnsgateWorkerStuck
         expr: dnsgate_live == 0
@@ -37,37 +31,38 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its new configuration and still runs the old one."
 
-      - alert: DnsgateDescriptorsLow
-        expr: dnsgate_process_open_fds / (dnsgate_process_max_fds > 0) > 0.8
-        for: 5m
+      - alert: DnsgateGatewaysDiffer
+        expr: >-
+          label_replace(count by (job, fleet) (count_values by (job, fleet) ("overrides", dnsgate_overrides_active)), "what", "overrides", "", "") > 1
+        # Longer than a rollout.
+        for: 20m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptors."
+          summary: "The gateways of {{ or $labels.fleet $labels.job }} have different {{ $labels.what }}, so the answer depends on which one is asked."
+
+      - alert: DnsgateOverrideLeft
+        # Unlike `for`, this is not reset when the gateway restarts.
+        expr: >-
+          dnsgate_overrides_active > 0
+          and min_over_time(dnsgate_overrides_active[1d]) > 0
+          and dnsgate_overrides_active offset 1d > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has answered from an override for a day."
 
       - alert: DnsgateCertificateExpiring
-        expr: dnsgate_certificate_expiry_timestamp_seconds - time() < 30 * 86400
-        labels: {severity: warning}
+        expr: (dnsgate_certificate_expiry_timestamp_seconds - time()) / 86400 < 30
+        labels:
+          severity: "{{ if lt $value 3.0 }}critical{{ else }}warning{{ end }}"
         annotations:
-          summary: "The certificate of {{ $labels.source }} ({{ $labels.role }}) has under 30 days left."
-
-      - alert: DnsgateCertificateExpiryImminent
-        expr: dnsgate_certificate_expiry_timestamp_seconds - time() < 3 * 86400
-        labels: {severity: critical}
-        annotations:
-          summary: "The certificate of {{ $labels.source }} ({{ $labels.role }}) has under 3 days left, or has expired."
+          summary: 'The certificate of {{ $labels.source }} ({{ $labels.role }}) has {{ printf "%.0f" $value }} days left.'
 
       - alert: DnsgateQueryLogFailing
-        expr: dnsgate_query_log_up == 0
+        expr: dnsgate_query_log_up == 0 or increase(dnsgate_query_log_dropped_total[15m]) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot write its query log ({{ $labels.destination }})."
-
-      - alert: DnsgateQueryLogDropping
-        expr: increase(dnsgate_query_log_dropped_total[15m]) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: "The query log of {{ $labels.instance }} ({{ $labels.destination }}) has gaps."
+          summary: "The query log of {{ $labels.instance }} ({{ $labels.destination }}) cannot be written, or has gaps."
 
   - name: dnsgate-backends
     rules:
@@ -79,7 +74,10 @@ groups:
           summary: "{{ $labels.instance }} has no usable backend for {{ $labels.zone }}."
 
       - alert: DnsgateBackendDown
-        expr: dnsgate_backend_state{state="down"} == 1
+        # A discovered server that has never answered may simply keep its DNS on loopback.
+        expr: >-
+          dnsgate_backend_state{state="down"} == 1
+          unless ignoring (state, cause) dnsgate_backend_info{cause="never_answered"}
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -92,28 +90,17 @@ groups:
         annotations:
           summary: "Backend {{ $labels.backend }} of {{ $labels.zone }} has lost its leader or lags behind it."
 
-      - alert: DnsgateBackendBlamed
-        expr: >-
-          avg_over_time(dnsgate_backend_blamed[10m]) > 0.5
-          and ignoring (state) min_over_time(dnsgate_backend_state{state="good"}[10m]) == 1
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: "Backend {{ $labels.backend }} of {{ $labels.zone }} passes its probes but fails real queries."
-
       - alert: DnsgateBackendsDisagree
-        expr: rate(dnsgate_nxdomain_overruled_total[5m]) > 0
+        expr: >-
+          rate(dnsgate_nxdomain_overruled_total[5m]) > 0
+          or (
+            avg_over_time(dnsgate_backend_blamed[10m]) > 0.5
+            and ignoring (state) min_over_time(dnsgate_backend_state{state="good"}[10m]) == 1
+          )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "A backend of {{ $labels.zone }} says NXDOMAIN for names that another resolves."
-
-      - alert: DnsgateWatchOff
-        expr: dnsgate_watch_active == 0
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.instance }} does not watch the catalog of {{ $labels.zone }}, so Consul gets every query."
+          summary: '{{ or $labels.backend "A backend" }} of {{ $labels.zone }} passes its probes, but fails or denies names that another resolves.'
 
       - alert: DnsgateApiUnavailable
         expr: dnsgate_backend_api_unavailable == 1
@@ -147,12 +134,42 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of queries for {{ $labels.zone }} fail at {{ $labels.instance }}."
 
+      # The next two fire when the share of queries that escape the rcode falls by a third, against the fleet's last six
+      # hours. The past is the fleet's because a new configuration often comes on a new instance. Refusing over 99%
+      # fires whatever the past was.
+      - alert: DnsgateRefusalsJumped
+        expr: >-
+          (sum without (zone, outcome) (rate(dnsgate_outcomes_total{outcome=~"denied|no_zone|rate_limited"}[5m])) > 0.1)
+          / sum without (zone, outcome) (rate(dnsgate_outcomes_total[5m]))
+          > on (job, fleet) group_left () (
+            clamp_max(1 - 2 / 3
+              * sum by (job, fleet) (rate(dnsgate_outcomes_total{outcome!~"denied|no_zone|rate_limited"}[6h] offset 10m))
+              / (sum by (job, fleet) (rate(dnsgate_outcomes_total[6h] offset 10m)) > 0), 0.99)
+            or 0.99 * group by (job, fleet) (dnsgate_outcomes_total)
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses {{ $value | humanizePercentage }} of its queries."
+
+      - alert: DnsgateNxdomainJumped
+        expr: >-
+          (sum without (transport, type, rcode, outcome) (rate(dnsgate_queries_total{rcode="NXDOMAIN"}[5m])) > 0.1)
+          / sum without (transport, type, rcode, outcome) (rate(dnsgate_queries_total[5m]))
+          > on (job, fleet, zone) group_left () 1 - 2 / 3
+            * sum by (job, fleet, zone) (rate(dnsgate_queries_total{rcode!="NXDOMAIN"}[6h] offset 10m))
+            / sum by (job, fleet, zone) (rate(dnsgate_queries_total[6h] offset 10m))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of queries for {{ $labels.zone }} get NXDOMAIN at {{ $labels.instance }}, far more than before."
+
       - alert: DnsgateServingStale
         expr: rate(dnsgate_outcomes_total{outcome="stale"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} covers for failing backends of {{ $labels.zone }} with old answers."
+          summary: "{{ $labels.instance }} covers for failing backends of {{ $labels.zone }} with last good answers."
 
       - alert: DnsgateQueriesSlow
         expr: histogram_quantile(0.99, rate(dnsgate_query_duration_seconds_bucket[5m])) > 0.25
@@ -161,19 +178,15 @@ groups:
         annotations:
           summary: "1% of queries for {{ $labels.zone }} take over {{ $value | humanizeDuration }} at {{ $labels.instance }}."
 
-      - alert: DnsgateShedding
-        expr: rate(dnsgate_outcomes_total{outcome="shed"}[5m]) > 0
+      - alert: DnsgateOverloaded
+        expr: >-
+          label_replace(sum without (outcome) (rate(dnsgate_outcomes_total{outcome="shed"}[5m])) > 0, "limit", "a cap in [limits]", "", "")
+          or label_replace(rate(dnsgate_kernel_drops_total[5m]) > 0, "limit", "its receive buffers", "", "")
+          or label_replace(dnsgate_process_open_fds / (dnsgate_process_max_fds > 0) > 0.8, "limit", "its file descriptors", "", "")
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is at a cap for {{ $labels.zone }} and fails the excess queries."
-
-      - alert: DnsgateKernelDrops
-        expr: rate(dnsgate_kernel_drops_total[5m]) > 0
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "The kernel of {{ $labels.instance }} drops {{ $value | humanize }} datagrams a second."
+          summary: "The load on {{ $labels.instance }} is too much for {{ $labels.limit }}."
 
       - alert: DnsgateForwardingLoop
         expr: increase(dnsgate_outcomes_total{outcome="loop"}[15m]) > 0
@@ -199,14 +212,10 @@ groups:
           summary: "No gateway has heard from a cloud forwarder for {{ $value | humanizeDuration }}."
 
       - alert: DnsgateNftablesFailed
-        expr: dnsgate_nftables_state{state="failed"} == 1
+        expr: >-
+          sum without (state) (dnsgate_nftables_state{state="failed"}) == 1
+          or increase(dnsgate_nftables_repairs_total[30m]) > 5
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot install its nftables table."
-
-      - alert: DnsgateNftablesContested
-        expr: increase(dnsgate_nftables_repairs_total[30m]) > 5
-        labels: {severity: warning}
-        annotations:
-          summary: "Something on {{ $labels.instance }} keeps removing or changing dnsgate's nftables table."
+          summary: "{{ $labels.instance }} cannot install its nftables table, or something keeps removing it."
