@@ -29,7 +29,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     }
     let mut out = io::stdout().lock();
     if args.print {
-        write!(out, "{}", toml_edit::ser::to_string_pretty(&config)?)?;
+        write!(out, "{}", toml::to_string_pretty(&config)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     match source.path() {

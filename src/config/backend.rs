@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use url::Host;
 
-use crate::policy::DomainName;
+use crate::policy::{DomainName, ZoneKind};
 
 const EXPECTED: &str = "write one address or host name, such as \"10.0.0.5\", \"[fd00::5]:8600\" or \"consul.example.com:8600\"";
 
@@ -26,6 +26,21 @@ pub enum BackendSpec {
         name: DomainName,
         port: Option<u16>,
     },
+}
+
+impl BackendSpec {
+    pub fn port(&self) -> Option<u16> {
+        let (Self::Address { port, .. } | Self::Host { port, .. }) = self;
+        *port
+    }
+
+    /// With the usual port of `kind`, if none was written.
+    pub fn with_port_of(&self, kind: ZoneKind) -> Self {
+        let mut filled = self.clone();
+        let (Self::Address { port, .. } | Self::Host { port, .. }) = &mut filled;
+        port.get_or_insert(kind.default_port());
+        filled
+    }
 }
 
 impl FromStr for BackendSpec {

@@ -9,6 +9,8 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 
+use super::problem::printable;
+
 /// Hidden files, which include Emacs's locks and macOS's metadata, and the owner files of Microsoft's editors.
 const LEFTOVER_PREFIXES: [&str; 3] = [".", "#", "~$"];
 /// What systemd's habit, a slip, and Notepad make of a name.
@@ -19,7 +21,7 @@ pub(super) struct DropIns {
     /// In the byte order of their names.
     pub files: Vec<PathBuf>,
     /// Not read, though they look as if they were meant to be.
-    pub misnamed: Vec<PathBuf>,
+    misnamed: Vec<PathBuf>,
 }
 
 impl DropIns {
@@ -60,6 +62,15 @@ impl DropIns {
             }
         }
         Ok(found)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.misnamed.iter().map(|path| {
+            let path = path.display();
+            printable(&format!(
+                "{path} is not read; a drop-in's name ends in .toml"
+            ))
+        })
     }
 }
 

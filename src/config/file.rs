@@ -1,32 +1,40 @@
-//! The TOML file: its settings, and the line on which each stands.
+//! A TOML file: its settings and, once there is a problem to show, the line on which each stands.
 
 use std::{
     fs,
-    io::{self, ErrorKind, Read},
-    path::{Path, PathBuf},
+    io::{ErrorKind, Read},
+    path::{self, Path, PathBuf},
 };
 
 use anyhow::{anyhow, ensure};
-use figment::providers::{Format, Toml};
-use toml_edit::{ImDocument, TomlError};
+use figment::value::{Dict, Value};
+use serde::{Deserialize, Serialize};
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use super::{
     layer::Layer,
-    problem::{KeyPath, clip, may_hold_secret, printable},
+    problem::{KeyPath, Problem, clip, printable},
+    secret::may_hold_secret,
 };
 
 const LARGEST_MIB: u64 = 4;
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct File {
+    pub path: PathBuf,
     pub is_drop_in: bool,
-    path: PathBuf,
-    document: ImDocument<String>,
-    line_ends: Vec<usize>,
+    pub text: String,
 }
 
 impl File {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(path, read(path)?)
+        let text = String::from_utf8(read(path)?)
+            .map_err(|error| anyhow!("{}: {error}; save it as UTF-8", path.display()))?;
+        Ok(Self {
+            path: path.into(),
+            is_drop_in: false,
+            text,
+        })
     }
 
     pub fn open_drop_in(path: &Path) -> anyhow::Result<Self> {
@@ -41,86 +49,74 @@ impl File {
         })
     }
 
-    /// Like [`open`](Self::open), but of a file that is not TOML it keeps the lines of one table.
-    pub fn open_for(table: &str, path: &Path) -> anyhow::Result<Self> {
-        let text = read(path)?;
-        let heading = format!("[{table}]");
-        let lines = text
-            .lines()
-            .map(str::trim)
-            .skip_while(|line| !line.contains(&heading) || line.starts_with('#'));
-        let keys = lines.skip(1).take_while(|line| !line.starts_with('['));
-        let whole_lines = keys
-            .filter(|&line| ImDocument::parse(line).is_ok())
-            .collect::<Vec<_>>()
-            .join("\n");
-        Self::parse(path, text)
-            .or_else(|error| Self::parse(path, format!("{heading}\n{whole_lines}")).or(Err(error)))
+    pub fn is_blank(&self) -> bool {
+        self.text.trim_start_matches('\u{feff}').trim().is_empty()
     }
 
-    fn parse(path: &Path, text: String) -> anyhow::Result<Self> {
-        let document =
-            ImDocument::parse(text.clone()).map_err(|error| syntax_error(path, &text, &error))?;
-        let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        Ok(Self {
-            is_drop_in: false,
-            path: path.into(),
-            document,
-            line_ends,
-        })
+    /// The settings that are right, and a problem for each that is not.
+    pub fn layer(&self) -> anyhow::Result<(Layer, Vec<Problem>)> {
+        let written = toml::from_str(&self.text).map_err(|error| self.syntax_error(&error))?;
+        layer_of(&self.path, written)
     }
 
-    pub fn layer(&self) -> anyhow::Result<Layer> {
-        let path = std::path::absolute(&self.path)?;
-        let mut layer = Layer::read(
-            &Toml::from_str(self.document.raw())?,
-            path.parent().unwrap_or(&path),
-        );
-        layer
-            .problems
-            .sort_by_cached_key(|problem| self.line_of(&problem.path));
-        Ok(layer)
-    }
-
-    /// The file's name, with the line of `path` or of the nearest table around it.
-    pub fn place_of(&self, path: &KeyPath) -> String {
-        match self.line_of(path) {
-            Some(line) => format!("{}, line {line}", self.path.display()),
-            None => self.path.display().to_string(),
+    pub fn lines(&self) -> Lines<'_> {
+        Lines {
+            document: DeValue::Table(DeTable::parse_recoverable(&self.text).0.into_inner()),
+            ends: self.text.match_indices('\n').map(|(end, _)| end).collect(),
         }
     }
 
-    pub fn has(&self, path: &KeyPath) -> bool {
-        path.0
-            .iter()
-            .try_fold(self.document.as_item(), |item, step| item.get(step))
-            .is_some()
-    }
-
-    fn line_of(&self, path: &KeyPath) -> Option<usize> {
-        let mut item = self.document.as_item();
-        let mut span = None;
-        for step in &path.0 {
-            let key_span = item
-                .as_table_like()
-                .and_then(|table| table.key(step)?.span());
-            let Some(inner) = item
-                .get(step)
-                .or_else(|| item.get(step.parse::<usize>().ok()?))
-            else {
-                break;
-            };
-            span = inner.span().or(key_span).or(span);
-            item = inner;
-        }
-        span.map(|span| 1 + self.line_ends.partition_point(|&end| end < span.start))
+    fn syntax_error(&self, error: &toml::de::Error) -> anyhow::Error {
+        let offset = error.span().map_or(0, |span| span.start);
+        let before = self.text.bytes().take(offset);
+        let index = before.filter(|&byte| byte == b'\n').count();
+        let line = self.text.split('\n').nth(index).unwrap_or_default();
+        let shown = if may_hold_secret(line) {
+            String::new()
+        } else {
+            format!(" {}:", clip(line.trim_ascii()))
+        };
+        anyhow!(printable(&format!(
+            "{}, line {}:{shown} not valid TOML: {}",
+            self.path.display(),
+            index + 1,
+            error.message()
+        )))
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<String> {
+/// What a file that may be broken still says in `[server]` and `[admin]`.
+pub(super) fn salvage(path: &Path) -> anyhow::Result<Layer> {
+    let bytes = read(path)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let mut document = DeTable::parse_recoverable(&text).0.into_inner();
+    let mut written = Dict::new();
+    for name in ["server", "admin"] {
+        let Some(DeValue::Table(table)) = document.remove(name).map(|it| it.into_inner()) else {
+            continue;
+        };
+        let mut keys = Dict::new();
+        for (key, value) in table {
+            if let Ok(value) = <Value as Deserialize>::deserialize(ValueDeserializer::from(value)) {
+                keys.insert(key.into_inner().into(), value);
+            }
+        }
+        written.insert(name.into(), keys.into());
+    }
+    Ok(layer_of(path, written)?.0)
+}
+
+fn layer_of(path: &Path, written: Dict) -> anyhow::Result<(Layer, Vec<Problem>)> {
+    let absolute = path::absolute(path)?;
+    let folder = absolute.parent().unwrap_or(&absolute);
+    Ok(Layer::read(path.into(), written, folder))
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let largest = LARGEST_MIB << 20;
-    let text = fs::File::open(path)
-        .and_then(|file| io::read_to_string(file.take(largest + 1)))
+    let mut bytes = Vec::new();
+    fs::File::open(path)
+        .and_then(|file| file.take(largest + 1).read_to_end(&mut bytes))
         .map_err(|error| {
             let advice = match error.kind() {
                 ErrorKind::NotFound => "check the path, or leave out --config to use the defaults",
@@ -128,7 +124,6 @@ fn read(path: &Path) -> anyhow::Result<String> {
                     "let this user read it and the folders above it, or use sudo"
                 }
                 ErrorKind::IsADirectory => "name the TOML file in it",
-                ErrorKind::InvalidData => "save it as UTF-8",
                 _ => "check the path",
             };
             anyhow!(
@@ -137,63 +132,32 @@ fn read(path: &Path) -> anyhow::Result<String> {
             )
         })?;
     ensure!(
-        text.len() as u64 <= largest,
+        bytes.len() as u64 <= largest,
         "{} is over {LARGEST_MIB} MiB; is it the right file?",
         path.display()
     );
-    Ok(text)
+    Ok(bytes)
 }
 
-fn syntax_error(path: &Path, text: &str, error: &TomlError) -> anyhow::Error {
-    let offset = error.span().map_or(0, |span| span.start).min(text.len());
-    let index = text.as_bytes()[..offset]
-        .iter()
-        .filter(|&&byte| byte == b'\n')
-        .count();
-    let line = text.split('\n').nth(index).unwrap_or_default().trim_ascii();
-    let cause = error.message().trim().replace('\n', ", ");
-    let advice = syntax_advice(line, &cause);
-    let shown = if may_hold_secret(line) {
-        line.split(['=', ':']).next().unwrap_or_default()
-    } else {
-        line
-    };
-    let cause = if cause.is_empty() {
-        cause
-    } else {
-        format!(" ({cause})")
-    };
-    anyhow!(printable(&format!(
-        "{}, line {}: {}: not valid TOML{cause}; {advice}",
-        path.display(),
-        index + 1,
-        clip(shown)
-    )))
+/// A second parse of a file, which keeps the position of each value.
+pub(super) struct Lines<'a> {
+    document: DeValue<'a>,
+    ends: Vec<usize>,
 }
 
-fn syntax_advice(line: &str, cause: &str) -> &'static str {
-    let value = line.split_once('=').map(|(_, value)| value.trim());
-    if line.contains(['“', '”', '‘', '’']) {
-        "replace the curly quotes with straight ones"
-    } else if line.contains('\0') {
-        "save the file as UTF-8"
-    } else if line.contains('\r') {
-        "save the file with LF or CRLF line ends"
-    } else if line.chars().any(|c| !c.is_ascii() && !c.is_alphanumeric()) {
-        "type the line again without its special or invisible characters"
-    } else if cause.contains("duplicate") {
-        "write each key and table once; only [[zones]] and [[records]] repeat"
-    } else if line.starts_with("```") {
-        "remove the Markdown fences"
-    } else if line.starts_with([';', '/']) {
-        "start a comment with #"
-    } else if line.matches('"').count() % 2 == 1 {
-        "close the quotes"
-    } else if cause.contains("array") {
-        "put a comma between a list's items, quotes around each, and ] at its end"
-    } else if value.is_some_and(|value| !value.contains('"')) {
-        "put text, addresses, durations and sizes in double quotes, and true and false in lower case"
-    } else {
-        "write one key = \"value\", [table] or # comment on each line"
+impl Lines<'_> {
+    /// The line of `path`, or of the nearest table around it.
+    pub fn of(&self, path: &KeyPath) -> Option<usize> {
+        let mut value = &self.document;
+        let mut offset = None;
+        for step in &path.0 {
+            let by_index = || value.get(step.parse::<usize>().ok()?);
+            let Some(inner) = value.get(step).or_else(by_index) else {
+                break;
+            };
+            offset = Some(inner.span().start);
+            value = inner.get_ref();
+        }
+        offset.map(|offset| 1 + self.ends.partition_point(|&end| end < offset))
     }
 }

@@ -36,6 +36,17 @@ pub(super) fn repeated() -> impl Iterator<Item = &'static str> {
         .map(|key| key.name)
 }
 
+/// The keys of a table that repeats.
+pub(super) fn members(table: &str) -> &'static [Key] {
+    match Config::KEYS.iter().find(|key| key.name == table) {
+        Some(Key {
+            kind: Kind::Tables(members),
+            ..
+        }) => members,
+        _ => &[],
+    }
+}
+
 pub(super) fn repeats(table: &str) -> bool {
     repeated().any(|name| name == table)
 }

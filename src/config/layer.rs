@@ -1,8 +1,11 @@
-//! Checks what one source wrote against the known keys, keeping what is right and noting all that is not.
+//! What one source wrote, checked against the known keys: a figment provider of all that is right in it.
 
-use std::path::Path;
+use std::{path::Path, rc::Rc};
 
-use figment::value::{Dict, Value};
+use figment::{
+    Metadata, Profile, Provider,
+    value::{Dict, Map, Value},
+};
 
 use super::{
     Config, keys,
@@ -10,24 +13,73 @@ use super::{
     problem::{KeyPath, Problem},
 };
 
-/// The settings of one source. Repeated tables are keyed by their index, so that sources merge one by one.
+/// A file, or else the name of a variable or flag.
+pub(super) type Origin = figment::Source;
+
 pub(super) struct Layer {
+    pub origin: Rc<Origin>,
+    /// For a zone or a record: which of its origin's it is.
+    pub index: usize,
     pub settings: Dict,
-    pub problems: Vec<Problem>,
 }
 
 impl Layer {
-    /// Relative paths start from `folder`.
-    pub fn read(written: &Dict, folder: &Path) -> Self {
-        let mut reader = Reader {
-            folder,
-            problems: Vec::new(),
-        };
+    /// Checks a whole configuration. Relative paths start from `folder`.
+    pub fn read(origin: Origin, written: Dict, folder: &Path) -> (Self, Vec<Problem>) {
+        let mut reader = Reader::new(folder);
         let settings = reader.table("", Config::KEYS, &KeyPath::default(), written);
+        (Self::new(origin, 0, settings), reader.problems)
+    }
+
+    /// Checks one zone or record by itself.
+    pub fn read_item(
+        origin: Origin,
+        table: &str,
+        index: usize,
+        written: Value,
+    ) -> (Self, Vec<Problem>) {
+        let mut reader = Reader::new(Path::new(""));
+        let at = KeyPath::dotted(table).child(index);
+        let settings = reader.inner_table(table, keys::members(table), at, written);
+        let layer = Self::new(origin, index, settings.unwrap_or_default());
+        (layer, reader.problems)
+    }
+
+    pub fn of_flag(flag: &str, index: usize, settings: Value) -> Self {
+        Self::new(flag.into(), index, settings.into_dict().unwrap_or_default())
+    }
+
+    fn new(origin: Origin, index: usize, settings: Dict) -> Self {
         Self {
+            origin: origin.into(),
+            index,
             settings,
-            problems: reader.problems,
         }
+    }
+
+    /// Moves the zones or the records into a layer each.
+    pub fn take_items(&mut self, table: &str) -> Vec<Self> {
+        let Some(Value::Array(_, items)) = self.settings.get_mut(table) else {
+            return Vec::new();
+        };
+        let layer = |(index, item): (usize, Value)| Self {
+            origin: self.origin.clone(),
+            index,
+            settings: item.into_dict().unwrap_or_default(),
+        };
+        let items = std::mem::take(items);
+        items.into_iter().enumerate().map(layer).collect()
+    }
+}
+
+impl Provider for Layer {
+    /// The name is the index, since a zone has another one in each file that names it.
+    fn metadata(&self) -> Metadata {
+        Metadata::from(self.index.to_string(), Origin::clone(&self.origin))
+    }
+
+    fn data(&self) -> figment::Result<Map<Profile, Dict>> {
+        Ok(Profile::Default.collect(self.settings.clone()))
     }
 }
 
@@ -36,35 +88,39 @@ struct Reader<'a> {
     problems: Vec<Problem>,
 }
 
-impl Reader<'_> {
-    fn table(&mut self, table: &str, members: &[Key], at: &KeyPath, written: &Dict) -> Dict {
+impl<'a> Reader<'a> {
+    fn new(folder: &'a Path) -> Self {
+        Self {
+            folder,
+            problems: Vec::new(),
+        }
+    }
+
+    fn table(&mut self, table: &str, members: &[Key], at: &KeyPath, written: Dict) -> Dict {
         let mut settings = Dict::new();
         for (name, value) in written {
-            let at = at.child(name);
+            let at = at.child(&name);
             let Some(key) = members.iter().find(|key| key.name == name) else {
-                let what = if value.as_dict().is_some() {
-                    "table"
-                } else {
-                    "key"
+                let what = match value {
+                    Value::Dict(..) => "table",
+                    _ => "key",
                 };
-                self.refuse(
-                    at,
-                    value,
-                    format!(
-                        "unknown {what}; {}",
-                        keys::advise_on_unknown(table, members, name)
-                    ),
-                );
+                let advice = keys::advise_on_unknown(table, members, &name);
+                self.refuse(at, &value, format!("unknown {what}; {advice}"));
                 continue;
             };
             let read = match key.kind {
                 Kind::List(&item) => Some(self.list(item, &at, value)),
-                Kind::Pairs => self.pairs(at, value),
-                Kind::Table(inner) => self.inner_table(&keys::join(table, name), inner, at, value),
-                Kind::Tables(inner) => self.repeated_table(name, inner, at, value),
-                kind => self.single(kind, at, value),
+                Kind::Pairs => self.pairs(at, &value),
+                Kind::Table(inner) => self
+                    .inner_table(&keys::join(table, &name), inner, at, value)
+                    .map(Value::from),
+                Kind::Tables(inner) => self.repeated_table(&name, inner, at, value),
+                kind => self.single(kind, at, &value),
             };
-            settings.extend(read.map(|value| (name.clone(), value)));
+            if let Some(value) = read {
+                settings.insert(name, value);
+            }
         }
         settings
     }
@@ -74,20 +130,15 @@ impl Reader<'_> {
         table: &str,
         members: &[Key],
         at: KeyPath,
-        value: &Value,
-    ) -> Option<Value> {
-        let Some(written) = value.as_dict() else {
-            self.refuse(
-                at,
-                value,
-                format!(
-                    "this is a table; write {} with its keys below it",
-                    keys::heading(table)
-                ),
-            );
-            return None;
-        };
-        Some(self.table(table, members, &at, written).into())
+        value: Value,
+    ) -> Option<Dict> {
+        if let Value::Dict(_, written) = value {
+            return Some(self.table(table, members, &at, written));
+        }
+        let heading = keys::heading(table);
+        let advice = format!("this is a table; write {heading} with its keys below it");
+        self.refuse(at, &value, advice);
+        None
     }
 
     fn repeated_table(
@@ -95,69 +146,51 @@ impl Reader<'_> {
         table: &str,
         members: &[Key],
         at: KeyPath,
-        value: &Value,
+        value: Value,
     ) -> Option<Value> {
-        let items: Vec<(String, &Value)> = match value {
-            Value::Array(_, items) => items
-                .iter()
-                .enumerate()
-                .map(|(index, item)| (index.to_string(), item))
-                .collect(),
-            Value::Dict(_, items)
-                if !items.is_empty() && items.keys().all(|key| key.parse::<usize>().is_ok()) =>
-            {
-                items
-                    .iter()
-                    .map(|(index, item)| (index.clone(), item))
-                    .collect()
-            }
-            _ => {
-                let advice = format!(
-                    "start each {} with [[{table}]], in double brackets",
-                    keys::singular(table)
-                );
-                self.refuse(at, value, advice);
-                return None;
-            }
+        let Value::Array(tag, items) = value else {
+            let item = keys::singular(table);
+            let advice = format!("start each {item} with [[{table}]], in double brackets");
+            self.refuse(at, &value, advice);
+            return None;
         };
-        let read = |(index, item): (String, _)| {
-            let item = self.inner_table(table, members, at.child(&index), item)?;
-            Some((index, item))
-        };
-        Some(items.into_iter().filter_map(read).collect::<Dict>().into())
+        let mut read = Vec::with_capacity(items.len());
+        for (index, item) in items.into_iter().enumerate() {
+            let settings = self.inner_table(table, members, at.child(index), item);
+            read.push(Value::Dict(tag, settings.unwrap_or_default()));
+        }
+        Some(Value::Array(tag, read))
     }
 
     fn pairs(&mut self, at: KeyPath, value: &Value) -> Option<Value> {
         let Some(written) = value.as_dict() else {
             return self.single(Kind::Pairs, at, value);
         };
-        let read = |(name, value): (&String, _)| {
-            Some((
-                name.clone(),
-                self.single(Kind::Text, at.child(name), value)?,
-            ))
-        };
-        Some(written.iter().filter_map(read).collect::<Dict>().into())
+        let mut pairs = Dict::new();
+        for (name, value) in written {
+            if let Some(text) = self.single(Kind::Text, at.child(name), value) {
+                pairs.insert(name.clone(), text);
+            }
+        }
+        Some(pairs.into())
     }
 
     /// A list is an array, or else text with commas or spaces between its items.
-    fn list(&mut self, item: Kind, at: &KeyPath, value: &Value) -> Value {
-        let split = |text: &str| {
-            text.replace(',', " ")
-                .split_whitespace()
-                .map(Value::from)
-                .collect()
+    fn list(&mut self, item: Kind, at: &KeyPath, value: Value) -> Value {
+        let tag = value.tag();
+        let items = match value {
+            Value::Array(_, items) => items,
+            Value::String(_, text) if !matches!(item, Kind::Text) => {
+                let text = text.replace(',', " ");
+                text.split_whitespace().map(Value::from).collect()
+            }
+            single => vec![single],
         };
-        let items: Vec<Value> = match value {
-            Value::Array(_, items) => items.clone(),
-            Value::String(_, text) if !matches!(item, Kind::Text) => split(text),
-            _ => vec![value.clone()],
-        };
-        let read = items
-            .iter()
-            .enumerate()
-            .filter_map(|(index, value)| self.single(item, at.child(index), value));
-        read.collect::<Vec<_>>().into()
+        let mut read = Vec::with_capacity(items.len());
+        for (index, value) in items.iter().enumerate() {
+            read.extend(self.single(item, at.child(index), value));
+        }
+        Value::Array(tag, read)
     }
 
     fn single(&mut self, kind: Kind, at: KeyPath, value: &Value) -> Option<Value> {

@@ -1,4 +1,4 @@
-//! Merges the files, the variables and the flags.
+//! Reads the files, the variables and the flags, and makes a valid configuration of them.
 
 use std::{
     io::ErrorKind,
@@ -6,16 +6,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::bail;
-use figment::value::Value;
+use anyhow::{Result, bail};
+use figment::{util::nest, value::Value};
 
 use super::{
-    AdminConfig, BackendSpec, Config,
+    AdminConfig, BackendSpec, Config, LastGood,
     drop_in::DropIns,
-    file::File,
+    file::{self, File},
+    layer::Layer,
     merged::Merged,
-    problem::{KeyPath, refuse},
-    validate, variables, warnings,
+    report::{Fault, Report, SHOWN},
+    validate,
+    variables::{self, Variable},
 };
 use crate::policy::ZoneKind;
 
@@ -32,92 +34,192 @@ pub struct Source {
     pub backends: Vec<BackendSpec>,
 }
 
+pub struct Loaded {
+    pub config: Config,
+    /// What to save once the configuration runs.
+    pub files: LastGood,
+}
+
+/// What the sources come to, before any line is looked up.
+enum Verdict {
+    Valid {
+        loaded: Box<Loaded>,
+        warnings: Vec<Fault>,
+    },
+    Invalid {
+        faults: Vec<Fault>,
+        /// With those that are too many to show.
+        count: usize,
+    },
+}
+
 impl Source {
     /// The file that [`Source::load`] reads, if any.
     pub fn path(&self) -> Option<PathBuf> {
         // A default file that cannot be reached is an error to report, not a reason to use the defaults.
-        let is_absent = |path: &&Path| {
-            path.symlink_metadata()
-                .is_err_and(|error| error.kind() == ErrorKind::NotFound)
-        };
-        self.file
-            .as_deref()
-            .or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|path| !is_absent(path)))
-            .map(Into::into)
+        let found = self.main_file().symlink_metadata();
+        let is_absent = found.is_err_and(|error| error.kind() == ErrorKind::NotFound);
+        if is_absent && self.file.is_none() {
+            return None;
+        }
+        Some(self.main_file().into())
+    }
+
+    fn main_file(&self) -> &Path {
+        self.file.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
     }
 
     /// The drop-in files that [`Source::load`] reads after that, in order.
-    pub fn drop_in_paths(&self) -> anyhow::Result<Vec<PathBuf>> {
-        Ok(self.drop_ins()?.files)
-    }
-
-    fn drop_ins(&self) -> anyhow::Result<DropIns> {
-        DropIns::beside(self.file.as_deref().unwrap_or(Path::new(DEFAULT_FILE)))
+    pub fn drop_in_paths(&self) -> Result<Vec<PathBuf>> {
+        Ok(DropIns::beside(self.main_file())?.files)
     }
 
     /// Reads and validates the configuration. The error lists every problem, one a line.
-    pub fn load(&self) -> anyhow::Result<Config> {
+    pub fn load(&self) -> Result<Config> {
+        Ok(self.load_after(None)?.config)
+    }
+
+    /// The same, for a gateway that runs on `running`, or else is about to start.
+    pub fn load_after(&self, running: Option<&LastGood>) -> Result<Loaded> {
+        let drop_ins = DropIns::beside(self.main_file())?;
         let mut files = Vec::from_iter(self.path().as_deref().map(File::open).transpose()?);
-        let drop_ins = self.drop_ins()?;
         for path in &drop_ins.files {
             files.push(File::open_drop_in(path)?);
         }
-        let mut merged = Merged::read(files)?;
-        let mut config = merged.extract()?;
-        self.apply_flags(&mut config, &mut merged)?;
-        let problems = validate::conflicts(&config);
-        if !problems.is_empty() {
-            return Err(refuse(
-                problems.iter().map(|problem| merged.describe(problem)),
-            ));
+        let mut saved = None;
+        if running.is_none() && files.iter().any(File::is_blank) {
+            // Only the service's user can read it.
+            saved = self.saved().unwrap_or_default();
         }
-        config.source_warnings = warnings::of_sources(&config, &merged, &drop_ins);
-        Ok(config)
+        if let Some(earlier) = running.or(saved.as_ref()) {
+            for file in files.iter().filter(|file| file.is_blank()) {
+                earlier.refuse_if_emptied(file)?;
+            }
+        }
+        let mut loaded = self.load_files(&files)?;
+        loaded.config.source_warnings.extend(drop_ins.warnings());
+        Ok(loaded)
     }
 
-    /// Reads `[admin]` alone, past any fault, so that a running gateway is found even after a file was broken.
-    pub fn load_admin(&self) -> anyhow::Result<AdminConfig> {
-        let mut files = Vec::from_iter(
-            self.path()
-                .map(|path| File::open_for("admin", &path))
-                .transpose()?,
-        );
+    /// The configuration with the files that last ran from this path in place of today's, if they were saved.
+    pub fn load_last_good(&self) -> Result<Option<Loaded>> {
+        let saved = self.saved()?;
+        saved.map(|saved| self.load_files(&saved.files)).transpose()
+    }
+
+    /// Reads `[admin]` past any fault, so that a running gateway is found even after a file was broken.
+    pub fn load_admin(&self) -> Result<AdminConfig> {
+        let main = self.path().as_deref().map(file::salvage).transpose()?;
+        Ok(self.salvage(main)?.admin)
+    }
+
+    fn saved(&self) -> Result<Option<LastGood>> {
+        let main = file::salvage(self.main_file()).ok();
+        LastGood::read(self.main_file(), &self.salvage(main)?.server.state_dir)
+    }
+
+    /// `[server]` and `[admin]`, from all that is right in the sources.
+    fn salvage(&self, main: Option<Layer>) -> Result<Config> {
         let drop_ins = self.drop_in_paths().unwrap_or_default();
-        files.extend(
-            drop_ins
-                .iter()
-                .filter_map(|path| File::open_for("admin", path).ok()),
-        );
-        Ok(Merged::read(files)?
-            .table("admin")
-            .map(Value::deserialize)
-            .transpose()?
-            .unwrap_or_default())
+        let drop_ins = drop_ins.iter().filter_map(|path| file::salvage(path).ok());
+        let mut merged = Merged::default();
+        for layer in main.into_iter().chain(drop_ins) {
+            merged.add_to_tables(layer);
+        }
+        for variable in Variable::all() {
+            merged.add_variable(&variable);
+        }
+        merged.tables()
     }
 
-    fn apply_flags(&self, config: &mut Config, merged: &mut Merged) -> anyhow::Result<()> {
+    /// The layers are gone before a line is looked up, since either takes many times the file's size in memory.
+    fn load_files(&self, files: &[File]) -> Result<Loaded> {
+        let verdict = self.judge(files)?;
+        let report = Report::new(files);
+        match verdict {
+            Verdict::Valid {
+                mut loaded,
+                warnings,
+            } => {
+                let described = warnings.iter().map(|fault| report.describe(fault));
+                loaded.config.source_warnings = described.collect();
+                Ok(*loaded)
+            }
+            Verdict::Invalid { faults, count } => Err(report.refusal(faults, count)),
+        }
+    }
+
+    fn judge(&self, files: &[File]) -> Result<Verdict> {
+        let mut merged = Merged::default();
+        let mut last_good = LastGood::new(self.main_file())?;
+        let mut faults = Vec::new();
+        for file in files {
+            let (layer, problems) = file.layer()?;
+            for problem in problems {
+                faults.push(Fault::of(file.path.as_path().into(), problem));
+            }
+            last_good.add(file, &layer)?;
+            merged.add_file(layer, file.is_drop_in);
+        }
+        merged.keep_default_zone()?;
+        for variable in Variable::all() {
+            for problem in merged.add_variable(&variable) {
+                faults.push(Fault::of(variable.origin(), problem));
+            }
+        }
+        if !faults.is_empty() {
+            let count = faults.len();
+            return Ok(Verdict::Invalid { faults, count });
+        }
+        self.add_flags(&mut merged)?;
+
+        let zones = merged.zones()?;
+        let config = Config {
+            zones: zones.configs,
+            records: merged.records()?,
+            has_cloud_ranges: merged.has("server.cloud_ranges"),
+            ..merged.tables()?
+        };
+        let mut problems = zones.problems;
+        problems.extend(validate::conflicts(&config));
+        let locate = |problem| merged.locate(problem);
+        if !problems.is_empty() {
+            return Ok(Verdict::Invalid {
+                count: problems.len(),
+                faults: problems.into_iter().take(SHOWN).map(locate).collect(),
+            });
+        }
+        Ok(Verdict::Valid {
+            warnings: zones.warnings.into_iter().map(locate).collect(),
+            loaded: Box::new(Loaded {
+                config,
+                files: last_good,
+            }),
+        })
+    }
+
+    fn add_flags(&self, merged: &mut Merged) -> Result<()> {
         if !self.listen.is_empty() {
-            config.server.listen.clone_from(&self.listen);
-            merged.note_override(KeyPath::dotted("server.listen"), "--listen".into());
+            let settings = nest("server.listen", Value::serialize(&self.listen)?);
+            merged.add_to_tables(Layer::of_flag("--listen", 0, settings));
         }
-        if !self.backends.is_empty() {
-            let count = config.zones.len();
-            let candidates: Vec<_> = (0..count)
-                .filter(|&at| count == 1 || config.zones[at].kind == ZoneKind::Consul)
-                .collect();
-            let [index] = candidates[..] else {
-                bail!(
-                    "--backend does not say which of the {count} zones it is for; \
-                     set {} (zones count from 0), or edit the file",
-                    variables::name_for("zones.0.backends")
-                );
-            };
-            config.zones[index].backends.clone_from(&self.backends);
-            merged.note_override(
-                KeyPath::dotted(&format!("zones.{index}.backends")),
-                "--backend".into(),
+        if self.backends.is_empty() {
+            return Ok(());
+        }
+        let zones = merged.zones()?.configs;
+        let count = zones.len();
+        let candidates: Vec<_> = (0..count)
+            .filter(|&index| count == 1 || zones[index].kind == ZoneKind::Consul)
+            .collect();
+        let [index] = candidates[..] else {
+            bail!(
+                "--backend does not say which of the {count} zones it is for; \
+                 set {} (zones count from 0), or edit the file",
+                variables::name_for("zones.0.backends")
             );
-        }
+        };
+        let settings = nest("backends", Value::serialize(&self.backends)?);
+        merged.add_to_zone(index, Layer::of_flag("--backend", index, settings));
         Ok(())
     }
 }

@@ -1,183 +1,233 @@
-//! The files and the variables together, and which of them set each key.
+//! The files, the variables and the flags together.
+//!
+//! figment merges the layers of a table, and knows which of them set each key. It cannot tell that two items of a list
+//! are the same zone, so each zone and each record has a [`Stack`] of layers to itself.
 
 use std::collections::HashMap;
 
-use anyhow::bail;
-use figment::value::{Dict, Value};
+use figment::{Figment, value::Value};
+use serde::de::DeserializeOwned;
 
 use super::{
-    Config,
-    file::File,
-    keys,
+    Config, RecordConfig, ZoneConfig, keys,
     layer::Layer,
-    problem::{KeyPath, Problem, refuse},
-    variables::Variable,
+    problem::{KeyPath, Problem},
+    report::{Fault, Place},
+    variables::{self, Variable},
+    zone_kind::{self, WrittenZone},
 };
+use crate::policy::ZoneKind;
+
+/// The layers of one table. The later wins.
+#[derive(Default)]
+struct Stack(Vec<Layer>);
+
+impl Stack {
+    fn figment(&self) -> Figment {
+        self.0.iter().fold(Figment::new(), Figment::merge)
+    }
+
+    fn extract<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+        Ok(self.figment().extract()?)
+    }
+
+    /// The layer that set the key at `steps`, or else the nearest table around that key.
+    fn source_of(&self, steps: &[String]) -> Option<figment::Metadata> {
+        let figment = self.figment();
+        let mut paths = (1..=steps.len()).rev().map(|end| steps[..end].join("."));
+        paths.find_map(|path| figment.find_metadata(&path).cloned())
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Merged {
-    settings: Dict,
-    problems: Vec<String>,
-    files: Vec<File>,
-    /// For each zone and record, the index of its file and its path in that file.
-    homes: HashMap<KeyPath, (usize, KeyPath)>,
-    /// What each variable and flag replaced, in the order applied.
-    overrides: Vec<(KeyPath, String)>,
+    /// All but the zones and records.
+    tables: Stack,
+    zones: Vec<Stack>,
+    records: Vec<Stack>,
+    /// For each zone's name, its position in `zones`.
+    positions: HashMap<String, usize>,
+    /// How many zones at the end of `zones` are there only because of drop-ins.
+    added_zones: usize,
+    /// Whether the main file has zones, even an empty list of them.
+    replaces_default_zone: bool,
 }
 
 impl Merged {
-    pub fn read(files: Vec<File>) -> anyhow::Result<Self> {
-        let mut merged = Self::default();
-        for file in files {
-            let mut layer = file.layer()?;
-            keys::repeated().for_each(|table| merged.number_after_earlier_files(table, &mut layer));
-            merged.add(layer, |problem| file.place_of(&problem.path));
-            merged.files.push(file);
+    pub fn add_file(&mut self, mut layer: Layer, is_drop_in: bool) {
+        self.replaces_default_zone |= !is_drop_in && layer.settings.contains_key("zones");
+        for zone in layer.take_items("zones") {
+            self.add_zone(zone, is_drop_in);
         }
-        for variable in Variable::all() {
-            if let Some(table) = variable.whole_list() {
-                merged.settings.remove(table);
-            }
-            let count = merged.count(&variable.path.0[0]).unwrap_or(1);
-            merged.add(variable.layer(count), |_| variable.name.clone());
-            merged.note_override(variable.path, variable.name);
-        }
-        Ok(merged)
+        let records = layer.take_items("records").into_iter();
+        self.records
+            .extend(records.map(|record| Stack(vec![record])));
+        self.tables.0.push(layer);
     }
 
-    fn count(&self, table: &str) -> Option<usize> {
-        self.settings
-            .get(table)
-            .and_then(Value::as_dict)
-            .map(Dict::len)
-    }
-
-    /// So that the next file's zones and records are added, where a variable's would change those that are there.
-    fn number_after_earlier_files(&mut self, table: &str, layer: &mut Layer) {
-        let Some(Value::Dict(_, items)) = layer.settings.get_mut(table) else {
-            return;
+    /// A zone joins the one of its name in an earlier file. Two in one file stay apart, and are refused later.
+    fn add_zone(&mut self, zone: Layer, is_drop_in: bool) {
+        let name = match zone.settings.get("name").and_then(Value::as_str) {
+            Some(name) => name.to_owned(),
+            None => ZoneConfig::default().name.into(),
         };
-        let (first, table) = (self.count(table).unwrap_or(0), KeyPath::dotted(table));
-        for (own_index, item) in std::mem::take(items) {
-            let index = own_index.parse().map_or(own_index.clone(), |own| {
-                first.saturating_add(own).to_string()
-            });
-            self.homes.insert(
-                table.child(&index),
-                (self.files.len(), table.child(own_index)),
-            );
-            items.insert(index, item);
+        if let Some(&position) = self.positions.get(&name)
+            && let Stack(layers) = &mut self.zones[position]
+            && layers.last().is_some_and(|last| last.origin != zone.origin)
+        {
+            return layers.push(zone);
         }
+        self.positions.insert(name, self.zones.len());
+        self.zones.push(Stack(vec![zone]));
+        self.added_zones += usize::from(is_drop_in);
     }
 
-    fn add(&mut self, layer: Layer, place: impl Fn(&Problem) -> String) {
-        self.problems.extend(
-            layer
-                .problems
-                .iter()
-                .map(|problem| problem.describe(&place(problem))),
-        );
-        merge(&mut self.settings, layer.settings);
-    }
-
-    pub fn note_override(&mut self, path: KeyPath, name: String) {
-        self.overrides.push((path, name));
-    }
-
-    pub fn table(&self, name: &str) -> Option<&Value> {
-        self.settings.get(name)
-    }
-
-    /// Whether a zone's key was written, rather than left to its default.
-    pub fn zone_has(&self, index: usize, key: &str) -> bool {
-        self.table("zones")
-            .and_then(|zones| zones.find_ref(&format!("{index}.{key}")))
-            .is_some()
-    }
-
-    /// Whether it is drop-ins that replace the default zone.
-    pub fn has_zones_only_in_drop_ins(&self) -> bool {
-        self.homes
-            .get(&KeyPath::dotted("zones.0"))
-            .is_some_and(|&(file, _)| self.files[file].is_drop_in)
-    }
-
-    pub fn extract(&self) -> anyhow::Result<Config> {
-        if !self.problems.is_empty() {
-            return Err(refuse(self.problems.iter().cloned()));
+    /// After the last file: puts the default zone first, unless a file has taken its place.
+    pub fn keep_default_zone(&mut self) -> anyhow::Result<()> {
+        if self.replaces_default_zone {
+            return Ok(());
         }
-        let mut settings = self.settings.clone();
-        for table in keys::repeated() {
-            let Some(mut items) = settings.remove(table).and_then(Value::into_dict) else {
-                continue;
-            };
-            let in_order: Vec<_> = (0_usize..)
-                .map_while(|index| items.remove(&index.to_string()))
-                .collect();
-            if let Some(stray) = items.into_keys().next() {
-                let ((place, _), item) = (
-                    self.locate(&KeyPath::dotted(table).child(&stray)),
-                    keys::singular(table),
-                );
-                bail!(
-                    "{place}: {item} {stray} is set but {item} {} is not; {table} count from 0",
-                    in_order.len()
-                );
+        let takes_its_place = |zone: &ZoneConfig| {
+            zone.name == ZoneConfig::default().name
+                || zone.kind == ZoneKind::Consul && !zone.is_reverse()
+        };
+        if self.zones()?.configs.iter().any(takes_its_place) {
+            self.added_zones = 0;
+        } else {
+            self.zones.insert(0, Stack::default());
+        }
+        Ok(())
+    }
+
+    /// Returns what is wrong with the variable.
+    pub fn add_variable(&mut self, variable: &Variable) -> Vec<Problem> {
+        let refuse = |advice| vec![Problem::new(variable.path.clone(), advice)];
+        if let Some(advice) = variable.misspelling() {
+            return refuse(advice);
+        }
+        let Some(item) = variable.item() else {
+            let (mut layer, problems) = variable.layer();
+            for table in keys::repeated() {
+                if layer.settings.contains_key(table) {
+                    let items = layer.take_items(table).into_iter();
+                    *self.items(table) = items.map(|item| Stack(vec![item])).collect();
+                }
             }
-            settings.insert(table.into(), in_order.into());
+            if layer.settings.contains_key("zones") {
+                self.added_zones = 0;
+            }
+            self.tables.0.push(layer);
+            return problems;
+        };
+        let (table, count) = (item.table, self.items(item.table).len());
+        // A drop-in that adds a zone must not change what a variable means.
+        let added = if table == "zones" {
+            self.added_zones
+        } else {
+            0
+        };
+        let index = match item.index {
+            Some(index) => index,
+            None if count - added <= 1 => 0,
+            None => {
+                let indexed = variables::name_for(&format!("{table}.0.{}", item.keys.join(".")));
+                return refuse(format!(
+                    "there are {count} {table}; say which by its index, as in {indexed}"
+                ));
+            }
+        };
+        if index > count {
+            let item = keys::singular(table);
+            return refuse(format!(
+                "{item} {index} is set but {item} {count} is not; {table} count from 0"
+            ));
         }
-        Ok(Value::from(settings).deserialize()?)
+        let (layer, problems) = variable.item_layer(&item, index);
+        match self.items(table).get_mut(index) {
+            Some(stack) => stack.0.push(layer),
+            None => self.items(table).push(Stack(vec![layer])),
+        }
+        problems
+    }
+
+    fn items(&mut self, table: &str) -> &mut Vec<Stack> {
+        match table {
+            "zones" => &mut self.zones,
+            _ => &mut self.records,
+        }
+    }
+
+    pub fn add_to_tables(&mut self, layer: Layer) {
+        self.tables.0.push(layer);
+    }
+
+    pub fn add_to_zone(&mut self, index: usize, layer: Layer) {
+        self.zones[index].0.push(layer);
+    }
+
+    /// The configuration without its zones and records.
+    pub fn tables(&self) -> anyhow::Result<Config> {
+        self.tables.extract()
+    }
+
+    /// Whether a dotted key outside the zones and records was written, rather than left to its default.
+    pub fn has(&self, key: &str) -> bool {
+        self.tables.figment().contains(key)
+    }
+
+    pub fn zones(&self) -> anyhow::Result<zone_kind::Zones> {
+        let mut written = Vec::new();
+        for stack in &self.zones {
+            let figment = stack.figment();
+            written.push(WrittenZone {
+                config: figment.extract()?,
+                has_kind: figment.contains("kind"),
+                has_backends: figment.contains("backends"),
+            });
+        }
+        Ok(zone_kind::infer(written))
+    }
+
+    pub fn records(&self) -> anyhow::Result<Vec<RecordConfig>> {
+        self.records.iter().map(Stack::extract).collect()
     }
 
     /// A problem of the merged configuration, in the terms of the source that it comes from.
-    pub fn describe(&self, problem: &Problem) -> String {
-        let (place, path) = self.locate(&problem.path);
-        let other = problem
-            .other
-            .as_ref()
-            .map(|other| format!(" (the other: {})", self.locate(other).0));
-        let advice = format!("{}{}", problem.advice, other.unwrap_or_default());
-        Problem {
-            path,
-            value: problem.value.clone(),
-            advice,
-            other: None,
+    pub fn locate(&self, problem: Problem) -> Fault {
+        Fault {
+            place: self.place_of(&problem.path),
+            other: problem.other.as_ref().map(|path| self.place_of(path)),
+            problem,
         }
-        .describe(&place)
     }
 
-    /// The place that set `path`, and the path that it has there.
-    fn locate(&self, path: &KeyPath) -> (String, KeyPath) {
-        let overlaps = |(replaced, _): &&(KeyPath, _)| {
-            path.starts_with(replaced) || replaced.starts_with(path)
+    fn place_of(&self, path: &KeyPath) -> Place {
+        let item = match path.0.as_slice() {
+            [table, index, ..] if keys::repeats(table) => {
+                let items = if table == "zones" {
+                    &self.zones
+                } else {
+                    &self.records
+                };
+                index.parse().ok().and_then(|index: usize| items.get(index))
+            }
+            _ => None,
         };
-        if let Some((_, name)) = self.overrides.iter().rev().find(overlaps) {
-            return (name.clone(), path.clone());
-        }
-        // The first two steps are a table and its key, or a repeated table and an index.
-        let (head, rest) = path.0.split_at(path.0.len().min(2));
-        let head = KeyPath(head.to_vec());
-        if let Some((file, own_head)) = self.homes.get(&head) {
-            let own_path = KeyPath([own_head.0.as_slice(), rest].concat());
-            return (self.files[*file].place_of(&own_path), own_path);
-        }
-        let last_with = |path: &KeyPath| self.files.iter().rfind(|file| file.has(path));
-        let file = last_with(&head)
-            .or_else(|| last_with(&KeyPath::dotted(&head.0[0])))
-            .or(self.files.first());
-        (
-            file.map_or("by default".into(), |file| file.place_of(path)),
-            path.clone(),
-        )
-    }
-}
-
-/// Tables merge key by key, and any other value replaces. figment would copy all of `settings` for each file.
-fn merge(settings: &mut Dict, later: Dict) {
-    for (name, value) in later {
-        match (settings.get_mut(&name), value) {
-            (Some(Value::Dict(_, table)), Value::Dict(_, more)) => merge(table, more),
-            (_, value) => drop(settings.insert(name, value)),
+        let mut path = path.clone();
+        let source = match item {
+            Some(stack) => {
+                let first = || stack.figment().metadata().next().cloned();
+                let source = stack.source_of(&path.0[2..]).or_else(first);
+                if let Some(source) = &source {
+                    path.0[1] = source.name.to_string();
+                }
+                source
+            }
+            None => self.tables.source_of(&path.0),
+        };
+        Place {
+            origin: source.and_then(|source| source.source),
+            path,
         }
     }
 }

@@ -1,8 +1,10 @@
 //! What is wrong with a configuration, and where it was written.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use figment::value::{Num, Value};
+
+use super::secret::{holds_token, may_hold_secret};
 
 /// Where a value stands, such as `zones`, `0`, `backends`, `1`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -17,10 +19,6 @@ impl KeyPath {
         let mut path = self.clone();
         path.0.push(step.to_string());
         path
-    }
-
-    pub fn starts_with(&self, other: &Self) -> bool {
-        self.0.starts_with(&other.0)
     }
 }
 
@@ -37,7 +35,7 @@ impl fmt::Display for KeyPath {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Problem {
     pub path: KeyPath,
     pub value: Option<String>,
@@ -77,6 +75,7 @@ impl Problem {
     pub fn describe(&self, place: &str) -> String {
         let key = self.path.to_string();
         let line = match &self.value {
+            _ if holds_token(&key) => "a key that looks like a token".into(),
             Some(value) if !may_hold_secret(&key) && !may_hold_secret(value) => {
                 format!("{} = {}", clip(&key), clip(value))
             }
@@ -102,18 +101,6 @@ pub(super) fn show(value: &Value) -> String {
     }
 }
 
-/// Whether text looks like a credential or its key, and so must not be repeated.
-pub(super) fn may_hold_secret(text: &str) -> bool {
-    let text = text.to_ascii_lowercase();
-    let has_userinfo = text
-        .split_once('@')
-        .is_some_and(|(before, _)| before.contains(':'));
-    has_userinfo
-        || ["token", "secret", "password"]
-            .iter()
-            .any(|word| text.contains(word))
-}
-
 pub(super) fn clip(text: &str) -> String {
     const LONGEST: usize = 100;
     text.char_indices()
@@ -131,21 +118,4 @@ pub(super) fn printable(text: &str) -> String {
         }
     }
     line
-}
-
-/// All the lines as one error.
-pub(super) fn refuse(mut lines: impl ExactSizeIterator<Item = String>) -> anyhow::Error {
-    const SHOWN: usize = 20;
-    let count = lines.len();
-    if count == 1 {
-        return anyhow::Error::msg(lines.next().unwrap_or_default());
-    }
-    let mut text = format!("the configuration has {count} problems:");
-    for line in lines.take(SHOWN) {
-        let _ = write!(text, "\n  {line}");
-    }
-    if count > SHOWN {
-        let _ = write!(text, "\n  and {} more", count - SHOWN);
-    }
-    anyhow::Error::msg(text)
 }

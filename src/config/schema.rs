@@ -61,6 +61,9 @@ table! {
         /// The part of [`Config::warnings`] that is about how the sources were written.
         #[serde(skip)]
         source_warnings: Vec<String> = Vec::new();
+        /// Whether `server.cloud_ranges` was written, rather than left to its default.
+        #[serde(skip)]
+        has_cloud_ranges: bool = false;
     }
 }
 

@@ -31,6 +31,10 @@ impl ZoneConfig {
         std::iter::once(&self.name).chain(&self.aliases)
     }
 
+    pub fn is_reverse(&self) -> bool {
+        crate::wire::labels(self.name.wire()).last() == Some(b"arpa")
+    }
+
     /// How to use Consul's API, if the zone does.
     pub fn api(&self) -> Option<&ConsulConfig> {
         self.consul.as_ref().filter(|consul| consul.enabled)
@@ -196,8 +200,7 @@ impl Rules<'_> {
             );
         }
         for (index, backend) in zone.backends.iter().enumerate() {
-            let (BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) = backend;
-            let port = port.unwrap_or(zone.kind.default_port());
+            let port = backend.port().unwrap_or(zone.kind.default_port());
             let advice = match backend {
                 // A host on one link may have the address that this host has on another.
                 BackendSpec::Address {

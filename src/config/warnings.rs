@@ -1,13 +1,8 @@
 //! Settings that are valid but seldom meant.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
-use super::{
-    BackendSpec, Config, HealthConfig, ZoneConfig,
-    drop_in::DropIns,
-    merged::Merged,
-    problem::{KeyPath, Problem, printable},
-};
+use super::{BackendSpec, Config, HealthConfig, ZoneConfig};
 use crate::policy::{AccessList, ZoneKind, is_cloud_resolver};
 
 const CONSUL_HTTP_PORTS: [u16; 2] = [8500, 8501];
@@ -57,8 +52,10 @@ impl Config {
                 .iter()
                 .filter(|_| zone.kind == ZoneKind::Consul)
             {
-                let (BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) = backend;
-                if port.is_some_and(|port| CONSUL_HTTP_PORTS.contains(&port)) {
+                if backend
+                    .port()
+                    .is_some_and(|port| CONSUL_HTTP_PORTS.contains(&port))
+                {
                     warnings.push(format!(
                         "backend {backend} is on Consul's usual HTTP port; its DNS port is 8600"
                     ));
@@ -138,65 +135,6 @@ impl Config {
         }
         warnings
     }
-}
-
-/// The warnings that depend on what was written, and where.
-pub(super) fn of_sources(config: &Config, merged: &Merged, drop_ins: &DropIns) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for path in &drop_ins.misnamed {
-        warnings.push(printable(&format!(
-            "{} is not read; a drop-in's name ends in .toml",
-            path.display()
-        )));
-    }
-    if merged.has_zones_only_in_drop_ins()
-        && config
-            .zones
-            .iter()
-            .all(|zone| zone.kind != ZoneKind::Consul)
-    {
-        let warning = "the drop-ins' zones replace the default zone \"consul\"; to keep it, add a [[zones]] table for it";
-        warnings.push(warning.into());
-    }
-    let consul_zones = config.zones.iter().filter(|zone| looks_like_consul(zone));
-    let consul_backends: HashSet<_> = consul_zones
-        .flat_map(|zone| &zone.backends)
-        .map(ToString::to_string)
-        .collect();
-    for (index, zone) in config
-        .zones
-        .iter()
-        .enumerate()
-        .filter(|&(index, _)| !merged.zone_has(index, "kind"))
-    {
-        if !zone
-            .backends
-            .iter()
-            .all(|backend| consul_backends.contains(&backend.to_string()))
-        {
-            let advice = format!(
-                "not set, so zone \"{}\" is taken for Consul, whose port is 8600; \
-                 write kind = \"dns\" for an ordinary resolver, or kind = \"consul\"",
-                zone.name
-            );
-            warnings.push(merged.describe(&Problem::new(
-                KeyPath::dotted(&format!("zones.{index}.kind")),
-                advice,
-            )));
-        }
-    }
-    warnings
-}
-
-fn looks_like_consul(zone: &ZoneConfig) -> bool {
-    let is_on_consul_port = |backend: &BackendSpec| {
-        let (BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) = backend;
-        *port == Some(ZoneKind::Consul.default_port())
-    };
-    let has_consul_label = zone.name.as_str().split('.').any(|label| label == "consul");
-    let has_signs =
-        zone.consul.is_some() || has_consul_label || zone.backends.iter().all(is_on_consul_port);
-    zone.kind == ZoneKind::Consul && has_signs
 }
 
 impl HealthConfig {

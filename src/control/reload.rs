@@ -3,7 +3,7 @@
 use crate::config::{Config, KEYS};
 
 pub fn check_applicable(running: &Config, new: &Config) -> anyhow::Result<()> {
-    let (running, new) = (serde_json::to_value(running)?, serde_json::to_value(new)?);
+    let (running, new) = (settings(running)?, settings(new)?);
     let differs = |path: &&str| {
         let pointer = format!("/{}", path.replace('.', "/"));
         running.pointer(&pointer) != new.pointer(&pointer)
@@ -19,4 +19,12 @@ pub fn check_applicable(running: &Config, new: &Config) -> anyhow::Result<()> {
         changed.join(", ")
     );
     Ok(())
+}
+
+/// Without the records, of which there may be very many.
+fn settings(config: &Config) -> serde_json::Result<serde_json::Value> {
+    serde_json::to_value(Config {
+        records: Vec::new(),
+        ..config.clone()
+    })
 }

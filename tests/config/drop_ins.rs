@@ -88,9 +88,9 @@ fn every_message_names_the_file_and_line_that_it_is_about() {
             &["dnsgate.d/a.toml, line 4: zones[0].fallback"],
         ),
         (
-            "[[zones]]\nname = \"Consul.\"",
+            "[[zones]]\n[[zones]]\nname = \"Consul.\"",
             &[
-                "dnsgate.d/a.toml, line 2",
+                "dnsgate.d/a.toml, line 3: zones[1].name",
                 "earlier zone",
                 "dnsgate.toml, line 6",
             ],
@@ -121,21 +121,38 @@ fn every_message_names_the_file_and_line_that_it_is_about() {
 }
 
 #[test]
-fn losing_the_default_zone_to_a_drop_in_is_mentioned() {
-    assert!(
-        Setup::new("")
-            .with_drop_in("a.toml", RESOLVER)
-            .check(&[])
-            .stderr
-            .contains("replace the default zone")
-    );
-    assert_eq!(
-        Setup::new("")
-            .with_drop_in("a.toml", MAIN)
-            .check(&[])
-            .stderr,
-        ""
-    );
+fn the_default_zone_stays_unless_a_drop_in_brings_a_consul_zone() {
+    let with = |drop_in: &str| Setup::new("# no zones").with_drop_in("a.toml", drop_in);
+    let reverse = "[[zones]]\nname = '10.in-addr.arpa'\n";
+    let own = "[[zones]]\nname = 'dc1.consul'\n";
+    for (drop_in, whole) in [
+        (RESOLVER, format!("[[zones]]\n{RESOLVER}")),
+        (reverse, format!("[[zones]]\n{reverse}")),
+        (own, own.into()),
+    ] {
+        assert_eq!(with(drop_in).printed(), Setup::new(whole).printed());
+    }
+    let whole = Setup::new(format!("[[zones]]\nbackends = '10.0.0.11'\n{RESOLVER}"));
+    for variable in ["DNSGATE_ZONES__0__BACKENDS", "DNSGATE_ZONES__BACKENDS"] {
+        let split = with(RESOLVER).with(variable, "10.0.0.11");
+        assert_eq!(split.printed(), whole.printed());
+    }
+}
+
+#[test]
+fn a_drop_in_that_names_a_zone_merges_into_it() {
+    let main = format!("{RESOLVER}[[zones]]\nbackends = '10.0.0.11'\nconsul.max_lag = '9s'\n");
+    let more = "[[zones]]\nname = 'Consul.'\nrequired = true\nconsul.datacenter = 'dc1'\n";
+    let split = Setup::new(&main).with_drop_in("a.toml", more);
+    let whole = main + &more["[[zones]]\n".len()..];
+    assert_eq!(split.printed(), Setup::new(whole).printed());
+
+    split
+        .with_drop_in(
+            "b.toml",
+            "[[zones]]\nexclude = '10.0.0.0/8'\nfallback = 'x'",
+        )
+        .refused(&["dnsgate.d/b.toml, line 3: zones[0].fallback"]);
 }
 
 #[test]

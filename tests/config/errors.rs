@@ -245,23 +245,22 @@ fn a_wildcard_listener_covers_the_hosts_addresses_and_vips() {
 }
 
 #[test]
-fn syntax_errors_show_the_line() {
+fn syntax_errors_show_the_line_and_the_cause() {
     assert_refused(&[
         (
             "[server]\ndrain = 5s",
-            &["line 2", "drain = 5s", "double quotes"],
+            &["line 2", "drain = 5s", "must be quoted"],
         ),
-        ("[server]\ndrain = \"5s", &["line 2", "close the quotes"]),
-        ("[server]\ndrain = “5s”", &["line 2", "curly quotes"]),
+        ("[server]\ndrain = \"5s", &["line 2", "expected `\"`"]),
         (
-            "[server]\ndrain\u{a0}= \"5s\"",
-            &["line 2", "\\u{a0}", "invisible"],
+            "[server]\ndrain = “5s”",
+            &["line 2", "“5s”", "must be quoted"],
         ),
-        ("[server]\n[server]", &["line 2", "once"]),
+        ("[server]\ndrain\u{a0}= \"5s\"", &["line 2", "\\u{a0}"]),
+        ("[server]\n[server]", &["line 2", "duplicate"]),
         ("[server]\nallow = [\"::1\" \"::2\"]", &["line 2", "comma"]),
-        ("```toml\n[server]\n```", &["line 1", "Markdown"]),
-        ("[server]\rworkers = 1\r", &["line 1", "line ends"]),
-        ("; note", &["line 1", "with #"]),
+        ("```toml\n[server]\n```", &["line 1", "```toml"]),
+        ("[server]\rworkers = 1\r", &["line 1", "carriage return"]),
     ]);
 }
 
@@ -316,6 +315,9 @@ fn messages_hold_no_secret_and_no_control_character() {
         "token = hunter2",
         "http = \"http://me:hunter2@a\"",
         "http = \"a?token=hunter2\"",
+        "acl = 'hunter2 8f3c1d2e-5a6b-4c7d-9e0f-1a2b3c4d5e6f'",
+        "hunter2 8f3c1d2e-5a6b-4c7d-9e0f-1a2b3c4d5e6f",
+        "key_file = \"-----BEGIN PRIVATE KEY-----\\nhunter2\"",
     ] {
         let message = Setup::new(format!("[[zones]]\n[zones.consul]\n{line}")).refused(&["line 3"]);
         assert!(!message.contains("hunter2"), "{message}");

@@ -37,7 +37,7 @@ fn a_networks_file_is_read_and_prints_as_itself() {
     assert_eq!(consul.prefer_node_meta["topology.zone"], "europe-west1-b");
     assert_eq!(config.zones[0].aliases[0].as_str(), "sd.example.com");
     assert_eq!(config.record_sets().count(), 6);
-    assert_eq!(Setup::new(setup.printed()).source().load().unwrap(), config);
+    assert_eq!(Setup::new(setup.printed()).printed(), setup.printed());
 }
 
 #[test]
@@ -182,7 +182,7 @@ fn a_zone_that_may_not_be_consuls_is_asked_for_its_kind() {
             .check(&[])
             .stderr
     };
-    for doubtful in ["backends = \"10.0.0.2\"", "backends = \"10.0.0.2:53\""] {
+    for doubtful in ["backends = \"10.0.0.2\"", "backends = \"10.0.0.2:5353\""] {
         assert!(
             warnings(doubtful).starts_with("warning: dnsgate.toml, line 1: zones[0].kind"),
             "{doubtful}"

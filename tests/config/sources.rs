@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use dnsgate::config::Source;
+use dnsgate::{config::Source, policy::ZoneKind};
 
 use crate::Setup;
 
@@ -136,6 +136,11 @@ fn a_bad_variable_is_named() {
             "10.0.0.1",
             "DNSGATE_ZONES__0__BACKENDS",
         ),
+        (
+            "DNSGATE_ZONES__CONSUL__PREFER_NODE_META__K8S",
+            "a",
+            "say which by its index",
+        ),
         ("DNSGATE_ZONES__3__NAME", "lan", "zone 2 is not"),
         ("DNSGATE_ZONES__1__BACKENDS", "127.0.0.1:53", "own listener"),
     ] {
@@ -193,5 +198,62 @@ fn the_control_socket_is_found_in_a_broken_file() {
             Some("/run/mine.sock"),
             "{fault}"
         );
+    }
+}
+
+#[test]
+fn a_zone_without_a_kind_gets_the_one_that_its_backends_show() {
+    let file = |name: &str, backends: &str, more: &str| {
+        let consul = "[[zones]]\nbackends = '10.0.0.11:8600, 10.0.0.12, 10.0.0.13:53'";
+        Setup::new(format!(
+            "{consul}\n[[zones]]\nname = '{name}'\nbackends = '{backends}'\n{more}"
+        ))
+    };
+    for (name, backends, more, kind) in [
+        (
+            "corp.example",
+            "10.0.0.2:53, ns.example:53",
+            "",
+            ZoneKind::Dns,
+        ),
+        (".", "10.0.0.2:53", "", ZoneKind::Dns),
+        (".", "10.0.0.11:53", "", ZoneKind::Dns),
+        (".", "10.0.0.11", "", ZoneKind::Consul),
+        (".", "10.0.0.12:8600", "", ZoneKind::Consul),
+        ("10.in-addr.arpa", "10.0.0.13:53", "", ZoneKind::Consul),
+        ("10.in-addr.arpa", "10.0.0.2", "", ZoneKind::Consul),
+        ("dc2.consul", "10.0.0.2:53", "", ZoneKind::Consul),
+        (
+            "sd.example",
+            "10.0.0.2:53",
+            "[zones.consul]",
+            ZoneKind::Consul,
+        ),
+        (
+            "sd.example",
+            "10.0.0.2:53",
+            "kind = 'consul'",
+            ZoneKind::Consul,
+        ),
+    ] {
+        let config = file(name, backends, more).source().load().unwrap();
+        assert_eq!(config.zones[1].kind, kind, "{name} {backends} {more}");
+    }
+    file(".", "10.0.0.2", "").refused(&["line 3: zones[1].kind", "kind = \"dns\""]);
+}
+
+#[test]
+fn the_digest_ignores_spelling_and_what_differs_between_hosts() {
+    let digest = |file: &str| Setup::new(file).source().load().unwrap().digest();
+    let plain = digest("[[zones]]\nbackends = '10.0.0.11'\n[zones.consul]");
+    let other_host = "server = { listen = '10.0.0.5', identity = 'b', drain = 0 }\nadmin.listen = '10.0.0.5'\n\
+        [[zones]]\nname = 'Consul.'\nbackends = ['10.0.0.11:8600']\nconsul.prefer_node_meta.zone = 'b'";
+    assert_eq!(digest(other_host), plain);
+    for change in [
+        "server.allow = '10.0.0.0/8'",
+        "records = [{ name = 'a', values = '10.0.0.1' }]",
+    ] {
+        let file = format!("{change}\n[[zones]]\nbackends = '10.0.0.11'\n[zones.consul]");
+        assert_ne!(digest(&file), plain);
     }
 }

@@ -1,0 +1,107 @@
+//! Puts problems into words, each with its file and line, or its variable.
+
+use std::{cell::OnceCell, collections::HashMap, fmt::Write, path::Path};
+
+use super::{
+    file::{File, Lines},
+    layer::Origin,
+    problem::{KeyPath, Problem},
+};
+
+/// How many problems one message lists.
+pub(super) const SHOWN: usize = 20;
+
+/// Where a setting was written, and the path that it has there.
+pub(super) struct Place {
+    /// `None` for a default.
+    pub origin: Option<Origin>,
+    pub path: KeyPath,
+}
+
+/// A problem whose source is known.
+pub(super) struct Fault {
+    pub problem: Problem,
+    pub place: Place,
+    /// Of the setting that this one clashes with.
+    pub other: Option<Place>,
+}
+
+impl Fault {
+    /// A problem that `origin` has by itself.
+    pub fn of(origin: Origin, problem: Problem) -> Self {
+        let place = Place {
+            origin: Some(origin),
+            path: problem.path.clone(),
+        };
+        Self {
+            problem,
+            place,
+            other: None,
+        }
+    }
+}
+
+/// Finding a line takes a second parse, so only the files that have a problem get one.
+pub(super) struct Report<'a> {
+    files: &'a [File],
+    positions: HashMap<&'a Path, usize>,
+    lines: Vec<OnceCell<Lines<'a>>>,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(files: &'a [File]) -> Self {
+        Self {
+            files,
+            positions: files.iter().map(|file| &*file.path).zip(0..).collect(),
+            lines: files.iter().map(|_| OnceCell::new()).collect(),
+        }
+    }
+
+    /// The first of `count` problems, in the files' order, as one error.
+    pub fn refusal(&self, mut faults: Vec<Fault>, count: usize) -> anyhow::Error {
+        if let [only] = faults.as_slice() {
+            return anyhow::Error::msg(self.describe(only));
+        }
+        faults.sort_by_cached_key(|fault| {
+            let file = self.file_of(&fault.place).unwrap_or(usize::MAX);
+            (file, self.line_of(&fault.place))
+        });
+        let mut text = format!("the configuration has {count} problems:");
+        for fault in faults.iter().take(SHOWN) {
+            let _ = write!(text, "\n  {}", self.describe(fault));
+        }
+        if count > SHOWN {
+            let _ = write!(text, "\n  and {} more", count - SHOWN);
+        }
+        anyhow::Error::msg(text)
+    }
+
+    pub fn describe(&self, fault: &Fault) -> String {
+        let mut problem = fault.problem.clone();
+        problem.path = fault.place.path.clone();
+        if let Some(other) = &fault.other {
+            let _ = write!(problem.advice, " (the other: {})", self.name(other));
+        }
+        problem.describe(&self.name(&fault.place))
+    }
+
+    fn name(&self, place: &Place) -> String {
+        match (&place.origin, self.line_of(place)) {
+            (Some(Origin::File(path)), Some(line)) => format!("{}, line {line}", path.display()),
+            (Some(Origin::File(path)), None) => path.display().to_string(),
+            (Some(name), _) => name.to_string(),
+            (None, _) => "by default".into(),
+        }
+    }
+
+    fn file_of(&self, place: &Place) -> Option<usize> {
+        let path = place.origin.as_ref()?.file_path()?;
+        self.positions.get(path).copied()
+    }
+
+    fn line_of(&self, place: &Place) -> Option<usize> {
+        let file = self.file_of(place)?;
+        let lines = self.lines[file].get_or_init(|| self.files[file].lines());
+        lines.of(&place.path)
+    }
+}
