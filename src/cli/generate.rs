@@ -6,20 +6,20 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{CommandFactory, Subcommand};
+use clap::Subcommand;
 use clap_complete::Shell;
 
-use super::Cli;
+use super::help;
 use crate::config::Source;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    output: Output,
+    output: Generated,
 }
 
 #[derive(Debug, Subcommand)]
-enum Output {
+enum Generated {
     /// Write a manual page for each command
     Man {
         /// The folder to write to, which is made if need be
@@ -34,13 +34,13 @@ enum Output {
 
 pub async fn execute(_source: Source, args: Args) -> anyhow::Result<ExitCode> {
     match args.output {
-        Output::Man { folder } => fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+        Generated::Man { folder } => fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(help::command(), &folder))
             .with_context(|| format!("cannot write manual pages to {}", folder.display()))?,
-        Output::Completions { shell } => {
+        Generated::Completions { shell } => {
             // The generator panics when a write fails, as it does on a closed pipe.
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "dnsgate", &mut script);
+            clap_complete::generate(shell, &mut help::command(), "dnsgate", &mut script);
             io::stdout().write_all(&script)?;
         }
     }

@@ -8,6 +8,7 @@ mod compare;
 mod demo;
 mod doctor;
 mod generate;
+mod help;
 mod log_level;
 mod nft;
 mod overrides;
@@ -22,14 +23,16 @@ mod trace;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 
 use crate::config::Source;
 
-/// A DNS forwarding gateway for Consul, for VMs behind a cloud load balancer
+/// The README's first sentence.
+const TAGLINE: &str = "dnsgate answers DNS for a Consul cluster, so that every machine resolves web.service.consul with no local agent.";
+
 #[derive(Debug, Parser)]
-#[command(name = "dnsgate", version)]
-pub struct Cli {
+#[command(name = "dnsgate", version, about = TAGLINE)]
+struct Cli {
     /// The configuration file [default: /etc/dnsgate/dnsgate.toml, if it exists]
     #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -39,42 +42,50 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Serve DNS. SIGHUP reloads, SIGTERM drains and stops, SIGUSR2 stops for a restart
-    Run(run::Args),
-    /// Try the gateway before built-in backends, on a high loopback port, with no root
+    /// Try the gateway before built-in backends, with no root
     Demo(demo::Args),
-    /// Validate the configuration, without starting or changing anything
+    /// Serve DNS
+    ///
+    /// SIGHUP reloads, SIGTERM drains and stops, and SIGUSR2 stops for a restart.
+    Run(run::Args),
+    /// Validate the configuration, and change nothing
     Check(check::Args),
-    /// Make the running gateway read its configuration again, and report whether it worked
+    /// Apply the configuration to the running gateway, or say why not
     Reload(reload::Args),
-    /// Show the running gateway's backends, with their states and reasons
+    /// Show each backend's state, with its cause and remedy
     Status(status::Args),
-    /// Explain why a name does or does not resolve, with each backend's answer
+    /// Explain why a name does or does not resolve
     Trace(trace::Args),
-    /// Ask two or more DNS servers the same questions, and show where they differ
+    /// Check the host and Consul, whether or not the gateway runs
+    Doctor(doctor::Args),
+    /// Ask DNS servers the same questions, and show where they differ
+    ///
+    /// Order, letter case and TTLs are no difference, and a question that differs is asked again first. The exit
+    /// status is 0 if the servers agree, 1 if they do not, and 2 for an error.
     Compare(compare::Args),
-    /// Watch rates, latency, backends, and the busiest names and clients
+    /// Show rates, latency, and the busiest names and clients
     Top(top::Args),
     /// Print queries as they finish
+    ///
+    /// A filter may be repeated, or given a list with commas. A query must match one value of each filter given.
     Tail(tail::Args),
     /// Drain a backend, or resume it
     Backend(backend::Args),
-    /// List or flush cached answers
-    Cache(cache::Args),
-    /// Override a name's records for a while
+    /// Answer a name with your own records for a while
     Override(overrides::Args),
-    /// Change the running gateway's log level
+    /// List or flush stored answers
+    Cache(cache::Args),
+    /// Change the log level
     LogLevel(log_level::Args),
-    /// Diagnose the host and Consul, whether or not the gateway runs
-    Doctor(doctor::Args),
     /// Show, apply, remove or bypass the nftables table `inet dnsgate`
     Nft(nft::Args),
-    /// Write manual pages or shell completions
+    /// Write shell completions or manual pages
     Generate(generate::Args),
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = help::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     // Fails only if a provider is already installed.
     #[expect(
         deprecated,

@@ -1,4 +1,4 @@
-//! What `check` and `generate` print and touch.
+//! What `check`, `generate` and `--help` print and touch.
 
 use std::fs;
 
@@ -53,4 +53,49 @@ fn every_command_has_a_manual_page_and_is_completed() {
             "{name} is not in {offered}"
         );
     }
+}
+
+#[test]
+fn help_has_the_readmes_tagline_and_every_command_in_a_group_with_examples_that_parse() {
+    let overview = run_ok(dnsgate().arg("--help"));
+    let tagline = include_str!("../../README.md").lines().nth(2).unwrap();
+    let words: Vec<_> = overview.split_whitespace().collect();
+    assert!(
+        words.join(" ").starts_with(&tagline.replace('`', "")),
+        "{overview}"
+    );
+    assert!(
+        overview.contains("\nFind what is wrong:\n  status "),
+        "{overview}"
+    );
+
+    // The manual pages are named after every command and subcommand.
+    let folder = tempfile::tempdir().unwrap();
+    run_ok(dnsgate().args(["generate", "man"]).arg(folder.path()));
+    let mut commands = 0;
+    for page in fs::read_dir(&folder).unwrap() {
+        let page = page.unwrap().file_name().into_string().unwrap();
+        let Some(path) = page.trim_end_matches(".1").strip_prefix("dnsgate-") else {
+            continue;
+        };
+        let path = path.replace('-', " ").replace("log level", "log-level");
+        let name = path.split(' ').next().unwrap();
+        assert!(
+            overview.contains(&format!("$ dnsgate {name}")),
+            "{name}: {overview}"
+        );
+        let help = run_ok(dnsgate().args(path.split(' ')).arg("--help"));
+        let (_, examples) = help.split_once("Examples:\n").unwrap();
+        assert!(examples.contains(&format!("dnsgate {path}")), "{help}");
+        for example in examples.lines() {
+            // An unknown flag or a bad value is refused before --help is reached.
+            run_ok(
+                dnsgate()
+                    .args(example.split_whitespace().skip(1))
+                    .arg("--help"),
+            );
+        }
+        commands += 1;
+    }
+    assert!(commands >= 25, "only {commands} were found");
 }
