@@ -1,12 +1,11 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
-    time::Duration,
 };
 
 use super::{
     remote::Remote,
-    terminal::{BOLD, PLAIN, Table, age, write_json, write_receipt},
+    terminal::{BOLD, PLAIN, Table, age_from_seconds, write_json, write_receipt},
 };
 use crate::{admin::socket::CachedAnswer, config::Source};
 
@@ -16,13 +15,13 @@ const SHOWN_RECORDS: usize = 3;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: CacheCommand,
     #[command(flatten)]
     remote: Remote,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum CacheCommand {
     /// Show the stored answers, with their state, their age and the backend that gave them
     List {
         /// Only this name and those below it
@@ -47,8 +46,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let or_root = |name: Option<String>| name.unwrap_or_else(|| ".".into());
     match args.command {
-        Command::Flush { name, .. } => write_receipt(&client.flush_cache(or_root(name)).await?)?,
-        Command::List { name, json } => {
+        CacheCommand::Flush { name, .. } => {
+            write_receipt(&client.flush_cache(or_root(name)).await?)?
+        }
+        CacheCommand::List { name, json } => {
             let mut answers = Vec::new();
             client
                 .list_cache(or_root(name), |answer| answers.push(answer))
@@ -71,26 +72,17 @@ fn write_list(out: &mut impl Write, answers: &[CachedAnswer]) -> io::Result<()> 
     }
     let mut table = Table::default();
     table.row(BOLD, ["NAME", "TYPE", "STATE", "AGE", "BACKEND", "ANSWER"]);
-    for answer @ CachedAnswer {
-        name,
-        qtype,
-        state,
-        age_seconds,
-        backend,
-        ..
-    } in answers
-    {
-        let age = age(Duration::try_from_secs_f64(*age_seconds).unwrap_or_default());
+    for answer in answers {
+        let CachedAnswer {
+            name, qtype, state, ..
+        } = answer;
+        let (age, backend) = (
+            age_from_seconds(answer.age_seconds),
+            answer.backend.to_string(),
+        );
         table.row(
             PLAIN,
-            [
-                name,
-                qtype,
-                state,
-                &age,
-                &backend.to_string(),
-                &summary(answer),
-            ],
+            [name, qtype, state, &age, &backend, &summary(answer)],
         );
     }
     table.write(out)

@@ -18,7 +18,7 @@ use crate::{
     config::{BackendSpec, Config, Source},
     control::logging,
     daemon::Daemon,
-    demo::{Backend, Burst, Condition, is_free, steady_load},
+    demo::{Burst, Condition, DemoAgent, is_free, steady_load},
 };
 
 const DNS_PORT: u16 = 8053;
@@ -52,7 +52,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         .context("cannot make a folder; set TMPDIR")?;
     let mut backends = Vec::new();
     for port in BACKEND_PORTS {
-        backends.push(Backend::start(port).await?);
+        backends.push(DemoAgent::start(port).await?);
     }
     let config = configure(&source, args.port, &backends, folder.path()).await?;
     let socket = config.admin.socket.clone();
@@ -91,7 +91,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 async fn configure(
     source: &Source,
     port: Option<u16>,
-    backends: &[Backend],
+    backends: &[DemoAgent],
     folder: &Path,
 ) -> anyhow::Result<Config> {
     let mut config = Config::default();
@@ -142,13 +142,13 @@ async fn configure(
         interface: None,
         port: Some(address.port()),
     };
-    config.zones[0].backends = backends.iter().map(Backend::address).map(spec).collect();
+    config.zones[0].backends = backends.iter().map(DemoAgent::address).map(spec).collect();
     Ok(config)
 }
 
 struct Demo {
     dns: SocketAddr,
-    backends: Vec<Backend>,
+    backends: Vec<DemoAgent>,
     load: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
@@ -267,7 +267,7 @@ impl Demo {
         ensure!(!said.is_empty(), "the backends are 1, 2 and 3, or all");
         let Burst {
             answered,
-            stale,
+            last_good,
             slowest_seconds,
         } = Burst::send(self.dns).await?;
         said += &format!(
@@ -275,8 +275,8 @@ impl Demo {
             Burst::QUERIES,
             latency(slowest_seconds)
         );
-        if stale > 0 {
-            said += &format!("; {stale} got the last good answer");
+        if last_good > 0 {
+            said += &format!("; {last_good} got the last good answer");
         }
         Ok(said)
     }
@@ -318,11 +318,12 @@ fn in_background() -> bool {
 }
 
 fn shell_word(text: &str) -> String {
-    match text
+    if text
         .chars()
         .all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
     {
-        true => text.into(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
     }
 }

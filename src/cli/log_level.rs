@@ -35,19 +35,13 @@ impl clap::ValueEnum for LogLevel {
     }
 }
 
-pub async fn execute(
-    source: Source,
-    Args {
+pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    let Args {
         level,
         duration,
         remote,
-    }: Args,
-) -> anyhow::Result<ExitCode> {
-    write_receipt(
-        &remote
-            .client(&source)?
-            .act(Action::SetLogLevel { level, duration })
-            .await?,
-    )?;
+    } = args;
+    let action = Action::SetLogLevel { level, duration };
+    write_receipt(&remote.client(&source)?.act(action).await?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -38,14 +38,8 @@ impl Table {
         self.cells.load_style(presets::NOTHING);
         let columns = self.cells.column_count();
         for column in self.cells.column_iter_mut() {
-            column.set_padding((
-                0,
-                if (1..columns - 1).contains(&column.index) {
-                    2
-                } else {
-                    0
-                },
-            ));
+            let is_inner = (1..columns - 1).contains(&column.index);
+            column.set_padding((0, if is_inner { 2 } else { 0 }));
             if column.index + 1 < columns {
                 column.set_constraint(ColumnConstraint::ContentWidth);
             }
@@ -57,8 +51,8 @@ impl Table {
             .skip(1)
             .map(|&width| usize::from(width) + 2)
             .sum();
-        if let Some(width) =
-            terminal_width().filter(|&width| usize::from(width) >= fixed + NARROWEST_WRAP)
+        if let Some(width) = terminal_width()
+            && usize::from(width) >= fixed + NARROWEST_WRAP
         {
             self.cells
                 .set_content_arrangement(ContentArrangement::Dynamic)
@@ -80,11 +74,11 @@ impl Table {
 const NARROWEST_WRAP: usize = 20;
 
 fn terminal_width() -> Option<u16> {
-    io::stdout()
-        .is_terminal()
-        .then(ratatui::crossterm::terminal::size)?
-        .ok()
-        .map(|(columns, _)| columns)
+    if !io::stdout().is_terminal() {
+        return None;
+    }
+    let (columns, _) = ratatui::crossterm::terminal::size().ok()?;
+    Some(columns)
 }
 
 pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
@@ -92,11 +86,13 @@ pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()
 }
 
 pub fn write_receipt(Receipt { done, warnings }: &Receipt) -> io::Result<()> {
-    done.iter()
-        .try_for_each(|line| writeln!(io::stdout(), "{}", printable(line)))?;
-    warnings
-        .iter()
-        .try_for_each(|line| writeln!(io::stderr(), "warning: {}", printable(line)))
+    for line in done {
+        writeln!(io::stdout(), "{}", printable(line))?;
+    }
+    for line in warnings {
+        writeln!(io::stderr(), "warning: {}", printable(line))?;
+    }
+    Ok(())
 }
 
 pub fn latency(seconds: f64) -> String {
@@ -116,6 +112,11 @@ pub fn age(duration: Duration) -> String {
         seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
         seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
     }
+}
+
+/// From a report's field. A number that is no duration counts as zero.
+pub fn age_from_seconds(seconds: f64) -> String {
+    age(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 pub fn time_left(end: SystemTime) -> String {

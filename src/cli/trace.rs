@@ -2,14 +2,13 @@ use std::{
     io::{self, Write},
     net::IpAddr,
     process::ExitCode,
-    time::Duration,
 };
 
 use hickory_proto::rr::{Name, RecordType};
 
 use super::{
     remote::Remote,
-    terminal::{BAD, BOLD, GOOD, PLAIN, Table, WARNING, age, latency, write_json},
+    terminal::{BAD, BOLD, GOOD, PLAIN, Table, WARNING, age_from_seconds, latency, write_json},
 };
 use crate::{
     admin::socket::ClientError,
@@ -85,10 +84,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()> {
-    let zone = trace
-        .zone
-        .as_ref()
-        .map_or_else(|| "no zone".into(), |zone| format!("zone {zone}"));
+    let zone = match &trace.zone {
+        Some(zone) => format!("zone {zone}"),
+        None => "no zone".into(),
+    };
     writeln!(
         out,
         "{BOLD}{} {}{BOLD:#}, in {zone}\n",
@@ -113,10 +112,7 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
     }
     match &trace.stored {
         Some(stored) => {
-            let when = format!(
-                "{} ago",
-                age(Duration::try_from_secs_f64(stored.age_seconds).unwrap_or_default())
-            );
+            let when = format!("{} ago", age_from_seconds(stored.age_seconds));
             let state = match (stored.watched, stored.fresh) {
                 (true, _) => "watched",
                 (false, true) => "fresh",
@@ -126,11 +122,16 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
         }
         None => sources.table.row(PLAIN, ["", "stored", "", "", "-", ""]),
     }
-    sources.consensus = sources.consensus.filter(|_| !trace.rewritten);
+    if trace.rewritten {
+        sources.consensus = None;
+    }
     sources.exchange("gateway", "", &trace.gateway);
     sources.table.write(out)?;
     writeln!(out)?;
+    write_diagnosis(out, trace)
+}
 
+fn write_diagnosis(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
     let mut diagnosis = Table::default();
     for (index, finding) in trace.diagnosis.iter().enumerate() {
         let (style, label) = match finding.severity {
@@ -143,19 +144,17 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
             if index == 0 { style.bold() } else { style },
             [label, &finding.text],
         );
-        finding
-            .details
-            .iter()
-            .for_each(|detail| diagnosis.row(PLAIN, ["", &format!("- {detail}")]));
-        finding
-            .remedy
-            .iter()
-            .for_each(|remedy| diagnosis.row(PLAIN, ["  to do:", remedy]));
+        for detail in &finding.details {
+            diagnosis.row(PLAIN, ["", &format!("- {detail}")]);
+        }
+        if let Some(remedy) = &finding.remedy {
+            diagnosis.row(PLAIN, ["  to do:", remedy]);
+        }
     }
     diagnosis.write(out)
 }
 
-/// The table of answers. The consensus is listed once, and the others by how they differ from it.
+/// The table of answers. The consensus is listed once, and the others by their differences.
 struct Sources<'a> {
     table: Table,
     consensus: Option<&'a Answer>,
@@ -164,16 +163,12 @@ struct Sources<'a> {
 }
 
 impl Sources<'_> {
-    fn exchange(
-        &mut self,
-        source: &str,
-        state: &str,
-        Exchange {
+    fn exchange(&mut self, source: &str, state: &str, exchange: &Exchange) {
+        let Exchange {
             seconds,
             answer,
             error,
-        }: &Exchange,
-    ) {
+        } = exchange;
         let time = latency(*seconds);
         match answer {
             Some(answer) => self.answer([source, state, &time], answer, error.as_deref()),
@@ -220,36 +215,26 @@ impl Sources<'_> {
             Some(_) => WARNING,
             None => PLAIN,
         };
-        let (first, rest) = lines
-            .split_first()
-            .map_or(("none", &[][..]), |(first, rest)| (first, rest));
-        self.table.row(
-            style,
-            [
-                if dissent.is_some() { "!" } else { "" },
-                source,
-                state,
-                time,
-                &answer.rcode,
-                first,
-            ],
-        );
-        rest.iter()
-            .for_each(|line| self.table.row(style, ["", "", "", "", "", line]));
+        let mark = if dissent.is_some() { "!" } else { "" };
+        let first = lines.first().map_or("none", String::as_str);
+        self.table
+            .row(style, [mark, source, state, time, &answer.rcode, first]);
+        for line in lines.iter().skip(1) {
+            self.table.row(style, ["", "", "", "", "", line]);
+        }
     }
 
     fn only_in(&self, answer: &Answer, other: &Answer, label: &str) -> Vec<String> {
-        let records = answer
-            .records
-            .iter()
-            .filter(|record| other.records.binary_search(record).is_err());
+        let records = answer.records.iter().filter(|record| !other.has(record));
         self.capped(records.map(|record| format!("{label} {record}")).collect())
     }
 
     fn capped(&self, mut lines: Vec<String>) -> Vec<String> {
         let more = lines.len().saturating_sub(self.most);
         lines.truncate(self.most);
-        lines.extend((more > 0).then(|| format!("and {more} more (--all lists them)")));
+        if more > 0 {
+            lines.push(format!("and {more} more (--all lists them)"));
+        }
         lines
     }
 }

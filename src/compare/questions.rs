@@ -135,7 +135,7 @@ fn check_characters(name: &str) -> Result<(), String> {
 
 fn parse_logged(line: &str, is_ended: bool) -> Result<Option<NameAndType>, String> {
     #[derive(Deserialize)]
-    struct Logged {
+    struct LoggedQuery {
         // Both are null for a query with no readable question, but other JSON must not pass for a log.
         #[serde(deserialize_with = "Option::deserialize")]
         name: Option<String>,
@@ -145,13 +145,16 @@ fn parse_logged(line: &str, is_ended: bool) -> Result<Option<NameAndType>, Strin
         outcome: String,
     }
 
-    let logged: Logged = match serde_json::from_str(line) {
+    let logged: LoggedQuery = match serde_json::from_str(line) {
         Ok(logged) => logged,
         // The gateway is still writing the last line.
         Err(error) if error.is_eof() && !is_ended => return Ok(None),
         Err(error) => {
             let why = error.to_string().replace(" at line 1 ", " at ");
-            return Err(format!("not a line of a query log: {}", printable(&why)));
+            return Err(format!(
+                "not a line of a query log: {}; remove the line",
+                printable(&why)
+            ));
         }
     };
     let (Some(name), Some(qtype)) = (logged.name, logged.qtype) else {

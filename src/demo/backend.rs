@@ -18,9 +18,9 @@ const PORT_TRIES: usize = 20;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
     Up,
-    /// Its port is closed, as when an agent has crashed.
+    /// The port is closed, as when an agent has crashed.
     Down,
-    /// Its port is open and nothing comes back, as when an agent hangs.
+    /// The port is open and nothing comes back, as when an agent hangs.
     Frozen,
 }
 
@@ -34,21 +34,21 @@ impl Condition {
     }
 }
 
-type Sockets = (UdpSocket, TcpListener);
+type BoundPort = (UdpSocket, TcpListener);
 
-enum State {
+enum AgentPort {
     Up(Server<Catalog>),
     Down { _held: Option<UdpSocket> },
-    Frozen { _held: Sockets },
+    Frozen { _held: BoundPort },
 }
 
 /// A stand-in for a Consul agent, on loopback.
-pub struct Backend {
+pub struct DemoAgent {
     address: SocketAddr,
-    state: State,
+    state: AgentPort,
 }
 
-impl Backend {
+impl DemoAgent {
     /// Starts at `usual_port`, or at any free port if that one is busy.
     pub async fn start(usual_port: u16) -> anyhow::Result<Self> {
         let mut sockets = bind(usual_port).await;
@@ -70,9 +70,9 @@ impl Backend {
 
     pub fn condition(&self) -> Condition {
         match self.state {
-            State::Up(_) => Condition::Up,
-            State::Down { .. } => Condition::Down,
-            State::Frozen { .. } => Condition::Frozen,
+            AgentPort::Up(_) => Condition::Up,
+            AgentPort::Down { .. } => Condition::Down,
+            AgentPort::Frozen { .. } => Condition::Frozen,
         }
     }
 
@@ -80,8 +80,8 @@ impl Backend {
         if condition == self.condition() {
             return Ok(());
         }
-        if let State::Up(mut server) =
-            std::mem::replace(&mut self.state, State::Down { _held: None })
+        if let AgentPort::Up(mut server) =
+            std::mem::replace(&mut self.state, AgentPort::Down { _held: None })
         {
             server.shutdown_gracefully().await?;
         }
@@ -93,7 +93,7 @@ impl Backend {
         self.state = match condition {
             Condition::Up => serve(reopen().await?)?,
             Condition::Down => refuse(reopen().await?).await?,
-            Condition::Frozen => State::Frozen {
+            Condition::Frozen => AgentPort::Frozen {
                 _held: reopen().await?,
             },
         };
@@ -106,21 +106,21 @@ pub async fn is_free(port: u16) -> bool {
     bind(port).await.is_ok()
 }
 
-async fn bind(port: u16) -> io::Result<Sockets> {
+async fn bind(port: u16) -> io::Result<BoundPort> {
     let udp = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).await?;
     let tcp = TcpListener::bind(udp.local_addr()?).await?;
     Ok((udp, tcp))
 }
 
-fn serve((udp, tcp): Sockets) -> anyhow::Result<State> {
+fn serve((udp, tcp): BoundPort) -> anyhow::Result<AgentPort> {
     let mut server = Server::new(catalog()?);
     server.register_socket(udp);
     server.register_listener(tcp, TCP_IDLE_TIMEOUT, TCP_QUEUED_REPLIES);
-    Ok(State::Up(server))
+    Ok(AgentPort::Up(server))
 }
 
 /// Keeps the port from other programs. The UDP socket hears only itself, so to anyone else the port is closed.
-async fn refuse((udp, _): Sockets) -> io::Result<State> {
+async fn refuse((udp, _): BoundPort) -> io::Result<AgentPort> {
     udp.connect(udp.local_addr()?).await?;
-    Ok(State::Down { _held: Some(udp) })
+    Ok(AgentPort::Down { _held: Some(udp) })
 }

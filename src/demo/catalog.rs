@@ -11,7 +11,7 @@ use hickory_server::{
     zone_handler::{AxfrPolicy, Catalog, ZoneType},
 };
 
-struct Instance {
+struct DemoInstance {
     service: &'static str,
     tag: Option<&'static str>,
     node: String,
@@ -19,9 +19,9 @@ struct Instance {
     port: u16,
 }
 
-fn instances() -> Vec<Instance> {
+fn instances() -> Vec<DemoInstance> {
     let group = |service: &'static str, subnet: u8, count: u8, port: u16| {
-        (1..=count).map(move |number| Instance {
+        (1..=count).map(move |number| DemoInstance {
             service,
             tag: (service == "db").then_some(if number == 1 { "primary" } else { "replica" }),
             node: format!("{service}-{number}"),
@@ -56,7 +56,7 @@ pub fn catalog() -> anyhow::Result<Catalog> {
         "consul.",
         RData::SOA(SOA::new(server, contact, 1, 3600, 600, 86_400, 0)),
     )?;
-    for Instance {
+    for DemoInstance {
         service,
         tag,
         node,

@@ -3,10 +3,9 @@
 use std::{net::SocketAddr, time::Duration};
 
 use hickory_proto::rr::RecordType;
-use rand::seq::IndexedRandom;
 use tokio::time::sleep;
 
-use crate::trace::{Answer, Exchange, Question};
+use crate::trace::{Exchange, Question};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 const LOAD_PAUSE: Duration = Duration::from_millis(20);
@@ -27,7 +26,7 @@ const LOAD: [(&str, RecordType); 8] = [
 pub struct Burst {
     pub answered: usize,
     /// How many of those were last good answers.
-    pub stale: usize,
+    pub last_good: usize,
     pub slowest_seconds: f64,
 }
 
@@ -37,16 +36,12 @@ impl Burst {
     pub async fn send(gateway: SocketAddr) -> anyhow::Result<Self> {
         let mut burst = Self::default();
         for _ in 0..Self::QUERIES {
-            let Exchange {
-                seconds, answer, ..
-            } = ask(gateway, LOAD[0]).await?;
-            burst.answered += usize::from(
-                answer
-                    .as_ref()
-                    .is_some_and(|answer| !answer.records.is_empty()),
-            );
-            burst.stale += usize::from(answer.as_ref().is_some_and(Answer::is_stale));
-            burst.slowest_seconds = burst.slowest_seconds.max(seconds);
+            let exchange = ask(gateway, "web.service.consul", RecordType::A).await?;
+            burst.slowest_seconds = burst.slowest_seconds.max(exchange.seconds);
+            if let Some(answer) = exchange.answer {
+                burst.answered += usize::from(!answer.records.is_empty());
+                burst.last_good += usize::from(answer.is_stale());
+            }
         }
         Ok(burst)
     }
@@ -54,14 +49,14 @@ impl Burst {
 
 /// Up to 50 queries a second, until dropped.
 pub async fn steady_load(gateway: SocketAddr) -> anyhow::Result<()> {
-    while let Some(&question) = { LOAD.choose(&mut rand::rng()) } {
-        ask(gateway, question).await?;
+    loop {
+        let (name, qtype) = LOAD[rand::random_range(0..LOAD.len())];
+        ask(gateway, name, qtype).await?;
         sleep(LOAD_PAUSE).await;
     }
-    Ok(())
 }
 
-async fn ask(gateway: SocketAddr, (name, qtype): (&str, RecordType)) -> anyhow::Result<Exchange> {
+async fn ask(gateway: SocketAddr, name: &str, qtype: RecordType) -> anyhow::Result<Exchange> {
     let query = Question {
         name: name.into(),
         qtype: qtype.into(),

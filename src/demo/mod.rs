@@ -4,5 +4,5 @@ mod backend;
 mod catalog;
 mod load;
 
-pub use backend::{Backend, Condition, is_free};
+pub use backend::{Condition, DemoAgent, is_free};
 pub use load::{Burst, steady_load};

@@ -33,13 +33,13 @@ pub enum Subject {
 pub struct Lookup {
     pub subject: Subject,
     pub datacenter: Option<String>,
-    /// The label came from the zone's own name, so it may as well be part of Consul's domain.
+    /// The datacenter's label came from the zone's own name, and may as well be part of Consul's domain.
     pub datacenter_is_a_guess: bool,
     /// The namespace, partition, peer and sameness group, each under its name in a URL's query.
     pub scope: Vec<(&'static str, String)>,
 }
 
-/// Whether a word can go into a URL as it is. The request carries the gateway's token, so no other word may.
+/// Whether a word can go into a URL unchanged. The request carries the gateway's token, so no other word may.
 pub fn is_plain(word: &[u8]) -> bool {
     !word.is_empty()
         && word
@@ -51,6 +51,13 @@ fn text(label: &[u8]) -> String {
     String::from_utf8_lossy(label).into()
 }
 
+fn dotted(labels: Vec<&[u8]>) -> Option<String> {
+    if labels.is_empty() {
+        return None;
+    }
+    Some(text(&labels.join(&b'.')))
+}
+
 impl Lookup {
     /// Both names are in wire form and lower case. `None` if the catalog can say nothing about this one.
     pub fn parse(name: &[u8], zone: &[u8]) -> Option<Self> {
@@ -59,24 +66,26 @@ impl Lookup {
         }
         let Some(parsed) = ConsulName::parse(name, zone) else {
             let network = Name::from_bytes(name).ok()?.parse_arpa_name().ok()?;
-            let subject = (network.prefix_len() == network.max_prefix_len())
-                .then(|| Subject::Address(network.addr()))?;
+            if network.prefix_len() < network.max_prefix_len() {
+                return None;
+            }
             return Some(Self {
-                subject,
+                subject: Subject::Address(network.addr()),
                 datacenter: None,
                 datacenter_is_a_guess: false,
                 scope: Vec::new(),
             });
         };
         let subject = Subject::of(&parsed)?;
-        let given = parsed
-            .datacenter()
-            .filter(|_| subject != Subject::Shapeless);
+        let given = match subject {
+            Subject::Shapeless => None,
+            _ => parsed.datacenter(),
+        };
         // The zone `dc2.lon` is either a domain, or a datacenter under the domain `lon`.
-        let domain = consul_name::domain(zone).filter(|domain| wire::labels(domain).count() > 1);
-        let guess = domain
-            .and_then(|domain| wire::labels(domain).next())
-            .filter(|_| given.is_none());
+        let guess = match (given, consul_name::domain(zone)) {
+            (None, Some(domain)) if wire::labels(domain).count() > 1 => wire::labels(domain).next(),
+            _ => None,
+        };
         let scope = [
             ("ns", parsed.namespace()),
             ("partition", parsed.partition()),
@@ -97,7 +106,6 @@ impl Lookup {
 
 impl Subject {
     fn of(name: &ConsulName) -> Option<Self> {
-        let dotted = |labels: Vec<&[u8]>| (!labels.is_empty()).then(|| text(&labels.join(&b'.')));
         let (service, whole) = (name.service().map(text), dotted(name.subject().collect()));
         let subject = match name.kind() {
             None => None,
@@ -108,11 +116,10 @@ impl Subject {
                 service.map(|name| Self::Service { name, tag, port })
             }
             Some(LookupKind::Node) => whole.map(Self::Node),
-            Some(LookupKind::PreparedQuery) => name
-                .rfc_2782()
-                .map(|(query, _)| text(query))
-                .or(whole)
-                .map(Self::PreparedQuery),
+            Some(LookupKind::PreparedQuery) => match name.rfc_2782() {
+                Some((query, _)) => Some(Self::PreparedQuery(text(query))),
+                None => whole.map(Self::PreparedQuery),
+            },
             Some(kind) => service.map(|name| Self::Mesh { name, kind }),
         };
         Some(subject.unwrap_or(Self::Shapeless))

@@ -57,9 +57,8 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let frames = client.top().await?;
     if args.once {
-        return once::print(frames, args.json, SILENCE)
-            .await
-            .map(|()| ExitCode::SUCCESS);
+        once::print(frames, args.json, SILENCE).await?;
+        return Ok(ExitCode::SUCCESS);
     }
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     let (sender, inputs) = mpsc::channel(16);
@@ -74,29 +73,30 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 
 /// Passes frames on, and connects again after a restart.
 async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<Input>) {
-    let mut connection = Ok::<_, ClientError>(frames);
+    let mut connection = Ok(frames);
+    while !inputs.is_closed() {
+        let why = match connection {
+            Ok(frames) => pass_on(frames, &inputs).await,
+            Err(why) => why,
+        };
+        let _ = inputs.send(Input::Trouble(why.to_string())).await;
+        sleep(RECONNECT_PAUSE).await;
+        connection = client.top().await;
+    }
+}
+
+/// Returns why the stream ended.
+async fn pass_on(mut frames: Stream<Frame>, inputs: &mpsc::Sender<Input>) -> ClientError {
     loop {
-        let next = match &mut connection {
-            Ok(frames) => timeout(SILENCE, frames.next())
-                .await
-                .map(|next| next.map_err(|error| error.to_string())),
-            Err(error) => Ok(Err(error.to_string())),
+        let input = match timeout(SILENCE, frames.next()).await {
+            Ok(Ok(frame)) => Input::Frame(Box::new(frame)),
+            Ok(Err(why)) => return why,
+            Err(_) => {
+                Input::Trouble("the gateway has stopped sending figures; it may be frozen".into())
+            }
         };
-        let (input, broken) = match next {
-            Ok(Ok(frame)) => (Input::Frame(Box::new(frame)), false),
-            Ok(Err(why)) => (Input::Trouble(why), true),
-            Err(_) => (
-                Input::Trouble("the gateway has stopped sending figures; it may be frozen".into()),
-                false,
-            ),
-        };
-        if inputs.send(input).await.is_err() {
-            return;
-        }
-        if broken {
-            sleep(RECONNECT_PAUSE).await;
-            connection = client.top().await;
-        }
+        // Without a receiver, the process is about to end.
+        let _ = inputs.send(input).await;
     }
 }
 
@@ -139,7 +139,8 @@ async fn show(
                     KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => {
                         return Ok(());
                     }
-                    KeyCode::Char(' ' | 'p') => paused = paused.is_none().then(|| history.clone()),
+                    KeyCode::Char(' ' | 'p') if paused.is_some() => paused = None,
+                    KeyCode::Char(' ' | 'p') => paused = Some(history.clone()),
                     _ => {}
                 }
             }

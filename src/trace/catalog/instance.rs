@@ -8,26 +8,26 @@ const MAX_OUTPUT_CHARACTERS: usize = 200;
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Instance {
-    node: Node,
-    service: Service,
-    checks: Vec<Check>,
+    node: InstanceNode,
+    service: InstanceService,
+    checks: Vec<InstanceCheck>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Node {
+struct InstanceNode {
     node: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Service {
+struct InstanceService {
     tags: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Check {
+struct InstanceCheck {
     name: String,
     status: String,
     #[serde(default)]
@@ -43,27 +43,34 @@ impl Instance {
         self.checks.iter().all(|check| check.status == "passing")
     }
 
-    /// Its checks in that state, if it has any.
+    /// The instance's checks in that state, if there are any.
     pub fn describe(&self, status: &str) -> Option<String> {
-        let describe = |check: &Check| {
-            let words = check
-                .output
-                .split_whitespace()
-                .collect::<Vec<_>>()
-                .join(" ");
-            let output: String = words.chars().take(MAX_OUTPUT_CHARACTERS).collect();
-            format!(
-                "check \"{}\" is {status}{}{output}",
-                check.name,
-                if output.is_empty() { "" } else { ": " }
-            )
-        };
-        let checks: Vec<_> = self
-            .checks
-            .iter()
-            .filter(|check| check.status == status)
-            .map(describe)
+        let in_state = self.checks.iter().filter(|check| check.status == status);
+        let checks: Vec<_> = in_state.map(InstanceCheck::describe).collect();
+        if checks.is_empty() {
+            return None;
+        }
+        Some(format!("on {}, {}", self.node.node, checks.join("; ")))
+    }
+}
+
+impl InstanceCheck {
+    fn describe(&self) -> String {
+        let Self {
+            name,
+            status,
+            output,
+        } = self;
+        let words: Vec<_> = output.split_whitespace().collect();
+        let output: String = words
+            .join(" ")
+            .chars()
+            .take(MAX_OUTPUT_CHARACTERS)
             .collect();
-        (!checks.is_empty()).then(|| format!("on {}, {}", self.node.node, checks.join("; ")))
+        if output.is_empty() {
+            format!("check \"{name}\" is {status}")
+        } else {
+            format!("check \"{name}\" is {status}: {output}")
+        }
     }
 }

@@ -102,22 +102,7 @@ impl<'a> Api<'a> {
             }
             Subject::Mesh { name, kind } => self.mesh(name, *kind).await,
             Subject::PreparedQuery(name) => self.prepared_query(name).await,
-            Subject::Node(name) => Ok(
-                match self
-                    .get::<Option<IgnoredAny>>(&format!("catalog/node/{name}"))
-                    .await?
-                {
-                    Some(_) => Catalog::Node {
-                        name: name.clone(),
-                        acls,
-                    },
-                    None => Catalog::Unknown {
-                        what: format!("node {name}"),
-                        similar: None,
-                        may_be_hidden: acls,
-                    },
-                },
-            ),
+            Subject::Node(name) => self.node(name).await,
             Subject::Address(ip) => Ok(match self.client.nodes_at(&[*ip], TIMEOUT).await?.pop() {
                 Some(node) => Catalog::Node {
                     name: node.node,
@@ -126,6 +111,21 @@ impl<'a> Api<'a> {
                 None => Catalog::UnknownAddress { acls },
             }),
         }
+    }
+
+    async fn node(&mut self, name: &str) -> Result<Catalog, ApiError> {
+        let node: Option<IgnoredAny> = self.get(&format!("catalog/node/{name}")).await?;
+        Ok(match node {
+            Some(_) => Catalog::Node {
+                name: name.into(),
+                acls: self.acls,
+            },
+            None => Catalog::Unknown {
+                what: format!("node {name}"),
+                similar: None,
+                may_be_hidden: self.acls,
+            },
+        })
     }
 
     async fn service(
@@ -171,13 +171,7 @@ impl<'a> Api<'a> {
                 right: format!("service:read on {name}"),
             });
         }
-        let distances = services
-            .into_keys()
-            .map(|other| (strsim::osa_distance(name, &other.to_lowercase()), other));
-        let similar = distances
-            .filter(|(distance, _)| (1..=name.len().div_ceil(3).min(3)).contains(distance))
-            .min();
-        let similar = similar.map(|(_, other)| other);
+        let similar = most_similar(name, services.into_keys());
         Ok(Catalog::Unknown {
             what: format!("service {name}"),
             similar,
@@ -240,9 +234,10 @@ impl<'a> Api<'a> {
         if failovers == 0 {
             return Ok(local);
         }
-        let answered_by = nodes
-            .is_some_and(|nodes| !nodes.is_empty())
-            .then_some(datacenter);
+        let answered_by = match nodes {
+            Some(nodes) if !nodes.is_empty() => Some(datacenter),
+            _ => None,
+        };
         Ok(Catalog::Failover {
             query: name.into(),
             answered_by,
@@ -250,4 +245,15 @@ impl<'a> Api<'a> {
             local: Box::new(local),
         })
     }
+}
+
+/// The name that is fewest typing mistakes away, if one is close.
+fn most_similar(name: &str, others: impl Iterator<Item = String>) -> Option<String> {
+    let close = 1..=name.len().div_ceil(3).min(3);
+    let with_distance =
+        others.map(|other| (strsim::osa_distance(name, &other.to_lowercase()), other));
+    let (_, closest) = with_distance
+        .filter(|(distance, _)| close.contains(distance))
+        .min()?;
+    Some(closest)
 }
