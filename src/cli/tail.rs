@@ -13,18 +13,24 @@ use super::{
     terminal::{BAD, PLAIN, WARNING, latency},
 };
 use crate::{
-    admin::socket::{Batch, Filter, QueryRecord},
+    admin::socket::{QueryRecord, TailBatch, TailFilter},
     config::Source,
+    control::operator::parse_duration,
     engine::Outcome,
     text::{parse_name, parse_rcode, parse_type},
 };
 
 const DROP_NOTICE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A filter may be repeated or given a list with commas. A query must match one value of each filter given.
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
+    /// Only this service, in every spelling: with a tag or a datacenter, as _web._tcp, or under an alias
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_service)]
+    service: Vec<Label>,
+    /// Only queries that took at least this long: 100ms
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slow: Option<Duration>,
     /// Only names that contain these whole labels: web, dc2.consul, web.service.consul
     #[arg(long, value_name = "LABELS", value_delimiter = ',', value_parser = parse_name)]
     name: Vec<Labels>,
@@ -47,18 +53,29 @@ pub struct Args {
     remote: Remote,
 }
 
-type Labels = Vec<Vec<u8>>;
+type Label = Vec<u8>;
+type Labels = Vec<Label>;
+
+fn parse_service(text: &str) -> Result<Label, String> {
+    match &parse_name(text)?[..] {
+        [label] => Ok(label.to_ascii_lowercase()),
+        _ => Err("give the service's own name, such as web for web.service.consul".into()),
+    }
+}
 
 fn parse_network(text: &str) -> Result<IpNet, &'static str> {
-    let address = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
-    address
-        .or_else(|_| text.parse())
+    if let Ok(ip) = text.parse::<IpAddr>() {
+        return Ok(ip.to_canonical().into());
+    }
+    text.parse()
         .map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/8")
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let filter = Filter {
+    let filter = TailFilter {
         names: args.name,
+        services: args.service,
+        slow: args.slow.unwrap_or_default(),
         clients: args.client,
         types: args.qtype,
         rcodes: args.rcode,
@@ -71,7 +88,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         // A count of skipped queries that was held back must come out even if the traffic stops.
         let batch = timeout(DROP_NOTICE_INTERVAL, batches.next())
             .await
-            .unwrap_or_else(|_| Ok(Batch::default()))?;
+            .unwrap_or_else(|_| Ok(TailBatch::default()))?;
         let mut lines = Vec::new();
         for query in batch.queries.iter().take(wanted) {
             if args.json {

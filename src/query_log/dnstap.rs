@@ -13,7 +13,7 @@ use url::Url;
 
 use super::{
     frame_stream::{FrameStream, encode_frame},
-    writer::{Destination, Stream},
+    writer::{LogDestination, Opened},
 };
 use crate::{
     config::Config,
@@ -48,13 +48,13 @@ struct Dnstap {
     #[prost(bytes, tag = "3")]
     extra: Vec<u8>,
     #[prost(message, required, tag = "14")]
-    message: Exchange,
+    message: DnstapMessage,
     #[prost(int32, tag = "15")]
     kind: i32,
 }
 
 #[derive(prost::Message)]
-struct Exchange {
+struct DnstapMessage {
     #[prost(int32, tag = "1")]
     kind: i32,
     #[prost(int32, tag = "2")]
@@ -93,9 +93,9 @@ impl Collector {
         let entry = Dnstap {
             version: concat!("dnsgate ", env!("CARGO_PKG_VERSION")).into(),
             kind: TYPE_MESSAGE,
-            message: Exchange {
+            message: DnstapMessage {
                 kind: CLIENT_RESPONSE,
-                ..Exchange::default()
+                ..DnstapMessage::default()
             },
             ..Dnstap::default()
         };
@@ -146,15 +146,14 @@ fn set(field: &mut Vec<u8>, bytes: &[u8]) {
     field.extend_from_slice(bytes);
 }
 
-fn set_address(field: &mut Vec<u8>, address: Option<IpAddr>) {
+fn set_address(field: &mut Vec<u8>, address: IpAddr) {
     match address {
-        Some(IpAddr::V4(address)) => set(field, &address.octets()),
-        Some(IpAddr::V6(address)) => set(field, &address.octets()),
-        None => field.clear(),
+        IpAddr::V4(address) => set(field, &address.octets()),
+        IpAddr::V6(address) => set(field, &address.octets()),
     }
 }
 
-impl Destination for Collector {
+impl LogDestination for Collector {
     fn key(&self) -> &'static str {
         "dnstap"
     }
@@ -184,11 +183,11 @@ impl Destination for Collector {
             FAMILY_INET6
         };
         message.socket_protocol = socket_protocol(query.transport);
-        set_address(&mut message.query_address, Some(query.client.ip()));
-        set_address(
-            &mut message.response_address,
-            Some(query.local).filter(|_| query.transport == Transport::Udp),
-        );
+        set_address(&mut message.query_address, query.client.ip());
+        match query.transport {
+            Transport::Udp => set_address(&mut message.response_address, query.local),
+            _ => message.response_address.clear(),
+        }
         message.query_port = query.client.port().into();
         (message.query_time_sec, message.query_time_nsec) = (asked.as_secs(), asked.subsec_nanos());
         (message.response_time_sec, message.response_time_nsec) =
@@ -204,13 +203,13 @@ impl Destination for Collector {
         out.extend_from_slice(&self.frame);
     }
 
-    fn prepare(&mut self) -> io::Result<Stream> {
+    fn prepare(&mut self) -> io::Result<Opened> {
         self.stream.take_if(|stream| !stream.is_open());
         if self.stream.is_some() {
-            return Ok(Stream::Same);
+            return Ok(Opened::Before);
         }
         self.stream = Some(self.connect()?);
-        Ok(Stream::New)
+        Ok(Opened::Anew)
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -226,6 +225,8 @@ impl Destination for Collector {
 
     fn finish(&mut self) {
         // Everything is in the kernel's hands by now, so a collector that does not confirm has lost nothing yet.
-        let _ = self.stream.take().map(FrameStream::finish);
+        if let Some(stream) = self.stream.take() {
+            let _ = stream.finish();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The query log's file. It follows its path, so that a rotation needs no signal.
+//! The query log's file. The writer follows the path, so that a rotation needs no signal.
 
 use std::{
     fs::{self, File, Metadata},
@@ -10,10 +10,11 @@ use std::{
 
 use super::{
     json::LineEncoder,
-    writer::{Destination, Stream},
+    writer::{LogDestination, Opened},
 };
 use crate::{
     config::Config,
+    control::services::ServiceReader,
     engine::{EventDetail, QueryEvent},
 };
 
@@ -24,6 +25,7 @@ pub struct LogFile {
     path: PathBuf,
     open: Option<(File, FileId)>,
     encoder: LineEncoder,
+    services: ServiceReader,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,11 +44,12 @@ impl FileId {
 }
 
 impl LogFile {
-    pub fn new(path: PathBuf) -> Self {
+    pub fn new(path: PathBuf, config: &Config) -> Self {
         Self {
             path,
             open: None,
             encoder: LineEncoder::default(),
+            services: ServiceReader::new(config),
         }
     }
 
@@ -65,14 +68,13 @@ impl LogFile {
 
     /// As after a crash or a full disk. The torn line must not spoil the next.
     fn ends_within_a_line(&self, metadata: &Metadata) -> bool {
-        let Some(last) = metadata.len().checked_sub(1).filter(|_| metadata.is_file()) else {
+        if !metadata.is_file() || metadata.len() == 0 {
             return false;
-        };
-        let mut byte = [0];
-        File::open(&self.path)
-            .and_then(|file| file.read_exact_at(&mut byte, last))
-            .is_ok()
-            && byte != *b"\n"
+        }
+        let mut last = [0];
+        let read = File::open(&self.path)
+            .and_then(|file| file.read_exact_at(&mut last, metadata.len() - 1));
+        read.is_ok() && last != *b"\n"
     }
 }
 
@@ -89,7 +91,7 @@ fn with_remedy(error: io::Error) -> io::Error {
     io::Error::other(format!("{error}; {remedy}"))
 }
 
-impl Destination for LogFile {
+impl LogDestination for LogFile {
     fn key(&self) -> &'static str {
         "file"
     }
@@ -103,35 +105,29 @@ impl Destination for LogFile {
     }
 
     fn encode(&mut self, event: QueryEvent<'_>, time: SystemTime, out: &mut Vec<u8>) {
-        self.encoder.write(event, time, out);
+        let service = self.services.service(event.name);
+        self.encoder.write(event, service.as_deref(), time, out);
     }
 
-    fn prepare(&mut self) -> io::Result<Stream> {
-        let at_path = fs::metadata(&self.path)
-            .map(|metadata| FileId::of(&metadata))
-            .ok();
-        if self
-            .open
-            .as_ref()
-            .is_some_and(|(_, id)| Some(*id) == at_path)
+    fn prepare(&mut self) -> io::Result<Opened> {
+        if let Some((_, id)) = &self.open
+            && fs::metadata(&self.path).is_ok_and(|at_path| FileId::of(&at_path) == *id)
         {
-            return Ok(Stream::Same);
+            return Ok(Opened::Before);
         }
         // First, so that a deleted file gives its space back even if no new one can be made.
         self.open = None;
         self.open = Some(self.open().map_err(with_remedy)?);
-        Ok(Stream::New)
+        Ok(Opened::Anew)
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.open
-            .as_mut()
-            .ok_or(ErrorKind::NotConnected)?
-            .0
-            .write(bytes)
+        let (file, _) = self.open.as_mut().ok_or(ErrorKind::NotConnected)?;
+        file.write(bytes)
     }
 
-    fn reload(&mut self, _: &Config) {
+    fn reload(&mut self, config: &Config) {
+        self.services = ServiceReader::new(config);
         self.open = None;
     }
 }

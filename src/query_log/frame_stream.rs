@@ -1,7 +1,7 @@
 //! The writing end of a two-way Frame Streams connection, which carries dnstap.
 //!
 //! A frame is a length of four bytes and that much data, and an empty frame announces a control frame. tokio-util's
-//! codec does that framing. The `framestream` crate will not do: it lacks the handshake that collectors wait for.
+//! codec does that framing. The `framestream` crate lacks the handshake that collectors wait for.
 
 use std::{
     io::{self, ErrorKind, Read, Write},
@@ -22,7 +22,7 @@ const MAX_CONTROL_FRAME_BYTES: usize = 512;
 const CONTENT_TYPE_FIELD: u32 = 1;
 
 #[derive(Clone, Copy)]
-enum Control {
+enum ControlFrame {
     Accept = 1,
     Start = 2,
     Stop = 3,
@@ -52,17 +52,17 @@ impl FrameStream {
                 _ => error,
             })?;
         let mut stream = Self { socket };
-        stream.send(Control::Ready, Some(content_type))?;
-        stream.expect(Control::Accept).map_err(|_| {
+        stream.send(ControlFrame::Ready, Some(content_type))?;
+        stream.expect(ControlFrame::Accept).map_err(|_| {
             io::Error::other(
                 "it does not answer the Frame Streams handshake, so it may be no dnstap collector",
             )
         })?;
-        stream.send(Control::Start, Some(content_type))?;
+        stream.send(ControlFrame::Start, Some(content_type))?;
         Ok(stream)
     }
 
-    /// The kernel takes one more write after the peer has gone, and what is in it would be lost uncounted.
+    /// The kernel takes one more write after the peer has gone, and those entries would be lost uncounted.
     pub fn is_open(&self) -> bool {
         let peeked = self.socket.recv_with_flags(
             &mut [MaybeUninit::uninit()],
@@ -83,11 +83,11 @@ impl FrameStream {
 
     /// Returns once the collector has read everything.
     pub fn finish(mut self) -> io::Result<()> {
-        self.send(Control::Stop, None)?;
-        self.expect(Control::Finish)
+        self.send(ControlFrame::Stop, None)?;
+        self.expect(ControlFrame::Finish)
     }
 
-    fn send(&mut self, control: Control, content_type: Option<&str>) -> io::Result<()> {
+    fn send(&mut self, control: ControlFrame, content_type: Option<&str>) -> io::Result<()> {
         let (mut body, mut frames) = (BytesMut::new(), BytesMut::new());
         body.put_u32(control as u32);
         if let Some(content_type) = content_type {
@@ -99,7 +99,7 @@ impl FrameStream {
         self.socket.write_all(&frames)
     }
 
-    fn expect(&mut self, control: Control) -> io::Result<()> {
+    fn expect(&mut self, control: ControlFrame) -> io::Result<()> {
         let mut codec = LengthDelimitedCodec::builder()
             .max_frame_length(MAX_CONTROL_FRAME_BYTES)
             .new_codec();

@@ -1,6 +1,6 @@
 //! A query as one line of JSON: the same object that `dnsgate tail --json` prints.
 //!
-//! The line is put together from pieces, because making a `QueryRecord` allocates eight strings for each query. A
+//! The line is put together from pieces, because making a `QueryRecord` allocates nine strings for each query. A
 //! property test holds the two equal.
 
 use std::{
@@ -33,12 +33,14 @@ pub struct LineEncoder {
 impl LineEncoder {
     pub fn write(
         &mut self,
-        QueryEvent {
-            query, name, zone, ..
-        }: QueryEvent<'_>,
+        event: QueryEvent<'_>,
+        service: Option<&[u8]>,
         time: SystemTime,
         out: &mut Vec<u8>,
     ) {
+        let QueryEvent {
+            query, name, zone, ..
+        } = event;
         out.extend_from_slice(br#"{"time":""#);
         self.write_time(time, out);
         out.extend_from_slice(br#"","client":""#);
@@ -49,14 +51,22 @@ impl LineEncoder {
             out.extend_from_slice(br#"","name":null,"type":null"#);
         } else {
             out.extend_from_slice(br#"","name":"#);
-            write_name(name, out);
+            write_name(wire::labels(name), out);
             out.extend_from_slice(br#","type":"#);
             self.types.write(query.qtype, out, |out| {
                 write_value(&type_text(query.qtype), out)
             });
         }
         out.extend_from_slice(br#","zone":"#);
-        write_value(&Some(zone).filter(|zone| !zone.is_empty()), out);
+        match zone {
+            "" => out.extend_from_slice(b"null"),
+            zone => write_value(&zone, out),
+        }
+        out.extend_from_slice(br#","service":"#);
+        match service {
+            Some(label) => write_name([label].into_iter(), out),
+            None => out.extend_from_slice(b"null"),
+        }
         out.extend_from_slice(br#","rcode":"#);
         self.rcodes.write(query.rcode, out, |out| {
             write_value(&rcode_text(query.rcode), out)
@@ -116,7 +126,8 @@ fn write_value(value: &impl Serialize, out: &mut Vec<u8>) {
 
 fn write_address(address: SocketAddr, out: &mut Vec<u8>) {
     let SocketAddr::V4(address) = address else {
-        return drop(write!(out, "{address}"));
+        let _ = write!(out, "{address}");
+        return;
     };
     for (octet, separator) in address.ip().octets().into_iter().zip(*b"...:") {
         write_value(&octet, out);
@@ -125,10 +136,10 @@ fn write_address(address: SocketAddr, out: &mut Vec<u8>) {
     write_value(&address.port(), out);
 }
 
-fn write_name(name: &[u8], out: &mut Vec<u8>) {
+fn write_name<'a>(labels: impl Iterator<Item = &'a [u8]> + Clone, out: &mut Vec<u8>) {
     let start = out.len();
     let mut separator = b'"';
-    for label in wire::labels(name) {
+    for label in labels.clone() {
         if !label
             .iter()
             .all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
@@ -141,7 +152,7 @@ fn write_name(name: &[u8], out: &mut Vec<u8>) {
     }
     // The root, or a name that needs escapes.
     if out.len() == start {
-        return write_value(&name_text(wire::labels(name)), out);
+        return write_value(&name_text(labels), out);
     }
     out.push(b'"');
 }
@@ -151,7 +162,10 @@ mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::{admin::socket::QueryRecord, engine::EndedQuery};
+    use crate::{
+        admin::socket::QueryRecord, config::Config, control::services::ServiceReader,
+        engine::EndedQuery,
+    };
 
     fn name() -> impl Strategy<Value = Vec<u8>> {
         let label = prop_oneof![3 => "[a-zA-Z0-9_-]{1,9}".prop_map(String::into_bytes), 1 => vec(any::<u8>(), 1..9)];
@@ -173,6 +187,7 @@ mod tests {
         fn a_line_is_what_tail_prints(
             name in name(),
             zone in prop_oneof![Just(""), Just("."), Just("dc1.consul")],
+            service in proptest::option::of(vec(prop_oneof![9 => b'a'..=b'z', 1 => any::<u8>()], 1..9)),
             client: SocketAddr,
             backend: Option<SocketAddr>,
             (qtype, rcode, answers, truncated) in (0..300_u16, 0..20_u16, any::<u16>(), any::<bool>()),
@@ -183,8 +198,8 @@ mod tests {
             let event = QueryEvent { query: &query, name: &name, zone, reply: &[] };
             let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
             let (mut encoder, mut lines) = (LineEncoder::default(), Vec::new());
-            (0..2).for_each(|_| encoder.write(event, time, &mut lines));
-            let expected = serde_json::to_string(&QueryRecord::new(event, time)).unwrap() + "\n";
+            (0..2).for_each(|_| encoder.write(event, service.as_deref(), time, &mut lines));
+            let expected = serde_json::to_string(&QueryRecord::new(event, service.as_deref(), time)).unwrap() + "\n";
             prop_assert_eq!(String::from_utf8(lines).unwrap(), expected.repeat(2));
         }
     }
@@ -199,10 +214,17 @@ mod tests {
             reply: &[],
         };
         let (mut encoder, mut lines) = (LineEncoder::default(), Vec::with_capacity(1000));
-        encoder.write(event, time, &mut lines);
-        assert_eq!(
-            allocation_counter::measure(|| encoder.write(event, time, &mut lines)).count_total,
-            0
-        );
+        let reader = ServiceReader::new(&Config::default());
+        let mut write = || {
+            encoder.write(
+                event,
+                reader.service(event.name).as_deref(),
+                time,
+                &mut lines,
+            )
+        };
+        write();
+        assert_eq!(allocation_counter::measure(write).count_total, 0);
+        assert!(String::from_utf8_lossy(&lines).contains(r#""service":"web""#));
     }
 }

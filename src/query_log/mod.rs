@@ -16,7 +16,7 @@ pub use self::writer::{DestinationStatus, Progress};
 use self::{
     dnstap::Collector,
     file::LogFile,
-    writer::{Destination, Writer},
+    writer::{LogDestination, LogWriter},
 };
 use crate::{config::Config, worker::Handle};
 
@@ -25,7 +25,7 @@ const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 pub struct QueryLog {
     workers: Handle,
-    writers: Vec<Writer>,
+    writers: Vec<LogWriter>,
     progress: watch::Sender<Vec<Arc<Progress>>>,
 }
 
@@ -47,17 +47,15 @@ impl QueryLog {
 
     /// Refuses a reload that would give up the file in use for one that cannot be opened.
     pub async fn check(running: &Config, new: &Config) -> anyhow::Result<()> {
-        let changed = new
-            .query_log
-            .file
-            .clone()
-            .filter(|path| Some(path) != running.query_log.file.as_ref());
-        let Some(path) = changed else { return Ok(()) };
+        let Some(path) = &new.query_log.file else {
+            return Ok(());
+        };
+        if new.query_log.file == running.query_log.file {
+            return Ok(());
+        }
         let setting = format!("query_log.file = {path:?}");
-        let opening = timeout(
-            RELOAD_WAIT,
-            spawn_blocking(move || LogFile::new(path).prepare()),
-        );
+        let mut file = LogFile::new(path.clone(), new);
+        let opening = timeout(RELOAD_WAIT, spawn_blocking(move || file.prepare()));
         let opened = opening
             .await
             .with_context(|| format!("{setting} did not open within {RELOAD_WAIT:?}"))?;
@@ -76,7 +74,7 @@ impl QueryLog {
                 Some(index) => kept.push(unwanted.swap_remove(index)),
                 None => self
                     .writers
-                    .extend(Writer::start(destination, &self.workers).await),
+                    .extend(LogWriter::start(destination, &self.workers).await),
             }
         }
         // Only now, so that no query falls between an old destination and a new one.
@@ -88,7 +86,7 @@ impl QueryLog {
         .await;
         self.writers.extend(kept);
         self.progress
-            .send_replace(self.writers.iter().map(Writer::progress).collect());
+            .send_replace(self.writers.iter().map(LogWriter::progress).collect());
     }
 
     /// Writes out what is queued, for at most `limit`.
@@ -97,16 +95,13 @@ impl QueryLog {
     }
 }
 
-fn destinations(config: &Config) -> impl Iterator<Item = Box<dyn Destination>> + use<> {
-    let file = config
-        .query_log
-        .file
-        .clone()
-        .map(|path| Box::new(LogFile::new(path)) as _);
-    let collector = config
-        .query_log
-        .dnstap
-        .clone()
-        .map(|url| Box::new(Collector::new(url, config)) as _);
-    file.into_iter().chain(collector)
+fn destinations(config: &Config) -> Vec<Box<dyn LogDestination>> {
+    let mut destinations: Vec<Box<dyn LogDestination>> = Vec::new();
+    if let Some(path) = &config.query_log.file {
+        destinations.push(Box::new(LogFile::new(path.clone(), config)));
+    }
+    if let Some(url) = &config.query_log.dnstap {
+        destinations.push(Box::new(Collector::new(url.clone(), config)));
+    }
+    destinations
 }

@@ -30,25 +30,25 @@ const QUEUE: usize = 65_536;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// Covers a collector's restart. In a longer failure entries are dropped as they come, so that the metrics show it.
 const KEEP_WHILE_FAILING: Duration = Duration::from_secs(5);
-/// A burst may grow the buffer past this, but it does not stay so. It holds one interval at 300,000 queries a second.
+/// One interval at 300,000 queries a second. After a larger burst the buffer shrinks to this size.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
-/// Whether [`Destination::prepare`] found its file or connection open, or had to open it.
+/// Whether [`LogDestination::prepare`] found its file or connection open, or had to open it.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Stream {
-    Same,
-    New,
+pub enum Opened {
+    Before,
+    Anew,
 }
 
 /// Every method but `encode` may block.
-pub trait Destination: Send {
-    /// Its key in `[query_log]`.
+pub trait LogDestination: Send {
+    /// The destination's key in `[query_log]`.
     fn key(&self) -> &'static str;
     /// That key's value.
     fn target(&self) -> String;
     fn detail(&self) -> EventDetail;
     fn encode(&mut self, event: QueryEvent<'_>, time: SystemTime, out: &mut Vec<u8>);
-    fn prepare(&mut self) -> io::Result<Stream>;
+    fn prepare(&mut self) -> io::Result<Opened>;
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize>;
     fn reload(&mut self, config: &Config);
     /// Ends the stream, after its last whole entry.
@@ -88,20 +88,20 @@ impl Progress {
     }
 }
 
-/// Each is confirmed by dropping its sender.
-enum Command {
+/// The thread confirms a command by dropping the sender.
+enum WriterCommand {
     Reload(Arc<Config>, oneshot::Sender<()>),
     Stop(oneshot::Sender<()>),
 }
 
-pub struct Writer {
-    commands: mpsc::Sender<Command>,
+pub struct LogWriter {
+    commands: mpsc::Sender<WriterCommand>,
     progress: Arc<Progress>,
 }
 
-impl Writer {
+impl LogWriter {
     /// Covers every query that ends after this returns. `None`, with a line in the log, if no thread can be had.
-    pub async fn start(destination: Box<dyn Destination>, workers: &Handle) -> Option<Self> {
+    pub async fn start(destination: Box<dyn LogDestination>, workers: &Handle) -> Option<Self> {
         let events = workers.subscribe(QUEUE, destination.detail()).await;
         let key = destination.key();
         let progress = Arc::new(Progress {
@@ -113,7 +113,7 @@ impl Writer {
             error: Mutex::new(None),
         });
         let (commands, inbox) = mpsc::channel();
-        let job = Job {
+        let job = WriterThread {
             destination,
             events,
             unsent: Unsent::default(),
@@ -123,11 +123,10 @@ impl Writer {
         let thread = thread::Builder::new()
             .name(format!("log-{key}"))
             .spawn(move || job.run(&inbox));
-        thread
-            .inspect_err(|error| {
-                error!("query_log.{key} is off until the next reload: no thread: {error}")
-            })
-            .ok()?;
+        if let Err(error) = thread {
+            error!("query_log.{key} is off until the next reload: no thread: {error}");
+            return None;
+        }
         Some(Self { commands, progress })
     }
 
@@ -135,17 +134,17 @@ impl Writer {
         self.progress.clone()
     }
 
-    pub fn writes_to(&self, destination: &dyn Destination) -> bool {
+    pub fn writes_to(&self, destination: &dyn LogDestination) -> bool {
         self.progress.key == destination.key() && self.progress.target == destination.target()
     }
 
     pub async fn reload(&self, config: Arc<Config>, limit: Duration) {
-        self.command(|done| Command::Reload(config, done), limit)
+        self.command(|done| WriterCommand::Reload(config, done), limit)
             .await;
     }
 
     pub async fn stop(self, limit: Duration) {
-        if !self.command(Command::Stop, limit).await {
+        if !self.command(WriterCommand::Stop, limit).await {
             warn!(
                 "query_log.{} is stuck, so its last entries may be lost",
                 self.progress.key
@@ -156,7 +155,7 @@ impl Writer {
     /// Whether the thread obeyed in time.
     async fn command(
         &self,
-        command: impl FnOnce(oneshot::Sender<()>) -> Command,
+        command: impl FnOnce(oneshot::Sender<()>) -> WriterCommand,
         limit: Duration,
     ) -> bool {
         let (done, confirmation) = oneshot::channel();
@@ -166,30 +165,30 @@ impl Writer {
     }
 }
 
-struct Failure {
+struct FailingSpell {
     since: Instant,
     retry_at: Instant,
 }
 
-struct Job {
-    destination: Box<dyn Destination>,
+struct WriterThread {
+    destination: Box<dyn LogDestination>,
     events: Subscription,
     unsent: Unsent,
-    failure: Option<Failure>,
+    failure: Option<FailingSpell>,
     progress: Arc<Progress>,
 }
 
-impl Job {
-    fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+impl WriterThread {
+    fn run(mut self, inbox: &mpsc::Receiver<WriterCommand>) {
         self.attempt();
         loop {
             match inbox.recv_timeout(INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => self.tick(Instant::now()),
-                Ok(Command::Reload(config, _done)) => {
+                Ok(WriterCommand::Reload(config, _done)) => {
                     self.destination.reload(&config);
                     self.attempt();
                 }
-                Ok(Command::Stop(_done)) => return self.finish(),
+                Ok(WriterCommand::Stop(_done)) => return self.finish(),
                 Err(RecvTimeoutError::Disconnected) => return self.finish(),
             }
         }
@@ -233,27 +232,31 @@ impl Job {
         count
     }
 
-    /// Writes what it can, and reports when a failure begins and ends.
+    /// Writes as much as the destination takes, and reports when a failure begins and ends.
     fn attempt(&mut self) {
-        let error = self.write_all().err().map(|error| error.to_string());
+        let result = self.write_all();
         let (key, target, now) = (self.progress.key, &self.progress.target, Instant::now());
-        match (&error, &self.failure) {
-            (Some(error), None) => {
-                warn!("query_log.{key}, {target}, fails and will be tried again: {error}")
+        let retry_at = now + RETRY_INTERVAL;
+        match (&result, &mut self.failure) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(_)) => {
+                info!("query_log.{key}, {target}, works again");
+                self.failure = None;
             }
-            (None, Some(_)) => info!("query_log.{key}, {target}, works again"),
-            _ => {}
+            (Err(error), None) => {
+                warn!("query_log.{key}, {target}, fails and will be tried again: {error}");
+                self.failure = Some(FailingSpell {
+                    since: now,
+                    retry_at,
+                });
+            }
+            (Err(_), Some(failure)) => failure.retry_at = retry_at,
         }
-        let since = self.failure.as_ref().map_or(now, |failure| failure.since);
-        self.failure = error.is_some().then_some(Failure {
-            since,
-            retry_at: now + RETRY_INTERVAL,
-        });
-        *self.progress.error.lock() = error;
+        *self.progress.error.lock() = result.err().map(|error| error.to_string());
     }
 
     fn write_all(&mut self) -> io::Result<()> {
-        if self.destination.prepare()? == Stream::New {
+        if self.destination.prepare()? == Opened::Anew {
             self.unsent.restart_entry();
         }
         self.write_unsent()?;

@@ -2,6 +2,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     process::Stdio,
+    time::Duration,
 };
 
 use serde_json::{Value, json};
@@ -102,6 +103,81 @@ fn filters_select_by_name_client_type_and_rcode() {
         &complaint(&gateway, &["tail", "--client", "10.0.0"]),
         &["expected an address or a network"],
     );
+}
+
+#[test]
+fn a_service_is_found_in_every_spelling_by_tail_and_in_the_log() {
+    let backend = tolerant_backend();
+    let config = |aliases: &str| {
+        format!(
+            "{}aliases = [{aliases}]\n{}aliases = ['svc.test']\n{}kind = 'dns'\n\
+             [[records]]\nname = 'www.corp.test'\ntype = 'CNAME'\nvalues = ['WEB.service.consul']\n\
+             [query_log]\nfile = '{{dir}}/queries.jsonl'\n",
+            zone("consul", &[backend.addr]),
+            zone("service.dc2.consul", &[backend.addr]),
+            zone("plain.test", &[backend.addr]),
+        )
+    };
+    let gateway = Gateway::start(&config(""));
+    let spellings = [
+        "Web.Service.Consul",
+        "_web._tcp.service.consul",
+        "_web._v1.consul",
+        "v1.2.web.service.dc3.consul",
+        "web.connect.consul",
+        "web.svc.test",
+        "web.service.sd.test",
+        "www.corp.test",
+    ];
+    let count = spellings.len().to_string();
+    let tail = Tail::start(&gateway, &["--service", "WEB", "--json", "-n", &count]);
+    gateway.write_config(&config("'sd.test'"));
+    output(&gateway, &["reload"]);
+    let others = [
+        ("web.db.service.consul", json!("db")),
+        ("web.node.consul", Value::Null),
+        ("web.query.consul", Value::Null),
+        ("web.service.plain.test", Value::Null),
+        ("web.service.elsewhere", Value::Null),
+    ];
+    let ours = spellings.map(|name| (name, json!("web")));
+    let all = [&others[..], &ours].concat();
+    for (name, _) in &all {
+        gateway.udp().ask(name, RecordType::A);
+    }
+
+    let assert_shows = |lines: &[String], expected: &[(&str, Value)]| {
+        assert_eq!(lines.len(), expected.len(), "{lines:?}");
+        for (name, service) in expected {
+            let pair = [
+                format!("\"name\":\"{name}\""),
+                format!("\"service\":{service}"),
+            ];
+            assert_line(&lines.join("\n"), &[&pair[0], &pair[1]]);
+        }
+    };
+    assert_shows(&tail.finish(), &ours);
+    let logged = wait_for("the log", || {
+        let text = fs::read_to_string(gateway.dir().join("queries.jsonl")).ok()?;
+        let lines: Vec<_> = text.lines().map(String::from).collect();
+        (text.ends_with('\n') && lines.len() >= all.len()).then_some(lines)
+    });
+    assert_shows(&logged, &all);
+    assert_line(
+        &complaint(&gateway, &["tail", "--service", "web.service.consul"]),
+        &["own name"],
+    );
+}
+
+#[test]
+fn slow_shows_only_the_queries_that_took_that_long() {
+    let backend = Backend::start();
+    backend.script(|request| Response::after(Duration::from_millis(300), request.healthy()));
+    let gateway = gateway_before(&[&backend]);
+    let tail = Tail::start(&gateway, &["--slow", "250ms", "-n", "1"]);
+    gateway.udp().ask("refused.at.once", RecordType::A);
+    gateway.udp().ask("slow.service.consul", RecordType::A);
+    assert_line(&tail.finish().concat(), &["slow.service.consul"]);
 }
 
 #[test]

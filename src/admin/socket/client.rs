@@ -11,9 +11,8 @@ use tokio::{net::UnixStream, time::timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{
-    Batch, CachedAnswer, Filter, Frame,
-    line::write_line,
-    protocol::{MAX_REPLY_BYTES, Reply, Request},
+    CachedAnswer, Frame, TailBatch, TailFilter,
+    protocol::{ControlReply, ControlRequest, MAX_REPLY_BYTES, write_line},
 };
 use crate::{
     admin::status::Status,
@@ -64,31 +63,34 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<Status, ClientError> {
-        Ok(self.ask(&Request::Status, TIME_LIMIT).await?.0)
+        Ok(self.ask(&ControlRequest::Status, TIME_LIMIT).await?.0)
     }
 
     /// [`ClientError::Refused`] means that the reload failed and changed nothing.
     pub async fn reload(&self) -> Result<(), ClientError> {
-        self.ask(&Request::Reload, LONG_TIME_LIMIT)
+        self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT)
             .await
             .map(|((), _)| ())
     }
 
     pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {
         Ok(self
-            .ask(&Request::Trace(question), LONG_TIME_LIMIT)
+            .ask(&ControlRequest::Trace(question), LONG_TIME_LIMIT)
             .await?
             .0)
     }
 
     /// Returns once the change is in force. [`ClientError::Refused`] means that nothing changed.
     pub async fn act(&self, action: Action) -> Result<Receipt, ClientError> {
-        Ok(self.ask(&Request::Act(action), LONG_TIME_LIMIT).await?.0)
+        Ok(self
+            .ask(&ControlRequest::Act(action), LONG_TIME_LIMIT)
+            .await?
+            .0)
     }
 
     pub async fn flush_cache(&self, name: String) -> Result<Receipt, ClientError> {
         Ok(self
-            .ask(&Request::FlushCache { name }, LONG_TIME_LIMIT)
+            .ask(&ControlRequest::FlushCache { name }, LONG_TIME_LIMIT)
             .await?
             .0)
     }
@@ -98,7 +100,9 @@ impl Client {
         name: String,
         mut take: impl FnMut(CachedAnswer),
     ) -> Result<(), ClientError> {
-        let mut batches = self.watch::<Vec<_>>(&Request::ListCache { name }).await?;
+        let mut batches = self
+            .watch::<Vec<_>>(&ControlRequest::ListCache { name })
+            .await?;
         let silent = |_| ClientError::Silent(self.path.clone(), LONG_TIME_LIMIT);
         loop {
             match timeout(LONG_TIME_LIMIT, batches.next())
@@ -112,15 +116,15 @@ impl Client {
     }
 
     pub async fn top(&self) -> Result<Stream<Frame>, ClientError> {
-        self.watch(&Request::Top).await
+        self.watch(&ControlRequest::Top).await
     }
 
     /// The stream covers every query that finishes after this returns.
-    pub async fn tail(&self, filter: Filter) -> Result<Stream<Batch>, ClientError> {
-        self.watch(&Request::Tail(filter)).await
+    pub async fn tail(&self, filter: TailFilter) -> Result<Stream<TailBatch>, ClientError> {
+        self.watch(&ControlRequest::Tail(filter)).await
     }
 
-    async fn watch<T>(&self, request: &Request) -> Result<Stream<T>, ClientError> {
+    async fn watch<T>(&self, request: &ControlRequest) -> Result<Stream<T>, ClientError> {
         let ((), lines) = self.ask(request, TIME_LIMIT).await?;
         Ok(Stream {
             lines,
@@ -130,7 +134,7 @@ impl Client {
 
     async fn ask<T: DeserializeOwned>(
         &self,
-        request: &Request,
+        request: &ControlRequest,
         time_limit: Duration,
     ) -> Result<(T, Lines), ClientError> {
         let exchange = async {
@@ -142,8 +146,8 @@ impl Client {
             let mut lines =
                 FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
             match read_line(&mut lines).await? {
-                Reply::Ok(value) => Ok((value, lines)),
-                Reply::Error(why) => Err(ClientError::Refused(why)),
+                ControlReply::Ok(value) => Ok((value, lines)),
+                ControlReply::Error(why) => Err(ClientError::Refused(why)),
             }
         };
         timeout(time_limit, exchange)
@@ -175,13 +179,12 @@ impl<T: DeserializeOwned> Stream<T> {
 }
 
 async fn read_line<T: DeserializeOwned>(lines: &mut Lines) -> Result<T, ClientError> {
-    let line = lines
-        .next()
-        .await
-        .and_then(Result::ok)
-        .ok_or(ClientError::Closed)?;
-    serde_json::from_str(&line).map_err(|error| match error.is_eof() {
-        true => ClientError::Closed,
-        false => ClientError::Unreadable(error.to_string()),
-    })
+    let Some(Ok(line)) = lines.next().await else {
+        return Err(ClientError::Closed);
+    };
+    match serde_json::from_str(&line) {
+        Ok(value) => Ok(value),
+        Err(error) if error.is_eof() => Err(ClientError::Closed),
+        Err(error) => Err(ClientError::Unreadable(error.to_string())),
+    }
 }

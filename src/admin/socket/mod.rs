@@ -5,7 +5,6 @@
 
 mod cache;
 mod client;
-mod line;
 mod listener;
 mod protocol;
 mod server;
@@ -16,5 +15,5 @@ mod top;
 pub use cache::CachedAnswer;
 pub use client::{Client, ClientError, Stream};
 pub use server::Server;
-pub use tail::{Batch, Filter, QueryRecord};
+pub use tail::{QueryRecord, TailBatch, TailFilter};
 pub use top::{Frame, Ranked, Rankings};

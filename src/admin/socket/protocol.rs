@@ -1,6 +1,11 @@
-use serde::{Deserialize, Serialize};
+//! What goes over the control socket: lines of JSON.
 
-use super::Filter;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use super::TailFilter;
 use crate::{control::operator::Action, trace::Question};
 
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
@@ -9,12 +14,12 @@ pub const MAX_REPLY_BYTES: usize = 64 * 1024 * 1024;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
-pub enum Request {
+pub enum ControlRequest {
     Status,
     Reload,
     Trace(Question),
     Top,
-    Tail(Filter),
+    Tail(TailFilter),
     Act(Action),
     /// The batches that follow the reply end with an empty one.
     ListCache {
@@ -27,7 +32,16 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reply<T> {
+pub enum ControlReply<T> {
     Ok(T),
     Error(String),
+}
+
+pub async fn write_line(
+    writer: &mut (impl AsyncWrite + Unpin),
+    value: &impl Serialize,
+) -> io::Result<()> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    writer.write_all(&line).await
 }

@@ -14,9 +14,8 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{
     CachedAnswer, cache,
-    line::write_line,
     listener::{self, SocketFile},
-    protocol::{MAX_REQUEST_BYTES, Reply, Request},
+    protocol::{ControlReply, ControlRequest, MAX_REQUEST_BYTES, write_line},
     tail, top,
 };
 use crate::{
@@ -81,23 +80,25 @@ async fn serve_client(
     gateway: Gateway,
     watchers: Arc<Semaphore>,
 ) -> io::Result<()> {
-    // The kernel vouches for this, so a caller cannot act under another's name.
+    // The kernel vouches for the user id, so a caller cannot act under another's name.
     let uid = stream.peer_cred()?.uid();
     match read_request(&mut stream).await {
         Err(why) => reply::<()>(&mut stream, Err(why)).await,
-        Ok(Request::Status) => reply(&mut stream, Ok(Status::collect(&gateway).await)).await,
-        Ok(Request::Reload) => {
+        Ok(ControlRequest::Status) => reply(&mut stream, Ok(Status::collect(&gateway).await)).await,
+        Ok(ControlRequest::Reload) => {
             Receipt::of("asked for a reload".into()).log(uid);
             reply(&mut stream, gateway.reload().await).await
         }
-        Ok(Request::Trace(question)) => {
+        Ok(ControlRequest::Trace(question)) => {
             reply(&mut stream, Trace::inside(&gateway, &question).await).await
         }
-        Ok(Request::Top) => watch(stream, &gateway, &watchers, None).await,
-        Ok(Request::Tail(filter)) => watch(stream, &gateway, &watchers, Some(filter)).await,
-        Ok(Request::Act(action)) => reply(&mut stream, gateway.act(action, uid).await).await,
-        Ok(Request::ListCache { name }) => list_cache(&mut stream, &gateway, &name).await,
-        Ok(Request::FlushCache { name }) => {
+        Ok(ControlRequest::Top) => watch(stream, &gateway, &watchers, LiveView::Top).await,
+        Ok(ControlRequest::Tail(filter)) => {
+            watch(stream, &gateway, &watchers, LiveView::Tail(filter)).await
+        }
+        Ok(ControlRequest::Act(action)) => reply(&mut stream, gateway.act(action, uid).await).await,
+        Ok(ControlRequest::ListCache { name }) => list_cache(&mut stream, &gateway, &name).await,
+        Ok(ControlRequest::FlushCache { name }) => {
             reply(&mut stream, cache::flush(&gateway, &name, uid).await).await
         }
     }
@@ -118,12 +119,17 @@ async fn list_cache(stream: &mut UnixStream, gateway: &Gateway, name: &str) -> i
     }
 }
 
-/// Streams queries that pass `filter`, or without one the frames of `top`, until the client hangs up.
+enum LiveView {
+    Top,
+    Tail(tail::TailFilter),
+}
+
+/// Streams until the client hangs up.
 async fn watch(
     mut stream: UnixStream,
     gateway: &Gateway,
     watchers: &Semaphore,
-    filter: Option<tail::Filter>,
+    view: LiveView,
 ) -> io::Result<()> {
     let Ok(_place) = watchers.try_acquire() else {
         let why = format!(
@@ -131,10 +137,9 @@ async fn watch(
         );
         return reply::<()>(&mut stream, Err(why)).await;
     };
-    let queue = if filter.is_some() {
-        tail::QUEUE
-    } else {
-        top::QUEUE
+    let queue = match view {
+        LiveView::Top => top::QUEUE,
+        LiveView::Tail(_) => tail::QUEUE,
     };
     let events = gateway
         .workers
@@ -143,9 +148,11 @@ async fn watch(
     reply(&mut stream, Ok(())).await?;
     let (mut input, mut output) = stream.split();
     let streaming = async {
-        match filter {
-            Some(filter) => tail::stream(events, filter, &mut output).await,
-            None => top::stream(events, gateway, &mut output).await,
+        match view {
+            LiveView::Tail(filter) => {
+                tail::stream(events, filter, gateway.config.clone(), &mut output).await
+            }
+            LiveView::Top => top::stream(events, gateway, &mut output).await,
         }
     };
     tokio::select! {
@@ -154,13 +161,11 @@ async fn watch(
     }
 }
 
-async fn read_request(stream: &mut UnixStream) -> Result<Request, String> {
+async fn read_request(stream: &mut UnixStream) -> Result<ControlRequest, String> {
     let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_REQUEST_BYTES));
-    let line = timeout(TIME_LIMIT, lines.next())
-        .await
-        .ok()
-        .flatten()
-        .ok_or("no request arrived")?;
+    let Ok(Some(line)) = timeout(TIME_LIMIT, lines.next()).await else {
+        return Err("no request arrived".into());
+    };
     let line = line.map_err(|error| {
         format!("a request is one line of at most {MAX_REQUEST_BYTES} bytes: {error}")
     })?;
@@ -173,9 +178,9 @@ async fn read_request(stream: &mut UnixStream) -> Result<Request, String> {
 }
 
 async fn reply<T: Serialize>(stream: &mut UnixStream, result: Result<T, String>) -> io::Result<()> {
-    timeout(
-        TIME_LIMIT,
-        write_line(stream, &result.map_or_else(Reply::Error, Reply::Ok)),
-    )
-    .await?
+    let reply = match result {
+        Ok(value) => ControlReply::Ok(value),
+        Err(why) => ControlReply::Error(why),
+    };
+    timeout(TIME_LIMIT, write_line(stream, &reply)).await?
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, hash::Hash};
 /// A key that has faded below this weight is forgotten.
 const FAINTEST: f64 = 0.05;
 
-/// A Misra-Gries summary. It never overcounts, and undercounts by at most `2 / capacity` of the total weight.
+/// A Misra-Gries summary, which never overcounts, and undercounts by at most `2 / capacity` of the total weight.
 pub struct Sketch<K> {
     // Clients choose the keys, so the hasher must be std's keyed one.
     weights: HashMap<K, f64>,

@@ -3,15 +3,18 @@
 use std::{
     io,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWrite, time::sleep};
+use tokio::{io::AsyncWrite, sync::watch, time::sleep};
 
-use super::line::write_line;
+use super::protocol::write_line;
 use crate::{
+    config::Config,
+    control::services::ServiceReader,
     engine::{Outcome, QueryEvent},
     policy::DomainName,
     text::{name_text, rcode_text, type_text},
@@ -25,18 +28,22 @@ pub const QUEUE: usize = 4096;
 /// So up to 50,000 a second are formatted, on a thread that has other work.
 const BATCH: usize = 1024;
 
-/// A query must pass each list that is not empty, by matching any of its entries.
+/// A query must pass each list that is not empty, by matching any entry.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Filter {
+pub struct TailFilter {
     /// Runs of whole labels, found anywhere in the name.
     pub names: Vec<Vec<Vec<u8>>>,
+    /// In lower case.
+    pub services: Vec<Vec<u8>>,
     pub clients: Vec<IpNet>,
     pub types: Vec<u16>,
     pub rcodes: Vec<u16>,
+    /// The least time that a query took.
+    pub slow: Duration,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Batch {
+pub struct TailBatch {
     pub queries: Vec<QueryRecord>,
     /// Queries that were passed over since the last batch, whether or not they would have matched.
     pub dropped: u64,
@@ -48,11 +55,13 @@ pub struct QueryRecord {
     pub time: String,
     pub client: SocketAddr,
     pub transport: String,
-    /// This and the type are absent if the query had no readable question.
+    /// The name and the type are absent if the query had no readable question.
     pub name: Option<String>,
     #[serde(rename = "type")]
     pub qtype: Option<String>,
     pub zone: Option<DomainName>,
+    /// The service that the name is about, whatever its spelling.
+    pub service: Option<String>,
     /// Absent if no reply was sent.
     pub rcode: Option<String>,
     pub answers: u16,
@@ -62,19 +71,31 @@ pub struct QueryRecord {
     pub seconds: f64,
 }
 
-impl Filter {
-    fn passes(&self, QueryEvent { query, name, .. }: QueryEvent<'_>) -> bool {
-        fn any<T>(list: &[T], matches: impl FnMut(&T) -> bool) -> bool {
-            list.is_empty() || list.iter().any(matches)
-        }
-        any(&self.rcodes, |&rcode| {
-            rcode == query.rcode && query.outcome != Outcome::Ignored
-        }) && any(&self.types, |&qtype| qtype == query.qtype)
-            && any(&self.clients, |network| {
-                network.contains(&query.client.ip().to_canonical())
-            })
-            && any(&self.names, |wanted| has_labels(name, wanted))
+impl TailFilter {
+    fn passes(&self, event: QueryEvent<'_>, reader: &ServiceReader) -> bool {
+        let QueryEvent { query, name, .. } = event;
+        let got_reply = query.outcome != Outcome::Ignored;
+        let client = query.client.ip().to_canonical();
+        query.latency >= self.slow
+            && allows(&self.rcodes, |&rcode| got_reply && rcode == query.rcode)
+            && allows(&self.types, |&qtype| qtype == query.qtype)
+            && allows(&self.clients, |network| network.contains(&client))
+            && allows(&self.names, |wanted| has_labels(name, wanted))
+            && self.allows_service_of(name, reader)
     }
+
+    fn allows_service_of(&self, name: &[u8], reader: &ServiceReader) -> bool {
+        if self.services.is_empty() {
+            return true;
+        }
+        reader
+            .service(name)
+            .is_some_and(|service| self.services.iter().any(|wanted| wanted[..] == service[..]))
+    }
+}
+
+fn allows<T>(list: &[T], matches: impl FnMut(&T) -> bool) -> bool {
+    list.is_empty() || list.iter().any(matches)
 }
 
 fn has_labels(name: &[u8], wanted: &[Vec<u8>]) -> bool {
@@ -89,12 +110,10 @@ fn has_labels(name: &[u8], wanted: &[Vec<u8>]) -> bool {
 }
 
 impl QueryRecord {
-    pub fn new(
-        QueryEvent {
+    pub fn new(event: QueryEvent<'_>, service: Option<&[u8]>, time: SystemTime) -> Self {
+        let QueryEvent {
             query, name, zone, ..
-        }: QueryEvent<'_>,
-        time: SystemTime,
-    ) -> Self {
+        } = event;
         let has_question = !name.is_empty();
         Self {
             time: humantime::format_rfc3339_millis(time).to_string(),
@@ -103,6 +122,7 @@ impl QueryRecord {
             name: has_question.then(|| name_text(wire::labels(name))),
             qtype: has_question.then(|| type_text(query.qtype)),
             zone: zone.parse().ok(),
+            service: service.map(|label| name_text([label].into_iter())),
             rcode: (query.outcome != Outcome::Ignored).then(|| rcode_text(query.rcode)),
             answers: query.answers,
             truncated: query.truncated,
@@ -115,29 +135,41 @@ impl QueryRecord {
 
 pub async fn stream(
     mut events: Subscription,
-    filter: Filter,
+    filter: TailFilter,
+    mut config: watch::Receiver<Arc<Config>>,
     out: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
+    let mut reader = ServiceReader::new(&config.borrow_and_update());
     loop {
         sleep(TURN).await;
+        if config.has_changed().unwrap_or(false) {
+            reader = ServiceReader::new(&config.borrow_and_update());
+        }
         let (now, wall_clock) = (Instant::now(), SystemTime::now());
         let (mut queries, mut passed_over) = (Vec::new(), 0);
-        let dropped = events.drain(|event| match filter.passes(event) {
-            true if queries.len() < BATCH => {
-                queries.push((
-                    event.query.at,
-                    QueryRecord::new(event, event.query.time(now, wall_clock)),
-                ));
+        let dropped = events.drain(|event| {
+            if !filter.passes(event, &reader) {
+                return;
             }
-            true => passed_over += 1,
-            false => {}
+            if queries.len() == BATCH {
+                passed_over += 1;
+                return;
+            }
+            let (service, time) = (
+                reader.service(event.name),
+                event.query.time(now, wall_clock),
+            );
+            queries.push((
+                event.query.at,
+                QueryRecord::new(event, service.as_deref(), time),
+            ));
         });
-        // They come worker by worker.
+        // The events come worker by worker, not in order of time.
         queries.sort_by_key(|(at, _)| *at);
         let queries: Vec<_> = queries.into_iter().map(|(_, record)| record).collect();
         let dropped = dropped + passed_over;
         if !queries.is_empty() || dropped > 0 {
-            write_line(out, &Batch { queries, dropped }).await?;
+            write_line(out, &TailBatch { queries, dropped }).await?;
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncWrite, time::sleep};
 
-use super::{line::write_line, sketch::Sketch};
+use super::{protocol::write_line, sketch::Sketch};
 use crate::{
     admin::status::Status,
     control::Gateway,

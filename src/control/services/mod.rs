@@ -1,8 +1,9 @@
 //! `[metrics] services`: queries and failures for each busy service and each known datacenter.
 
 mod busiest;
+mod reader;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -11,13 +12,12 @@ use tokio::{
 };
 
 use self::busiest::Busiest;
-pub use self::busiest::Counts;
+pub use self::{busiest::Counts, reader::ServiceReader};
 use crate::{
     config::Config,
     engine::{EventDetail, QueryEvent},
-    policy::{ZoneKind, consul_name::ConsulName},
     text::name_text,
-    wire::{self, rcode},
+    wire::rcode,
     worker::{Handle, Subscription},
 };
 
@@ -50,12 +50,10 @@ struct Counting {
 }
 
 struct Tables {
-    /// The names and aliases of every zone, in wire form, and whether each is Consul's.
-    suffixes: HashMap<Box<[u8]>, bool>,
+    reader: ServiceReader,
     services: Busiest,
     datacenters: Busiest,
     local: Counts,
-    lower_case_name: Vec<u8>,
 }
 
 impl ServiceCounter {
@@ -133,53 +131,37 @@ impl Counting {
 impl Tables {
     fn new() -> Self {
         Self {
-            suffixes: HashMap::new(),
+            reader: ServiceReader::default(),
             services: Busiest::new(0),
             datacenters: Busiest::new(DATACENTERS),
             local: Counts::default(),
-            lower_case_name: Vec::new(),
         }
     }
 
     fn configure(&mut self, config: &Config) {
         self.services.set_limit(config.metrics.services);
-        self.suffixes.clear();
-        for zone in &config.zones {
-            let names = zone.aliases.iter().chain([&zone.name]);
-            self.suffixes
-                .extend(names.map(|name| (name.wire().into(), zone.kind == ZoneKind::Consul)));
-        }
+        self.reader = ServiceReader::new(config);
     }
 
-    fn count(
-        &mut self,
-        QueryEvent {
-            query, name, zone, ..
-        }: QueryEvent<'_>,
-    ) {
-        self.lower_case_name.clear();
-        // A label's length is below 'A', so this leaves the lengths alone.
-        self.lower_case_name
-            .extend(name.iter().map(u8::to_ascii_lowercase));
-        let name = self.lower_case_name.as_slice();
-        let longest = wire::suffixes(name).find_map(|suffix| self.suffixes.get_key_value(suffix));
-        let Some((suffix, true)) = longest.filter(|_| !zone.is_empty()) else {
+    fn count(&mut self, event: QueryEvent<'_>) {
+        // A client that was refused reached no zone.
+        if event.zone.is_empty() {
+            return;
+        }
+        let Some(named) = self.reader.read(event.name) else {
             return;
         };
-        let parsed = ConsulName::parse(name, suffix);
-        let (service, datacenter) = (
-            parsed.and_then(|it| it.service()),
-            parsed.and_then(|it| it.datacenter()),
-        );
+        let (service, datacenter) = (named.service.as_deref(), named.datacenter.as_deref());
+        let query = event.query;
 
         // Only records show that a name is real, so no client can make one up.
         if query.rcode == rcode::NOERROR && query.answers > 0 {
-            service
-                .into_iter()
-                .for_each(|service| self.services.admit(service));
-            datacenter
-                .into_iter()
-                .for_each(|datacenter| self.datacenters.admit(datacenter));
+            if let Some(service) = service {
+                self.services.admit(service);
+            }
+            if let Some(datacenter) = datacenter {
+                self.datacenters.admit(datacenter);
+            }
         }
         let counts = Counts {
             queries: 1,
