@@ -5,10 +5,11 @@ use crate::{
     wire::{Answer, MIN_UDP_SIZE, UNFRAGMENTED_UDP_SIZE, rtype},
 };
 
-/// The largest buffer that relays, such as dnsmasq, offer. It is room for about 250 addresses.
-const RELAYED_UDP_SIZE: u16 = 4096;
-/// The largest upstream datagram that a worker must be able to receive. It passes on a longer one cut short, with TC.
-pub const MAX_UPSTREAM_DATAGRAM: usize = RELAYED_UDP_SIZE as usize + 512;
+/// The largest upstream datagram that a worker must be able to receive: about 280 SRV records. A longer one is passed
+/// on cut short, with TC.
+pub const MAX_UPSTREAM_DATAGRAM: usize = 16_000;
+/// From this size a datagram has enough fragments to be easily lost.
+const LARGE_DATAGRAM: usize = 2048;
 /// Consul's `udp_answer_limit`, which applies when it is offered no more than 512 bytes.
 const SMALL_BUFFER_RECORDS: u16 = 3;
 /// Consul drops every node's TXT records along with one SRV record. With four metadata keys a node, that left a third
@@ -20,16 +21,17 @@ const MAX_TCP_SRV_RECORDS: u16 = 1024;
 /// Within one instance's records of the largest message.
 const NEARLY_FULL_MESSAGE: usize = 65_000;
 
-/// Whether an answer is fetched over TCP for its size alone: a datagram of many fragments is easily lost.
+/// Whether a question whose last answer had this size is asked over TCP first.
 pub(super) fn is_large(answer_size: usize) -> bool {
-    answer_size >= usize::from(RELAYED_UDP_SIZE / 2)
+    answer_size >= LARGE_DATAGRAM
 }
 
 /// Whether Consul may have dropped records from an answer over UDP, which it does without setting TC. Its OPT record
-/// repeats the size that it was offered, so any other size shows a relay on the way, and that may have offered less.
+/// repeats the size that it was offered, so any other size shows a relay on the way, which may have offered less.
 pub(super) fn may_be_trimmed(answer: Answer<'_>) -> bool {
     let buffer = match answer.shape.udp_size {
-        Some(size) if size == ZoneKind::Consul.udp_size() => return is_large(answer.size()),
+        // Consul had as much room as TCP would give it.
+        Some(size) if size == ZoneKind::Consul.udp_size() => return false,
         Some(..=MIN_UDP_SIZE) if answer.shape.answer_count() >= SMALL_BUFFER_RECORDS => {
             return true;
         }

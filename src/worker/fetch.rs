@@ -10,41 +10,46 @@ use std::{
 
 use foldhash::HashMap;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
     sync::Semaphore,
 };
 
 use super::{state::SharedState, upstream::culprit_of_opening};
-use crate::engine::{Culprit, Fetch};
+use crate::{
+    engine::{Culprit, Fetch},
+    net::framing,
+};
 
 /// For each backend and worker.
 const MAX_CONNECTIONS: usize = 32;
 /// Consul closes a connection after 128 queries, or 8 s without one.
 const MAX_USES: u32 = 100;
 const MAX_IDLE: Duration = Duration::from_secs(4);
-/// A pooled connection that is silent for this long may have been dropped on the way, so a new one is tried. It is
-/// far above the time of the largest answer, and leaves most of the default deadline.
+/// A pooled connection that is silent for this long may have been dropped on the way, so a new one is tried. The
+/// limit is far above the time of the largest answer, and leaves most of the default deadline.
 const POOLED_TIMEOUT: Duration = Duration::from_millis(500);
 
-struct Connection {
-    stream: TcpStream,
+struct PooledConnection {
+    /// Buffered, so that a reply and its length take one read.
+    stream: BufReader<TcpStream>,
     uses: u32,
     last_used: Instant,
 }
 
-struct Pool {
-    idle: RefCell<Vec<Connection>>,
+/// The connections to one backend.
+struct ConnectionPool {
+    idle: RefCell<Vec<PooledConnection>>,
     permits: Semaphore,
 }
 
 #[derive(Default)]
-pub(super) struct Pools(HashMap<SocketAddr, Rc<Pool>>);
+pub(super) struct Pools(HashMap<SocketAddr, Rc<ConnectionPool>>);
 
 impl Pools {
     pub fn start(&mut self, fetch: Fetch, state: SharedState) {
         let new = || {
-            Rc::new(Pool {
+            Rc::new(ConnectionPool {
                 idle: RefCell::default(),
                 permits: Semaphore::new(MAX_CONNECTIONS),
             })
@@ -69,28 +74,29 @@ impl Pools {
     /// Closes idle connections, and says when to call again.
     pub fn close_idle(&mut self, now: Instant) -> Option<Instant> {
         self.0.retain(|_, pool| {
-            pool.idle
-                .borrow_mut()
-                .retain(|connection| now < connection.last_used + MAX_IDLE);
-            Rc::strong_count(pool) > 1 || !pool.idle.borrow().is_empty()
+            let mut idle = pool.idle.borrow_mut();
+            idle.retain(|connection| now < connection.last_used + MAX_IDLE);
+            let is_fetching = Rc::strong_count(pool) > 1;
+            is_fetching || !idle.is_empty()
         });
-        (!self.0.is_empty()).then(|| now + MAX_IDLE)
+        if self.0.is_empty() {
+            None
+        } else {
+            Some(now + MAX_IDLE)
+        }
     }
 }
 
-impl Pool {
+impl ConnectionPool {
     async fn fetch(&self, fetch: &Fetch, state: &SharedState) -> Result<Vec<u8>, Culprit> {
         let _permit = self.permits.acquire().await.map_err(|_| Culprit::Host)?;
         if !state.borrow().engine.is_wanted(fetch.attempt) {
             return Err(Culprit::Host);
         }
         // The backend may have closed a pooled connection at any time, which is no fault of its own.
-        let pooled = self
-            .idle
-            .borrow_mut()
-            .pop()
-            .filter(|connection| connection.last_used.elapsed() < MAX_IDLE);
+        let pooled = self.idle.borrow_mut().pop();
         if let Some(connection) = pooled
+            && connection.last_used.elapsed() < MAX_IDLE
             && let Ok(Ok(reply)) =
                 tokio::time::timeout(POOLED_TIMEOUT, self.exchange(connection, &fetch.query)).await
         {
@@ -100,8 +106,8 @@ impl Pool {
             .await
             .map_err(|error| culprit_of_opening(&error))?;
         stream.set_nodelay(true).map_err(|_| Culprit::Host)?;
-        let connection = Connection {
-            stream,
+        let connection = PooledConnection {
+            stream: BufReader::new(stream),
             uses: 0,
             last_used: Instant::now(),
         };
@@ -110,11 +116,15 @@ impl Pool {
             .map_err(|_| Culprit::Backend)
     }
 
-    async fn exchange(&self, mut connection: Connection, query: &[u8]) -> io::Result<Vec<u8>> {
+    async fn exchange(
+        &self,
+        mut connection: PooledConnection,
+        query: &[u8],
+    ) -> io::Result<Vec<u8>> {
         let stream = &mut connection.stream;
-        stream
-            .write_all(&[&(query.len() as u16).to_be_bytes(), query].concat())
-            .await?;
+        let mut framed = Vec::with_capacity(2 + query.len());
+        framing::append(&mut framed, |out| out.extend_from_slice(query));
+        stream.write_all(&framed).await?;
         let mut reply = vec![0; stream.read_u16().await?.into()];
         stream.read_exact(&mut reply).await?;
         if reply.get(..2) != query.get(..2) {

@@ -183,6 +183,48 @@ fn the_subset_setting_gives_each_client_its_own_lasting_part_and_no_tc() {
 }
 
 #[test]
+fn a_large_answer_that_arrives_whole_is_not_fetched_again() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (_, consul) = big_service("");
+    let (gateway, [relay]) = Gateway::with_backends("");
+    let consul_dns = consul.dns();
+    relay.script(move |request| {
+        let reply = Client::new(request.transport, consul_dns).send(&request.message);
+        Response::packets([reply.bytes])
+    });
+    let reply = gateway.tcp().ask(BIG, RecordType::SRV);
+    assert_eq!((reply.answers.len(), reply.truncation), (INSTANCES, false));
+    assert_eq!(relay.tcp_accepted(), 0);
+}
+
+#[test]
+fn an_answer_beyond_the_largest_datagram_is_completed_over_tcp() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (gateway, consul) = gateway_and_consul("");
+    // Each node's TXT record adds 250 bytes.
+    let meta = json!({ "note": "x".repeat(230) });
+    for index in 1..=INSTANCES {
+        let (node, address) = (format!("node-{index:03}"), format!("10.2.0.{index}"));
+        let entry = json!({ "Node": node, "Address": address, "NodeMeta": meta, "Service": { "Service": "big" } });
+        consul.api("PUT", "/v1/catalog/register", entry);
+    }
+    let reply = gateway.tcp().ask(BIG, RecordType::SRV);
+    assert!(reply.bytes.len() > dnsgate::engine::MAX_UPSTREAM_DATAGRAM);
+    assert_eq!(
+        (
+            reply.answers.len(),
+            reply.additionals.len(),
+            reply.truncation
+        ),
+        (INSTANCES, 2 * INSTANCES, false)
+    );
+}
+
+#[test]
 fn a_relay_that_offers_consul_a_smaller_buffer_loses_no_record() {
     if !require(&["consul"]) {
         return;

@@ -11,7 +11,7 @@ use crate::consul::{self, Agent, Instance};
 use crate::dns;
 use crate::lab::{Core, Lab, with_exact_timers};
 use crate::launch::{self, Setup};
-use crate::load::{Load, Records, Transport, service_name};
+use crate::load::{Load, Names, Records, Transport, service_name};
 use crate::report::Bound::{self, AtLeast, AtMost};
 use crate::report::{Column, Table};
 use crate::subject::Subject::{self, Baseline, Dnsdist, Dnsgate, Floor};
@@ -158,7 +158,8 @@ pub fn round_trip(lab: &Lab) -> Result<Vec<Table>> {
 }
 
 pub fn large(lab: &Lab) -> Result<Vec<Table>> {
-    const CASE: &str = "100 SRV records";
+    // dnsgate asks over TCP when it knows that the answer is large.
+    let cases = [("new names", None), ("known names", Some(CACHED_NAMES))];
     let records = Records {
         record_type: dns::SRV,
         count: 100,
@@ -172,15 +173,12 @@ pub fn large(lab: &Lab) -> Result<Vec<Table>> {
     let servers = consul::start_servers(lab, 1)?;
     servers[0].register(&(0..records.count).map(instance).collect::<Vec<_>>())?;
 
-    let mut table = Table::new(
-        "Consul's answer for a large service, forwarded",
-        &THROUGHPUT,
-    );
+    let mut table = Table::new("100 SRV records from Consul, forwarded", &THROUGHPUT);
     lab.compare(
         &mut table,
         &[Dnsgate, Baseline, Dnsdist],
-        &[(CASE, ())],
-        |subject, ()| {
+        &cases,
+        |subject, known_names| {
             let address = lab.fresh_address();
             let mut command = lab.command(Core::Load, std::env::current_exe()?);
             command.args([
@@ -191,13 +189,10 @@ pub fn large(lab: &Lab) -> Result<Vec<Table>> {
             ]);
             let backend = lab.serve("replay", command, address)?;
             let subject = launch::start(lab, subject, &Setup::forwarding_to(&[address]))?;
-            let mut trial = Trial::new(
-                subject,
-                Some(backend),
-                trial::new_names().expecting(records),
-            );
+            let names = known_names.map_or_else(trial::new_names, Names::repeating);
+            let mut trial = Trial::new(subject, Some(backend), names.expecting(records));
             // The replay records Consul's answers now, so that doing so under load makes no backend look slow.
-            trial.ask(4)?;
+            trial.ask(1 + known_names.unwrap_or(1))?;
             trial.throughput_under(Load {
                 // A full queue of answers that are fetched again over TCP takes a while.
                 time_limit: Duration::from_secs(1),
@@ -205,6 +200,8 @@ pub fn large(lab: &Lab) -> Result<Vec<Table>> {
             })
         },
     )?;
-    judge_against(&mut table, CASE, Dnsdist, AtLeast(0.8));
+    for (case, _) in cases {
+        judge_against(&mut table, case, Dnsdist, AtLeast(0.8));
+    }
     Ok(vec![table])
 }
