@@ -1,4 +1,4 @@
-//! A datagram socket that tokio watches for reading only. Its own `UdpSocket` would also wake after each send.
+//! A datagram socket that tokio watches for reading only. tokio's own `UdpSocket` would also wake after each send.
 
 use std::{
     io,
@@ -23,7 +23,7 @@ impl Readable {
         }?))
     }
 
-    /// Calls `read`, which returns how many datagrams it took, if the socket is readable. True if more may be
+    /// Calls `read`, which returns the number of datagrams taken, if the socket is readable. True if more may be
     /// waiting; otherwise the task is woken when there are.
     pub fn read_when_ready(&self, cx: &mut Context<'_>, read: impl FnOnce() -> usize) -> bool {
         let Poll::Ready(Ok(mut readiness)) = self.0.poll_read_ready(cx) else {

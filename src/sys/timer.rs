@@ -25,7 +25,7 @@ impl Timer {
             TimerfdClockId::Monotonic,
             TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC,
         )?;
-        // SAFETY: the `AsyncFd` owns the descriptor, and nothing here replaces it.
+        // SAFETY: the `AsyncFd` owns the descriptor, which nothing here replaces.
         let timer = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?;
         Ok(Self {
             timer,
@@ -43,7 +43,7 @@ impl Timer {
         if self.set_for.is_some_and(|at| at <= due) {
             return;
         }
-        // A wait of zero would disarm it.
+        // A wait of zero would disarm the timer.
         let wait = due
             .saturating_duration_since(Instant::now())
             .max(Duration::from_nanos(1));

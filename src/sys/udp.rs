@@ -31,7 +31,7 @@ pub fn force_receive_buffer(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<
 }
 
 /// Makes IPv4 replies go unfragmented whatever ICMP claims of the path, which also defeats forged fragments.
-/// It spares the kernel from choosing an IP id for each.
+/// The kernel then need not choose an IP id for each.
 pub fn forbid_fragments(socket: BorrowedFd<'_>, forbid: bool) -> io::Result<()> {
     let mode = if forbid {
         libc::IP_PMTUDISC_PROBE
@@ -90,22 +90,22 @@ fn check(result: libc::c_int) -> io::Result<usize> {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-union Address {
+union RawAddress {
     v4: libc::sockaddr_in,
     v6: libc::sockaddr_in6,
 }
 
-/// One control message. The data follows the header with no padding, as `CMSG_DATA` expects.
+/// The control message with a datagram's local address. The data follows the header with no padding, as `CMSG_DATA` expects.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Control {
+struct LocalAddressControl {
     header: libc::cmsghdr,
-    data: ControlData,
+    data: PacketInfo,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-union ControlData {
+union PacketInfo {
     v4: libc::in_pktinfo,
     v6: libc::in6_pktinfo,
 }
@@ -115,21 +115,61 @@ union ControlData {
 struct SendControl {
     segment_header: libc::cmsghdr,
     segment_size: u16,
-    local: Control,
+    local: LocalAddressControl,
 }
 
 /// The arrays that `sendmmsg` works on. Their pointers are set anew before each call.
-struct Slots {
+struct SendSlots {
     headers: [libc::mmsghdr; BATCH],
     vectors: [libc::iovec; BATCH],
-    addresses: [Address; BATCH],
+    addresses: [RawAddress; BATCH],
     controls: [SendControl; BATCH],
 }
 
-impl Slots {
+impl SendSlots {
     fn new() -> Box<Self> {
         // SAFETY: these C structures hold only integers and raw pointers, for which zero is valid.
         Box::new(unsafe { mem::zeroed() })
+    }
+
+    /// Points the header at `index` to `message`, which must outlive the call that sends it.
+    fn set(&mut self, index: usize, message: Message<'_>) {
+        let header = &mut self.headers[index].msg_hdr;
+        let (vector, address, control) = (
+            &mut self.vectors[index],
+            &mut self.addresses[index],
+            &mut self.controls[index],
+        );
+        vector.iov_base = message.bytes.as_ptr().cast_mut().cast();
+        vector.iov_len = message.bytes.len();
+        header.msg_iov = vector;
+        header.msg_iovlen = 1;
+
+        let mut control_length = 0;
+        match message.addressing {
+            Addressing::Connected => {
+                header.msg_namelen = 0;
+                header.msg_name = ptr::null_mut();
+            }
+            Addressing::Reply { peer, local } => {
+                header.msg_namelen = write_address(address, peer) as _;
+                header.msg_name = ptr::from_mut(address).cast();
+                control_length = write_local_address(&mut control.local, local);
+            }
+        }
+        if let Some(size) = message.segment_size {
+            describe::<u16>(
+                &mut control.segment_header,
+                libc::SOL_UDP,
+                libc::UDP_SEGMENT,
+            );
+            control.segment_size = size;
+            control_length += mem::offset_of!(SendControl, local);
+            header.msg_control = ptr::from_mut(control).cast();
+        } else {
+            header.msg_control = ptr::from_mut(&mut control.local).cast();
+        }
+        header.msg_controllen = control_length as _;
     }
 }
 
@@ -149,8 +189,8 @@ pub struct Datagram<'a> {
 pub struct Receiver {
     headers: Vec<libc::mmsghdr>,
     _vectors: Vec<libc::iovec>,
-    addresses: Vec<Address>,
-    controls: Vec<Control>,
+    addresses: Vec<RawAddress>,
+    controls: Vec<LocalAddressControl>,
     buffer: Vec<u8>,
     datagram_size: usize,
     received: usize,
@@ -159,13 +199,8 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(datagram_size: usize) -> Self {
         let mut receiver = Self::unaddressed(datagram_size);
-        for (
-            index,
-            libc::mmsghdr {
-                msg_hdr: header, ..
-            },
-        ) in receiver.headers.iter_mut().enumerate()
-        {
+        for index in 0..BATCH {
+            let header = &mut receiver.headers[index].msg_hdr;
             header.msg_name = receiver.addresses.as_mut_ptr().wrapping_add(index).cast();
             header.msg_control = receiver.controls.as_mut_ptr().wrapping_add(index).cast();
             reset_lengths(header);
@@ -175,41 +210,27 @@ impl Receiver {
 
     /// For connected sockets. The datagrams' addresses are not fetched, and mean nothing.
     pub fn unaddressed(datagram_size: usize) -> Self {
-        let Slots {
-            mut headers,
-            addresses,
-            controls,
-            ..
-        } = *Slots::new();
+        // SAFETY: these C structures hold only integers and raw pointers, for which zero is valid.
+        let (header, address, control) = unsafe { mem::zeroed() };
+        let mut headers: Vec<libc::mmsghdr> = vec![header; BATCH];
         let mut buffer = vec![0_u8; BATCH * datagram_size];
-        let vector = |index| libc::iovec {
-            iov_base: buffer
-                .as_mut_ptr()
-                .wrapping_add(index * datagram_size)
-                .cast(),
-            iov_len: datagram_size,
-        };
-        let mut vectors: Vec<_> = (0..BATCH).map(vector).collect();
-        for (
-            index,
-            libc::mmsghdr {
-                msg_hdr: header, ..
-            },
-        ) in headers.iter_mut().enumerate()
-        {
-            header.msg_iov = vectors.as_mut_ptr().wrapping_add(index);
-            header.msg_iovlen = 1;
+        let mut vectors = Vec::with_capacity(BATCH);
+        for index in 0..BATCH {
+            let start = buffer.as_mut_ptr().wrapping_add(index * datagram_size);
+            vectors.push(libc::iovec {
+                iov_base: start.cast(),
+                iov_len: datagram_size,
+            });
         }
-        let (headers, addresses, controls) = (
-            headers.into(),
-            addresses.into(),
-            controls.map(|control| control.local).into(),
-        );
+        for (index, header) in headers.iter_mut().enumerate() {
+            header.msg_hdr.msg_iov = vectors.as_mut_ptr().wrapping_add(index);
+            header.msg_hdr.msg_iovlen = 1;
+        }
         Self {
             headers,
             _vectors: vectors,
-            addresses,
-            controls,
+            addresses: vec![address; BATCH],
+            controls: vec![control; BATCH],
             buffer,
             datagram_size,
             received: 0,
@@ -218,10 +239,9 @@ impl Receiver {
 
     /// Takes up to [`BATCH`] datagrams. A blocking socket waits for the first one only.
     pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
-        let filled = &mut self.headers[..mem::take(&mut self.received)];
-        filled
-            .iter_mut()
-            .for_each(|header| reset_lengths(&mut header.msg_hdr));
+        for filled in &mut self.headers[..mem::take(&mut self.received)] {
+            reset_lengths(&mut filled.msg_hdr);
+        }
         let headers = self.headers.as_mut_ptr();
         // SAFETY: there are `BATCH` headers. Each pointer in them is null, or is still valid (see the type) and has
         // its true length: the kernel changes lengths only in slots that it fills, and those were just set again.
@@ -267,12 +287,12 @@ impl Receiver {
 
 fn reset_lengths(header: &mut libc::msghdr) {
     if !header.msg_name.is_null() {
-        header.msg_namelen = size_of::<Address>() as _;
-        header.msg_controllen = size_of::<Control>() as _;
+        header.msg_namelen = size_of::<RawAddress>() as _;
+        header.msg_controllen = size_of::<LocalAddressControl>() as _;
     }
 }
 
-fn read_address(address: &Address) -> SocketAddr {
+fn read_address(address: &RawAddress) -> SocketAddr {
     // SAFETY: the whole union is initialised, and any bits are valid for either member.
     let (v4, v6) = unsafe { (address.v4, address.v6) };
     if libc::c_int::from(v4.sin_family) == libc::AF_INET {
@@ -288,45 +308,41 @@ fn read_address(address: &Address) -> SocketAddr {
     }
 }
 
-fn read_local_address(header: &libc::msghdr, control: &Control) -> IpAddr {
+fn read_local_address(header: &libc::msghdr, control: &LocalAddressControl) -> IpAddr {
     // SAFETY: the whole union is initialised, and any bits are valid for either member.
     let (v4, v6) = unsafe { (control.data.v4, control.data.v6) };
-    match (
-        header.msg_controllen > 0,
-        control.header.cmsg_level,
-        control.header.cmsg_type,
-    ) {
-        (true, libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+    match (control.header.cmsg_level, control.header.cmsg_type) {
+        // The slot still holds an earlier datagram's.
+        _ if header.msg_controllen == 0 => Ipv4Addr::UNSPECIFIED.into(),
+        (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
             Ipv4Addr::from(v4.ipi_spec_dst.s_addr.to_ne_bytes()).into()
         }
-        (true, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-            Ipv6Addr::from(v6.ipi6_addr.s6_addr).into()
-        }
+        (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Ipv6Addr::from(v6.ipi6_addr.s6_addr).into(),
         _ => Ipv4Addr::UNSPECIFIED.into(),
     }
 }
 
 /// Where a message goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum Addressing {
     /// To a connected socket's peer.
     Connected,
-    /// To `peer` from `local`. If that is unspecified, the kernel chooses.
+    /// To `peer` from `local`. If `local` is unspecified, the kernel chooses.
     Reply { peer: SocketAddr, local: IpAddr },
 }
 
 pub struct Message<'a> {
     pub bytes: &'a [u8],
-    pub route: Route,
+    pub addressing: Addressing,
     /// Has the kernel cut the bytes into datagrams of this size.
     pub segment_size: Option<u16>,
 }
 
 impl<'a> Message<'a> {
-    pub fn single(bytes: &'a [u8], route: Route) -> Self {
+    pub fn single(bytes: &'a [u8], addressing: Addressing) -> Self {
         Self {
             bytes,
-            route,
+            addressing,
             segment_size: None,
         }
     }
@@ -334,13 +350,13 @@ impl<'a> Message<'a> {
 
 /// Buffers for sending, reused from call to call.
 pub struct Sender {
-    slots: Box<Slots>,
+    slots: Box<SendSlots>,
 }
 
 impl Default for Sender {
     fn default() -> Self {
         Self {
-            slots: Slots::new(),
+            slots: SendSlots::new(),
         }
     }
 }
@@ -356,11 +372,15 @@ impl Sender {
         let mut messages = messages.into_iter().fuse();
         let mut done = 0;
         loop {
-            let count = self.fill(&mut messages);
+            let mut count = 0;
+            for message in messages.by_ref().take(BATCH) {
+                self.slots.set(count, message);
+                count += 1;
+            }
             let mut next = 0;
             while next < count {
                 let headers = &mut self.slots.headers[next..count];
-                // SAFETY: `fill` pointed each header at memory of `self` and at bytes that live for 'a.
+                // SAFETY: `set` pointed each header at memory of `self` and at bytes that live for 'a.
                 match check(unsafe {
                     libc::sendmmsg(
                         socket.as_raw_fd(),
@@ -383,66 +403,6 @@ impl Sender {
             done += count;
         }
     }
-
-    fn fill<'a>(&mut self, messages: &mut impl Iterator<Item = Message<'a>>) -> usize {
-        let Slots {
-            headers,
-            vectors,
-            addresses,
-            controls,
-        } = &mut *self.slots;
-        let slots = headers.iter_mut().zip(vectors).zip(addresses).zip(controls);
-        let mut count = 0;
-        for (
-            (((header, vector), address), control),
-            Message {
-                bytes,
-                route,
-                segment_size,
-            },
-        ) in slots.zip(messages)
-        {
-            *vector = libc::iovec {
-                iov_base: bytes.as_ptr().cast_mut().cast(),
-                iov_len: bytes.len(),
-            };
-            let (address_length, local_length) = match route {
-                Route::Connected => (0, 0),
-                Route::Reply { peer, local } => (
-                    write_address(address, peer),
-                    write_local_address(&mut control.local, local),
-                ),
-            };
-            let (control, control_length) = match segment_size {
-                Some(size) => {
-                    describe::<u16>(
-                        &mut control.segment_header,
-                        libc::SOL_UDP,
-                        libc::UDP_SEGMENT,
-                    );
-                    control.segment_size = size;
-                    (
-                        ptr::from_mut(control).cast(),
-                        mem::offset_of!(SendControl, local) + local_length,
-                    )
-                }
-                None => (ptr::from_mut(&mut control.local).cast(), local_length),
-            };
-            let header = &mut header.msg_hdr;
-            header.msg_iov = vector;
-            header.msg_iovlen = 1;
-            header.msg_name = if address_length == 0 {
-                ptr::null_mut()
-            } else {
-                ptr::from_mut(address).cast()
-            };
-            header.msg_namelen = address_length as _;
-            header.msg_control = control;
-            header.msg_controllen = control_length as _;
-            count += 1;
-        }
-        count
-    }
 }
 
 fn in_addr(ip: Ipv4Addr) -> libc::in_addr {
@@ -451,7 +411,8 @@ fn in_addr(ip: Ipv4Addr) -> libc::in_addr {
     }
 }
 
-fn write_address(address: &mut Address, peer: SocketAddr) -> usize {
+/// Returns the address's length.
+fn write_address(address: &mut RawAddress, peer: SocketAddr) -> usize {
     match peer {
         SocketAddr::V4(peer) => {
             address.v4 = libc::sockaddr_in {
@@ -477,8 +438,8 @@ fn write_address(address: &mut Address, peer: SocketAddr) -> usize {
     }
 }
 
-// The interface stays 0, so that the routing table chooses the way out.
-fn write_local_address(control: &mut Control, local: IpAddr) -> usize {
+/// Returns the control message's length. The interface stays 0, so that the routing table chooses the way out.
+fn write_local_address(control: &mut LocalAddressControl, local: IpAddr) -> usize {
     match local {
         _ if local.is_unspecified() => 0,
         IpAddr::V4(ip) => {

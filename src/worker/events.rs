@@ -15,25 +15,25 @@ use crate::engine::{EventBatch, EventDetail, QueryEvent};
 /// Bounds a queue of large replies. 65,536 queries with ordinary names fit.
 const MAX_QUEUE_BYTES: usize = 16 << 20;
 
-/// Ended queries from every worker. Dropping it ends their cost.
+/// Ended queries from every worker. They cost the workers nothing once the subscription is dropped.
 #[derive(Default)]
 pub struct Subscription {
-    queues: Vec<Arc<Mutex<Queue>>>,
+    queues: Vec<Arc<Mutex<EventQueue>>>,
     /// Swapped for a worker's events, so that no lock is held while they are read.
     spare: EventBatch,
     dropped: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct EventQueue {
     events: EventBatch,
-    /// Since it was last emptied.
+    /// Since the queue was last emptied.
     dropped: u64,
 }
 
 /// A worker's end of a [`Subscription`].
 pub(super) struct Feed {
-    queue: Weak<Mutex<Queue>>,
+    queue: Weak<Mutex<EventQueue>>,
     capacity: usize,
     detail: EventDetail,
     dropped: Arc<AtomicU64>,
@@ -98,16 +98,17 @@ impl Feeds {
     /// Queues the events for each subscriber, and forgets the subscribers that have gone.
     pub fn send(&mut self, events: &EventBatch) {
         self.0.retain(|feed| {
-            feed.queue
-                .upgrade()
-                .map(|queue| feed.fill(&mut queue.lock(), events))
-                .is_some()
+            let Some(queue) = feed.queue.upgrade() else {
+                return false;
+            };
+            feed.fill(&mut queue.lock(), events);
+            true
         });
     }
 }
 
 impl Feed {
-    fn fill(&self, queue: &mut Queue, events: &EventBatch) {
+    fn fill(&self, queue: &mut EventQueue, events: &EventBatch) {
         for (queued, event) in events.iter().enumerate() {
             if queue.events.len() >= self.capacity || queue.events.size() >= MAX_QUEUE_BYTES {
                 let dropped = (events.len() - queued) as u64;

@@ -1,45 +1,72 @@
 //! A worker's UDP listening sockets.
 
-use std::{
-    io,
-    ops::Range,
-    os::fd::AsFd,
-    sync::Arc,
-    task::Context,
-    time::{Duration, Instant},
-};
+use std::{io, ops::Range, os::fd::AsFd, sync::Arc, task::Context, time::Instant};
 
 use socket2::Socket;
 
-use super::segments::SegmentingSender;
+use super::segments::{OutgoingDatagram, SegmentingSender};
 use crate::{
     engine::{Batch, Client, Engine, SocketCounters, Transport},
     host::shortage,
     sys::{
         readable::Readable,
-        udp::{self, BATCH, Receiver, Route},
+        udp::{self, Addressing, BATCH, Receiver},
     },
     wire::UNFRAGMENTED_UDP_SIZE,
 };
 
 /// No real query comes near this. A longer one is cut short, and gets FORMERR if that matters.
 const MAX_QUERY: usize = 1472;
-/// Batches read from a socket that is about to go, so that a flood cannot hold it open.
+/// Batches read from a socket that is about to go, so that a flood cannot hold the socket open.
 const LAST_BATCHES: usize = 256;
+/// Sizes that need no fragments. An empty reply means that none is due.
+const SMALL_REPLIES: Range<usize> = 1..UNFRAGMENTED_UDP_SIZE as usize + 1;
+const LARGE_REPLIES: Range<usize> = SMALL_REPLIES.end..usize::MAX;
 
-struct Listener {
+struct UdpListener {
     socket: Arc<Socket>,
     /// Dropped during a burst, when the socket is read on every turn anyway. While epoll watches a socket, the
     /// kernel takes its locks for each datagram that comes or goes.
-    watch: Option<Readable>,
+    readiness: Option<Readable>,
+    /// Tells the engine's replies which socket to leave from.
     channel: u64,
     drops_seen: u32,
-    /// Set once it is no longer read. Until then it stays open for the replies that are still due.
+    /// Set once the socket is no longer read. Until that time it stays open for the replies that are still due.
     closes: Option<Instant>,
 }
 
+impl UdpListener {
+    fn is_read(&self) -> bool {
+        self.closes.is_none()
+    }
+
+    /// Those of `replies` that leave from this socket and have one of these `sizes`.
+    fn datagrams(
+        &self,
+        replies: &Batch<Client>,
+        sizes: Range<usize>,
+    ) -> impl Iterator<Item = OutgoingDatagram> {
+        let is_wanted = move |(client, reply): &&(Client, Range<usize>)| {
+            client.transport == Transport::Udp
+                && client.channel == self.channel
+                && sizes.contains(&reply.len())
+        };
+        replies
+            .items
+            .iter()
+            .filter(is_wanted)
+            .map(|(client, reply)| OutgoingDatagram {
+                range: reply.clone(),
+                addressing: Addressing::Reply {
+                    peer: client.peer,
+                    local: client.local,
+                },
+            })
+    }
+}
+
 pub(super) struct Listeners {
-    listeners: Vec<Listener>,
+    listeners: Vec<UdpListener>,
     channels: u64,
     receiver: Receiver,
     sender: SegmentingSender,
@@ -60,10 +87,10 @@ impl Listeners {
     pub fn add(&mut self, socket: Arc<Socket>) -> io::Result<()> {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
         self.channels += 1;
-        let watch = Some(Readable::new(socket.clone())?);
-        self.listeners.push(Listener {
+        let readiness = Some(Readable::new(socket.clone())?);
+        self.listeners.push(UdpListener {
             socket,
-            watch,
+            readiness,
             channel: self.channels,
             drops_seen,
             closes: None,
@@ -71,36 +98,33 @@ impl Listeners {
         Ok(())
     }
 
-    /// Takes what is queued on `socket`, or on every socket, and reads no more from it.
+    /// Takes what is queued on `socket`, or on every socket, and reads no more there.
     pub fn stop_reading(
         &mut self,
         socket: Option<&Arc<Socket>>,
         engine: &mut Engine,
         now: Instant,
     ) {
-        let longest = engine
-            .policy()
-            .zones
-            .iter()
-            .map(|zone| zone.deadline)
-            .max()
-            .unwrap_or(Duration::ZERO);
+        let deadlines = engine.policy().zones.iter().map(|zone| zone.deadline);
+        let closes = now + deadlines.max().unwrap_or_default();
         for listener in &mut self.listeners {
-            if listener.closes.is_none()
-                && socket.is_none_or(|socket| Arc::ptr_eq(socket, &listener.socket))
-            {
-                // The kernel gives a connected socket nobody else's queries, while replies can still leave from it.
-                // When every socket stops, they must go on queueing for the next process.
-                if let Some(socket) = socket {
-                    let _ = socket.local_addr().and_then(|own| socket.connect(&own));
-                }
-                for _ in 0..LAST_BATCHES {
-                    if read_batch(listener, &mut self.receiver, engine, now) < BATCH {
-                        break;
-                    }
-                }
-                listener.closes = Some(now + longest);
+            let is_meant = socket.is_none_or(|socket| Arc::ptr_eq(socket, &listener.socket));
+            if !is_meant || !listener.is_read() {
+                continue;
             }
+            // The kernel gives a connected socket nobody else's queries, while replies can still leave from there.
+            // When every socket stops, they must go on queueing for the next process.
+            if let Some(socket) = socket
+                && let Ok(own_address) = socket.local_addr()
+            {
+                let _ = socket.connect(&own_address);
+            }
+            for _ in 0..LAST_BATCHES {
+                if read_batch(listener, &mut self.receiver, engine, now) < BATCH {
+                    break;
+                }
+            }
+            listener.closes = Some(closes);
         }
     }
 
@@ -117,74 +141,54 @@ impl Listeners {
     /// Reads one batch from each socket that has one. True if more may be waiting.
     pub fn read(&mut self, cx: &mut Context<'_>, engine: &mut Engine, now: Instant) -> bool {
         let mut more = false;
-        for listener in self
-            .listeners
-            .iter_mut()
-            .filter(|listener| listener.closes.is_none())
-        {
+        for listener in &mut self.listeners {
+            if !listener.is_read() {
+                continue;
+            }
             let mut count = 0;
             let mut read = || {
                 count = read_batch(listener, &mut self.receiver, engine, now);
                 count
             };
-            more |= match &listener.watch {
-                Some(watch) => watch.read_when_ready(cx, read),
+            more |= match &listener.readiness {
+                Some(readiness) => readiness.read_when_ready(cx, read),
                 None => read() > 0,
             };
-            listener.watch.take_if(|_| count == BATCH);
+            // A full batch begins a burst.
+            if count == BATCH {
+                listener.readiness = None;
+            }
         }
         more
     }
 
-    /// Has every socket watched again, before the worker sleeps. True if it must take another turn first.
+    /// Gives every socket back to epoll, before the worker sleeps. True if the worker must take another turn first.
     pub fn end_burst(&mut self) -> bool {
         let mut any = false;
-        for listener in self
-            .listeners
-            .iter_mut()
-            .filter(|listener| listener.closes.is_none() && listener.watch.is_none())
-        {
-            listener.watch = Readable::new(listener.socket.clone()).ok();
-            any = true;
+        for listener in &mut self.listeners {
+            if listener.is_read() && listener.readiness.is_none() {
+                listener.readiness = Readable::new(listener.socket.clone()).ok();
+                any = true;
+            }
         }
         any
     }
 
     pub fn send(&mut self, replies: &Batch<Client>, counters: &mut SocketCounters) {
+        let mut failed = |error: &io::Error| {
+            counters.send_errors += 1;
+            shortage::report("send a reply", error);
+        };
         for listener in &self.listeners {
             let socket = listener.socket.as_fd();
-            let ours = || {
-                let ours = replies.items.iter().filter(|(client, reply)| {
-                    client.transport == Transport::Udp
-                        && client.channel == listener.channel
-                        && !reply.is_empty()
-                });
-                ours.map(|(client, reply)| {
-                    (
-                        reply.clone(),
-                        Route::Reply {
-                            peer: client.peer,
-                            local: client.local,
-                        },
-                    )
-                })
-            };
-            let is_large =
-                |(reply, _): &(Range<usize>, Route)| reply.len() > UNFRAGMENTED_UDP_SIZE.into();
-            let mut has_large = false;
-            let small = ours()
-                .inspect(|reply| has_large |= is_large(reply))
-                .filter(|reply| !is_large(reply));
-            let mut failed = |error: &io::Error| {
-                counters.send_errors += 1;
-                shortage::report("send a reply", error);
-            };
+            let small = listener.datagrams(replies, SMALL_REPLIES);
             self.sender.send(socket, &replies.bytes, small, &mut failed);
-            if has_large {
+
+            let mut large = listener.datagrams(replies, LARGE_REPLIES).peekable();
+            if large.peek().is_some() {
                 // If this fails, so does a reply beyond the MTU, and that is counted.
                 let _ = udp::forbid_fragments(socket, false);
-                self.sender
-                    .send(socket, &replies.bytes, ours().filter(is_large), failed);
+                self.sender.send(socket, &replies.bytes, large, &mut failed);
                 let _ = udp::forbid_fragments(socket, true);
             }
         }
@@ -201,7 +205,7 @@ impl Listeners {
 }
 
 fn read_batch(
-    listener: &Listener,
+    listener: &UdpListener,
     receiver: &mut Receiver,
     engine: &mut Engine,
     now: Instant,

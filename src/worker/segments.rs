@@ -1,51 +1,60 @@
-//! Sends neighbouring datagrams that have one length and one route as a single message, which passes the IP stack once.
+//! Sends neighbouring datagrams of one length and one address as a single message, which passes the IP stack once.
 
 use std::{io, ops::Range, os::fd::BorrowedFd};
 
 use crate::{
-    sys::udp::{Message, Route, Sender},
+    sys::udp::{Addressing, Message, Sender},
     wire::{MAX_UDP_SIZE, UNFRAGMENTED_UDP_SIZE},
 };
 
 /// The most datagrams that every supported kernel will cut one message into.
 const MAX_SEGMENTS: usize = 64;
 
+/// Where a datagram lies in the sender's bytes, and where it goes.
+pub(super) struct OutgoingDatagram {
+    pub range: Range<usize>,
+    pub addressing: Addressing,
+}
+
 /// Datagrams that lie end to end.
-#[derive(Debug, Clone, PartialEq)]
-struct Run {
+struct DatagramRun {
     range: Range<usize>,
-    route: Route,
+    addressing: Addressing,
     datagram_size: usize,
     count: usize,
 }
 
-impl Run {
-    fn takes(&self, next: &Range<usize>, route: Route) -> bool {
-        let has_room =
-            self.count < MAX_SEGMENTS && self.range.len() + next.len() <= MAX_UDP_SIZE.into();
+impl DatagramRun {
+    fn takes(&self, next: &OutgoingDatagram) -> bool {
+        let size = next.range.len();
+        let has_room = self.count < MAX_SEGMENTS && self.range.len() + size <= MAX_UDP_SIZE.into();
         // The kernel does not fragment a segment.
-        let is_small = next.len() <= UNFRAGMENTED_UDP_SIZE.into();
-        next.start == self.range.end
-            && next.len() == self.datagram_size
-            && route == self.route
+        let is_small = size <= UNFRAGMENTED_UDP_SIZE.into();
+        next.range.start == self.range.end
+            && size == self.datagram_size
+            && next.addressing == self.addressing
             && is_small
             && has_room
     }
 
     fn message<'a>(&self, bytes: &'a [u8]) -> Message<'a> {
-        let segment_size = (self.count > 1).then_some(self.datagram_size as u16);
-        Message {
-            bytes: &bytes[self.range.clone()],
-            route: self.route,
-            segment_size,
+        let mut message = Message::single(&bytes[self.range.clone()], self.addressing);
+        if self.count > 1 {
+            message.segment_size = Some(self.datagram_size as u16);
         }
+        message
+    }
+
+    fn single_messages<'a>(&self, bytes: &'a [u8]) -> impl Iterator<Item = Message<'a>> {
+        let datagrams = bytes[self.range.clone()].chunks(self.datagram_size);
+        datagrams.map(|datagram| Message::single(datagram, self.addressing))
     }
 }
 
 #[derive(Default)]
 pub(super) struct SegmentingSender {
     sender: Sender,
-    runs: Vec<Run>,
+    runs: Vec<DatagramRun>,
     /// The device has no checksum offload, or the route is a tunnel.
     is_unsupported: bool,
 }
@@ -56,59 +65,49 @@ impl SegmentingSender {
         &mut self,
         socket: BorrowedFd<'_>,
         bytes: &[u8],
-        datagrams: impl Iterator<Item = (Range<usize>, Route)>,
+        datagrams: impl Iterator<Item = OutgoingDatagram>,
         mut failed: impl FnMut(&io::Error),
     ) {
         self.group(datagrams);
-        let (runs, mut refused) = (&self.runs, Vec::new());
-        self.sender.send(
-            socket,
-            runs.iter().map(|run| run.message(bytes)),
-            |index, error| {
-                let run = &runs[index];
-                match error.raw_os_error() {
-                    Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE) if run.count > 1 => {
-                        refused.push(run)
-                    }
-                    _ => (0..run.count).for_each(|_| failed(&error)),
+        let mut refused = Vec::new();
+        let messages = self.runs.iter().map(|run| run.message(bytes));
+        self.sender.send(socket, messages, |index, error| {
+            let run = &self.runs[index];
+            match error.raw_os_error() {
+                Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE) if run.count > 1 => {
+                    refused.push(run)
                 }
-            },
-        );
-        for Run {
-            range,
-            route,
-            datagram_size,
-            ..
-        } in refused
-        {
-            let singly = bytes[range.clone()]
-                .chunks(*datagram_size)
-                .map(|bytes| Message::single(bytes, *route));
+                _ => (0..run.count).for_each(|_| failed(&error)),
+            }
+        });
+        for run in refused {
             let mut all_went = true;
-            self.sender.send(socket, singly, |_, error| {
-                all_went = false;
-                failed(&error);
-            });
-            // Otherwise the route was at fault, as with a client's port 0.
+            self.sender
+                .send(socket, run.single_messages(bytes), |_, error| {
+                    all_went = false;
+                    failed(&error);
+                });
+            // Otherwise the address was at fault, as with a client's port 0.
             self.is_unsupported |= all_went;
         }
     }
 
-    fn group(&mut self, datagrams: impl Iterator<Item = (Range<usize>, Route)>) {
+    fn group(&mut self, datagrams: impl Iterator<Item = OutgoingDatagram>) {
         self.runs.clear();
-        for (range, route) in datagrams {
-            match self
-                .runs
-                .last_mut()
-                .filter(|run| !self.is_unsupported && run.takes(&range, route))
+        for datagram in datagrams {
+            if !self.is_unsupported
+                && let Some(run) = self.runs.last_mut()
+                && run.takes(&datagram)
             {
-                Some(run) => (run.range.end, run.count) = (range.end, run.count + 1),
-                None => self.runs.push(Run {
-                    datagram_size: range.len(),
-                    range,
-                    route,
+                run.range.end = datagram.range.end;
+                run.count += 1;
+            } else {
+                self.runs.push(DatagramRun {
+                    datagram_size: datagram.range.len(),
+                    range: datagram.range,
+                    addressing: datagram.addressing,
                     count: 1,
-                }),
+                });
             }
         }
     }
@@ -121,8 +120,8 @@ mod tests {
     use super::*;
     use crate::sys::udp;
 
-    fn to(socket: &UdpSocket) -> Route {
-        Route::Reply {
+    fn to(socket: &UdpSocket) -> Addressing {
+        Addressing::Reply {
             peer: socket.local_addr().unwrap(),
             local: [127, 0, 0, 1].into(),
         }
@@ -132,11 +131,14 @@ mod tests {
     fn send(
         sender: &mut SegmentingSender,
         socket: &UdpSocket,
-        datagrams: &[(usize, Route)],
+        datagrams: &[(usize, Addressing)],
     ) -> usize {
         let (mut bytes, mut parts, mut failures) = (Vec::new(), Vec::new(), 0);
-        for (index, &(length, route)) in datagrams.iter().enumerate() {
-            parts.push((bytes.len()..bytes.len() + length, route));
+        for (index, &(length, addressing)) in datagrams.iter().enumerate() {
+            parts.push(OutgoingDatagram {
+                range: bytes.len()..bytes.len() + length,
+                addressing,
+            });
             bytes.resize(bytes.len() + length, index as u8);
         }
         sender.send(socket.as_fd(), &bytes, parts.into_iter(), |_| failures += 1);
@@ -204,7 +206,7 @@ mod tests {
     #[test]
     fn segments_that_the_kernel_refuses_go_singly_and_a_bad_peer_changes_nothing() {
         let ([own, a, _], mut sender) = (sockets(), SegmentingSender::default());
-        let port_zero = Route::Reply {
+        let port_zero = Addressing::Reply {
             peer: ([127, 0, 0, 1], 0).into(),
             local: [127, 0, 0, 1].into(),
         };

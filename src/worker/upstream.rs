@@ -8,13 +8,13 @@ use std::{
 use foldhash::HashMap;
 use socket2::{Domain, Socket, Type};
 
-use super::segments::SegmentingSender;
+use super::segments::{OutgoingDatagram, SegmentingSender};
 use crate::{
     engine::{Batch, Culprit, Destination, Engine, MAX_UPSTREAM_DATAGRAM, SocketKey},
     host::shortage::{self, Resource},
     sys::{
         readable::Readable,
-        udp::{BATCH, Receiver, Route},
+        udp::{Addressing, BATCH, Receiver},
     },
     wire,
 };
@@ -30,6 +30,7 @@ pub(super) struct UpstreamSockets {
     sender: SegmentingSender,
     /// The kernel had no room for some query of this turn.
     lost_sends: bool,
+    /// One socket's queries, end to end in the order in which they are sent.
     staged: Vec<u8>,
 }
 
@@ -71,13 +72,14 @@ impl UpstreamSockets {
         }
     }
 
-    /// Sends the engine's datagrams, and those that it makes on hearing that some could not go.
+    /// Sends the engine's datagrams, and those that the engine makes on hearing that some could not go.
     /// True if a socket was opened, which then needs to be polled.
     pub fn send(&mut self, engine: &mut Engine, now: Instant) -> bool {
         let open_before = self.sockets.len();
         let mut broken = Vec::new();
         while !engine.outbox.datagrams.items.is_empty() {
             let Batch { bytes, items } = &mut engine.outbox.datagrams;
+            // Queries of one length can leave as one message.
             items.sort_unstable_by_key(|(to, range)| (to.socket, range.len(), range.start));
             for group in items.chunk_by(|a, b| a.0.socket == b.0.socket) {
                 if let Err(culprit) = self.send_on_socket(bytes, group) {
@@ -114,41 +116,44 @@ impl UpstreamSockets {
                 entry.insert(open(address).map_err(|error| culprit_of_opening(&error))?)
             }
         };
-        // Sorted by length, they have to be laid end to end again.
         self.staged.clear();
-        group
-            .iter()
-            .for_each(|(_, range)| self.staged.extend_from_slice(&bytes[range.clone()]));
-        let datagrams = group.iter().scan(0, |end, (_, range)| {
-            *end += range.len();
-            Some((*end - range.len()..*end, Route::Connected))
+        for (_, range) in group {
+            self.staged.extend_from_slice(&bytes[range.clone()]);
+        }
+        let mut end = 0;
+        let datagrams = group.iter().map(|(_, range)| {
+            let start = end;
+            end += range.len();
+            OutgoingDatagram {
+                range: start..end,
+                addressing: Addressing::Connected,
+            }
         });
         let mut result = Ok(());
-        self.sender.send(
-            socket.as_fd(),
-            &self.staged,
-            datagrams,
-            |error| match error.raw_os_error() {
-                // As good as lost on the way, which the engine's timers cover.
-                Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM) => {
-                    shortage::report("send a query to a backend", error);
-                    self.lost_sends = true;
-                }
-                Some(libc::EPERM) => {
-                    Resource::Permission.report("send a query to a backend");
-                    result = Err(Culprit::Host);
-                }
-                _ => result = Err(Culprit::Backend),
-            },
-        );
+        let failed = |error: &io::Error| match error.raw_os_error() {
+            // As good as lost on the way, which the engine's timers cover.
+            Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM) => {
+                shortage::report("send a query to a backend", error);
+                self.lost_sends = true;
+            }
+            Some(libc::EPERM) => {
+                Resource::Permission.report("send a query to a backend");
+                result = Err(Culprit::Host);
+            }
+            _ => result = Err(Culprit::Backend),
+        };
+        self.sender
+            .send(socket.as_fd(), &self.staged, datagrams, failed);
         result
     }
 }
 
 /// Whose fault it is that a socket to a backend could not be opened. A shortage is reported.
 pub(super) fn culprit_of_opening(error: &io::Error) -> Culprit {
-    shortage::report_opening("open a socket to a backend", error)
-        .map_or(Culprit::Backend, |_| Culprit::Host)
+    match shortage::report_opening("open a socket to a backend", error) {
+        Some(_) => Culprit::Host,
+        None => Culprit::Backend,
+    }
 }
 
 /// The kernel picks a random port, and passes on only what comes from `address`.
@@ -176,7 +181,7 @@ fn read_batch(
         .as_ref()
         .is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
     if unreachable {
-        // The error is reported ahead of the replies that came before it.
+        // The error is reported ahead of replies that arrived earlier.
         result = receiver.receive(socket);
     }
     for datagram in receiver.datagrams() {

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::SockRef;
 
-use crate::udp::{Datagram, Message, Receiver, Route, Sender};
+use crate::udp::{Addressing, Datagram, Message, Receiver, Sender};
 
 /// As much as the subjects ask for, so that the rig's sockets are not the first to drop.
 const RECEIVE_BUFFER: usize = 4 << 20;
@@ -30,8 +30,8 @@ pub fn connect(source: Ipv4Addr, server: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
-pub fn route_to(peer: SocketAddr) -> Route {
-    Route::Reply {
+pub fn addressed_to(peer: SocketAddr) -> Addressing {
+    Addressing::Reply {
         peer,
         local: Ipv4Addr::UNSPECIFIED.into(),
     }
@@ -60,29 +60,34 @@ impl Inbox {
 pub struct Outbox {
     sender: Sender,
     bytes: Vec<u8>,
-    messages: Vec<(Range<usize>, Route, Option<u16>)>,
+    messages: Vec<(Range<usize>, Addressing, Option<u16>)>,
 }
 
 impl Outbox {
-    pub fn push(&mut self, message: &[u8], route: Route) {
-        self.push_segments(message, route, None);
+    pub fn push(&mut self, message: &[u8], addressing: Addressing) {
+        self.push_segments(message, addressing, None);
     }
 
     /// With a size, the kernel cuts `message` into datagrams.
-    pub fn push_segments(&mut self, message: &[u8], route: Route, segment_size: Option<u16>) {
+    pub fn push_segments(
+        &mut self,
+        message: &[u8],
+        addressing: Addressing,
+        segment_size: Option<u16>,
+    ) {
         let start = self.bytes.len();
         self.bytes.extend(message);
         self.messages
-            .push((start..self.bytes.len(), route, segment_size));
+            .push((start..self.bytes.len(), addressing, segment_size));
     }
 
     /// Sends and forgets what was pushed. An error here would be the rig's loss, not the subject's.
     pub fn send(&mut self, socket: &UdpSocket) -> io::Result<()> {
         let mut result = Ok(());
         let messages = self.messages.drain(..);
-        let messages = messages.map(|(range, route, segment_size)| Message {
+        let messages = messages.map(|(range, addressing, segment_size)| Message {
             bytes: &self.bytes[range],
-            route,
+            addressing,
             segment_size,
         });
         self.sender

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::datagrams::{self, Inbox, Outbox};
 use crate::dns;
-use crate::udp::Route;
+use crate::udp::Addressing;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -59,14 +59,14 @@ impl Link {
         match self {
             Self::Udp(socket) => {
                 for query in queries.chunks(length) {
-                    buffers.outbox.push(query, Route::Connected);
+                    buffers.outbox.push(query, Addressing::Connected);
                 }
                 buffers.outbox.send(socket)?;
             }
             Self::SegmentedUdp(socket) => {
                 buffers
                     .outbox
-                    .push_segments(queries, Route::Connected, Some(length as u16));
+                    .push_segments(queries, Addressing::Connected, Some(length as u16));
                 buffers.outbox.send(socket)?;
             }
             Self::Tcp(stream) => {

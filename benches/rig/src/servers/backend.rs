@@ -58,7 +58,7 @@ pub fn serve(addresses: &[SocketAddr], answers: Answers) -> Result<()> {
             for query in inbox.receive(&sockets[index])? {
                 reply.clear();
                 if answers.write(query.bytes, false, &mut reply).is_some() {
-                    outbox.push(&reply, datagrams::route_to(query.peer));
+                    outbox.push(&reply, datagrams::addressed_to(query.peer));
                 }
             }
             outbox.send(&sockets[index])?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::datagrams::{self, Inbox, Outbox, Poller};
 use crate::dns;
-use crate::udp::Route;
+use crate::udp::Addressing;
 
 const CLIENTS: usize = 0;
 const BACKEND: usize = 1;
@@ -26,16 +26,16 @@ pub fn serve(listen: SocketAddr, backend: SocketAddr) -> Result<()> {
                 let Some(id) = dns::id(message.bytes) else {
                     continue;
                 };
-                let (new_id, route) = if side == CLIENTS {
+                let (new_id, addressing) = if side == CLIENTS {
                     next_id = next_id.wrapping_add(1);
                     askers[usize::from(next_id)] = (id, message.peer);
-                    (next_id, Route::Connected)
+                    (next_id, Addressing::Connected)
                 } else {
                     let (id, client) = askers[usize::from(id)];
-                    (id, datagrams::route_to(client))
+                    (id, datagrams::addressed_to(client))
                 };
                 message.bytes[..2].copy_from_slice(&new_id.to_be_bytes());
-                outbox.push(message.bytes, route);
+                outbox.push(message.bytes, addressing);
             }
             outbox.send(&sockets[if side == CLIENTS { BACKEND } else { CLIENTS }])?;
         }
