@@ -26,7 +26,7 @@ use crate::{
         listening::Listening,
         operations::Operations,
         operator::{Interventions, Operator},
-        readiness, reload,
+        readiness, refresh, reload,
         saved_answers::SavedAnswers,
         snapshot,
         watch::{Plan as WatchPlan, Watcher},
@@ -141,6 +141,7 @@ impl Daemon {
         let encrypted = encrypted.transpose()?;
         let config = Arc::new(config);
         let saved_answers = SavedAnswers::start(config.clone(), workers.clone())
+            .await
             .context("cannot start to load the saved answers")?;
         wait_for_answers(&saved_answers, &zones).await;
         listening.commit(change).await;
@@ -199,6 +200,9 @@ impl Daemon {
         };
         daemon.publish().await;
         daemon.check_vips();
+        daemon
+            .tasks
+            .spawn(refresh::run(daemon.gateway.workers.clone()));
         daemon.serve_admin(http, control);
         info!(
             "dnsgate {} is answering, with {} workers",
@@ -413,7 +417,6 @@ impl Daemon {
         self.operations.apply(&config).await;
         self.config.send_replace(config.clone());
         self.gateway.connections.apply(&config);
-        self.gateway.saved_answers.apply(config.clone());
         if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
             listeners.apply(&config, credentials);
         }
@@ -424,6 +427,7 @@ impl Daemon {
             .ready
             .then(|| Instant::now() + RELOAD_GRACE);
         self.publish().await;
+        self.gateway.saved_answers.apply(config.clone()).await;
         self.listening.commit(change).await;
         self.check_vips();
         self.table.apply(&config).await;

@@ -14,7 +14,7 @@ use crate::{
         Gateway, Reload,
         health::{BackendReport, Origin, ZoneReport},
         operator::Interventions,
-        watch::WatchReport,
+        watch::{WatchReport, WatchedOn},
     },
     engine::{BackendStats, Histogram, LATENCY_BOUNDS_MICROS, Outcome, QueryLabels, ZoneStats},
     firewall::TableStatus,
@@ -64,17 +64,21 @@ pub struct ZoneStatus {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WatchStatus {
-    /// `None` while nothing is watched.
+    /// The first of `servers`.
     pub server: Option<SocketAddr>,
+    /// Empty while nothing is watched.
+    pub servers: Vec<WatchedOn>,
     /// A fixed word for programs; `reason` says the same to people.
     pub cause: String,
     pub reason: String,
     pub remedy: Option<String>,
-    /// When the server or the cause last changed.
+    /// When the cause last changed.
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
     /// The part, from 0 to 1, of the zone's queries since the start that got a watched answer.
     pub spared: Option<f64>,
+    /// The part of the last minute's queries that cost no query to a backend.
+    pub spared_last_minute: Option<f64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -246,7 +250,9 @@ impl ZoneStatus {
 impl WatchStatus {
     fn new(report: &WatchReport, traffic: &Traffic) -> Self {
         Self {
-            server: report.server,
+            server: report.servers.first().map(|server| server.address),
+            servers: report.servers.clone(),
+            spared_last_minute: report.spared,
             cause: report.cause.into(),
             reason: report.reason.clone(),
             remedy: report.remedy.map(String::from),

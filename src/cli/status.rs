@@ -183,7 +183,7 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
 }
 
 fn add_watch(table: &mut Table, watch: &WatchStatus) {
-    match (watch.server, watch.spared) {
+    match (watch.server, watch.spared_last_minute) {
         (None, _) => table.row(
             WARNING,
             [
@@ -198,7 +198,7 @@ fn add_watch(table: &mut Table, watch: &WatchStatus) {
                 [
                     "watch:",
                     &format!(
-                        "{}; {} of queries spared so far",
+                        "{}; {} of the last minute's queries spared",
                         watch.reason,
                         percent(spared)
                     ),

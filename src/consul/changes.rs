@@ -1,19 +1,27 @@
-//! The endpoints that a watch reads, to learn when the catalog changes.
+//! The reads by which a watch learns that the catalog has changed. Only their indexes are used.
 
-use std::{collections::HashMap, net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, de::IgnoredAny};
+use url::form_urlencoded::byte_serialize;
 
 use super::{
     ApiError, Client, Reply,
     api::{CHECKS, SERVICES},
 };
 
-/// About what a check takes in Consul's JSON, without its output.
-const CHECK_BYTES: usize = 400;
-
-/// A major and a minor version of Consul.
-pub type Version = (u32, u32);
+/// Vault, Nomad and the CLI share the connections that Consul allows 127.0.0.1, so watches come from here.
+const OWN_LOOPBACK_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 53, 53, 53);
+/// A connection that carries hundreds of waiting queries and falls silent must be found out within two seconds.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// A connection that no query has taken up by then is not needed, and still counts against Consul's limit.
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(1);
+/// Beyond a blocking query's wait, to which Consul adds up to a sixteenth.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The tables that DNS answers come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,14 +33,72 @@ pub enum Table {
 
 impl Table {
     pub const ALL: [Self; 3] = [Self::Services, Self::Nodes, Self::Checks];
+}
 
-    /// Each `filter` matches nothing, which empties the body. `node-meta` would do so too, but it loses wake-ups.
-    fn blocking_path(self) -> &'static str {
+/// What a read covers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum WatchScope {
+    Service(Arc<str>),
+    Table(Table),
+}
+
+impl WatchScope {
+    /// Each `filter` matches nothing, which empties the body and keeps the wake-ups. The list of services has none,
+    /// since from 1.14 any filter there makes Consul copy every instance. `near` keeps a newer agent from streaming,
+    /// which another server may do and ACLs would filter.
+    fn path(&self) -> String {
         match self {
-            Self::Services => "/v1/catalog/services?stale&filter=ServiceName%3D%3D%22%22",
-            Self::Nodes => "/v1/catalog/nodes?stale&filter=Node%3D%3D%22%22",
-            Self::Checks => "/v1/health/state/any?stale&filter=Node%3D%3D%22%22",
+            Self::Service(name) => {
+                let name: String = byte_serialize(name.as_bytes()).collect();
+                let name = name.replace('+', "%20");
+                format!("/v1/health/service/{name}?stale&near=_agent&filter=Node.Node%3D%3D%22%22")
+            }
+            Self::Table(Table::Services) => "/v1/catalog/services?stale".into(),
+            Self::Table(Table::Nodes) => "/v1/catalog/nodes?stale&filter=Node%3D%3D%22%22".into(),
+            Self::Table(Table::Checks) => {
+                "/v1/health/state/any?stale&filter=Node%3D%3D%22%22".into()
+            }
         }
+    }
+}
+
+/// Makes a read wait until its index passes `index`, or `wait` ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Blocking {
+    pub index: u64,
+    pub wait: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ScopeIndex {
+    pub index: u64,
+    /// The reply came over HTTP/2, where a waiting query takes no connection of its own.
+    pub is_multiplexed: bool,
+}
+
+/// Connections to one agent that only watches use, so that they never hold up a health check. Over HTTP/2 it is one.
+#[derive(Clone)]
+pub struct WatchLine {
+    client: Client,
+    http: reqwest::Client,
+}
+
+impl WatchLine {
+    pub async fn read(
+        &self,
+        scope: &WatchScope,
+        blocking: Option<Blocking>,
+    ) -> Result<ScopeIndex, ApiError> {
+        let (mut path, mut timeout) = (scope.path(), REPLY_TIMEOUT);
+        if let Some(Blocking { index, wait }) = blocking {
+            path += &format!("&index={}&wait={}s", index.max(1), wait.as_secs());
+            timeout += wait;
+        }
+        let reply = self.client.get_over(&self.http, path, timeout).await?;
+        Ok(ScopeIndex {
+            index: reply.required_index()?,
+            is_multiplexed: reply.is_multiplexed,
+        })
     }
 }
 
@@ -50,67 +116,18 @@ impl Indexes {
     }
 }
 
-/// Every check that is critical or warning. The others take nothing out of an answer.
-#[derive(Debug, Clone)]
-pub struct FailingChecks {
-    /// In a fixed order.
-    pub checks: Vec<FailingCheck>,
-    pub index: u64,
-    /// Whether Consul said that ACLs hid some.
-    pub partial: bool,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct FailingCheck {
-    node: String,
-    #[serde(rename = "CheckID")]
-    id: String,
-    #[serde(rename = "ServiceID")]
-    service_id: String,
-    status: String,
-    output: String,
-}
-
-impl FailingCheck {
-    /// All of it that can show in a DNS answer.
-    fn effect(&self) -> [&str; 4] {
-        [&self.node, &self.id, &self.service_id, &self.status]
-    }
-}
-
-impl FailingChecks {
-    /// Whether both lists are whole, and differ at most in the checks' output.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        let [ours, theirs] = [self, other].map(|list| list.checks.iter().map(FailingCheck::effect));
-        !self.partial && !other.partial && ours.eq(theirs)
-    }
-
-    /// What it took Consul to send.
-    pub fn approximate_bytes(&self) -> usize {
-        self.checks
-            .iter()
-            .map(|check| CHECK_BYTES + check.output.len())
-            .sum()
-    }
-}
-
 /// What an agent says of itself.
 #[derive(Debug, Clone)]
 pub struct Description {
     pub datacenter: String,
-    pub advertised: IpAddr,
     pub is_server: bool,
     pub dns_uses_cache: bool,
-    /// False also if the agent does not say.
-    pub acls_disabled: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct AgentSelf {
     config: AgentConfig,
-    member: AgentMember,
     #[serde(default)]
     debug_config: DebugConfig,
 }
@@ -122,40 +139,39 @@ struct AgentConfig {
     server: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct AgentMember {
-    addr: IpAddr,
-}
-
 /// Consul does not promise to keep these names.
 #[derive(Default, Deserialize)]
 struct DebugConfig {
-    #[serde(rename = "ACLsEnabled")]
-    acls_enabled: Option<bool>,
     #[serde(rename = "DNSUseCache")]
     dns_use_cache: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct ServerInstance {
-    service_meta: Option<HashMap<String, String>>,
-}
-
-impl ServerInstance {
-    fn version(&self) -> Option<Version> {
-        let mut numbers = self
-            .service_meta
-            .as_ref()?
-            .get("version")?
-            .split('.')
-            .map(|number| number.parse().ok());
-        numbers.next()?.zip(numbers.next()?)
-    }
-}
-
 impl Client {
+    pub fn watch_line(&self) -> Result<WatchLine, ApiError> {
+        let mut builder = self
+            .http_builder()
+            .pool_idle_timeout(IDLE_CONNECTION_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_timeout(PING_INTERVAL);
+        if self.can_watch_from_own_address() {
+            builder = builder.local_address(IpAddr::from(OWN_LOOPBACK_ADDRESS));
+        }
+        Ok(WatchLine {
+            client: self.clone(),
+            http: builder.build()?,
+        })
+    }
+
+    /// Whether watches count against the same limit of connections as the other programs of this host that use their
+    /// local agent.
+    pub fn watches_share_local_limit(&self) -> bool {
+        self.is_local() && !self.can_watch_from_own_address()
+    }
+
+    fn can_watch_from_own_address(&self) -> bool {
+        matches!(self.tcp_address(), Some(IpAddr::V4(address)) if address.is_loopback())
+    }
+
     /// The indexes of the agent's own copy of the catalog. The cost does not grow with the catalog.
     pub async fn indexes(&self, timeout: Duration) -> Result<Reply<Indexes>, ApiError> {
         let read = async |path| {
@@ -170,62 +186,13 @@ impl Client {
         Ok(checks.with_body(indexes))
     }
 
-    pub async fn failing_checks(&self, timeout: Duration) -> Result<FailingChecks, ApiError> {
-        let read = async |state| {
-            self.get::<Option<Vec<FailingCheck>>>(
-                &format!("/v1/health/state/{state}?stale"),
-                timeout,
-            )
-            .await
-        };
-        let (critical, warning) = tokio::try_join!(read("critical"), read("warning"))?;
-        let index = critical.required_index()?.max(warning.required_index()?);
-        let partial = critical.filtered_by_acls || warning.filtered_by_acls;
-        let mut checks: Vec<_> = [critical.body, warning.body]
-            .into_iter()
-            .flatten()
-            .flatten()
-            .collect();
-        checks.sort_unstable_by(|a, b| a.effect().cmp(&b.effect()));
-        Ok(FailingChecks {
-            checks,
-            index,
-            partial,
-        })
-    }
-
-    /// Returns when the table's index passes `index`, or the wait ends.
-    pub async fn table_passes(&self, table: Table, index: u64) -> Result<(), ApiError> {
-        self.get_blocking::<IgnoredAny>(table.blocking_path(), index)
-            .await
-            .map(drop)
-    }
-
     /// It takes `agent:read`.
     pub async fn description(&self, timeout: Duration) -> Result<Description, ApiError> {
-        let AgentSelf {
-            config,
-            member,
-            debug_config,
-        } = self.get("/v1/agent/self", timeout).await?.body;
+        let own: AgentSelf = self.get("/v1/agent/self", timeout).await?.body;
         Ok(Description {
-            datacenter: config.datacenter,
-            advertised: member.addr,
-            is_server: config.server,
-            dns_uses_cache: debug_config.dns_use_cache == Some(true),
-            acls_disabled: debug_config.acls_enabled == Some(false),
+            datacenter: own.config.datacenter,
+            is_server: own.config.server,
+            dns_uses_cache: own.debug_config.dns_use_cache == Some(true),
         })
-    }
-
-    /// One for each server that the token may see.
-    pub async fn server_versions(
-        &self,
-        timeout: Duration,
-    ) -> Result<Vec<Option<Version>>, ApiError> {
-        let servers = self
-            .get::<Vec<ServerInstance>>("/v1/catalog/service/consul?stale", timeout)
-            .await?
-            .body;
-        Ok(servers.iter().map(ServerInstance::version).collect())
     }
 }

@@ -1,6 +1,7 @@
 use std::{
     env, fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -96,6 +97,27 @@ impl Client {
         }
     }
 
+    /// `None` for a host name or a Unix socket.
+    pub(super) fn tcp_address(&self) -> Option<IpAddr> {
+        match self.location.host().filter(|_| self.socket().is_none())? {
+            Host::Ipv4(address) => Some(address.into()),
+            Host::Ipv6(address) => Some(address.into()),
+            Host::Domain(_) => None,
+        }
+    }
+
+    /// Whether the agent is reached without leaving this host.
+    pub(super) fn is_local(&self) -> bool {
+        self.socket().is_some()
+            || self.is_at(Ipv4Addr::LOCALHOST.into())
+            || self.tcp_address().is_some_and(|ip| ip.is_loopback())
+    }
+
+    fn socket(&self) -> Option<&Path> {
+        let socket = self.settings.socket.as_deref();
+        socket.filter(|_| self.location == self.settings.url)
+    }
+
     /// The same agent asked with no token, so that it falls back on its default one.
     pub fn without_token(&self) -> Self {
         Self {
@@ -150,20 +172,39 @@ impl Client {
         .await
     }
 
+    /// For a further pool of connections to the same agent.
+    pub(super) fn http_builder(&self) -> reqwest::ClientBuilder {
+        self.connections.http_builder(self.settings.tls.as_ref())
+    }
+
+    /// Sends a request over such a pool, for the sake of its reply's headers.
+    pub(super) async fn get_over(
+        &self,
+        http: &reqwest::Client,
+        path: String,
+        timeout: Duration,
+    ) -> Result<Reply<()>, ApiError> {
+        let request = self.authorized(path, timeout, false);
+        Ok(self.connections.send(http, &request).await?.with_body(()))
+    }
+
+    fn authorized(&self, path: String, timeout: Duration, blocking: bool) -> Request {
+        Request {
+            path,
+            token: self.token().cloned(),
+            basic_auth: self.settings.basic_auth.clone(),
+            timeout,
+            blocking,
+        }
+    }
+
     async fn request<T: DeserializeOwned>(
         &self,
         path: String,
         timeout: Duration,
         blocking: bool,
     ) -> Result<Reply<T>, ApiError> {
-        let token = self.token().cloned();
-        let request = Request {
-            path,
-            token,
-            basic_auth: self.settings.basic_auth.clone(),
-            timeout,
-            blocking,
-        };
+        let request = self.authorized(path, timeout, blocking);
         let reply = self.connections.get(request).await?;
         let body = serde_json::from_slice(&reply.body);
         Ok(reply
@@ -182,10 +223,8 @@ impl PartialEq for Client {
 
 impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.settings.socket {
-            Some(path) if self.location == self.settings.url => {
-                write!(f, "unix://{}", path.display())
-            }
+        match self.socket() {
+            Some(path) => write!(f, "unix://{}", path.display()),
             _ => f.write_str(self.location.as_str().trim_end_matches('/')),
         }
     }

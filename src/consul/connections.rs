@@ -36,6 +36,44 @@ struct Endpoint {
     tls_digest: Option<u64>,
 }
 
+impl Endpoint {
+    /// Its location under the name that its certificate bears, if that is another.
+    fn renamed(&self) -> Option<Url> {
+        let mut url = self.location.clone();
+        url.set_host(Some(self.server_name.as_deref()?)).ok()?;
+        Some(url)
+    }
+
+    fn http_builder(&self, tls: Option<&Tls>) -> reqwest::ClientBuilder {
+        // A redirect would carry the token to wherever it points.
+        let mut builder = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .user_agent(concat!("dnsgate/", env!("CARGO_PKG_VERSION")));
+        if let Some(socket) = &self.socket {
+            builder = builder.unix_socket(socket.as_path());
+        }
+        match tls {
+            // Plain HTTP needs no authorities, and the system's take memory.
+            None => builder = builder.tls_certs_only([]),
+            Some(tls) => {
+                builder = builder.tls_danger_accept_invalid_certs(!tls.verify);
+                if !tls.authorities.is_empty() {
+                    builder = builder.tls_certs_only(tls.authorities.clone());
+                }
+                if let Some(identity) = &tls.identity {
+                    builder = builder.identity(identity.clone());
+                }
+            }
+        }
+        if self.renamed().is_some() {
+            let host = self.location.host_str().unwrap_or_default();
+            builder = builder.dns_resolver(ResolveAs(host.trim_matches(['[', ']']).into()));
+        }
+        builder
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Request {
     /// With its query.
@@ -82,47 +120,19 @@ impl Connections {
     }
 
     fn new(endpoint: &Endpoint, tls: Option<&Tls>) -> reqwest::Result<Self> {
-        // A redirect would carry the token to wherever it points.
-        let mut builder = reqwest::Client::builder()
-            .no_proxy()
-            .tls_info(true)
-            .redirect(redirect::Policy::none())
-            .user_agent(concat!("dnsgate/", env!("CARGO_PKG_VERSION")))
-            .pool_max_idle_per_host(MAX_SHORT_READS);
-        if let Some(socket) = &endpoint.socket {
-            builder = builder.unix_socket(socket.as_path());
-        }
-        match tls {
-            // Plain HTTP needs no authorities, and the system's take memory.
-            None => builder = builder.tls_certs_only([]),
-            Some(tls) => {
-                builder = builder.tls_danger_accept_invalid_certs(!tls.verify);
-                if !tls.authorities.is_empty() {
-                    builder = builder.tls_certs_only(tls.authorities.clone());
-                }
-                if let Some(identity) = &tls.identity {
-                    builder = builder.identity(identity.clone());
-                }
-            }
-        }
-        let mut base = endpoint.location.clone();
-        if endpoint.server_name.is_some() && base.set_host(endpoint.server_name.as_deref()).is_ok()
-        {
-            let host = endpoint
-                .location
-                .host_str()
-                .unwrap_or_default()
-                .trim_matches(['[', ']']);
-            builder = builder.dns_resolver(ResolveAs(host.into()));
-        }
-        let short_reads = Semaphore::new(MAX_SHORT_READS);
+        let builder = endpoint.http_builder(tls).http1_only().tls_info(true);
         Ok(Self {
             endpoint: endpoint.clone(),
-            http: builder.build()?,
-            base,
-            short_reads,
+            http: builder.pool_max_idle_per_host(MAX_SHORT_READS).build()?,
+            base: endpoint.renamed().unwrap_or(endpoint.location.clone()),
+            short_reads: Semaphore::new(MAX_SHORT_READS),
             requests: Coalescer::default(),
         })
+    }
+
+    /// For a further pool of connections to the same agent.
+    pub fn http_builder(&self, tls: Option<&Tls>) -> reqwest::ClientBuilder {
+        self.endpoint.http_builder(tls)
     }
 
     /// The name that the agent's certificate must bear, unless that is its address.
@@ -162,19 +172,20 @@ impl Connections {
         let send = move |request: Request, joinable| async move {
             if request.blocking {
                 let _joinable = joinable;
-                return connections.send(&request).await;
+                return connections.send(&connections.http, &request).await;
             }
             let _permit = connections.short_reads.acquire().await;
             drop(joinable);
-            connections.send(&request).await
+            connections.send(&connections.http, &request).await
         };
         self.requests
             .run(request.clone(), |joinable| send(request, joinable))
             .await
     }
 
-    async fn send(
+    pub async fn send(
         &self,
+        http: &reqwest::Client,
         Request {
             path,
             token,
@@ -184,7 +195,7 @@ impl Connections {
         }: &Request,
     ) -> Outcome {
         let url = format!("{}{path}", self.base.as_str().trim_end_matches('/'));
-        let mut request = self.http.get(url).timeout(*timeout);
+        let mut request = http.get(url).timeout(*timeout);
         if let Some(token) = token {
             request = request.header("x-consul-token", token);
         }
@@ -217,6 +228,7 @@ impl Connections {
             known_leader: header(headers, "x-consul-knownleader"),
             last_contact: header(headers, "x-consul-lastcontact").map(Duration::from_millis),
             filtered_by_acls: header(headers, "x-consul-results-filtered-by-acls").unwrap_or(false),
+            is_multiplexed: response.version() >= reqwest::Version::HTTP_2,
         })
     }
 }

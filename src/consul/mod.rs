@@ -12,7 +12,7 @@ mod settings;
 
 pub use api::{CatalogNode, GossipServer, Position, ServerHealth};
 pub use blocking::{Pace, next_index};
-pub use changes::{FailingChecks, Indexes, Table, Version};
+pub use changes::{Blocking, Indexes, ScopeIndex, Table, WatchLine, WatchScope};
 pub use client::Client;
 pub use error::{ApiError, printable};
 pub use reply::Reply;

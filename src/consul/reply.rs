@@ -11,6 +11,8 @@ pub struct Reply<T> {
     pub last_contact: Option<Duration>,
     /// Consul says that ACLs hid part of the body. Before 1.11 it never does.
     pub filtered_by_acls: bool,
+    /// It came over HTTP/2.
+    pub is_multiplexed: bool,
 }
 
 impl<T> Reply<T> {
@@ -30,6 +32,7 @@ impl<T> Reply<T> {
             known_leader,
             last_contact,
             filtered_by_acls,
+            is_multiplexed,
             ..
         } = self;
         Reply {
@@ -38,6 +41,7 @@ impl<T> Reply<T> {
             known_leader,
             last_contact,
             filtered_by_acls,
+            is_multiplexed,
         }
     }
 }

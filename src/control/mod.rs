@@ -9,6 +9,7 @@ pub mod logging;
 pub mod operations;
 pub mod operator;
 pub mod readiness;
+pub mod refresh;
 pub mod reload;
 pub mod saved_answers;
 pub mod services;

@@ -7,6 +7,7 @@
 //! it waits for a [`flight`], which asks [`upstream`] until an answer wins or none can. The result goes back to the
 //! router, which may start another lookup for a CNAME or a fallback, and the reply leaves through the [`outbox`]. Those
 //! parts own the state and the rules; [`Engine`] passes events between them, from top to bottom in that order.
+//! [`ending`] holds the last of those steps, and [`refresh`] starts the flights that no client waits for.
 //!
 //! Feed the engine with the `handle_*` methods. Call [`Engine::handle_timeout`] once [`Engine::next_timeout`] has
 //! passed, after feeding it the replies that have arrived. After any of these, carry out what is in
@@ -16,9 +17,9 @@ mod admit;
 mod client;
 mod consul;
 mod deferred;
+mod ending;
 mod event;
 mod flight;
-mod freshness;
 mod indirection;
 mod keys;
 mod lookup;
@@ -28,6 +29,7 @@ mod outcome;
 mod presentation;
 mod rate_limit;
 mod recent;
+mod refresh;
 mod router;
 mod shared;
 mod stats;
@@ -44,14 +46,14 @@ use tracing::debug;
 use self::{
     admit::{Admission, Refusal},
     client::ClientQuery,
-    flight::{Classifier, Confidence, Event, Failures, Flights, Purpose, Resolution, Step},
+    flight::{Classifier, Confidence, Event, Failures, Flights, Purpose, Step},
     indirection::Indirection,
     keys::FlightKey,
     lookup::Lookup,
     origin::Origin,
-    presentation::Presentation,
+    refresh::Refreshes,
     router::{Router, Scope},
-    store::Store,
+    store::{StandIn, Store},
     upstream::{Context, Upstream},
     zone::Outlook,
     zones::Zones,
@@ -61,18 +63,20 @@ pub use self::{
     consul::MAX_UPSTREAM_DATAGRAM,
     deferred::DeferredReply,
     event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
-    freshness::Freshness,
     keys::{AttemptKey, SocketKey},
     outbox::{Batch, Destination, Fetch, Notice, Outbox},
     outcome::{Blame, Outcome, Transport},
     shared::Shared,
     stats::*,
-    store::{StoreView, StoredAnswer},
+    store::{
+        Demand, DoubtCause, Freshness, Overdue, Standing, StoreView, StoredAnswer, WatchDoubt,
+        WatchSurvey,
+    },
     upstream::Culprit,
 };
 use crate::{
     policy::{DomainName, Policy, RoundResult, Watch},
-    wire::{self, Query, Ttl},
+    wire::{self, Query},
 };
 
 pub struct Engine {
@@ -85,6 +89,7 @@ pub struct Engine {
     flights: Flights,
     classifier: Classifier,
     failures: Failures,
+    refreshes: Refreshes,
     upstream: Upstream,
 }
 
@@ -100,6 +105,7 @@ impl Engine {
             flights: Flights::default(),
             classifier: Classifier::default(),
             failures: Failures::default(),
+            refreshes: Refreshes::default(),
             upstream: Upstream::new(shared.hung.clone(), rng),
         };
         engine.set_policy(policy, now);
@@ -163,10 +169,10 @@ impl Engine {
 
     fn look_up(&mut self, mut lookup: Lookup, query: ClientQuery<'_>) {
         let zone = &self.zones[lookup.zone];
-        let Some(mut hit) = self.store.fresh(&mut lookup, zone, query.now) else {
+        let Some(mut hit) = self.store.fresh(&mut lookup, zone.store_rules(), query.now) else {
             return self.wait_for_flight(lookup, query);
         };
-        let presentation = hit.next_presentation(zone, &lookup.question);
+        let presentation = hit.next_presentation(zone.rules(), &lookup.question);
         debug!(
             "{lookup}: {} answer, {:?} old",
             presentation.outcome.as_str(),
@@ -230,12 +236,15 @@ impl Engine {
         self.start(flight, now);
     }
 
-    /// The reply to a flight from before a pause may have waited in its socket for any length of time, and the reply
-    /// to one from before a flush is what the operator wanted gone.
+    /// The reply to a flight from before a pause may have waited in its socket for any length of time. The reply to one
+    /// from before a flush or a change may hold what is gone.
     fn joinable_flight(&mut self, lookup: &Lookup, now: Instant) -> Option<FlightKey> {
         let key = self.flights.find(lookup)?;
         let started = self.flights[key].request.started;
-        if self.upstream.was_paused(started, now) || self.store.flushed_since(started) {
+        if self.upstream.was_paused(started, now)
+            || self.store.flushed_since(started)
+            || lookup.known.changed > Some(started)
+        {
             self.flights.close_to_joiners(key);
             return None;
         }
@@ -263,10 +272,16 @@ impl Engine {
 
     fn serve_last_good(&mut self, lookup: &Lookup, query: ClientQuery<'_>) -> bool {
         let zone = &self.zones[lookup.zone];
-        let Some(mut hit) = self.store.last_good(lookup, zone, query.now) else {
+        let Some(mut hit) =
+            self.store
+                .stand_in(lookup, zone.store_rules(), StandIn::LastGood, query.now)
+        else {
             return false;
         };
-        let answer = (hit.answer, hit.next_presentation(zone, &lookup.question));
+        let answer = (
+            hit.answer,
+            hit.next_presentation(zone.rules(), &lookup.question),
+        );
         self.router.answer(
             lookup,
             query,
@@ -414,6 +429,7 @@ impl Engine {
         while let Some((lookup, waiter)) = self.flights.take_overdue_waiter(&mut self.zones, now) {
             self.fail_query(&lookup, waiter.query(now), Outcome::Timeout);
         }
+        self.start_due_refreshes(now);
         self.continue_queries(now);
     }
 
@@ -518,152 +534,6 @@ impl Engine {
         }
     }
 
-    // How a flight ends.
-
-    fn deliver(&mut self, key: FlightKey, resolution: &Resolution<'_>, now: Instant) {
-        let (answer, origin) = (resolution.answer(), resolution.source.origin);
-        let (backend, ttl) = (Some(origin.backend), Ttl::after(now - origin.sent));
-        let lookup = &self.flights[key].request.lookup;
-        let zone = &self.zones[lookup.zone];
-        debug!(
-            "{lookup}: the answer of {} is {:?}",
-            origin.backend, resolution.confidence
-        );
-        if answer.shape.is_error() {
-            self.store
-                .insert(lookup, zone, (flight::as_nxdomain(answer), origin), false);
-            return self.fail(key, Outcome::BackendError, None, now);
-        }
-        self.failures.answered(lookup, now);
-        if resolution.confidence != Confidence::LastResort {
-            self.store.insert(
-                lookup,
-                zone,
-                (answer, origin),
-                resolution.confidence == Confidence::Believed,
-            );
-        }
-        let (scope, mut uses) = (
-            &mut Scope {
-                zones: &mut self.zones,
-                outbox: &mut self.outbox,
-            },
-            0,
-        );
-        while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
-            let outcome = if waiter.joined {
-                Outcome::Coalesced
-            } else {
-                Outcome::Forwarded
-            };
-            let presentation = Presentation::of(
-                scope.zones[lookup.zone].rules(),
-                &lookup.question,
-                outcome,
-                ttl,
-                uses,
-            );
-            self.router.answer(
-                lookup,
-                waiter.query(now),
-                (
-                    answer,
-                    Presentation {
-                        backend,
-                        ..presentation
-                    },
-                ),
-                scope,
-            );
-            uses += 1;
-        }
-        self.end_flight(key, Ok(resolution), now);
-    }
-
-    fn fail(
-        &mut self,
-        key: FlightKey,
-        outcome: Outcome,
-        last_resort: Option<&Resolution<'_>>,
-        now: Instant,
-    ) {
-        debug!(
-            "{}: no answer is believed: {}",
-            self.flights[key].request.lookup,
-            outcome.as_str()
-        );
-        self.give_waiters_last_good(key, now);
-        if let Some(last_resort) = last_resort {
-            return self.deliver(key, last_resort, now);
-        }
-        let request = &self.flights[key].request;
-        self.failures
-            .failed(&request.lookup, outcome, request.started, now);
-        self.fail_waiters(key, outcome, now);
-        self.end_flight(key, Err(outcome), now);
-    }
-
-    /// The flight goes on, to refresh the stored answer, but its queries wait no longer if they need not.
-    fn stop_waiting(&mut self, key: FlightKey, now: Instant) {
-        if self.give_waiters_last_good(key, now) {
-            let request = &self.flights[key].request;
-            self.zones[request.lookup.zone]
-                .responsiveness
-                .note_hang(request.group, request.started);
-        }
-        if self.flights[key].purpose() == Purpose::OutageCheck {
-            self.fail_waiters(key, Outcome::Outage, now);
-        }
-    }
-
-    fn give_waiters_last_good(&mut self, key: FlightKey, now: Instant) -> bool {
-        let lookup = &self.flights[key].request.lookup;
-        let Some(mut hit) = self.store.last_good(lookup, &self.zones[lookup.zone], now) else {
-            return false;
-        };
-        let scope = &mut Scope {
-            zones: &mut self.zones,
-            outbox: &mut self.outbox,
-        };
-        while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
-            let answer = (
-                hit.answer,
-                hit.next_presentation(&scope.zones[lookup.zone], &lookup.question),
-            );
-            self.router.answer(lookup, waiter.query(now), answer, scope);
-        }
-        true
-    }
-
-    fn fail_waiters(&mut self, key: FlightKey, outcome: Outcome, now: Instant) {
-        let scope = &mut Scope {
-            zones: &mut self.zones,
-            outbox: &mut self.outbox,
-        };
-        while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
-            self.router.fail(lookup, waiter.query(now), outcome, scope);
-        }
-    }
-
-    fn end_flight(
-        &mut self,
-        key: FlightKey,
-        result: Result<&Resolution<'_>, Outcome>,
-        now: Instant,
-    ) {
-        let flight = &mut self.flights[key];
-        self.upstream
-            .flight_ended(&mut flight.request, result.is_ok(), &mut self.outbox, now);
-        let (purpose, zone) = (flight.purpose(), flight.request.lookup.zone);
-        self.flights.remove(key, &mut self.zones[zone]);
-        if let Purpose::DatacenterCheck { parent, label } = purpose {
-            self.classifier
-                .datacenters
-                .checked(label, result.map(Resolution::answer), now);
-            self.advance(parent, Event::DatacenterChecked, now);
-        }
-    }
-
     // What the worker sets and asks.
 
     /// Flights under way carry on, with the new backends for any further attempt.
@@ -672,7 +542,7 @@ impl Engine {
         self.upstream
             .update(&self.zones, policy.limits.backend_attempts);
         self.router.set_fixed(&policy.fixed);
-        self.store.set_policy(policy.cache);
+        self.store.set_policy(policy.cache, now);
         self.outbox.set_policy(&policy);
         self.policy = policy;
         for key in self.flights.with_new_verdicts(&self.zones) {
@@ -681,10 +551,9 @@ impl Engine {
         self.continue_queries(now);
     }
 
-    /// Replaces what a zone's watch vouches for.
+    /// Replaces the servers that a zone watches.
     pub fn set_watch(&mut self, zone: &DomainName, watch: Option<Arc<Watch>>) {
         if let Some(zone) = self.zones.named(zone) {
-            self.upstream.set_watch(zone, watch.as_deref());
             self.zones[zone].set_watch(watch);
         }
     }
@@ -699,6 +568,7 @@ impl Engine {
             .next_timeout()
             .into_iter()
             .chain(self.upstream.next_timeout())
+            .chain(self.refreshes.next_timeout())
             .min();
         self.upstream.expect_timer(due);
         due
@@ -721,7 +591,7 @@ impl Engine {
 
     /// Entries in all the tables that should be empty once traffic has stopped and every timer has run.
     pub fn entries_in_use(&self) -> usize {
-        self.flights.entries() + self.upstream.entries()
+        self.flights.entries() + self.upstream.entries() + self.refreshes.entries()
     }
 
     pub fn stats(&self, now: Instant) -> Stats {

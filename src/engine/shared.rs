@@ -2,7 +2,11 @@ use std::{sync::Arc, time::Instant};
 
 use rand::{RngExt, rngs::StdRng};
 
-use super::{admit::SharedAdmission, lookup::NameHasher, store::Shards, upstream::HungQuestions};
+use super::{
+    admit::SharedAdmission,
+    store::{NameHasher, Shards},
+    upstream::HungQuestions,
+};
 
 /// What all the engines of a process have in common.
 pub struct Shared {

@@ -77,6 +77,8 @@ counters!(ZoneCounters {
     /// Answers fetched again over TCP because they might have been trimmed.
     tcp_fetches,
     prefetches,
+    /// Stored answers fetched again with no client asking, to keep the last good answers up to date.
+    refreshes,
     /// Queries failed at once because their question had just failed twice.
     remembered_failures,
     /// CNAME targets looked up in another zone.

@@ -12,9 +12,10 @@ use slotmap::SlotMap;
 use super::{
     client::ClientQuery,
     keys::ZoneKey,
-    lookup::{Lookup, NameHasher},
+    lookup::Lookup,
     outbox::QueryCounts,
     stats::{BackendStats, ZoneStats},
+    store::{Known, NameHasher},
     zone::Zone,
 };
 use crate::{
@@ -69,17 +70,18 @@ impl Zones {
     }
 
     pub fn lookup(&self, zone: ZoneKey, question: Question, trail: Trail) -> Lookup {
-        let name_hash = self
-            .hasher
-            .name_hash(self.zones[zone].identity(), &question);
         Lookup {
+            key: self.hasher.key(self.zones[zone].store_rules(), &question),
             question,
             zone,
-            name_hash,
             trail,
-            has_last_good: false,
-            is_large: false,
+            known: Known::default(),
         }
+    }
+
+    /// `None` if the zone has left the policy.
+    pub fn get_current(&self, key: ZoneKey) -> Option<&Zone> {
+        self.zones.get(key).filter(|zone| !zone.is_retired())
     }
 
     pub fn named(&self, name: &DomainName) -> Option<ZoneKey> {

@@ -20,7 +20,7 @@ pub use never_stale::NeverStale;
 pub use record_set::{FixedType, RecordError, RecordSet};
 pub use round::{RoundRequest, RoundResult};
 pub use routes::{Alias, NameTooLong, Route, Routes};
-pub use watch::Watch;
+pub use watch::{ServiceEvent, ServiceNews, Watch, WatchedServer};
 pub use zone::{Oversize, Strategy, Zone, ZoneKind, is_cloud_resolver};
 
 /// One snapshot of everything a worker needs. The control plane replaces it whole.

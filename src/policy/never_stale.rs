@@ -23,10 +23,14 @@ impl NeverStale {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
     /// Whether `name`, in any spelling, asks for a listed service or prepared query of `zone`.
     /// Both are in wire form and lower case.
     pub fn covers(&self, name: &[u8], zone: &[u8]) -> bool {
-        if self.patterns.is_empty() {
+        if self.is_empty() {
             return false;
         }
         let Some(name) = ConsulName::parse(name, zone) else {

@@ -1,5 +1,6 @@
 //! Reads and edits DNS messages in place. Only [`rebuild`] and [`rewrite`] write records anew, off the fast path.
 
+mod contents;
 mod edns;
 mod identity;
 mod name;
@@ -13,6 +14,7 @@ mod rewrite;
 mod rotation;
 mod signature;
 
+pub use contents::{Contents, Member};
 pub use edns::{ExtendedError, Subnet, Trail};
 pub use identity::Identity;
 pub use name::{MAX_NAME_LEN, labels, suffixes};

@@ -1,4 +1,5 @@
 use std::{
+    hash::BuildHasher,
     net::{SocketAddr, TcpStream},
     sync::{
         Arc,
@@ -7,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use foldhash::fast::FixedState;
 use socket2::Socket;
 use tokio::sync::{mpsc, oneshot};
 
@@ -15,9 +17,9 @@ use super::{
     events::{Feed, Subscription},
 };
 use crate::{
-    engine::{EventDetail, Stats, StoreView, Transport},
+    engine::{EventDetail, Overdue, Stats, StoreView, Transport},
     net::connections::{Charge, Permit},
-    policy::{DomainName, Policy, RoundRequest, RoundResult, Watch},
+    policy::{DomainName, Policy, RoundRequest, RoundResult, ServiceNews, Watch},
 };
 
 /// A worker that takes longer than this to reply to a command counts as stuck.
@@ -29,6 +31,8 @@ const ROUND_QUEUE: usize = 1024;
 pub(super) enum Command {
     Policy(Arc<Policy>),
     Watch(DomainName, Option<Arc<Watch>>),
+    ServiceNews(ServiceNews),
+    Refresh(Vec<Overdue>),
     RequestRoundsFrom(mpsc::Sender<RoundRequest>),
     Round(RoundResult),
     Listen(Arc<Socket>),
@@ -66,10 +70,25 @@ impl Handle {
         self.broadcast(|| Command::Policy(policy.clone())).await;
     }
 
-    /// Replaces what a zone's watch vouches for. `None` ends the reuse of its answers.
+    /// Replaces the servers that a zone watches. `None` ends the reuse of its answers.
     pub async fn set_watch(&self, zone: &DomainName, watch: Option<Arc<Watch>>) {
         self.broadcast(|| Command::Watch(zone.clone(), watch.clone()))
             .await;
+    }
+
+    /// One worker takes all the news of a service, so that it stays in order.
+    pub async fn report_service(&self, news: ServiceNews) {
+        let turn = FixedState::default().hash_one(&news.service) as usize;
+        tell(
+            &self.workers[turn % self.count()],
+            Command::ServiceNews(news),
+        )
+        .await;
+    }
+
+    /// Has the next worker ask these stored questions again.
+    pub async fn refresh(&self, overdue: Vec<Overdue>) {
+        tell(self.next(), Command::Refresh(overdue)).await;
     }
 
     /// The health rounds that the workers want. One that finds the queue full is dropped, and is asked for again.

@@ -164,6 +164,8 @@ impl Worker {
         match command {
             Command::Policy(policy) => state.engine.set_policy(policy, now),
             Command::Watch(zone, watch) => state.engine.set_watch(&zone, watch),
+            Command::ServiceNews(news) => state.engine.handle_service_news(&news),
+            Command::Refresh(overdue) => state.engine.handle_overdue(overdue, now),
             Command::RequestRoundsFrom(monitor) => self.monitor = Some(monitor),
             Command::Round(result) => state.engine.handle_round(&result, now),
             Command::Listen(socket) => {

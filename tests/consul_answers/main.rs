@@ -5,6 +5,7 @@ mod support;
 
 mod for_resolvers;
 mod large;
+mod last_good;
 mod names;
 mod same_as_consul;
 mod watched;

@@ -1,8 +1,7 @@
-//! `watch = true` before a real server. `benches/compare delay` measures how soon a change shows.
+//! The watch, before a real server. `benches/compare busy` measures how soon a change shows.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::*;
@@ -29,7 +28,7 @@ fn watching_one_of(consul: &Consul, other: &Backend) -> String {
     zone("consul", &[consul.dns(), other.addr]) + &api + FOR_EVER
 }
 
-fn gateway_watching(consul: &Consul, more: &str) -> Gateway {
+pub fn gateway_watching(consul: &Consul, more: &str) -> Gateway {
     Gateway::start(&(watching(consul.dns(), consul.http()) + more))
 }
 
@@ -71,18 +70,13 @@ fn wait_watched(gateway: &Gateway, name: &str, address: Option<&str>) {
     );
 }
 
-/// Waits until one stored answer has served for longer than a doubted one may.
-fn wait_undoubted(gateway: &Gateway) {
-    let attempts = || gateway.metric("dnsgate_backend_attempts_total", &[]);
-    let mut last_attempt = (attempts(), Instant::now());
-    wait_until("an answer to serve for a second", || {
-        let asked = Instant::now();
+/// Waits until `WEB` is answered on the word of a watch of its own.
+fn wait_service_watched(gateway: &Gateway) {
+    wait_until("the service to be watched", || {
         assert_has_address(gateway, WEB);
-        if attempts() > last_attempt.0 {
-            last_attempt = (attempts(), Instant::now());
-        }
-        asked > last_attempt.1 + Duration::from_secs(1)
+        gateway.metric("dnsgate_watch_services", &[]) == 1.0
     });
+    wait_watched(gateway, WEB, Some("10.9.0.1"));
 }
 
 #[track_caller]
@@ -154,15 +148,16 @@ fn a_quiet_catalog_is_hardly_asked_and_operators_see_why() {
     };
     shows(
         &["status"],
-        &format!("watching {}, the leader", consul.dns()),
+        &format!("watching 1 service on {}", consul.dns()),
     );
+    shows(&["status"], "of the last minute's queries spared");
     shows(&["trace", WEB], "is a watched one");
     let _load = Load::start(gateway.udp(), 100, |_| WEB.into());
     shows(&["tail", "-n", "1"], "udp watched");
 }
 
 #[test]
-fn every_kind_of_change_ends_the_answers_but_new_output_does_not() {
+fn every_kind_of_change_ends_a_services_answers_and_no_change_of_another_does() {
     if !require(&["consul"]) {
         return;
     }
@@ -178,28 +173,29 @@ fn every_kind_of_change_ends_the_answers_but_new_output_does_not() {
             instance("web", "10.9.0.2", "10.9.0.3", "warning"),
             Some("10.9.0.3"),
         ),
-        (instance("renamed", "10.9.0.2", "10.9.0.3", "warning"), None),
         (instance("web", "10.9.0.2", "", "passing"), Some("10.9.0.2")),
     ] {
         let before = generations(&gateway);
         register(&consul, entry.clone());
         wait_watched(&gateway, WEB, expected);
-        assert!(generations(&gateway) > before, "{entry}");
+        wait_until(&format!("a wake-up for {entry}"), || {
+            generations(&gateway) > before
+        });
     }
 
-    // A stall of this machine ends a generation too, hence more than one try.
-    wait_until("a generation to outlast new output", || {
-        let before = generations(&gateway);
-        for _ in 0..5 {
-            let mut entry = instance("web", "10.9.0.2", "", "passing");
-            entry["Check"]["Output"] = json!(rand::random::<u64>().to_string());
-            register(&consul, entry);
-            thread::sleep(Duration::from_millis(100));
-        }
-        generations(&gateway) == before
-    });
+    // A stall of this machine ends a watch too, hence more than one try.
+    wait_until(
+        "an answer to outlast the changes of another service",
+        || {
+            let before = gateway.queries_ended("watched");
+            for host in 1..=20 {
+                consul.register("other", "other-1", &format!("10.9.1.{host}"), &[]);
+                assert_has_address(&gateway, WEB);
+            }
+            gateway.queries_ended("watched") == before + 20
+        },
+    );
 
-    wait_undoubted(&gateway);
     consul.deregister("n");
     wait_watched(&gateway, WEB, None);
 }
@@ -229,7 +225,7 @@ fn a_silent_api_ends_reuse_without_waiting_for_a_probe() {
     let proxy = ApiProxy::start(consul.ip, consul.http());
     let config = watching(consul.dns(), proxy.addr) + FOR_EVER;
     let gateway = Gateway::start(&(config + "[health]\ninterval = \"60s\"\ntimeout = \"10s\"\n"));
-    wait_undoubted(&gateway);
+    wait_service_watched(&gateway);
 
     let silence = proxy.silence();
     register(&consul, instance("web", "10.9.0.2", "", "passing"));
@@ -255,10 +251,29 @@ fn a_change_shows_although_no_blocking_query_ever_returns() {
     let proxy = ApiProxy::start(consul.ip, consul.http());
     proxy.script(|path| path.contains("index=").then(String::new));
     let gateway = Gateway::start(&(watching(consul.dns(), proxy.addr) + FOR_EVER));
-    wait_undoubted(&gateway);
-    assert!(!proxy.requests_with("/state/any").is_empty());
+    wait_service_watched(&gateway);
+    wait_until("a blocking query", || {
+        !proxy
+            .requests_with("near=_agent&filter=Node.Node%3D%3D%22%22&index=")
+            .is_empty()
+    });
     register(&consul, instance("web", "10.9.0.2", "", "passing"));
     wait_moved_within_2_s(&gateway);
+}
+
+#[test]
+fn an_instance_that_takes_another_name_wakes_no_watch_and_shows_by_age() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({}));
+    register(&consul, instance("web", "10.9.0.1", "", "passing"));
+    let gateway = gateway_watching(&consul, "watch_max_age = \"1s\"\n");
+    wait_service_watched(&gateway);
+    register(&consul, instance("renamed", "10.9.0.1", "", "passing"));
+    wait_until("the denial", || {
+        gateway.udp().ask(WEB, RecordType::A).rcode() == ResponseCode::NXDomain
+    });
 }
 
 #[test]
@@ -296,24 +311,27 @@ fn a_token_that_sees_nothing_misses_no_change_and_an_acl_change_shows_by_age() {
 
     register(&consul, instance("web", "10.9.0.1", "", "passing"));
     wait_watched(&gateway, WEB, Some("10.9.0.1"));
-    wait_undoubted(&gateway);
+    wait_service_watched(&gateway);
     register(&consul, instance("web", "10.9.0.1", "", "critical"));
     wait_watched(&gateway, WEB, None);
     register(&consul, instance("web", "10.9.0.1", "", "passing"));
     wait_watched(&gateway, WEB, Some("10.9.0.1"));
 
-    wait_undoubted(&gateway);
+    wait_service_watched(&gateway);
     gateway.write_config(&(config + "watch_max_age = \"2s\"\n"));
     run_ok(&mut gateway.command(&["reload"]));
     as_master(
         "token/00000000-0000-0000-0000-000000000002",
         deny("no-web", &["service \"web\""]),
     );
-    wait_watched(&gateway, WEB, None);
+    wait_until("the denial", || {
+        gateway.udp().ask(WEB, RecordType::A).rcode() == ResponseCode::NXDomain
+    });
+    wait_cause(&gateway, "unexplained_change");
 }
 
 #[test]
-fn a_server_that_hears_of_a_removal_first_is_not_blamed_but_one_that_keeps_denying_is() {
+fn a_watched_server_that_keeps_denying_what_another_has_is_blamed() {
     if !require(&["consul"]) {
         return;
     }
@@ -324,17 +342,69 @@ fn a_server_that_hears_of_a_removal_first_is_not_blamed_but_one_that_keeps_denyi
     gateway.wait_all_good();
     wait_watched(&gateway, WEB, Some("10.9.0.1"));
 
-    let before = generations(&gateway);
+    wait_service_watched(&gateway);
     consul.deregister("n");
-    wait_until("the watch to see it", || generations(&gateway) > before);
-    gateway.udp().assert_resolves(WEB);
-    assert_eq!(gateway.metric("dnsgate_nxdomain_overruled_total", &[]), 0.0);
     wait_until("the blame", || {
-        gateway.udp().assert_resolves(WEB);
+        assert_has_address(&gateway, WEB);
         gateway.metric(
             "dnsgate_backend_blames_total",
             &[("backend", &consul.dns().to_string())],
         ) > 0.0
+    });
+}
+
+#[test]
+fn a_record_limit_keeps_its_spread_and_status_says_why() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({ "dns_config": { "a_record_limit": 1 } }));
+    (1..=6).for_each(|n| consul.register("web", &format!("web-{n}"), &format!("10.9.0.{n}"), &[]));
+    consul.register("single", "single-1", "10.9.1.1", &[]);
+    let gateway = gateway_watching(&consul, "");
+    wait_watched(&gateway, "single.service.consul", Some("10.9.1.1"));
+    assert_eq!(gateway.udp().ask(WEB, RecordType::SRV).answers.len(), 6);
+    wait_until("status to name the limit", || {
+        assert_has_address(&gateway, WEB);
+        gateway.status()["zones"][0]["watch"]["cause"] == "a_record_limit"
+    });
+    let ask = |_| gateway.udp().ask(WEB, RecordType::A).addresses();
+    let addresses: Vec<_> = (0..300).flat_map(ask).collect();
+    let repeats = addresses
+        .windows(2)
+        .filter(|pair| pair[0] == pair[1])
+        .count();
+    assert!(
+        BTreeSet::from_iter(&addresses).len() == 6 && repeats < 100,
+        "{addresses:?}"
+    );
+}
+
+#[test]
+fn the_services_are_dealt_over_all_the_servers() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let servers = Consul::cluster(3, json!({}));
+    let names: Vec<_> = (0..60).map(|n| format!("web-{n}")).collect();
+    names
+        .iter()
+        .for_each(|name| servers[0].register(name, "n", "10.9.0.1", &[]));
+    let api = format!(
+        "[zones.consul]\nhttp = \"http://{}\"\nwatch = true\n",
+        servers[0].http()
+    );
+    let gateway = Gateway::start(&(zone("consul", &[servers[0].dns()]) + &api));
+    wait_until("each server to watch some of them", || {
+        for name in &names {
+            gateway
+                .udp()
+                .ask(&format!("{name}.service.consul"), RecordType::A);
+        }
+        let watch = gateway.status()["zones"][0]["watch"].clone();
+        let counts = watch["servers"].as_array().into_iter().flatten();
+        let counts: Vec<_> = counts.filter_map(|it| it["services"].as_u64()).collect();
+        counts.len() == 3 && counts.iter().sum::<u64>() == 60 && !counts.contains(&0)
     });
 }
 

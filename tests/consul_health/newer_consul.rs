@@ -120,34 +120,23 @@ fn acls_are_blamed_by_what_dns_may_read_and_not_by_the_default_token() {
 }
 
 #[test]
-fn a_list_of_checks_that_consul_marks_as_filtered_proves_nothing_to_the_watch() {
+fn a_server_that_turns_watches_away_gets_fewer_and_no_query_fails() {
     if !require(&["consul"]) {
         return;
     }
-    let server = server_with_acls(MASTER_TOKEN);
+    let server = lone_server();
+    server.register("web", "web-1", "10.9.0.1", &[]);
     let proxy = ApiProxy::start(server.ip, server.http());
-    let api = format!(
-        "[zones.consul]\nhttp = \"http://{}\"\ndiscover = false\nwatch = true",
-        proxy.addr
-    );
-    for (filtered, cause) in [(false, "watching"), (true, "narrow_token")] {
-        proxy.script(move |path| {
-            let headers =
-                format!("X-Consul-Index: 1\r\nX-Consul-Results-Filtered-By-ACLs: {filtered}\r\n");
-            let body = match path {
-                "/v1/catalog/service/consul?stale" => r#"[{"ServiceMeta": {"version": "1.21.0"}}]"#,
-                "/v1/health/state/critical?stale" => "[]",
-                _ => return None,
-            };
-            Some(ApiProxy::reply(200, &headers, body))
-        });
-        let gateway = live(
-            Gateway::new(&(zone("consul", &[server.dns()]) + &api))
-                .env("CONSUL_HTTP_TOKEN", MASTER_TOKEN),
-        );
-        wait_watching(&gateway);
-        assert_eq!(gateway.status()["zones"][0]["watch"]["cause"], cause);
-    }
+    proxy.script(|path| {
+        let is_watch = path.contains("near=_agent");
+        is_watch.then(|| ApiProxy::reply(429, "", "too many connections"))
+    });
+    let gateway = gateway_through(&proxy, "consul", server.dns(), "watch = true");
+    wait_until("the refusal to be reported", || {
+        let reply = gateway.udp().ask("web.service.consul", RecordType::A);
+        assert_eq!(reply.addresses().len(), 1);
+        gateway.status()["zones"][0]["watch"]["cause"] == "connection_limit"
+    });
 }
 
 #[test]

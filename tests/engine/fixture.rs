@@ -71,11 +71,16 @@ pub fn write_reply(out: &mut Vec<u8>, query: &[u8], rcode: u8, ttl: u32, records
     );
     out.extend_from_slice(Query::parse(query).unwrap().question);
     for (rtype, data) in records {
-        out.extend_from_slice(&[0xc0, HEADER_LEN as u8, 0, *rtype as u8, 0, 1]);
-        out.extend_from_slice(&ttl.to_be_bytes());
-        out.extend_from_slice(&(data.len() as u16).to_be_bytes());
-        out.extend_from_slice(data);
+        write_record(out, *rtype, ttl, data);
     }
+}
+
+/// Appends a record that is owned by the name asked.
+pub fn write_record(out: &mut Vec<u8>, rtype: u16, ttl: u32, data: &[u8]) {
+    out.extend_from_slice(&[0xc0, HEADER_LEN as u8, 0, rtype as u8, 0, 1]);
+    out.extend_from_slice(&ttl.to_be_bytes());
+    out.extend_from_slice(&(data.len() as u16).to_be_bytes());
+    out.extend_from_slice(data);
 }
 
 /// An engine whose backends answer at once, and which reuses all its own buffers.

@@ -5,6 +5,7 @@ mod fixture;
 mod names;
 mod simulation;
 mod spreading;
+mod subjects;
 mod timing;
 mod trust;
 mod world;

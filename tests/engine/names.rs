@@ -58,8 +58,9 @@ fn both_spellings_share_flights_stored_answers_and_the_watch() {
         serials.map(|serial| world.wait_for(serial).outcome),
         [Outcome::Forwarded, Outcome::Coalesced]
     );
+    world.load(5, 100, |_| WEB.into());
     assert_eq!(world.resolve(ALIASED_WEB).outcome, Outcome::Watched);
-    assert_eq!(world.upstream_queries(), 1);
+    assert_eq!(world.upstream_queries(), 6);
     world.set_all(Conduct::Closed);
     world.pass(millis(3000));
     assert!(world.resolve(ALIASED_WEB).is_last_good());

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// `seeds`, or the range in `DNSGATE_SEEDS`, such as `5000..9000`.
-fn each_seed(seeds: Range<u64>, mut history: impl FnMut(u64)) {
+pub fn each_seed(seeds: Range<u64>, mut history: impl FnMut(u64)) {
     let chosen = std::env::var("DNSGATE_SEEDS").ok().map(|range| {
         let (first, end) = range
             .split_once("..")
@@ -72,7 +72,7 @@ fn random_policy(rng: &mut StdRng) -> Policy {
 }
 
 /// One agent heals, restarts, or gets a fault.
-fn disturb(world: &mut World, agents: usize) {
+pub fn disturb(world: &mut World, agents: usize) {
     let (agent, closed_for) = (
         world.rng.random_range(..agents),
         millis(world.rng.random_range(5..800)),
@@ -88,7 +88,7 @@ fn disturb(world: &mut World, agents: usize) {
     }
 }
 
-fn random_wait(world: &mut World) {
+pub fn random_wait(world: &mut World) {
     let micros = *[0, 0, 300, 4000, 30_000, 250_000, 900_000]
         .choose(&mut world.rng)
         .unwrap();

@@ -284,11 +284,16 @@ fn a_restored_answer_is_last_good_and_never_fresh() {
 fn a_watch_spares_consul_until_the_catalog_changes() {
     let mut world = World::new(0, |_| {});
     world.watch(1);
-    world.pass(millis(10));
+    world.load(100, 100, |_| WEB.into());
+    assert_eq!(
+        world.upstream_queries(),
+        6,
+        "one address must come the same six times"
+    );
     each(&world.load(1000, 100, |_| WEB.into()), |ended| {
         ended.backend() == Some(1) && ended.reply.answers[0].ttl == 0
     });
-    assert_eq!(world.upstream_queries(), 2, "once for each watch_max_age");
+    assert_eq!(world.upstream_queries(), 8, "once for each watch_max_age");
     world.change(WEB, 1);
     world.pass(millis(80));
     assert_eq!(world.resolve(WEB).version(), Some(1));

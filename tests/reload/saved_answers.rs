@@ -121,6 +121,32 @@ fn those_of_a_zone_that_points_elsewhere_are_dropped() {
 }
 
 #[test]
+fn a_reload_that_points_a_zone_elsewhere_drops_its_answers_for_good() {
+    let [kept, old, new] = Backend::several();
+    let config = |moved: &Backend| zone("consul", &[moved.addr]) + &zone("other", &[kept.addr]);
+    let mut gateway = Gateway::start(&config(&old));
+    gateway.wait_all_good();
+    let names = [WEB, "web.service.other"];
+    names
+        .iter()
+        .for_each(|qname| gateway.udp().assert_resolves(qname));
+    kept.kill();
+    new.kill();
+    gateway.write_config(&config(&new));
+    run_ok(&mut gateway.command(&["reload"]));
+    assert_eq!(
+        names.map(|qname| has_last_good(&gateway, qname)),
+        [false, true]
+    );
+    stop(&gateway, "TERM");
+    start_in_an_outage(&mut gateway, &new);
+    assert_eq!(
+        names.map(|qname| has_last_good(&gateway, qname)),
+        [false, true]
+    );
+}
+
+#[test]
 fn a_flushed_answer_does_not_come_back_after_a_crash() {
     let (mut gateway, backend) = with_answers("");
     stop(&gateway, "TERM");

@@ -58,6 +58,11 @@ const COUNTERS: &[Column<ZoneCounters>] = &[
         |zone| zone.prefetches,
     ),
     (
+        "dnsgate_refreshes_total",
+        "Stored answers fetched again with no client asking, to keep the last good answers up to date.",
+        |zone| zone.refreshes,
+    ),
+    (
         "dnsgate_cname_chases_total",
         "CNAME targets looked up in another zone.",
         |zone| zone.cname_chases,

@@ -1,4 +1,4 @@
-//! Metrics of the zones that have `watch = true`.
+//! Metrics of the zones that have a watch.
 
 use super::Page;
 use crate::control::watch::WatchReport;
@@ -11,17 +11,18 @@ pub fn write(page: &mut Page, reports: &[WatchReport]) {
     for report in reports {
         active.sample(
             &[("zone", report.zone.as_str())],
-            u8::from(report.server.is_some()),
+            u8::from(!report.servers.is_empty()),
         );
     }
     let mut info = page.gauge(
         "dnsgate_watch_info",
-        "Always 1; the labels say which server is watched, or why none is.",
+        "Always 1; the labels give the first watched server, empty if there is none, and the watch's cause.",
     );
     for report in reports {
         let server = report
-            .server
-            .map(|server| server.to_string())
+            .servers
+            .first()
+            .map(|it| it.address.to_string())
             .unwrap_or_default();
         info.sample(
             &[
@@ -32,11 +33,24 @@ pub fn write(page: &mut Page, reports: &[WatchReport]) {
             1,
         );
     }
-    let mut generations = page.counter(
-        "dnsgate_watch_generations_total",
-        "Times that watched answers started afresh.",
+    let mut services = page.gauge(
+        "dnsgate_watch_services",
+        "Services that are watched on the server.",
     );
     for report in reports {
-        generations.sample(&[("zone", report.zone.as_str())], report.generations);
+        for server in &report.servers {
+            let address = server.address.to_string();
+            services.sample(
+                &[("zone", report.zone.as_str()), ("backend", &address)],
+                server.services as u64,
+            );
+        }
+    }
+    let mut wake_ups = page.counter(
+        "dnsgate_watch_generations_total",
+        "Times that watched answers started afresh, because a watch began or woke.",
+    );
+    for report in reports {
+        wake_ups.sample(&[("zone", report.zone.as_str())], report.wake_ups);
     }
 }

@@ -90,6 +90,10 @@ pub async fn flush(gateway: &Gateway, name: &str, uid: u32) -> Result<Receipt, S
         root if root == "." => "in all zones".into(),
         name => format!("at and below {name}"),
     };
+    // The rest of the load would bring them back.
+    if store.is_loading() {
+        gateway.saved_answers.idle().await;
+    }
     let flushing = spawn_blocking(move || {
         names
             .iter()

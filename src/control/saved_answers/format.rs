@@ -1,4 +1,7 @@
-//! The file: a line of JSON, then the answers as protobuf messages behind their lengths, then a CRC-32 of it all.
+//! The two files. Each has a line of JSON, and then answers as protobuf messages behind their lengths.
+//!
+//! `answers` is written whole, and ends with a CRC-32 of it all. `answers.changes` holds what has changed since, and
+//! grows: there the CRC-32 so far follows each answer, so that a crash costs only the one that it cut short.
 
 use std::{
     collections::HashMap,
@@ -15,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{clock::Timestamp, source::ZoneSource};
 use crate::{
     backend::Health,
-    engine::{Freshness, StoredAnswer},
+    engine::{Freshness, Standing, StoredAnswer},
     host::StateFile,
     policy::DomainName,
 };
@@ -34,10 +37,25 @@ const HEALTHS: [Health; 5] = [
     Health::Wrong,
     Health::Silent,
 ];
+const STANDINGS: [Standing; 4] = [
+    Standing::Ordinary,
+    Standing::Removal,
+    Standing::Outdated,
+    Standing::Complete,
+];
 const DAMAGED: &str = "it is damaged or cut short";
 
 pub(super) fn file_in(state_dir: &Path) -> StateFile {
     StateFile::new(state_dir, "answers", "last good answers", VERSION)
+}
+
+pub(super) fn changes_in(state_dir: &Path) -> StateFile {
+    StateFile::new(
+        state_dir,
+        "answers.changes",
+        "changes to the last good answers",
+        VERSION,
+    )
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +80,11 @@ struct Record {
     query: Vec<u8>,
     #[prost(bytes = "vec", tag = 6)]
     message: Vec<u8>,
+    /// How much longer ago than its query a client last asked for it. It is negative if one has asked since.
+    #[prost(sint64, tag = 7)]
+    extra_idle_micros: i64,
+    #[prost(uint32, tag = 8)]
+    standing: u32,
 }
 
 pub(super) struct Writer<W> {
@@ -96,42 +119,43 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    /// `now` is the moment of the answers' ages. When the file is read, a later answer replaces an earlier one.
-    pub fn append(
+    /// `now` is the moment of the answer's age. When the file is read, a later answer replaces an earlier one.
+    fn append(&mut self, answer: StoredAnswer, now: Instant) -> io::Result<bool> {
+        let Some(&zone) = self.zones.get(&answer.zone) else {
+            return Ok(false);
+        };
+        let age = answer.age.as_micros() as i64;
+        let record = Record {
+            zone,
+            age_micros: age - (now - self.began).as_micros() as i64,
+            backend: answer.backend.to_string(),
+            health: position_of(answer.health, &HEALTHS),
+            query: answer.query,
+            message: answer.message,
+            extra_idle_micros: answer.idle.as_micros() as i64 - age,
+            standing: position_of(answer.standing, &STANDINGS),
+        };
+        let bytes = record.encode_to_vec();
+        self.write(&(bytes.len() as u32).to_be_bytes())?;
+        self.write(&bytes)?;
+        Ok(true)
+    }
+
+    pub fn append_all(
         &mut self,
-        answers: impl Iterator<Item = StoredAnswer>,
+        answers: impl IntoIterator<Item = StoredAnswer>,
         now: Instant,
     ) -> io::Result<()> {
-        let since_header = (now - self.began).as_micros() as i64;
-        for StoredAnswer {
-            zone,
-            query,
-            message,
-            age,
-            backend,
-            health,
-            ..
-        } in answers
-        {
-            let Some(&zone) = self.zones.get(&zone) else {
-                continue;
-            };
-            let health = HEALTHS
-                .iter()
-                .take_while(|&&listed| listed != health)
-                .count() as u32;
-            let age_micros = age.as_micros() as i64 - since_header;
-            let record = Record {
-                zone,
-                age_micros,
-                backend: backend.to_string(),
-                health,
-                query,
-                message,
-            };
-            let bytes = record.encode_to_vec();
-            self.write(&(bytes.len() as u32).to_be_bytes())?;
-            self.write(&bytes)?;
+        for answer in answers {
+            self.append(answer, now)?;
+        }
+        Ok(())
+    }
+
+    /// For the file of changes.
+    pub fn append_change(&mut self, answer: StoredAnswer, now: Instant) -> io::Result<()> {
+        if self.append(answer, now)? {
+            self.write_checksum()?;
         }
         Ok(())
     }
@@ -140,8 +164,9 @@ impl<W: Write> Writer<W> {
         &mut self.out
     }
 
-    pub fn end(mut self) -> io::Result<()> {
-        self.out.write_all(&self.checksum.finalize().to_be_bytes())
+    pub fn write_checksum(&mut self) -> io::Result<()> {
+        let checksum = self.checksum.clone().finalize();
+        self.out.write_all(&checksum.to_be_bytes())
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -150,73 +175,126 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// Passes on each answer of a zone that is still among `zones`, with its age at `now`. A damaged file passes on none.
+fn position_of<T: PartialEq>(value: T, list: &[T]) -> u32 {
+    list.iter().take_while(|listed| **listed != value).count() as u32
+}
+
+/// What a file is read for: only the answers of these zones, with their ages at this moment.
+#[derive(Clone, Copy)]
+pub(super) struct Present<'a> {
+    pub zones: &'a [ZoneSource],
+    pub now: &'a Timestamp,
+}
+
+/// Turns a file's records into answers.
+struct Reader {
+    header_line: Vec<u8>,
+    /// The header's zones. `None` for one that is gone, or now points elsewhere.
+    zones: Vec<Option<DomainName>>,
+    micros_since_header: i64,
+}
+
+impl Reader {
+    fn begin(file: &StateFile, input: impl BufRead, present: Present<'_>) -> Result<Self> {
+        let mut header_line = Vec::new();
+        input
+            .take(MAX_HEADER_BYTES)
+            .read_until(b'\n', &mut header_line)?;
+        let header: Header = file.parse_json(str::from_utf8(&header_line).context(DAMAGED)?)?;
+        let current: HashMap<_, _> = present
+            .zones
+            .iter()
+            .map(|zone| (&zone.name, zone))
+            .collect();
+        let name_if_kept = |saved: &ZoneSource| {
+            let is_kept = current.get(&saved.name)?.has_same_data_as(saved);
+            is_kept.then(|| saved.name.clone())
+        };
+        let since_header = present.now.since(&header.saved);
+        Ok(Self {
+            header_line,
+            zones: header.zones.iter().map(name_if_kept).collect(),
+            micros_since_header: since_header.as_micros().try_into().unwrap_or(i64::MAX),
+        })
+    }
+
+    /// `None` if its zone is not kept.
+    fn decode(&self, bytes: &[u8]) -> Result<Option<StoredAnswer>> {
+        let record = Record::decode(bytes).context(DAMAGED)?;
+        let Some(zone) = self.zones.get(record.zone as usize).context(DAMAGED)? else {
+            return Ok(None);
+        };
+        let duration = |micros: i64| Duration::from_micros(micros.try_into().unwrap_or(0));
+        let age = record.age_micros.saturating_add(self.micros_since_header);
+        Ok(Some(StoredAnswer {
+            zone: zone.clone(),
+            query: record.query,
+            message: record.message,
+            age: duration(age),
+            idle: duration(age.saturating_add(record.extra_idle_micros)),
+            backend: record.backend.parse().context(DAMAGED)?,
+            health: *HEALTHS.get(record.health as usize).context(DAMAGED)?,
+            standing: *STANDINGS.get(record.standing as usize).context(DAMAGED)?,
+            freshness: Freshness::LastGood,
+        }))
+    }
+}
+
+/// Passes on each answer of the whole file. A damaged one passes on none.
 pub(super) fn read(
     file: &StateFile,
     opened: File,
-    (zones, now): (&[ZoneSource], &Timestamp),
+    present: Present<'_>,
     mut visit: impl FnMut(StoredAnswer),
 ) -> Result<()> {
     let checked_bytes = opened.metadata()?.len().saturating_sub(CHECKSUM_BYTES);
     let mut input = BufReader::with_capacity(1 << 16, opened);
-    let mut line = Vec::new();
-    input
-        .by_ref()
-        .take(MAX_HEADER_BYTES)
-        .read_until(b'\n', &mut line)?;
     // Before the checksum, which a later version may compute differently.
-    let header: Header = file.parse_json(str::from_utf8(&line).context(DAMAGED)?)?;
+    let reader = Reader::begin(file, &mut input, present)?;
     input.rewind()?;
     ensure!(has_right_checksum(&mut input, checked_bytes)?, DAMAGED);
 
-    let current: HashMap<_, _> = zones.iter().map(|zone| (&zone.name, zone)).collect();
-    let is_kept = |saved: &&ZoneSource| {
-        current
-            .get(&saved.name)
-            .is_some_and(|zone| zone.has_same_data_as(saved))
-    };
-    let kept: Vec<_> = header
-        .zones
-        .iter()
-        .map(|saved| Some(saved).filter(is_kept))
-        .collect();
-    let down_micros = i64::try_from(now.since(&header.saved).as_micros()).unwrap_or(i64::MAX);
-
-    input.seek(io::SeekFrom::Start(line.len() as u64))?;
-    let mut records = input.take(checked_bytes.saturating_sub(line.len() as u64));
-    let mut bytes = Vec::new();
+    let header_bytes = reader.header_line.len() as u64;
+    input.seek(io::SeekFrom::Start(header_bytes))?;
+    let mut records = input.take(checked_bytes.saturating_sub(header_bytes));
     while records.limit() > 0 {
-        let length = read_u32(&mut records).context(DAMAGED)? as usize;
-        ensure!(length <= MAX_RECORD_BYTES, DAMAGED);
-        bytes.resize(length, 0);
-        records.read_exact(&mut bytes).context(DAMAGED)?;
-        let Record {
-            zone,
-            age_micros,
-            backend,
-            health,
-            query,
-            message,
-        } = Record::decode(&*bytes).context(DAMAGED)?;
-        let Some(zone) = kept.get(zone as usize).context(DAMAGED)? else {
-            continue;
-        };
-        visit(StoredAnswer {
-            zone: zone.name.clone(),
-            query,
-            message,
-            age: Duration::from_micros(
-                age_micros
-                    .saturating_add(down_micros)
-                    .try_into()
-                    .unwrap_or(0),
-            ),
-            backend: backend.parse().context(DAMAGED)?,
-            health: *HEALTHS.get(health as usize).context(DAMAGED)?,
-            freshness: Freshness::LastGood,
-        });
+        if let Some(answer) = reader.decode(&read_record(&mut records)?)? {
+            visit(answer);
+        }
     }
     Ok(())
+}
+
+/// Passes on each answer of the file of changes, up to the first that is not whole.
+pub(super) fn read_changes(
+    file: &StateFile,
+    opened: File,
+    present: Present<'_>,
+    mut visit: impl FnMut(StoredAnswer),
+) -> Result<()> {
+    let mut input = BufReader::new(opened);
+    let reader = Reader::begin(file, &mut input, present)?;
+    let mut checksum = crc32fast::Hasher::new();
+    checksum.update(&reader.header_line);
+    while let Ok(bytes) = read_record(&mut input) {
+        checksum.update(&(bytes.len() as u32).to_be_bytes());
+        checksum.update(&bytes);
+        if read_u32(&mut input).ok() != Some(checksum.clone().finalize()) {
+            break;
+        }
+        if let Some(answer) = reader.decode(&bytes)? {
+            visit(answer);
+        }
+    }
+    Ok(())
+}
+
+fn read_record(input: &mut impl Read) -> Result<Vec<u8>> {
+    let length = read_u32(input).context(DAMAGED)? as usize;
+    ensure!(length <= MAX_RECORD_BYTES, DAMAGED);
+    let mut bytes = vec![0; length];
+    input.read_exact(&mut bytes).context(DAMAGED)?;
+    Ok(bytes)
 }
 
 fn has_right_checksum(input: &mut impl BufRead, checked_bytes: u64) -> io::Result<bool> {
@@ -262,7 +340,10 @@ mod tests {
             read(
                 &file,
                 File::open(file.path()).unwrap(),
-                (&zones, &now),
+                Present {
+                    zones: &zones,
+                    now: &now,
+                },
                 |answer| answers.push(answer),
             ),
             answers,

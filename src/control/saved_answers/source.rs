@@ -1,9 +1,11 @@
 //! Where a zone's answers come from, so that those of a zone that now points elsewhere are not loaded.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::ZoneConfig,
+    config::{Config, ZoneConfig},
     policy::{DomainName, ZoneKind},
 };
 
@@ -57,6 +59,24 @@ impl ZoneSource {
             && (share_a_backend || self.backends == other.backends)
             && agree(&self.api_host, &other.api_host)
             && agree(&self.datacenter, &other.datacenter)
+    }
+}
+
+/// Where each zone pointed when it was last in the configuration.
+#[derive(Default)]
+pub(super) struct LastSources(HashMap<DomainName, ZoneSource>);
+
+impl LastSources {
+    /// Returns the zones that now point elsewhere.
+    pub fn update(&mut self, config: &Config) -> Vec<DomainName> {
+        let mut moved = Vec::new();
+        for source in config.zones.iter().map(ZoneSource::of) {
+            let earlier = self.0.insert(source.name.clone(), source.clone());
+            if earlier.is_some_and(|earlier| !source.has_same_data_as(&earlier)) {
+                moved.push(source.name);
+            }
+        }
+        moved
     }
 }
 

@@ -1,25 +1,32 @@
-//! Watches Consul's catalog, so that the workers can reuse a server's answers until it changes.
+//! Watches Consul's catalog, so that the workers can reuse a server's answers until they change.
 //!
-//! One task for each [`agent`] finds its [`role`], and on request follows its catalog through each [`generation`].
-//! The [`selection`] picks a server for each zone and tells the workers. Zones share the agents, and a reload keeps
-//! them.
+//! A *watch* is a blocking query on one good server. Its scope is one service ([`services`]), or the whole catalog
+//! while that is still ([`pulse`]). The gateway never builds an answer from what it reads here: a watch only says that
+//! what its server last answered is still true.
+//!
+//! Once a second the [`dealer`] takes from the store the services that clients ask for, and deals them over each
+//! [`zone`]'s good servers by a stable hash. One task for each [`server`] checks its [`role`], holds as many watches as
+//! its [`allowance`] lets it, and sends each wake-up straight to a worker. Zones share those tasks, and a reload keeps
+//! them. Every doubt ends a watch, which costs only efficiency.
 
-mod agent;
-mod generation;
+mod allowance;
+mod dealer;
+mod pulse;
 mod report;
 mod role;
-mod selection;
+mod server;
+mod services;
+mod zone;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::{sync::watch, task::JoinSet};
 
-pub use report::{WatchReport, WatchReports};
-use selection::Selection;
-
+use self::dealer::Dealer;
+pub use self::report::{WatchReport, WatchReports, WatchedOn};
 use crate::{
-    config::{Config, ZoneConfig},
+    config::Config,
     consul::Client,
     policy::{DomainName, Policy},
     worker::Handle,
@@ -44,35 +51,26 @@ struct ZonePlan {
 impl Plan {
     /// Reads tokens and certificates, and sends nothing.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        let plan = |zone: &ZoneConfig| {
-            let consul = zone.api().filter(|consul| consul.watch)?;
-            let (name, max_age, max_lag) = (
-                zone.name.clone(),
-                consul.watch_max_age.mul_f64(REUSED_PART),
-                consul.max_lag,
-            );
-            let client = Client::new(consul).with_context(|| format!("zone {name}"));
-            Some(client.map(|client| ZonePlan {
-                name,
-                client,
-                max_age,
-                max_lag,
-            }))
-        };
-        Ok(Self {
-            zones: config
-                .zones
-                .iter()
-                .filter_map(plan)
-                .collect::<anyhow::Result<_>>()?,
-        })
+        let mut zones = Vec::new();
+        for zone in &config.zones {
+            let Some(api) = zone.api().filter(|api| api.watch && !zone.is_reverse()) else {
+                continue;
+            };
+            zones.push(ZonePlan {
+                name: zone.name.clone(),
+                client: Client::new(api).with_context(|| format!("zone {}", zone.name))?,
+                max_age: api.watch_max_age.mul_f64(REUSED_PART),
+                max_lag: api.max_lag,
+            });
+        }
+        Ok(Self { zones })
     }
 }
 
 /// Keeps the watches until it is dropped.
 pub struct Watcher {
     plan: Arc<Plan>,
-    input: watch::Sender<Option<(Arc<Plan>, Arc<Policy>)>>,
+    input: watch::Sender<dealer::Input>,
     reports: watch::Receiver<WatchReports>,
     _task: JoinSet<()>,
 }
@@ -83,7 +81,7 @@ impl Watcher {
         let (input, inputs) = watch::channel(None);
         let (publish, reports) = watch::channel(WatchReports::default());
         let mut task = JoinSet::new();
-        task.spawn(Selection::new(workers, publish).run(inputs));
+        task.spawn(Dealer::new(workers, publish).run(inputs));
         Self {
             plan: Arc::new(plan),
             input,
@@ -102,7 +100,7 @@ impl Watcher {
         self.input.send_replace(Some((self.plan.clone(), policy)));
     }
 
-    /// One report for each zone with `watch = true`.
+    /// One report for each zone that has a watch.
     pub fn reports(&self) -> watch::Receiver<WatchReports> {
         self.reports.clone()
     }

@@ -52,7 +52,7 @@ pub(in crate::engine) fn is_denial(answer: Answer<'_>, request: &Request, zone: 
     match answer.shape.rcode {
         rcode::NXDOMAIN => true,
         rcode::SERVFAIL => {
-            lookup.has_last_good
+            lookup.known.has_last_good
                 && zone.rules().is_consul()
                 && wire::labels(lookup.question.name()).last() == Some(b"arpa")
         }
@@ -87,7 +87,7 @@ pub(super) struct Agreements(Recent<Instant>);
 
 impl Agreements {
     pub fn note_existence(&mut self, request: &Request) {
-        self.0.remove(request.lookup.name_hash);
+        self.0.remove(request.lookup.name_hash());
     }
 
     /// Gathers the evidence for a denial, and remembers the name if a second backend has now agreed.
@@ -99,8 +99,13 @@ impl Agreements {
         (upstream, store): (&Upstream, &Store),
         now: Instant,
     ) -> Evidence {
-        let (health, name_hash) = (source.origin.health, request.lookup.name_hash);
-        let newest_ended = store.ended_by(&request.lookup, zone, as_nxdomain(denial), now);
+        let (health, name_hash) = (source.origin.health, request.lookup.name_hash());
+        let newest_ended = store.ended_by(
+            &request.lookup,
+            zone.store_rules(),
+            as_nxdomain(denial),
+            now,
+        );
         let is_credible = |backend| upstream.is_credible(backend, now);
         let deniers = request.attempts.deniers();
         let agreed = self.0.get(name_hash);

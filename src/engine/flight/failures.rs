@@ -35,7 +35,7 @@ impl Failures {
     ) -> Option<Outcome> {
         let failure = self
             .latest(lookup, now)
-            .filter(|failure| failure.is_repeated && !lookup.has_last_good)?;
+            .filter(|failure| failure.is_repeated && !lookup.known.has_last_good)?;
         let holds =
             now < failure.ended + REMEMBERED_FOR && improved.is_none_or(|at| at < failure.started);
         holds.then_some(failure.outcome)

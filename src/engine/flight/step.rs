@@ -35,6 +35,8 @@ pub(in crate::engine) enum Purpose {
     Query,
     /// A busy answer is about to expire.
     Prefetch,
+    /// It keeps a last good answer up to date.
+    Refresh,
     /// It tests whether an outage is over, so its clients do not wait for the deadline.
     OutageCheck,
     /// It asks for a datacenter's servers, to tell another flight whether there is such a datacenter.

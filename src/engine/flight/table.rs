@@ -203,11 +203,8 @@ impl Flights {
             last_waiter,
             ..
         } = &mut self.entries[key];
-        let Request {
-            lookup: Lookup { has_last_good, .. },
-            group,
-            ..
-        } = flight.request;
+        let group = flight.request.group;
+        let has_last_good = flight.request.lookup.known.has_last_good;
         zone.load.waiters.add(group);
         let is_failing = flight.purpose() == Purpose::OutageCheck
             || has_last_good && zone.responsiveness.outlook(group, query.now) >= Outlook::Hanging;

@@ -36,10 +36,9 @@ fn flight(now: Instant) -> Flight {
     let lookup = Lookup {
         question,
         zone: Default::default(),
-        name_hash: 0,
+        key: Default::default(),
         trail,
-        has_last_good: false,
-        is_large: false,
+        known: Default::default(),
     };
     let (group, deadline) = (NameGroup::of(NAME, b"\0"), now + Duration::from_secs(2));
     let request = Request {

@@ -1,158 +1,383 @@
-//! All the stored answers for one name, kept together so that they cannot contradict each other.
+//! All the stored answers of one subject, kept together so that none outlives what a newer one has shown.
 
-use smallvec::SmallVec;
+use std::time::Instant;
 
+use super::{
+    eviction::Worth,
+    freshness::{Cover, Judge, is_the_catalogs},
+    key::{Inclusion, QuestionKey, Selection, StoreKey, SubjectKind, is_main_type},
+    proof::{Proof, dropped_by},
+    rules::StoreRules,
+    stored::{Arrival, NewAnswer, Standing, Stored, denies_name},
+    subject::{DoubtCause, SubjectState},
+};
 use crate::{
-    engine::freshness::Provenance,
-    wire::{Answer, OwnedAnswer, Question, Subnet, rcode},
+    backend::Health,
+    wire::{Answer, Member, Question, rcode},
 };
 
-/// The index, the eviction lists and the allocator's rounding, for one answer, as measured in resident memory.
-const OVERHEAD: usize = size_of::<Stored>() + 184;
-/// Combinations of type and flags for one name: A, AAAA, SRV and one more type, from two kinds of client.
-const MAX_ANSWERS: usize = 8;
-/// Uses within one lifetime that make an answer worth fetching early.
-const BUSY_HITS: u32 = 3;
+/// Made-up tags and odd types, for one subject.
+const MAX_OTHER_ANSWERS: usize = 64;
 
-/// An answer on its way into the store.
-pub(super) struct NewAnswer<'a> {
-    pub zone: u64,
-    pub question: &'a Question,
-    pub answer: Answer<'a>,
-    pub provenance: Provenance,
-    /// It could never be served, and is stored only to end what it contradicts, and to keep that from returning.
-    pub only_to_replace: bool,
-}
-
-#[derive(Debug, Clone)]
-pub(super) struct Stored {
+#[derive(Debug)]
+pub(super) struct Entry {
     /// The zone's identity.
     pub zone: u64,
-    pub provenance: Provenance,
-    answer: OwnedAnswer,
-    bits: u16,
-    subnet: Option<Subnet>,
-    /// Since it was stored. Also rotates the records.
-    hits: u32,
-    refreshing: bool,
+    pub kind: SubjectKind,
+    /// Sorted by key.
+    pub answers: Vec<Stored>,
+    /// Only a subject that has had records has one.
+    pub state: Option<Box<SubjectState>>,
 }
 
-impl Stored {
-    pub fn answer(&self) -> Answer<'_> {
-        self.answer.view()
-    }
-
-    pub fn question(&self) -> Question {
-        let (name, qtype) = Question::split(self.answer().question());
-        Question::new(name, qtype).with_flags(self.bits, self.subnet)
-    }
-
-    /// Counts a use, and returns how many there have been.
-    pub fn hit(&mut self) -> usize {
-        self.hits = self.hits.wrapping_add(1);
-        self.hits as usize
-    }
-
-    /// True once, and only for an answer that is in demand.
-    pub fn claim_prefetch(&mut self) -> bool {
-        let due = !self.refreshing && self.hits >= BUSY_HITS;
-        self.refreshing |= due;
-        due
-    }
-
-    pub fn is_for(&self, question: &Question) -> bool {
-        self.bits == question.bits()
-            && self.subnet == question.subnet
-            && self.answer().is_for(question)
-    }
-
-    /// Whether only one of the two can be kept.
-    pub fn conflicts_with(&self, question: &Question, answer: Answer<'_>) -> bool {
-        denies_name(self.answer()) != denies_name(answer) || self.is_for(question)
-    }
+/// What came of storing an answer.
+pub(super) struct Placed {
+    pub index: usize,
+    /// Some answer of the subject must be saved soon.
+    pub is_unsaved: bool,
+    /// When to fetch the subject's other answers again.
+    pub refresh_at: Option<Instant>,
 }
 
-/// After a CNAME, an NXDOMAIN is about the target.
-fn denies_name(answer: Answer<'_>) -> bool {
-    answer.shape.rcode == rcode::NXDOMAIN && answer.shape.answer_count() == 0
+/// How an answer differs from the one before it.
+#[derive(Default)]
+struct Difference {
+    is_change: bool,
+    /// The answer may tell its subject's others something that they do not know.
+    is_news: bool,
+    surprise: Option<DoubtCause>,
 }
-
-pub(super) enum Placement {
-    Done,
-    Refused,
-    /// What it replaces is gone, and [`Entry::add`] must follow.
-    NeedsRoom,
-}
-
-#[derive(Debug, Clone, Default)]
-pub(super) struct Entry(SmallVec<[Stored; 1]>);
 
 impl Entry {
-    pub fn weight(&self) -> u64 {
-        self.0
-            .iter()
-            .map(|stored| (stored.answer.allocated() + OVERHEAD) as u64)
-            .sum()
+    pub fn new(zone: u64, kind: SubjectKind) -> Self {
+        Self {
+            zone,
+            kind,
+            answers: Vec::with_capacity(1),
+            state: None,
+        }
     }
 
-    /// In the letter case of the backend's reply.
-    pub fn name(&self) -> &[u8] {
-        self.0
-            .first()
-            .map_or(&[], |stored| Question::split(stored.answer().question()).0)
+    pub fn judge<'a>(&'a self, rules: &'a StoreRules, now: Instant) -> Judge<'a> {
+        Judge {
+            rules,
+            kind: self.kind,
+            state: self.state.as_deref().unwrap_or(&SubjectState::NONE),
+            now,
+        }
     }
 
-    pub fn answers(&self) -> &[Stored] {
-        &self.0
+    pub fn position(&self, key: &QuestionKey) -> Result<usize, usize> {
+        self.answers.binary_search_by(|stored| stored.key.cmp(key))
     }
 
-    pub fn find(&mut self, question: &Question) -> Option<&mut Stored> {
-        self.0.iter_mut().find(|stored| stored.is_for(question))
+    pub fn find(&self, key: &StoreKey, question: &Question) -> Option<usize> {
+        let index = self.position(&key.question).ok()?;
+        self.answers[index]
+            .answer()
+            .is_for(question)
+            .then_some(index)
     }
 
-    /// Stores an answer over the one that it replaces, if that takes no more memory.
-    pub fn place(&mut self, new: &NewAnswer<'_>) -> Placement {
-        let conflicts = |stored: &Stored| stored.conflicts_with(new.question, new.answer);
-        let (mut replaced, mut last) = (0, 0);
-        for (index, stored) in self
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(_, stored)| conflicts(stored))
-        {
-            // Replies may overtake each other, and other workers store too.
-            if stored.provenance.origin.sent > new.provenance.origin.sent {
-                return Placement::Refused;
+    /// Whether no other answer is for the same name.
+    pub fn is_only_one_of_its_name(&self, index: usize) -> bool {
+        let name_at = |index: usize| Some(self.answers.get(index)?.key.name_hash);
+        name_at(index) != name_at(index + 1) && name_at(index) != name_at(index.wrapping_sub(1))
+    }
+
+    /// The answer that must go, if the subject has too many that are worth little.
+    pub fn surplus(&self) -> Option<usize> {
+        if self.answers.len() <= MAX_OTHER_ANSWERS {
+            return None;
+        }
+        let answers = self.answers.iter().enumerate();
+        let others = answers.filter(|(_, stored)| stored.worth == Worth::Other);
+        if others.clone().count() <= MAX_OTHER_ANSWERS {
+            return None;
+        }
+        let value = |stored: &Stored| {
+            let finds_service = is_main_type(stored.qtype()) && !denies_name(stored.answer());
+            (finds_service, stored.usage.last)
+        };
+        let (index, _) = others.min_by_key(|(_, stored)| value(stored))?;
+        Some(index)
+    }
+
+    /// When the newest of the answers that this NXDOMAIN would end was asked for, if there are any.
+    pub fn ended_by(
+        &self,
+        (key, question): (&StoreKey, &Question),
+        denial: Answer<'_>,
+        judge: Judge<'_>,
+    ) -> Option<Instant> {
+        let selection = Selection::of(question, self.kind, judge.rules);
+        let own = self.find(key, question).map(|index| &self.answers[index]);
+        let dropped = own.map(|own| self.dropped_by(denial, own));
+        let is_complete = selection.is_universal || own.is_some_and(has_proved_its_spelling);
+        let dropped = dropped.unwrap_or_default();
+        let proof = Proof::new(denial, selection, is_complete, &dropped, self.kind);
+        let is_ended = |stored: &&Stored| {
+            stored.answer().shape.rcode == rcode::NOERROR
+                && (stored.key == key.question
+                    || proof.contradicts(stored.answer(), &stored.selection, judge.rules))
+                && !stored.is_outdated
+                && judge.is_kept(stored)
+        };
+        self.answers.iter().filter(is_ended).map(Stored::sent).max()
+    }
+
+    /// Whether an answer from a backend that is not good would take clients back to something older than is stored.
+    pub fn overrules(&self, key: &StoreKey, new: &NewAnswer<'_>, judge: Judge<'_>) -> bool {
+        let own = self
+            .find(key, new.question)
+            .map(|index| &self.answers[index]);
+        if own.is_some_and(|own| own.contents == new.contents && !own.is_outdated) {
+            return false;
+        }
+        let asked = Selection::of(new.question, self.kind, judge.rules);
+        // One that fails a probe may well be current, so it loses only with what has been seen to go.
+        let may_be_current = new.provenance.origin.health == Health::Wrong;
+        self.answers.iter().any(|stored| {
+            if stored.provenance.as_of <= new.provenance.as_of || !judge.is_kept(stored) {
+                return false;
             }
-            (replaced, last) = (replaced + 1, index);
-        }
-        if replaced == 0 && new.only_to_replace {
-            return Placement::Refused;
-        }
-        if replaced == 1 && self.0[last].answer.allocated() >= new.answer.size() {
-            let stored = &mut self.0[last];
-            stored.answer.assign(new.answer);
-            (stored.bits, stored.subnet) = (new.question.bits(), new.question.subnet);
-            (stored.provenance, stored.hits, stored.refreshing) = (new.provenance, 0, false);
-            return Placement::Done;
-        }
-        self.0.retain(|stored| !conflicts(stored));
-        Placement::NeedsRoom
+            let proof = Proof::of(stored, self.kind);
+            if may_be_current {
+                return !stored.is_outdated && proof.saw_leave(new.answer, &asked, judge.rules);
+            }
+            if stored.is_outdated {
+                return !denies_name(stored.answer())
+                    && proof.saw_leave(new.answer, &asked, judge.rules);
+            }
+            stored.key == key.question || proof.contradicts(new.answer, &asked, judge.rules)
+        })
     }
 
-    pub fn add(&mut self, new: &NewAnswer<'_>) {
-        if self.0.len() >= MAX_ANSWERS {
-            self.0.sort_by_key(|stored| stored.provenance.origin.sent);
-            self.0.remove(0);
+    /// Stores an answer, and holds it against the others. `None` if a newer one to the same question is stored.
+    pub fn place(
+        &mut self,
+        key: &StoreKey,
+        new: &NewAnswer<'_>,
+        rules: &StoreRules,
+        now: Instant,
+    ) -> Option<Placed> {
+        let (index, difference) = match self.position(&key.question) {
+            Ok(index) => (index, self.replace(index, new, rules, now)?),
+            Err(index) => (index, self.add(index, key, new, rules)),
+        };
+        self.raise_worth(index, key, new);
+        let mut is_change = difference.is_change;
+        let mut has_suspects = false;
+        if difference.is_news && self.answers.len() > 1 {
+            is_change |= self.end_older_answers(index, rules);
+            self.answers[index].is_outdated = self.is_contradicted(index, rules);
+            // A denial that proves nothing of the others is still a reason to ask for them.
+            if is_change || denies_name(new.answer) && !self.answers[index].is_complete {
+                has_suspects = self.suspect_others(index, rules);
+            }
         }
-        self.0.push(Stored {
-            zone: new.zone,
-            provenance: new.provenance,
-            answer: new.answer.to_owned(),
-            bits: new.question.bits(),
-            subnet: new.question.subnet,
-            hits: 0,
-            refreshing: false,
-        });
+        let is_live = !matches!(new.arrival, Arrival::FromDisk { .. });
+        let stored = &mut self.answers[index];
+        stored.is_unsaved |= is_live && is_change;
+
+        let mut refresh_at = None;
+        if let Some(state) = self.state.as_deref_mut().filter(|_| is_live) {
+            if let Some(cause) = difference.surprise {
+                state.note_surprise(new.provenance.origin.backend, cause, now);
+            }
+            if is_change && difference.is_news {
+                state.changed = Some(now);
+                let selection = stored.selection;
+                if denies_name(new.answer) && selection.is_local(rules) && !selection.has_tag() {
+                    state.removed = Some(now);
+                }
+            }
+            if has_suspects && new.arrival == Arrival::ForClients {
+                refresh_at = state.plan_refresh(now);
+            }
+        }
+        Some(Placed {
+            index,
+            is_unsaved: stored.is_unsaved,
+            refresh_at,
+        })
     }
+
+    fn add(
+        &mut self,
+        index: usize,
+        key: &StoreKey,
+        new: &NewAnswer<'_>,
+        rules: &StoreRules,
+    ) -> Difference {
+        let selection = Selection::of(new.question, self.kind, rules);
+        let mut stored = Stored::new(key.question, selection, new);
+        stored.is_complete = is_complete(new, &stored);
+        // Most subjects have one or two answers, and doubling would waste much of the cache.
+        if self.answers.len() < MAX_OTHER_ANSWERS {
+            self.answers.reserve_exact(1);
+        }
+        self.answers.insert(index, stored);
+        Difference {
+            is_news: true,
+            ..Difference::default()
+        }
+    }
+
+    fn replace(
+        &mut self,
+        index: usize,
+        new: &NewAnswer<'_>,
+        rules: &StoreRules,
+        now: Instant,
+    ) -> Option<Difference> {
+        let (judge, old) = (self.judge(rules, now), &self.answers[index]);
+        let origin = new.provenance.origin;
+        // Replies may overtake each other, and other workers store too.
+        if origin.sent < old.sent() && new.provenance.as_of <= old.provenance.as_of {
+            return None;
+        }
+        let is_complete =
+            is_complete(new, old) || denies_name(new.answer) && has_proved_its_spelling(old);
+        if new.contents == old.contents {
+            let is_news = old.is_outdated || judge.state.changed >= Some(old.sent());
+            let stored = &mut self.answers[index];
+            stored.is_unsaved |= stored.is_outdated;
+            stored.steadiness.note_same();
+            stored.is_complete = is_complete;
+            stored.replace(new);
+            return Some(Difference {
+                is_news,
+                ..Difference::default()
+            });
+        }
+
+        let addresses = new.contents.addresses;
+        let may_be_sample = addresses == old.contents.addresses && !new.provenance.is_below_limit;
+        let is_exchange = may_be_sample && judge.last_wake_up(old) < Some(old.sent());
+        let is_surprise = judge.cover(old) == Cover::Unbroken
+            && is_the_catalogs(old)
+            && old.provenance.reusable
+            && origin.backend == old.provenance.origin.backend
+            && origin.health == Health::Good
+            && !new.answer.shape.is_truncated();
+        let cause = if may_be_sample && !old.steadiness.rules_out_chance(addresses) {
+            DoubtCause::Sampled
+        } else {
+            DoubtCause::Unexplained
+        };
+        let dropped = is_complete.then(|| self.dropped_by(new.answer, old));
+
+        let stored = &mut self.answers[index];
+        if is_exchange {
+            stored.steadiness.note_exchange();
+        } else if !may_be_sample {
+            stored.steadiness = Default::default();
+        }
+        stored.is_complete = is_complete;
+        stored.dropped = dropped.unwrap_or_default();
+        stored.replace(new);
+        Some(Difference {
+            is_change: true,
+            is_news: !(is_exchange && stored.steadiness.keeps_varying()),
+            surprise: is_surprise.then_some(cause),
+        })
+    }
+
+    fn dropped_by(&self, successor: Answer<'_>, stored: &Stored) -> Box<[Member]> {
+        match self.kind {
+            SubjectKind::OtherName => Box::default(),
+            _ => dropped_by(successor, stored),
+        }
+    }
+
+    /// An answer's worth never falls, so that a removal is remembered as long as the records would have been.
+    fn raise_worth(&mut self, index: usize, key: &StoreKey, new: &NewAnswer<'_>) {
+        let is_saved_removal = matches!(
+            new.arrival,
+            Arrival::FromDisk {
+                standing: Standing::Removal,
+                ..
+            }
+        );
+        let shape = new.answer.shape;
+        let exists = match key.worth(new.question) {
+            // Some names of the mesh are never denied, so there only records count.
+            Worth::Indirect if self.state.is_none() => shape.has_data(),
+            _ => shape.rcode == rcode::NOERROR,
+        };
+        let stored = &mut self.answers[index];
+        if exists || is_saved_removal {
+            stored.worth = key.worth(new.question);
+        }
+        if stored.worth > Worth::Other && self.state.is_none() {
+            let queries = u32::from(new.arrival == Arrival::ForClients);
+            self.state.get_or_insert_default().queries = queries;
+        }
+    }
+
+    /// Marks the older answers that this one contradicts. True if there were any.
+    fn end_older_answers(&mut self, index: usize, rules: &StoreRules) -> bool {
+        let newer = &self.answers[index];
+        let (proof, provenance) = (Proof::of(newer, self.kind), newer.provenance);
+        let is_denial = denies_name(newer.answer());
+        let mut ended_worth = None;
+        for (other, older) in self.answers.iter_mut().enumerate() {
+            if other != index
+                && !older.is_outdated
+                && !older.provenance.is_newer_than(&provenance)
+                && proof.contradicts(older.answer(), &older.selection, rules)
+            {
+                (older.is_outdated, older.is_unsaved) = (true, true);
+                ended_worth = ended_worth.max(Some(older.worth));
+            }
+        }
+        if let Some(worth) = ended_worth.filter(|_| is_denial) {
+            self.answers[index].worth = worth.max(self.answers[index].worth);
+        }
+        ended_worth.is_some()
+    }
+
+    fn is_contradicted(&self, index: usize, rules: &StoreRules) -> bool {
+        let older = &self.answers[index];
+        self.answers.iter().any(|newer| {
+            newer.provenance.is_newer_than(&older.provenance)
+                && !newer.is_outdated
+                && Proof::of(newer, self.kind).contradicts(older.answer(), &older.selection, rules)
+        })
+    }
+
+    /// Marks the older answers that a change in this one may have touched. True if there are any.
+    fn suspect_others(&mut self, index: usize, rules: &StoreRules) -> bool {
+        let (selection, sent) = (self.answers[index].selection, self.answers[index].sent());
+        let mut has_suspects = false;
+        for (other, stored) in self.answers.iter_mut().enumerate() {
+            if other != index
+                && stored.worth > Worth::Other
+                && stored.sent() <= sent
+                && selection.shares_datacenter(&stored.selection, rules) != Inclusion::None
+            {
+                (stored.is_suspect, has_suspects) = (true, true);
+            }
+        }
+        has_suspects
+    }
+}
+
+/// Whether what `new` lacks does not exist. `history` is the answer that it replaces, or else its own stored form.
+fn is_complete(new: &NewAnswer<'_>, history: &Stored) -> bool {
+    if denies_name(new.answer) {
+        return history.selection.is_universal;
+    }
+    if let Arrival::FromDisk { standing, .. } = new.arrival {
+        return standing == Standing::Complete;
+    }
+    new.provenance.origin.health.is_usable()
+        && !new.answer.shape.is_truncated()
+        && (new.provenance.is_below_limit || !history.steadiness.has_varied())
+}
+
+/// Whether Consul has shown that it knows this answer's spelling, by giving records for it.
+fn has_proved_its_spelling(stored: &Stored) -> bool {
+    !denies_name(stored.answer()) || stored.is_complete
 }

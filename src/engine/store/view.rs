@@ -1,7 +1,6 @@
 //! The store as other threads use it: to list, flush, save and load answers.
 
 use std::{
-    cell::Cell,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,21 +9,26 @@ use std::{
 use foldhash::HashMap;
 
 use super::{
-    entry::{Entry, NewAnswer, Stored},
+    Fetched,
+    entry::Entry,
+    freshness::{Freshness, Judge},
+    key::NameHasher,
+    new_answer,
+    rules::StoreRules,
     shards::Shards,
+    stored::{Arrival, Standing, Stored},
 };
 use crate::{
     backend::Health,
-    engine::{
-        freshness::{Freshness, Provenance, Rules},
-        lookup::NameHasher,
-        origin::Origin,
-    },
+    engine::origin::Origin,
     policy::DomainName,
-    wire::{self, Query, Question, Trail},
+    wire::{self, Query, Question, Trail, rcode},
 };
 
-/// A stored answer that could be served.
+/// Two saved copies of one answer may disagree by this much on when it was asked for.
+const SAVED_AGE_PRECISION: Duration = Duration::from_millis(5);
+
+/// A copy of a stored answer.
 #[derive(Debug, Clone)]
 pub struct StoredAnswer {
     pub zone: DomainName,
@@ -34,26 +38,35 @@ pub struct StoredAnswer {
     pub message: Vec<u8>,
     /// Since its query was sent.
     pub age: Duration,
+    /// Since a client last asked for it.
+    pub idle: Duration,
     pub backend: SocketAddr,
-    /// How far that backend was trusted then.
+    /// That backend's health then.
     pub health: Health,
+    pub standing: Standing,
+    /// It means nothing in a copy that is made to be saved.
     pub freshness: Freshness,
 }
 
-/// It judges answers by the zones and watches of the moment at which it was made, so take a new one for each job.
+/// Judges answers by the zones and watches of the moment at which it was made, so take a new one for each job.
 pub struct StoreView {
-    shards: Arc<Shards>,
+    pub(super) shards: Arc<Shards>,
     hasher: NameHasher,
     /// By the zone's identity.
-    rules: HashMap<u64, Rules>,
+    rules: HashMap<u64, StoreRules>,
     identities: HashMap<Box<[u8]>, u64>,
 }
 
 impl StoreView {
-    pub(super) fn new(shards: Arc<Shards>, hasher: NameHasher, rules: HashMap<u64, Rules>) -> Self {
+    pub(super) fn new(
+        shards: Arc<Shards>,
+        hasher: NameHasher,
+        rules: impl Iterator<Item = StoreRules>,
+    ) -> Self {
+        let rules: HashMap<_, _> = rules.map(|rules| (rules.identity, rules)).collect();
         let identities = rules
-            .iter()
-            .map(|(&identity, rules)| (rules.zone.wire().into(), identity))
+            .values()
+            .map(|rules| (rules.zone.wire().into(), rules.identity))
             .collect();
         Self {
             shards,
@@ -63,176 +76,246 @@ impl StoreView {
         }
     }
 
-    /// The answers for a name in wire form and for all names below it, in no order. Only one shard's are held in
-    /// memory at a time.
+    /// The answers that could be served for a name in wire form and for all names below it, in no order.
     pub fn list<'a>(
         &'a self,
         name: &'a [u8],
         now: Instant,
     ) -> impl Iterator<Item = StoredAnswer> + 'a {
-        let entries = self.shards.copies(move |entry| is_at_or_below(entry, name));
-        entries.flat_map(move |entry| {
-            entry
-                .answers()
-                .iter()
-                .filter_map(|stored| self.describe(stored, now))
-                .collect::<Vec<_>>()
-        })
-    }
-
-    /// The answers whose query was sent since then. An NXDOMAIN is among them even if it cannot be served, because
-    /// it ends earlier answers, so their `freshness` means nothing.
-    pub fn asked_since(
-        &self,
-        then: Instant,
-        now: Instant,
-    ) -> impl Iterator<Item = StoredAnswer> + '_ {
-        let is_recent = move |stored: &&Stored| stored.provenance.origin.sent >= then;
-        let entries = self
-            .shards
-            .copies(move |entry| entry.answers().iter().any(|stored| is_recent(&stored)));
-        entries.flat_map(move |entry| {
-            let describe = |stored: &Stored| {
-                Some(copy_out(
-                    stored,
-                    self.rules.get(&stored.zone)?,
-                    &stored.question(),
-                    Freshness::LastGood,
-                    now,
-                ))
-            };
-            entry
-                .answers()
-                .iter()
-                .filter(is_recent)
-                .filter_map(describe)
-                .collect::<Vec<_>>()
+        self.copies(now, move |judge, stored| {
+            if !is_at_or_below(stored, name) {
+                return None;
+            }
+            judge.freshness(stored)
         })
     }
 
     /// The newest answer for a name and type, whatever flags it was asked with.
     pub fn newest(&self, name: &[u8], qtype: u16, now: Instant) -> Option<StoredAnswer> {
         let question = Question::new(name, qtype);
-        let name_hash = self.hasher.name_hash(self.zone_of(&question)?, &question);
-        let stored = self.shards.peek(name_hash, |entry| {
-            let matching = entry
-                .answers()
-                .iter()
-                .filter(|stored| stored.answer().is_for(&question));
-            matching
-                .max_by_key(|stored| stored.provenance.origin.sent)
-                .cloned()
-        })?;
-        self.describe(&stored, now)
+        let rules = self.zone_of(&question)?;
+        let subject = self.hasher.key(rules, &question).subject;
+        let shard = self.shards.lock(subject);
+        let entry = shard.get(subject)?;
+        let answers = entry.answers.iter();
+        let stored = answers
+            .filter(|stored| stored.answer().is_for(&question))
+            .max_by_key(|stored| stored.sent())?;
+        let freshness = entry.judge(rules, now).freshness(stored)?;
+        Some(copy_out(stored, rules, freshness, now))
     }
 
-    /// Drops what [`StoreView::list`] would give, and returns how many answers that is. The reply to a query that is
-    /// already under way goes to the clients that wait for it, and to no later ones.
+    /// Drops the answers at and below a name, and returns how many of them could have been served. The reply to a
+    /// query that is already under way goes to the clients that wait for it, and to no later ones.
     pub fn flush(&self, name: &[u8], now: Instant) -> usize {
-        let dropped = Cell::new(0);
-        let unwanted = |entry: &Entry| {
-            let matches = is_at_or_below(entry, name);
-            let usable = entry
-                .answers()
-                .iter()
-                .filter(|stored| matches && self.judge(stored, now).is_some());
-            dropped.set(dropped.get() + usable.count());
-            matches
-        };
-        self.shards.flush(unwanted, now);
-        dropped.get()
+        let mut servable = 0;
+        self.shards.note_flush(now);
+        self.shards.remove_where(|entry, stored| {
+            if !is_at_or_below(stored, name) {
+                return false;
+            }
+            let judge = self.judge(entry, now);
+            servable += usize::from(judge.and_then(|it| it.freshness(stored)).is_some());
+            true
+        });
+        servable
     }
 
-    /// Takes in a saved answer as a last good one, whatever its `freshness` was. False if it does not parse, is too
-    /// old, now belongs to another zone, or a newer one is stored or there was a flush. An NXDOMAIN only ends the
-    /// answers that it contradicts.
+    /// Drops the answers that a zone asked for before then.
+    pub fn forget_zone(&self, zone: &DomainName, before: Instant) {
+        if let Some(&identity) = self.identities.get(zone.wire()) {
+            self.shards.note_flush(before);
+            self.shards
+                .remove_where(|entry, stored| entry.zone == identity && stored.sent() < before);
+        }
+    }
+
+    /// What the next process needs: the last good answers and the removals.
+    pub fn all_to_save(&self, now: Instant) -> impl Iterator<Item = StoredAnswer> + '_ {
+        self.copies(now, |judge, stored| {
+            let is_needed = match stored.standing() {
+                Standing::Ordinary | Standing::Complete => {
+                    stored.answer().shape.rcode == rcode::NOERROR
+                }
+                Standing::Removal => true,
+                Standing::Outdated => false,
+            };
+            (is_needed && may_be_saved(judge, stored)).then_some(Freshness::LastGood)
+        })
+    }
+
+    /// The answers whose query was sent since then. Denials and outdated answers are among them, since they end
+    /// copies that were saved earlier.
+    pub fn asked_since(
+        &self,
+        then: Instant,
+        now: Instant,
+    ) -> impl Iterator<Item = StoredAnswer> + '_ {
+        self.copies(now, move |judge, stored| {
+            (stored.sent() >= then && may_be_saved(judge, stored)).then_some(Freshness::LastGood)
+        })
+    }
+
+    /// The answers that have changed or become outdated since the last call.
+    pub fn take_changes(&self, now: Instant) -> Vec<StoredAnswer> {
+        let mut changes = Vec::new();
+        for mut shard in self.shards.each() {
+            shard.take_unsaved(|entry, stored| {
+                if let Some(judge) = self.judge(entry, now)
+                    && may_be_saved(&judge, stored)
+                {
+                    changes.push(copy_out(stored, judge.rules, Freshness::LastGood, now));
+                }
+            });
+        }
+        changes
+    }
+
+    /// While saved answers are being loaded, every NXDOMAIN is checked and kept as if it ended one of them.
+    pub fn set_loading(&self, is_loading: bool) {
+        self.shards.set_loading(is_loading);
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.shards.is_loading()
+    }
+
+    /// Takes in a saved answer, as a last good one at best. False if it does not parse, is too old, now belongs to
+    /// another zone, or a newer one is stored or there was a flush.
     pub fn restore(&self, saved: &StoredAnswer, now: Instant) -> bool {
-        self.try_restore(saved, now).unwrap_or(false)
+        self.try_restore(saved, now).is_some()
     }
 
-    fn try_restore(&self, saved: &StoredAnswer, now: Instant) -> Option<bool> {
+    fn try_restore(&self, saved: &StoredAnswer, now: Instant) -> Option<()> {
         let query = Query::parse(&saved.query).filter(|query| query.fault.is_none())?;
         let mut question = Question::of(&query);
         question.subnet = query.request.subnet;
         let mut scratch = None;
         let answer =
             wire::scan(&saved.message, &mut scratch).filter(|answer| answer.is_for(&question))?;
-
-        let fallback = |zone: &u64| {
-            self.identities
-                .get(self.rules[zone].fallback.as_ref()?.wire())
-                .copied()
-        };
-        let mut zones = std::iter::successors(self.zone_of(&question), fallback);
-        let zone = zones.find(|zone| self.rules[zone].zone == saved.zone)?;
-        let origin = Origin {
-            backend: saved.backend,
-            sent: now.checked_sub(saved.age)?,
-            health: saved.health,
-        };
-        let provenance = Provenance {
-            origin,
-            reusable: false,
-        };
-        let only_to_replace = self.rules[&zone]
-            .freshness(question.name(), answer, &provenance, now)
-            .is_none();
-        let new = NewAnswer {
-            zone,
-            question: &question,
+        let rules = self.zone_that_holds(&question, &saved.zone)?;
+        let (key, sent) = (
+            self.hasher.key(rules, &question),
+            now.checked_sub(saved.age)?,
+        );
+        let fetched = Fetched {
             answer,
-            provenance,
-            only_to_replace,
+            origin: Origin {
+                backend: saved.backend,
+                sent,
+                health: saved.health,
+            },
+            leader_contact: None,
+            is_reusable: false,
+            arrival: Arrival::FromDisk {
+                last_used: now.checked_sub(saved.idle)?,
+                standing: saved.standing,
+            },
         };
-        Some(
-            self.shards
-                .store(self.hasher.name_hash(zone, &question), &new),
-        )
+        let new = new_answer(&question, fetched);
+
+        let mut shard = self.shards.lock(key.subject);
+        if saved.standing == Standing::Outdated {
+            let entry = shard.get_mut(key.subject)?;
+            let index = entry.find(&key, &question)?;
+            let stored = &mut entry.answers[index];
+            stored.is_outdated |= stored.sent() <= sent + SAVED_AGE_PRECISION;
+            return Some(());
+        }
+        let is_needed = answer.shape.rcode == rcode::NOERROR
+            || saved.standing == Standing::Removal
+            || shard.get(key.subject).is_some();
+        let is_recent = saved.age < rules.lifetime(&answer.shape) + rules.max_stale;
+        // A flush waits for the load, and a zone that is forgotten meanwhile is forgotten again after it.
+        let is_flushed = self.shards.flushed_since(sent) && !self.is_loading();
+        if !is_needed || !is_recent || is_flushed {
+            return None;
+        }
+        shard.store(&key, &new, rules, now).map(drop)
     }
 
-    fn zone_of(&self, question: &Question) -> Option<u64> {
-        wire::suffixes(question.name()).find_map(|suffix| self.identities.get(suffix).copied())
+    /// The zone of that name, if the question is still its own or it is some zone's fallback.
+    fn zone_that_holds(&self, question: &Question, zone: &DomainName) -> Option<&StoreRules> {
+        let rules = &self.rules[self.identities.get(zone.wire())?];
+        let is_own = self.zone_of(question).is_some_and(|own| own.zone == *zone);
+        let is_fallback = || {
+            let mut all = self.rules.values();
+            all.any(|other| other.fallback.as_ref() == Some(zone))
+        };
+        (is_own || is_fallback()).then_some(rules)
     }
 
-    fn judge(&self, stored: &Stored, now: Instant) -> Option<(&Rules, Question, Freshness)> {
-        let (rules, question) = (self.rules.get(&stored.zone)?, stored.question());
-        let freshness =
-            rules.freshness(question.name(), stored.answer(), &stored.provenance, now)?;
-        Some((rules, question, freshness))
+    fn zone_of(&self, question: &Question) -> Option<&StoreRules> {
+        let mut suffixes = wire::suffixes(question.name());
+        let identity = suffixes.find_map(|suffix| self.identities.get(suffix))?;
+        Some(&self.rules[identity])
     }
 
-    fn describe(&self, stored: &Stored, now: Instant) -> Option<StoredAnswer> {
-        let (rules, question, freshness) = self.judge(stored, now)?;
-        Some(copy_out(stored, rules, &question, freshness, now))
+    pub(super) fn rules_of(&self, entry: &Entry) -> Option<&StoreRules> {
+        self.rules.get(&entry.zone)
     }
+
+    pub(super) fn longest_retention(&self) -> Duration {
+        let all = self.rules.values();
+        all.map(StoreRules::retention).max().unwrap_or_default()
+    }
+
+    /// `None` if the entry's zone is gone.
+    pub(super) fn judge<'a>(&'a self, entry: &'a Entry, now: Instant) -> Option<Judge<'a>> {
+        Some(entry.judge(self.rules_of(entry)?, now))
+    }
+
+    /// Only one shard's copies are held in memory at a time.
+    fn copies<'a>(
+        &'a self,
+        now: Instant,
+        wanted: impl Fn(&Judge<'_>, &Stored) -> Option<Freshness> + 'a,
+    ) -> impl Iterator<Item = StoredAnswer> + 'a {
+        self.shards.each().flat_map(move |mut shard| {
+            let mut copies = Vec::new();
+            for (_, entry) in shard.entries() {
+                let Some(judge) = self.judge(entry, now) else {
+                    continue;
+                };
+                for stored in &entry.answers {
+                    if let Some(freshness) = wanted(&judge, stored) {
+                        copies.push(copy_out(stored, judge.rules, freshness, now));
+                    }
+                }
+            }
+            copies
+        })
+    }
+}
+
+fn may_be_saved(judge: &Judge<'_>, stored: &Stored) -> bool {
+    judge.is_kept(stored) && judge.may_be_served_stale(stored)
 }
 
 fn copy_out(
     stored: &Stored,
-    rules: &Rules,
-    question: &Question,
+    rules: &StoreRules,
     freshness: Freshness,
     now: Instant,
 ) -> StoredAnswer {
-    let Origin {
-        backend,
-        sent,
-        health,
-    } = stored.provenance.origin;
+    let origin = stored.provenance.origin;
     let mut query = Vec::new();
-    question.write(&mut query, 0, u16::MAX, &Trail::default());
-    let (zone, message) = (rules.zone.clone(), stored.answer().to_message());
+    stored
+        .question()
+        .write(&mut query, 0, u16::MAX, &Trail::default());
     StoredAnswer {
-        zone,
+        zone: rules.zone.clone(),
         query,
-        message,
-        age: now - sent,
-        backend,
-        health,
+        message: stored.answer().to_message(),
+        age: now - origin.sent,
+        idle: now - stored.usage.last,
+        backend: origin.backend,
+        health: origin.health,
+        standing: stored.standing(),
         freshness,
     }
 }
 
-fn is_at_or_below(entry: &Entry, name: &[u8]) -> bool {
-    wire::suffixes(entry.name()).any(|suffix| suffix.eq_ignore_ascii_case(name))
+fn is_at_or_below(stored: &Stored, name: &[u8]) -> bool {
+    wire::suffixes(stored.name()).any(|suffix| suffix.eq_ignore_ascii_case(name))
 }

@@ -5,12 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    attempt::Form,
-    blame::{BlameRecord, EarlyDenials},
-    latency::Latency,
-    limit::AdaptiveLimit,
-};
+use super::{attempt::Form, blame::BlameRecord, latency::Latency, limit::AdaptiveLimit};
 use crate::{
     backend::{Health, Verdict},
     engine::{
@@ -18,7 +13,6 @@ use crate::{
         outcome::Blame,
         stats::{BackendCounters, BackendStats, Histogram},
     },
-    policy,
 };
 
 /// Differences well below this, in microseconds, do not attract traffic. Servers on one network are within it.
@@ -50,8 +44,6 @@ pub(super) struct Backend {
     last_answer: Option<Instant>,
     rejected_edns: Option<Instant>,
     blame: BlameRecord,
-    /// Only while it is watched.
-    early_denials: Option<EarlyDenials>,
 }
 
 impl Backend {
@@ -59,7 +51,6 @@ impl Backend {
         let (counters, histogram, latency, limit, blame) = Default::default();
         let health = verdict.health;
         Self {
-            early_denials: None,
             counters,
             zone,
             verdict,
@@ -191,22 +182,6 @@ impl Backend {
     pub fn note_latency(&mut self, round_trip: Duration, now: Instant) {
         self.histogram.record(round_trip);
         self.latency.record(round_trip, now);
-    }
-
-    /// `watch` is its zone's.
-    pub fn set_watch(&mut self, watch: Option<&policy::Watch>) {
-        let own = watch.filter(|watch| watch.server == self.address());
-        self.early_denials =
-            own.map(|watch| EarlyDenials::after_change(watch.unchanged_since, self.early_denials));
-    }
-
-    /// Whether what looks like a fault may only show that it heard of a change first.
-    pub fn is_excused(&mut self, blame: Blame, now: Instant) -> bool {
-        blame == Blame::FalseNxdomain
-            && self
-                .early_denials
-                .as_mut()
-                .is_some_and(|denials| denials.tolerates(now))
     }
 
     /// Records a fault. True if that takes the backend out of use.

@@ -16,8 +16,6 @@ const RETEST: Duration = Duration::from_secs(10);
 const RETEST_ANSWERS: u8 = 3;
 /// A late answer that comes within this shows a scheduling pause rather than a fault.
 const SHORT_PAUSE: Duration = Duration::from_millis(50);
-/// A follower hears of a change up to 100 ms after its leader. This allows for a busy one.
-const FOLLOWER_DELAY: Duration = Duration::from_millis(250);
 
 fn points(blame: Blame) -> u8 {
     match blame {
@@ -104,33 +102,6 @@ impl BlameRecord {
     }
 }
 
-/// Tells a watched server's false NXDOMAIN from one that is only early. It is asked first and is mostly the leader,
-/// so at each removal it denies a name that the others still have.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct EarlyDenials {
-    /// When its catalog last changed, as far as the watch has seen.
-    changed: Instant,
-    /// When it was first overruled after the others had had time to hear of that change.
-    unexplained_since: Option<Instant>,
-}
-
-impl EarlyDenials {
-    pub fn after_change(changed: Instant, earlier: Option<Self>) -> Self {
-        earlier
-            .filter(|earlier| earlier.changed == changed)
-            .unwrap_or(Self {
-                changed,
-                unexplained_since: None,
-            })
-    }
-
-    /// Takes an overruled NXDOMAIN. True if a change may explain it, even one that the watch has yet to see.
-    pub fn tolerates(&mut self, now: Instant) -> bool {
-        now < self.changed + FOLLOWER_DELAY
-            || now < *self.unexplained_since.get_or_insert(now) + FOLLOWER_DELAY
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -147,22 +118,6 @@ mod tests {
             assert_eq!((1..=9).find(|_| record.fault(blame, now)), Some(count));
             assert_eq!(record.avoided_for(now), Some(blame));
         }
-    }
-
-    #[test]
-    fn a_watched_server_is_excused_until_it_keeps_disagreeing_with_no_change() {
-        let start = Instant::now();
-        let at = |millis| start + Duration::from_millis(millis);
-        let mut denials = EarlyDenials::after_change(at(0), None);
-        assert!(denials.tolerates(at(100)), "just after a change");
-        assert!(
-            denials.tolerates(at(5000)),
-            "just before the watch sees one"
-        );
-        denials = EarlyDenials::after_change(at(5040), Some(denials));
-        assert!(denials.tolerates(at(9000)));
-        denials = EarlyDenials::after_change(at(5040), Some(denials));
-        assert!(!denials.tolerates(at(9250)));
     }
 
     #[test]

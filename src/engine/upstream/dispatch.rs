@@ -59,10 +59,7 @@ impl Dispatch<'_, '_> {
         self.pool
             .budgets
             .flight_started((self.request.group, self.outlook));
-        let watched = self
-            .context
-            .zone
-            .watched_server(self.request.lookup.question.name(), now);
+        let watched = self.request.lookup.known.watched_server;
         let from = Candidates {
             backends: self.backends,
             asked: &self.request.attempts,
@@ -79,7 +76,7 @@ impl Dispatch<'_, '_> {
         // Only this attempt skips UDP, since the answer may have shrunk, and TCP may be blocked.
         let mut sent = self.send(
             first,
-            if self.request.lookup.is_large {
+            if self.request.lookup.known.is_large {
                 Protocol::Tcp
             } else {
                 Protocol::Udp

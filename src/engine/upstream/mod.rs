@@ -107,13 +107,6 @@ impl Upstream {
         self.max_attempts = max_attempts;
     }
 
-    pub fn set_watch(&mut self, zone: ZoneKey, watch: Option<&Watch>) {
-        self.pools[zone]
-            .members()
-            .iter()
-            .for_each(|&key| self.backends[key].set_watch(watch));
-    }
-
     pub fn ask(
         &mut self,
         ask: Ask,
@@ -339,10 +332,6 @@ impl Upstream {
         } = attempt.owner
             && answer.shape.has_data()
             && health.is_usable()
-            && !self
-                .backends
-                .get_mut(denier)
-                .is_some_and(|denier| denier.is_excused(Blame::FalseNxdomain, now))
         {
             self.blame(denier, Blame::FalseNxdomain, outbox, now);
         }
@@ -477,6 +466,9 @@ impl Upstream {
             backend.counters.wins += 1;
             backend.counters.recent_wins += 1;
         }
+        // Just after a wake-up, the watched server may deny a name only because it has heard of the removal first.
+        let woke = request.lookup.known.woke;
+        let may_be_early = woke.is_some_and(|at| request.started < at + Watch::WAKE_UP_ALLOWANCE);
         while let Some((key, response)) = request.attempts.pop() {
             let Some(loser) = self.backends.get_mut(key) else {
                 continue;
@@ -489,19 +481,19 @@ impl Upstream {
                         && !loser.has_answered_since(sent)
                         && !self.pauses.any_since(sent);
                     let can_refute = answer.shape.rcode == rcode::NXDOMAIN
-                        && loser.health() <= winner.origin.health;
+                        && loser.health() <= winner.origin.health
+                        && !may_be_early;
                     let denier = can_refute.then_some(winner.backend);
                     self.exchanges
                         .detach(attempt, &request.lookup.question, denier, context.now);
                     (was_silent && proven).then_some(Blame::Silence)
                 }
                 Response::Failed => proven.then_some(Blame::Error),
+                Response::Denied if may_be_early => None,
                 Response::Denied => answer.shape.has_data().then_some(Blame::FalseNxdomain),
                 Response::Answered | Response::Discarded | Response::NotSent => None,
             };
-            if let Some(blame) =
-                blame.filter(|&blame| is_peer && !loser.is_excused(blame, context.now))
-            {
+            if let Some(blame) = blame.filter(|_| is_peer) {
                 debug!(
                     "{}: counted against {}: {}",
                     request.lookup,

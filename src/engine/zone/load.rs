@@ -22,7 +22,7 @@ impl Tally {
 
     /// A group may take half of what the others leave free. Names known to work may take all of it.
     pub fn has_room(&mut self, lookup: &Lookup, group: NameGroup, cap: usize) -> bool {
-        if lookup.has_last_good {
+        if lookup.known.has_last_good {
             self.total < cap
         } else {
             self.total + *self.by_group.get(group) < cap

@@ -17,14 +17,11 @@ pub(super) use self::{
     responsiveness::Outlook,
 };
 use super::{
-    freshness,
     outbox::QueryCounts,
     stats::{BackendStats, ZoneCounters, ZoneStats},
+    store::StoreRules,
 };
-use crate::{
-    backend::Health,
-    policy::{self, Watch},
-};
+use crate::policy::{self, Watch};
 
 /// Timers and queues take a little time, and the reply is due *by* the deadline.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(10);
@@ -35,8 +32,7 @@ pub(super) struct Zone {
     pub load: Load,
     pub responsiveness: Responsiveness,
     rules: policy::Zone,
-    store_rules: freshness::Rules,
-    identity: u64,
+    store_rules: StoreRules,
     /// No longer in the policy, and kept only for its flights.
     retired: bool,
 }
@@ -51,15 +47,7 @@ impl Zone {
             load: Load::default(),
             responsiveness: Responsiveness::default(),
             rules: rules.clone(),
-            store_rules: freshness::Rules {
-                zone: rules.name.clone(),
-                fallback: None,
-                min_ttl: rules.min_ttl,
-                max_stale: Duration::ZERO,
-                best_health: Health::Silent,
-                watch: None,
-            },
-            identity: 0,
+            store_rules: StoreRules::new(rules, 0, Duration::ZERO),
             retired: false,
         }
     }
@@ -72,14 +60,10 @@ impl Zone {
         now: Instant,
     ) {
         self.responsiveness.take_verdicts(&self.rules, rules, now);
-        self.store_rules = freshness::Rules {
-            fallback: rules.fallback.clone(),
-            min_ttl: rules.min_ttl,
-            max_stale,
-            best_health: rules.best_health(),
-            ..self.store_rules.clone()
-        };
-        (self.rules, self.identity, self.retired) = (rules.clone(), identity, false);
+        let watch = self.store_rules.watch().cloned();
+        self.store_rules = StoreRules::new(rules, identity, max_stale);
+        self.store_rules.set_watch(watch);
+        (self.rules, self.retired) = (rules.clone(), false);
     }
 
     pub fn retire(&mut self) {
@@ -91,27 +75,19 @@ impl Zone {
     }
 
     pub fn set_watch(&mut self, watch: Option<Arc<Watch>>) {
-        self.store_rules.watch = watch;
-    }
-
-    /// The backend whose answer to this name could be reused on the watch's word.
-    pub fn watched_server(&self, name: &[u8], now: Instant) -> Option<SocketAddr> {
-        let watch = self.store_rules.watch.as_ref()?;
-        watch
-            .covers(&self.rules.consul_name(name)?, now)
-            .then_some(watch.server)
+        self.store_rules.set_watch(watch);
     }
 
     pub fn rules(&self) -> &policy::Zone {
         &self.rules
     }
 
-    pub fn store_rules(&self) -> &freshness::Rules {
+    pub fn store_rules(&self) -> &StoreRules {
         &self.store_rules
     }
 
     pub fn identity(&self) -> u64 {
-        self.identity
+        self.store_rules.identity
     }
 
     pub fn deadline_from(&self, start: Instant) -> Instant {

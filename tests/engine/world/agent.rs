@@ -1,4 +1,4 @@
-//! A simulated backend. Each of its answers carries a serial number, by which the checks find where it came from.
+//! A simulated backend. Each of its answers carries a serial number in an SOA, by which the checks find where it came from.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use crate::fixture;
 pub const LAG: Duration = Duration::from_millis(300);
 const RELAY_BUFFER: usize = 4096;
 const ADDRESS_RECORD_LEN: usize = 16;
-/// An address is a serial number, and in these low bits the instance's.
+/// An address is its service's version, and in these low bits the instance's number.
 const INSTANCE_BITS: u32 = 10;
 
 /// How a backend treats each query.
@@ -78,7 +78,10 @@ impl Conduct {
 pub struct Given {
     pub backend: usize,
     pub conduct: Conduct,
+    /// The gateway had been told that the backend is good.
+    pub was_good: bool,
     pub name: String,
+    pub qtype: u16,
     pub sent: Instant,
     /// As the backend saw it.
     pub service: Service,
@@ -101,6 +104,7 @@ pub struct Exchange<'a> {
     pub backend: usize,
     pub query: &'a [u8],
     pub is_udp: bool,
+    pub is_known_good: bool,
     pub catalog: &'a Catalog,
     pub given: &'a mut Vec<Given>,
     pub rng: &'a mut StdRng,
@@ -206,10 +210,13 @@ impl Agent {
             Catalog::cname_target(&name),
         );
         let is_true = service == catalog.at(&name, now);
+        let (_, qtype) = Question::split(Query::parse(query).unwrap().question);
         exchange.given.push(Given {
             backend,
             conduct,
+            was_good: exchange.is_known_good,
             name,
+            qtype,
             sent: now,
             service,
             is_true,
@@ -217,7 +224,13 @@ impl Agent {
 
         let mut reply = Vec::new();
         let is_reverse = exchange.given[serial as usize].name.ends_with(".arpa");
-        let (_, qtype) = Question::split(Query::parse(query).unwrap().question);
+        let soa = [
+            &[0, 0][..],
+            &serial.to_be_bytes(),
+            &[0; 12],
+            &ttl.to_be_bytes(),
+        ]
+        .concat();
         if let Some(target) = target.filter(|_| service.instances > 0) {
             fixture::write_reply(
                 &mut reply,
@@ -229,14 +242,7 @@ impl Agent {
         } else if service.instances == 0 && is_reverse {
             // As Consul does up to 1.17.
             fixture::write_reply(&mut reply, query, 2, 0, &[]);
-        } else if service.instances == 0 || qtype != rtype::A {
-            let soa = [
-                &[0, 0][..],
-                &serial.to_be_bytes(),
-                &[0; 12],
-                &ttl.to_be_bytes(),
-            ]
-            .concat();
+        } else if service.instances == 0 || !matches!(qtype, rtype::A | rtype::SRV) {
             fixture::write_reply(
                 &mut reply,
                 query,
@@ -253,20 +259,27 @@ impl Agent {
             };
             let instances = (0..u32::from(service.instances)).take(most);
             let addresses: Vec<_> = instances
-                .map(|instance| (serial << INSTANCE_BITS | instance).to_be_bytes())
+                .map(|instance| (service.version << INSTANCE_BITS | instance).to_be_bytes())
                 .collect();
-            let records: Vec<_> = addresses
-                .iter()
-                .map(|address| (rtype::A, &address[..]))
-                .collect();
+            // An instance's address serves as its weight and port too.
+            let data = addresses.iter().map(|address| match qtype {
+                rtype::A => address.to_vec(),
+                _ => [&[0, 1][..], &address[..2], &address[2..], &[0]].concat(),
+            });
+            let data: Vec<_> = data.collect();
+            let records: Vec<_> = data.iter().map(|data| (qtype, &data[..])).collect();
             fixture::write_reply(&mut reply, query, 0, ttl, &records);
+            fixture::write_record(&mut reply, rtype::SOA, ttl, &soa);
+            reply[9] = 1;
+            if qtype == rtype::SRV {
+                for address in &addresses {
+                    fixture::write_record(&mut reply, rtype::A, ttl, address);
+                }
+                reply[10..12].copy_from_slice(&(addresses.len() as u16).to_be_bytes());
+            }
         }
         reply
     }
-}
-
-pub fn serial_of(address: [u8; 4]) -> usize {
-    (u32::from_be_bytes(address) >> INSTANCE_BITS) as usize
 }
 
 fn name_of(query: &[u8]) -> String {

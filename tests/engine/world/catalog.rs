@@ -20,6 +20,22 @@ pub struct Catalog {
 pub const MANY: u16 = 300;
 
 impl Catalog {
+    /// The plain spelling of a name. Every instance has every tag but those that begin with `missing`, and the agents
+    /// do not know the label `dc`.
+    pub fn service_of(name: &str) -> String {
+        let labels: Vec<_> = name.split('.').collect();
+        let service = match labels[..] {
+            [.., "dc1", "dc", "consul"] => "missing",
+            [tag, _, "service", ..] if tag.starts_with("missing") => "missing",
+            [first, second, ..] if second.starts_with('_') => first.trim_start_matches('_'),
+            [.., service, "service", "consul"] | [.., service, "service", "dc1", "consul"] => {
+                service
+            }
+            _ => return name.into(),
+        };
+        format!("{service}.service.consul")
+    }
+
     /// A name's first label says how it begins: `missing`, `large`, or with one instance.
     fn original(name: &str) -> Service {
         let instances = [("missing", 0), ("large", MANY)]
@@ -59,12 +75,16 @@ impl Catalog {
     }
 
     fn changes(&self, name: &str) -> &[(Instant, Service)] {
-        self.changes.get(name).map_or(&[], Vec::as_slice)
+        self.changes
+            .get(&Self::service_of(name))
+            .map_or(&[], Vec::as_slice)
     }
 
     pub fn at(&self, name: &str, time: Instant) -> Service {
         let latest = self.changes(name).iter().rfind(|(at, _)| *at <= time);
-        latest.map_or(Self::original(name), |&(_, service)| service)
+        latest.map_or(Self::original(&Self::service_of(name)), |&(_, service)| {
+            service
+        })
     }
 
     /// When that version stopped being the truth.

@@ -14,11 +14,7 @@ use hickory_proto::{
     rr::RData,
 };
 
-use super::{
-    Exception, World,
-    agent::{self, Given},
-    promises::Circumstances,
-};
+use super::{Exception, World, agent::Given, promises::Circumstances};
 use crate::fixture;
 
 /// An OPT record that offers 1,232 bytes.
@@ -40,7 +36,7 @@ pub struct Ended {
     pub took: Duration,
     pub outcome: Outcome,
     pub reply: Message,
-    /// The backend's answer that its addresses or its SOA are from.
+    /// The backend's answer that its SOA is from.
     pub given: Option<Given>,
     /// Why it is not right, although a backend could have made it so.
     pub exception: Option<Exception>,
@@ -177,6 +173,13 @@ impl World {
             .clone()
     }
 
+    /// Stops at the moment of the reply.
+    pub fn wait_exactly_for(&mut self, serial: u64) {
+        while self.waiting.contains_key(&serial) {
+            self.pass(Duration::from_micros(10));
+        }
+    }
+
     pub fn resolve(&mut self, name: &str) -> Ended {
         let serial = self.ask(name);
         self.wait_for(serial)
@@ -251,20 +254,13 @@ impl World {
                 "another query's id or question"
             );
             let reply = Message::from_vec(&reply).unwrap();
-            let mut serials = reply
-                .answers
+            let origin = reply
+                .authorities
                 .iter()
-                .chain(&reply.authorities)
-                .filter_map(|record| match &record.data {
-                    RData::A(address) => Some(agent::serial_of(address.octets())),
+                .find_map(|record| match &record.data {
                     RData::SOA(soa) => Some(soa.serial as usize),
                     _ => None,
                 });
-            let origin = serials.next();
-            assert!(
-                serials.all(|other| Some(other) == origin),
-                "records of two answers"
-            );
             let given = origin.and_then(|origin| self.given.get(origin)).cloned();
             let (asked, qtype, outcome) = (circumstances.asked, event.qtype, event.outcome);
             let mut ended = Ended {

@@ -3,6 +3,7 @@
 mod agent;
 mod catalog;
 mod clients;
+mod disk;
 mod probes;
 mod promises;
 mod watch;
@@ -22,11 +23,16 @@ use dnsgate::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-pub use self::{agent::Conduct, catalog::MANY, clients::Ended, promises::Exception};
+pub use self::{
+    agent::Conduct,
+    catalog::{Catalog, MANY},
+    clients::Ended,
+    promises::Exception,
+};
 use self::{
     agent::{Agent, Exchange, Given},
-    catalog::Catalog,
     clients::Waiting,
+    disk::Disk,
     probes::{Finding, Probes},
     promises::Record,
     watch::Watcher,
@@ -47,7 +53,9 @@ enum Event {
     RoundDue(usize),
     RoundOver(usize, Finding),
     WatchHeartbeat,
-    WatchWakeUp,
+    /// With the name of the service.
+    WatchWakeUp(String),
+    RefreshesDue,
 }
 
 pub struct World {
@@ -58,6 +66,8 @@ pub struct World {
     pub probes: [Probes; AGENTS],
     pub watcher: Option<Watcher>,
     pub ended: Vec<Ended>,
+    pub given: Vec<Given>,
+    pub disk: Disk,
     /// No socket can be opened or written to.
     pub lacks_descriptors: bool,
     /// This host's firewall drops what is sent to that agent.
@@ -66,7 +76,6 @@ pub struct World {
     /// The policy, less the verdicts.
     settings: Policy,
     catalog: Catalog,
-    given: Vec<Given>,
     record: Record,
     events: BTreeMap<(Instant, u64), Event>,
     serial: u64,
@@ -107,6 +116,7 @@ impl World {
             settings,
             catalog: Catalog::default(),
             given: Vec::new(),
+            disk: Disk::default(),
             record: Record::default(),
             events: BTreeMap::new(),
             serial: 0,
@@ -195,11 +205,26 @@ impl World {
 
     /// Gives a name new addresses, or with none removes it.
     pub fn change(&mut self, name: &str, instances: u16) {
+        self.change_unseen(name, instances);
+        let delay = self.rng.random_range(millis(1)..watch::LONGEST_WAKE_UP);
+        let service = name.split('.').next().unwrap();
+        self.schedule(delay, Event::WatchWakeUp(service.into()));
+    }
+
+    /// A change that wakes no watch.
+    pub fn change_unseen(&mut self, name: &str, instances: u16) {
         // So that a query of this very moment is clearly before or after.
         self.pass(Duration::from_micros(1));
         self.catalog.change(name, instances, self.now);
-        let delay = self.rng.random_range(millis(1)..watch::LONGEST_WAKE_UP);
-        self.schedule(delay, Event::WatchWakeUp);
+    }
+
+    pub fn refresh_in_background(&mut self) {
+        self.schedule(Duration::from_secs(1), Event::RefreshesDue);
+    }
+
+    /// No last good answer is owed from before now.
+    pub fn forget_last_good(&mut self) {
+        self.record.flushed("", self.now);
     }
 
     pub fn watch(&mut self, server: usize) {
@@ -239,6 +264,8 @@ impl World {
 
     /// Runs every timer, and checks that nothing is left.
     pub fn come_to_rest(&mut self) {
+        self.events
+            .retain(|_, event| !matches!(event, Event::RefreshesDue));
         self.pass(Duration::from_secs(30));
         assert!(self.waiting.is_empty(), "a query never ended");
         assert_eq!(
@@ -308,10 +335,15 @@ impl World {
             }
             Event::RoundOver(agent, finding) => self.finish_round(agent, finding),
             Event::WatchHeartbeat => {
-                self.hear_from_watched_server(false);
+                self.hear_from_watched_server(None);
                 self.schedule(watch::HEARTBEAT, Event::WatchHeartbeat);
             }
-            Event::WatchWakeUp => self.hear_from_watched_server(true),
+            Event::WatchWakeUp(service) => self.hear_from_watched_server(Some(&service)),
+            Event::RefreshesDue => {
+                let overdue = self.engine.store().take_overdue(now);
+                self.engine.handle_overdue(overdue, now);
+                self.refresh_in_background();
+            }
         }
     }
 
@@ -367,16 +399,14 @@ impl World {
         }
     }
 
-    fn hear_from_watched_server(&mut self, has_changed: bool) {
+    fn hear_from_watched_server(&mut self, changed: Option<&str>) {
         let Some(watcher) = &mut self.watcher else {
             return;
         };
         if watcher.is_deaf || self.agents[watcher.server].conduct != Conduct::Honest {
             watcher.missed = Some(self.now);
         } else {
-            let generation = Arc::new(watcher.heard(has_changed, self.now));
-            self.engine
-                .set_watch(&"consul".parse().unwrap(), Some(generation));
+            watcher.heard(changed, &mut self.engine, self.now);
         }
     }
 
@@ -450,6 +480,14 @@ impl World {
         query: &[u8],
         is_udp: bool,
     ) -> Vec<(Duration, Vec<u8>)> {
+        let mut verdicts = self
+            .engine
+            .policy()
+            .zones
+            .iter()
+            .flat_map(|zone| &zone.backends);
+        let is_known_good =
+            verdicts.any(|it| (it.address, it.health) == (backend_address(backend), Health::Good));
         let Self {
             agents,
             catalog,
@@ -463,6 +501,7 @@ impl World {
             backend,
             query,
             is_udp,
+            is_known_good,
             catalog,
             given,
             rng,

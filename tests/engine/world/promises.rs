@@ -445,6 +445,10 @@ impl World {
         else {
             return;
         };
+        let longest_wait = LAST_GOOD_WITHIN + record.paused_since(ended.asked);
+        if (ended.addresses() == 0 || ended.took > longest_wait) && self.is_outdated(owed) {
+            return;
+        }
         let is_own = |zone: &Zone| {
             zone.backends
                 .iter()
@@ -458,7 +462,6 @@ impl World {
             ended.addresses() > 0 && !is_fallbacks,
             "the last good answer was lost: {ended:?}"
         );
-        let longest_wait = LAST_GOOD_WITHIN + record.paused_since(ended.asked);
         assert!(
             ended.took <= longest_wait,
             "the last good answer was late: {ended:?}"
@@ -471,6 +474,16 @@ impl World {
             !is_replayed,
             "a replayed answer replaced {owed:?}: {ended:?}"
         );
+    }
+
+    /// Whether the answer to another question has shown that this one's service has changed.
+    fn is_outdated(&self, owed: &Given) -> bool {
+        self.given.iter().any(|other| {
+            other.sent >= owed.sent
+                && other.service != owed.service
+                && (&other.name, other.qtype) != (&owed.name, owed.qtype)
+                && Catalog::service_of(&other.name) == Catalog::service_of(&owed.name)
+        })
     }
 
     /// Promise 3.

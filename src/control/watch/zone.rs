@@ -1,0 +1,240 @@
+//! One zone's part of the watch: which servers it relies on, what its workers are told, and what is reported.
+
+use std::{
+    hash::BuildHasher,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use foldhash::quality::FixedState;
+use tracing::{info, warn};
+
+use super::{
+    ZonePlan,
+    report::{Obstacle, Savings, Shortfall, WatchReport, WatchedOn},
+    server::ServerState,
+};
+use crate::{
+    engine::{DoubtCause, WatchDoubt},
+    policy::{Watch, WatchedServer, consul_name::ConsulName},
+    text::counted,
+};
+
+/// With unexplained changes in this many subjects at once, the cause is the server's, as `use_cache` is.
+const UNEXPLAINED_FOR_A_SERVER: usize = 3;
+/// A watch that comes and goes gets one line in this time.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A good backend that is in use.
+pub struct Candidate {
+    pub address: SocketAddr,
+    /// Its place among the servers.
+    pub server: usize,
+}
+
+/// A candidate whose watches the zone relies on.
+pub struct Member {
+    pub address: SocketAddr,
+    pub server: usize,
+    /// The zone has had its news only since then.
+    since: Instant,
+    wake_ups: u64,
+}
+
+pub struct WatchedZone {
+    pub plan: ZonePlan,
+    pub candidates: Vec<Candidate>,
+    /// What to report when there is no candidate.
+    pub why_none: Obstacle,
+    pub doubts: Vec<WatchDoubt>,
+    pub savings: Savings,
+    pub members: Vec<Member>,
+    pub report: WatchReport,
+    /// What the workers have.
+    pub watch: Option<Arc<Watch>>,
+    logged: Option<(&'static str, Instant)>,
+}
+
+impl WatchedZone {
+    pub fn new(plan: &ZonePlan) -> Self {
+        let starting = Obstacle::Starting;
+        Self {
+            plan: plan.clone(),
+            candidates: Vec::new(),
+            doubts: Vec::new(),
+            savings: Savings::default(),
+            members: Vec::new(),
+            report: WatchReport {
+                zone: plan.name.clone(),
+                servers: Vec::new(),
+                cause: starting.cause(),
+                reason: starting.to_string(),
+                remedy: None,
+                since: SystemTime::now(),
+                wake_ups: 0,
+                spared: None,
+            },
+            why_none: starting,
+            watch: None,
+            logged: None,
+        }
+    }
+
+    /// The member that a service is dealt to. When a member comes or goes, no other member's services move.
+    pub fn member_for(&self, service: &str) -> Option<&Member> {
+        let weight = |member: &&Member| FixedState::default().hash_one((service, member.address));
+        self.members.iter().max_by_key(weight)
+    }
+
+    /// Takes the servers' states. True if the workers must be told.
+    pub fn update(&mut self, states: &[ServerState], now: Instant) -> bool {
+        let mut earlier = std::mem::take(&mut self.members);
+        let mut watch = self.watch.as_deref().cloned();
+        let mut servers = Vec::new();
+        let mut obstacles = Vec::new();
+        let mut is_limited = false;
+        self.report.servers.clear();
+        for &Candidate { address, server } in &self.candidates {
+            let (datacenter, pulse, services, wake_ups) = match &states[server] {
+                ServerState::Unfit(obstacle) => {
+                    obstacles.push((address, obstacle.clone()));
+                    continue;
+                }
+                ServerState::Alive {
+                    datacenter,
+                    pulse,
+                    services,
+                    is_limited: limited,
+                    wake_ups,
+                } => {
+                    is_limited |= limited;
+                    (datacenter, pulse, *services, *wake_ups)
+                }
+            };
+            if let Some(obstacle) = self.obstacle_of(address, datacenter) {
+                obstacles.push((address, obstacle));
+                continue;
+            }
+            let kept = earlier.extract_if(.., |it| it.address == address).next();
+            let since = kept.as_ref().map_or(now, |member| member.since);
+            self.report.wake_ups +=
+                wake_ups.saturating_sub(kept.map_or(wake_ups, |it| it.wake_ups));
+            self.members.push(Member {
+                address,
+                server,
+                since,
+                wake_ups,
+            });
+            servers.push(WatchedServer {
+                address,
+                alive_since: pulse.alive_since.max(since),
+                alive_until: pulse.alive_until,
+                still_since: pulse.still_since().map(|still| still.max(since)),
+            });
+            self.report.servers.push(WatchedOn {
+                address,
+                services,
+                whole_catalog: pulse.still_since().is_some(),
+            });
+            let catalog_woke = watch.as_ref().and_then(|watch| watch.catalog_woke);
+            self.report.wake_ups += u64::from(pulse.woke > catalog_woke);
+            watch = Some(Watch {
+                datacenter: datacenter.clone(),
+                max_age: self.plan.max_age,
+                servers: Vec::new(),
+                catalog_woke: catalog_woke.max(pulse.woke),
+            });
+        }
+        self.describe(obstacles, is_limited);
+        self.log(now);
+
+        // With no server left it stays, so that the store goes on counting demand and doubts.
+        let watch = watch.map(|watch| Arc::new(Watch { servers, ..watch }));
+        std::mem::replace(&mut self.watch, watch) != self.watch
+    }
+
+    /// Why a living server is of no use to this zone.
+    fn obstacle_of(&self, address: SocketAddr, datacenter: &str) -> Option<Obstacle> {
+        let zone = self.plan.name.wire();
+        let wanted = ConsulName::parse(zone, zone).and_then(|name| name.datacenter());
+        if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(datacenter.as_bytes())) {
+            return Some(Obstacle::OtherDatacenter);
+        }
+        let unexplained = self
+            .doubts
+            .iter()
+            .filter(|doubt| doubt.server == address && doubt.cause == DoubtCause::Unexplained);
+        (unexplained.count() >= UNEXPLAINED_FOR_A_SERVER).then_some(Obstacle::Unexplained)
+    }
+
+    fn shortfall(&self, is_limited: bool) -> Option<Shortfall> {
+        let count = |cause| self.doubts.iter().filter(|it| it.cause == cause).count();
+        match (count(DoubtCause::Unexplained), count(DoubtCause::Sampled)) {
+            (0, 0) => is_limited.then_some(Shortfall::Refused),
+            (0, sampled) => Some(Shortfall::Sampled(sampled)),
+            (unexplained, _) => Some(Shortfall::Unexplained(unexplained)),
+        }
+    }
+
+    fn describe(&mut self, obstacles: Vec<(SocketAddr, Obstacle)>, is_limited: bool) {
+        let (cause, reason, remedy);
+        if self.members.is_empty() {
+            // A server's trouble says more than the fact that a client agent is no server.
+            let nearest_miss = obstacles
+                .into_iter()
+                .min_by_key(|(_, obstacle)| *obstacle == Obstacle::NotAServer);
+            let obstacle;
+            (reason, obstacle) = match nearest_miss {
+                Some((_, starting @ Obstacle::Starting)) => (starting.to_string(), starting),
+                Some((address, obstacle)) => (format!("{address} {obstacle}"), obstacle),
+                None => (self.why_none.to_string(), self.why_none.clone()),
+            };
+            (cause, remedy) = (obstacle.cause(), obstacle.remedy());
+        } else {
+            let watched = self.report.servers.iter().map(|server| {
+                let services = counted(server.services, "service");
+                format!("{services} on {}", server.address)
+            });
+            let mut text = format!("watching {}", watched.collect::<Vec<_>>().join(", "));
+            if self.report.servers.iter().any(|it| it.whole_catalog) {
+                text += ", and the whole catalog while it is still";
+            }
+            let shortfall = self.shortfall(is_limited);
+            if let Some(shortfall) = shortfall {
+                text += &format!("; {shortfall}");
+            }
+            cause = shortfall.map_or("watching", Shortfall::cause);
+            (reason, remedy) = (text, shortfall.map(Shortfall::remedy));
+        }
+        let report = &mut self.report;
+        if cause != report.cause {
+            report.since = SystemTime::now();
+        }
+        (report.cause, report.reason, report.remedy) = (cause, reason, remedy);
+        report.spared = self.savings.spared();
+    }
+
+    fn log(&mut self, now: Instant) {
+        let WatchReport {
+            zone,
+            cause,
+            reason,
+            remedy,
+            ..
+        } = &self.report;
+        let is_due = self
+            .logged
+            .is_none_or(|(logged, at)| logged != *cause && now >= at + LOG_INTERVAL);
+        if !is_due || *cause == Obstacle::Starting.cause() {
+            return;
+        }
+        let remedy = remedy.map(|it| format!("; {it}")).unwrap_or_default();
+        if self.members.is_empty() {
+            warn!("zone {zone}: nothing is watched, so every query is forwarded: {reason}{remedy}");
+        } else {
+            info!("zone {zone}: {reason}{remedy}");
+        }
+        self.logged = Some((cause, now));
+    }
+}

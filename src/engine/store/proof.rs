@@ -1,0 +1,116 @@
+//! What one answer proves about the older answers of its subject.
+//!
+//! A denial ends the names that it includes, and records end a denial that includes them. A complete answer ends any
+//! that holds an instance which it lacks. Where it is not known whether two names mean the same datacenter, only what
+//! has been seen to leave counts.
+
+use super::{
+    key::{Inclusion, Selection, SubjectKind},
+    rules::StoreRules,
+    stored::{Stored, denies_name},
+};
+use crate::wire::{Answer, Member, Question, rtype};
+
+/// Members that an answer remembers having lost, beyond those that it lost last.
+const DROPPED_REMEMBERED: usize = 32;
+
+pub(super) struct Proof {
+    selection: Selection,
+    is_denial: bool,
+    is_complete: bool,
+    /// The types of which it holds every record.
+    listed_types: &'static [u16],
+    /// Both are sorted.
+    members: Vec<Member>,
+    dropped: Vec<Member>,
+}
+
+impl Proof {
+    pub fn of(stored: &Stored, kind: SubjectKind) -> Self {
+        let Stored {
+            selection,
+            is_complete,
+            ..
+        } = *stored;
+        Self::new(
+            stored.answer(),
+            selection,
+            is_complete,
+            &stored.dropped,
+            kind,
+        )
+    }
+
+    pub fn new(
+        answer: Answer<'_>,
+        selection: Selection,
+        is_complete: bool,
+        dropped: &[Member],
+        kind: SubjectKind,
+    ) -> Self {
+        let listed_types: &[u16] = match Question::split(answer.question()).1 {
+            _ if kind == SubjectKind::OtherName || answer.shape.has_cname() => &[],
+            rtype::A => &[rtype::A],
+            rtype::AAAA => &[rtype::AAAA],
+            rtype::PTR => &[rtype::PTR],
+            rtype::SRV if answer.shape.has_additionals() => &[rtype::SRV, rtype::A],
+            rtype::SRV => &[rtype::SRV],
+            _ => &[],
+        };
+        Self {
+            selection,
+            is_denial: denies_name(answer),
+            is_complete,
+            listed_types,
+            members: match listed_types {
+                [] => Vec::new(),
+                _ => sorted(answer.members()),
+            },
+            dropped: sorted(dropped.iter().copied()),
+        }
+    }
+
+    /// Whether an older answer no longer holds.
+    pub fn contradicts(&self, older: Answer<'_>, asked: &Selection, rules: &StoreRules) -> bool {
+        if denies_name(older) {
+            return !self.is_denial && asked.includes(&self.selection, rules) == Inclusion::Certain;
+        }
+        let is_lacking = |member: Member| {
+            self.listed_types.contains(&member.rtype)
+                && self.members.binary_search(&member).is_err()
+        };
+        self.saw_leave(older, asked, rules)
+            || self.speaks_for(asked, rules) && older.members().any(is_lacking)
+    }
+
+    /// Whether an answer holds something that was seen to be removed or replaced.
+    pub fn saw_leave(&self, answer: Answer<'_>, asked: &Selection, rules: &StoreRules) -> bool {
+        if denies_name(answer) || self.selection.includes(asked, rules) == Inclusion::None {
+            return false;
+        }
+        let has_left = |member| self.dropped.binary_search(&member).is_ok();
+        self.is_denial && self.speaks_for(asked, rules)
+            || !self.dropped.is_empty() && answer.members().any(has_left)
+    }
+
+    fn speaks_for(&self, asked: &Selection, rules: &StoreRules) -> bool {
+        self.is_complete && self.selection.includes(asked, rules) == Inclusion::Certain
+    }
+}
+
+/// What `stored` holds or has lost, and its complete successor lacks. The latest losses come first.
+pub(super) fn dropped_by(successor: Answer<'_>, stored: &Stored) -> Box<[Member]> {
+    let (kept, answer) = (sorted(successor.members()), stored.answer());
+    let earlier = stored.dropped.iter().copied().take(DROPPED_REMEMBERED);
+    answer
+        .members()
+        .chain(earlier)
+        .filter(|member| kept.binary_search(member).is_err())
+        .collect()
+}
+
+fn sorted(members: impl Iterator<Item = Member>) -> Vec<Member> {
+    let mut members: Vec<_> = members.collect();
+    members.sort_unstable();
+    members
+}

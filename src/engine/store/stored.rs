@@ -1,0 +1,216 @@
+//! One stored answer, and what is kept beside it to judge it by.
+
+use std::time::Instant;
+
+use super::{
+    eviction::{Place, Worth},
+    key::{QuestionKey, Selection},
+    wholeness::Steadiness,
+};
+use crate::{
+    engine::origin::Origin,
+    wire::{Answer, Contents, Member, OwnedAnswer, Question, Subnet, rcode},
+};
+
+/// The index, the eviction queue and the allocator's rounding, for one answer.
+const OVERHEAD: usize = size_of::<Stored>() + 160;
+/// Uses within one lifetime that make an answer worth fetching early.
+const BUSY_HITS: u32 = 3;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Provenance {
+    pub origin: Origin,
+    /// Until when its backend is known to have followed the catalog. Answers are ordered by this first.
+    pub as_of: Option<Instant>,
+    /// False for one that was loaded from disk, and for an NXDOMAIN that got no second opinion.
+    pub reusable: bool,
+    /// Its backend has given more addresses than this, so no limit has cut it.
+    pub is_below_limit: bool,
+}
+
+impl Provenance {
+    pub fn is_newer_than(&self, other: &Self) -> bool {
+        (self.as_of, self.origin.sent) > (other.as_of, other.origin.sent)
+    }
+}
+
+/// How clients have used a question. It outlives each answer to that question.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Usage {
+    pub last: Instant,
+    pub is_repeated: bool,
+    /// It was asked since eviction last passed over it.
+    pub is_recent: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Stored {
+    pub key: QuestionKey,
+    pub selection: Selection,
+    pub provenance: Provenance,
+    pub contents: Contents,
+    pub steadiness: Steadiness,
+    /// What it lacks does not exist.
+    pub is_complete: bool,
+    /// What earlier answers to its question held, and it does not.
+    pub dropped: Box<[Member]>,
+    /// A newer answer of its subject contradicts it, so it is not served.
+    pub is_outdated: bool,
+    /// A newer answer has shown that its subject has changed.
+    pub is_suspect: bool,
+    /// It has changed, or become outdated, since it was last saved.
+    pub is_unsaved: bool,
+    /// When it was last chosen to be fetched again with no client waiting.
+    pub asked_again: Option<Instant>,
+    pub usage: Usage,
+    pub worth: Worth,
+    pub place: Option<Place>,
+    answer: OwnedAnswer,
+    bits: u16,
+    subnet: Option<Subnet>,
+    /// Since it was stored. Also rotates the records.
+    hits: u32,
+}
+
+/// An answer on its way into the store.
+pub(super) struct NewAnswer<'a> {
+    pub question: &'a Question,
+    pub answer: Answer<'a>,
+    pub contents: Contents,
+    pub provenance: Provenance,
+    pub arrival: Arrival,
+}
+
+/// Why an answer has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::engine) enum Arrival {
+    ForClients,
+    /// It prompts no further fetches, so that the store cannot keep itself busy.
+    InBackground,
+    FromDisk {
+        last_used: Instant,
+        standing: Standing,
+    },
+}
+
+/// What a saved answer needs beside its message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Ordinary,
+    /// Records that are known to be all there are.
+    Complete,
+    /// An NXDOMAIN for a name that had records.
+    Removal,
+    /// A newer answer has contradicted it. It is saved only to end its earlier copy.
+    Outdated,
+}
+
+impl Stored {
+    pub fn new(key: QuestionKey, selection: Selection, new: &NewAnswer<'_>) -> Self {
+        let last = match new.arrival {
+            Arrival::FromDisk { last_used, .. } => last_used,
+            _ => new.provenance.origin.sent,
+        };
+        Self {
+            key,
+            selection,
+            provenance: new.provenance,
+            contents: new.contents,
+            steadiness: Steadiness::default(),
+            is_complete: false,
+            dropped: Box::default(),
+            is_outdated: false,
+            is_suspect: false,
+            is_unsaved: false,
+            asked_again: None,
+            usage: Usage {
+                last,
+                is_repeated: false,
+                is_recent: false,
+            },
+            worth: Worth::Other,
+            place: None,
+            answer: new.answer.to_owned(),
+            bits: new.question.bits(),
+            subnet: new.question.subnet,
+            hits: 0,
+        }
+    }
+
+    /// Takes on a later answer to the same question, in the same memory if that is large enough.
+    pub fn replace(&mut self, new: &NewAnswer<'_>) {
+        self.answer.assign(new.answer);
+        self.provenance = Provenance {
+            as_of: new.provenance.as_of.max(self.provenance.as_of),
+            ..new.provenance
+        };
+        self.contents = new.contents;
+        (self.is_outdated, self.is_suspect) = (false, false);
+        (self.hits, self.asked_again) = (0, None);
+    }
+
+    pub fn answer(&self) -> Answer<'_> {
+        self.answer.view()
+    }
+
+    pub fn sent(&self) -> Instant {
+        self.provenance.origin.sent
+    }
+
+    /// In the letter case of the backend's reply.
+    pub fn name(&self) -> &[u8] {
+        Question::split(self.answer().question()).0
+    }
+
+    pub fn qtype(&self) -> u16 {
+        Question::split(self.answer().question()).1
+    }
+
+    pub fn question(&self) -> Question {
+        Question::new(self.name(), self.qtype()).with_flags(self.bits, self.subnet)
+    }
+
+    pub fn standing(&self) -> Standing {
+        if self.is_outdated {
+            Standing::Outdated
+        } else if self.worth > Worth::Other && denies_name(self.answer()) {
+            Standing::Removal
+        } else if self.is_complete && !denies_name(self.answer()) {
+            Standing::Complete
+        } else {
+            Standing::Ordinary
+        }
+    }
+
+    pub fn weight(&self) -> u32 {
+        (self.answer.allocated() + size_of_val(&*self.dropped) + OVERHEAD) as u32
+    }
+
+    pub fn note_query(&mut self, now: Instant) {
+        self.usage = Usage {
+            last: now,
+            is_repeated: true,
+            is_recent: true,
+        };
+    }
+
+    /// Counts a use of this answer, and returns how many there have been.
+    pub fn hit(&mut self) -> usize {
+        self.hits = self.hits.wrapping_add(1);
+        self.hits as usize
+    }
+
+    /// True once, and only for an answer that is in demand.
+    pub fn claim_prefetch(&mut self, now: Instant) -> bool {
+        let is_due = self.asked_again.is_none() && self.hits >= BUSY_HITS;
+        if is_due {
+            self.asked_again = Some(now);
+        }
+        is_due
+    }
+}
+
+/// After a CNAME, an NXDOMAIN is about the target.
+pub(super) fn denies_name(answer: Answer<'_>) -> bool {
+    answer.shape.rcode == rcode::NXDOMAIN && answer.shape.answer_count() == 0
+}
