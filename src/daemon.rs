@@ -32,7 +32,7 @@ use crate::{
         watch::{Plan as WatchPlan, Watcher},
     },
     encrypted::{self, Credentials},
-    firewall::Manager,
+    firewall::{Ability, Manager},
     host::{self, LocalAddresses, VipStatus},
     policy::RoundResult,
     sys::systemd,
@@ -151,8 +151,13 @@ impl Daemon {
             pass_on_first_verdicts(&config, &saved, &mut zones, &workers),
         )
         .await;
-        // Only now, because the table takes the traffic away from a bypass or an old redirect.
-        let table = Manager::start(&config).await;
+        let is_ready = readiness::assess(&config, &zones.borrow(), false, false).ready;
+        let ability = match workers.stats().await {
+            _ if is_ready => Ability::Backends,
+            Some(stats) if stats.cache.names > 0 => Ability::LastGoodAnswers,
+            _ => Ability::Nothing,
+        };
+        let table = Manager::start(&config, ability).await;
 
         let lifecycle = watch::Sender::new(Lifecycle {
             started: SystemTime::now(),
@@ -274,6 +279,9 @@ impl Daemon {
         self.watcher.set_policy(policy.clone());
         self.gateway.workers.set_policy(policy).await;
         self.operations.confirm(&interventions, &config);
+        // A reload's grace is no reason to take the traffic from a redirect that works.
+        self.table
+            .set_ready(readiness::assess(&config, &zones, false, false).ready);
 
         let readiness = readiness::assess(
             &config,

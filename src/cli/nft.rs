@@ -6,8 +6,9 @@ use std::{
 use anyhow::{Context, bail};
 
 use crate::{
+    admin::socket,
     config::{BackendSpec, Config, Source},
-    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Plan},
+    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Plan, Surroundings, flows},
     host::{
         LocalAddresses,
         sockets::{self, Listener},
@@ -41,7 +42,14 @@ enum Action {
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let config = source.load()?;
+    let config = match source.load() {
+        // A typo may be the very reason that a table was left behind.
+        Err(_) if matches!(args.action, Action::Remove) => match source.load_last_good() {
+            Ok(Some(saved)) => saved.config,
+            _ => Config::default(),
+        },
+        loaded => loaded?,
+    };
     let nft = Nft::new(&config.nftables);
     let report = match args.action {
         Action::Show { bypass, json } => show(&config, &nft, bypass, json).await?,
@@ -57,7 +65,9 @@ async fn show(config: &Config, nft: &Nft, bypass: bool, json: bool) -> anyhow::R
     let table = if bypass {
         firewall::bypass(config, consul_port(config)?)
     } else {
-        Plan::new(config, nft.has_local_nat().await).serving
+        // Without root, other tables cannot be read.
+        let surroundings = Surroundings::read(nft, config).await.unwrap_or_default();
+        Plan::new(config, &surroundings).serving
     };
     if !config.nftables.enabled && !bypass {
         eprintln!("note: nftables.enabled is false, so `dnsgate run` does not install this table");
@@ -70,17 +80,29 @@ async fn show(config: &Config, nft: &Nft, bypass: bool, json: bool) -> anyhow::R
 }
 
 async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
-    let plan = Plan::new(config, nft.has_local_nat().await);
-    if nft.needs_handover(nft.ours().await?.as_ref()).await {
-        nft.install(&plan.handover, Anything).await?;
-        tokio::time::sleep(HANDOVER).await;
-        if !gateway_port_is_open(config, &sockets::listeners()?) {
-            eprintln!(
-                "warning: no redirect serves DNS now, and nothing listens on server.listen; start the gateway"
+    let surroundings = Surroundings::read(nft, config).await?;
+    let plan = Plan::new(config, &surroundings);
+    let old = nft.ours().await?;
+    let is_bypassed = old.as_ref().is_some_and(|old| old.mode() == Mode::Bypass);
+    if is_bypassed || surroundings.has_other_server && plan.serving != plan.standby {
+        let is_ready = match socket::Client::new(&config.admin.socket).status().await {
+            Ok(status) => status.ready,
+            // A gateway may run without its control socket.
+            Err(_) => gateway_port_is_open(config, &sockets::listeners()?),
+        };
+        if !is_ready {
+            bail!(
+                "the table would take port 53 from what serves it now, and the gateway is not ready, so nothing \
+                 was changed; see `dnsgate status`"
             );
         }
     }
+    if plan.needs_handover(old.as_ref()) {
+        nft.install(&plan.handover, Anything).await?;
+        tokio::time::sleep(HANDOVER).await;
+    }
     nft.install(&plan.serving, Anything).await?;
+    flows::follow_serving_table(config, &surroundings, old.as_ref()).await;
     Ok("installed table inet dnsgate".into())
 }
 
@@ -89,19 +111,21 @@ async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
         return Ok("there is no table inet dnsgate".into());
     };
     nft.remove(Anything).await?;
+    let surroundings = Surroundings::read(nft, config).await?;
+    if !surroundings.has_other_server {
+        flows::follow_serving_table(config, &surroundings, Some(&found)).await;
+    } else if found.takes_traffic() {
+        flows::move_off_gateway(config).await;
+    }
     if config.nftables.enabled && gateway_port_is_open(config, &sockets::listeners()?) {
         eprintln!(
             "note: a running gateway puts its table back; set nftables.enabled = false and reload to end that"
         );
     }
-    Ok(format!(
-        "removed table inet dnsgate{}",
-        if found.mode() == Mode::Bypass {
-            ", a bypass"
-        } else {
-            ""
-        }
-    ))
+    Ok(match found.mode() {
+        Mode::Bypass => "removed table inet dnsgate, a bypass".into(),
+        _ => "removed table inet dnsgate".into(),
+    })
 }
 
 async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
@@ -129,6 +153,7 @@ async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     }
     nft.install(&firewall::bypass(config, port), Anything)
         .await?;
+    flows::move_off_gateway(config).await;
     let end = if config.nftables.enabled {
         "the next `dnsgate run` or `dnsgate nft apply`"
     } else {

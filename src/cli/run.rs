@@ -2,9 +2,10 @@ use std::{net::SocketAddr, process::ExitCode};
 
 use super::backoff;
 use crate::{
-    config::{BackendSpec, Source},
+    config::{BackendSpec, NftablesConfig, Source},
     control::logging,
     daemon::Daemon,
+    firewall::remove_abandoned_table,
 };
 
 /// `EX_CONFIG`, on which the unit does not restart the service, since that could not help.
@@ -30,10 +31,12 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         Ok(config) => config,
         Err(error) => {
             logging::fatal(&error);
+            remove_abandoned_table(&NftablesConfig::default()).await;
             return Ok(ExitCode::from(BAD_CONFIGURATION));
         }
     };
     logging::init(&config.log);
+    let nftables = config.nftables.clone();
     match Daemon::start(config, Some(source)).await {
         Ok(daemon) => {
             backoff::forget_failures();
@@ -41,6 +44,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         }
         Err(error) => {
             logging::fatal(&error);
+            remove_abandoned_table(&nftables).await;
             backoff::wait_after(&error).await;
             Ok(ExitCode::FAILURE)
         }

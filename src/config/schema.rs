@@ -248,7 +248,7 @@ table! {
         /// UDP replies to `rewrite_clients` leave from this address.
         rewrite_source: Option<IpAddr> = None => Address;
         rewrite_clients: Vec<IpNet> = networks(&[CLOUD_DNS_RANGES]) => NETWORKS;
-        notrack: bool = true => Switch;
+        notrack: bool = false => Switch;
         /// Drops DNS from clients outside `server.allow` before it reaches the gateway.
         drop_unlisted: bool = false => Switch;
         /// Redirects port 53 to the listener's unprivileged port.

@@ -4,113 +4,175 @@ use std::net::IpAddr;
 
 use super::{
     Level, Scene, Step,
-    flows::{self, Client, Flow},
-    ruleset::{Fate, ForeignTable},
-    tables::{self, Kernel},
+    exchanges::{self, Exchange, Origin},
+    finding::shell_word,
+    tables::{self, Ruleset},
 };
-use crate::{firewall::NftError, policy::AccessList};
+use crate::{
+    firewall::{
+        Listing, NftError,
+        foreign::{Fate, ForeignTable, Place},
+    },
+    policy::AccessList,
+};
 
-pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
     let mut step = Step::new("firewall");
-    admin_settings(&mut step, scene);
-    tables::legacy(&mut step, "filter");
-    let kernel = match kernel {
-        Ok(kernel) => kernel,
-        Err(error) => return tables::unreadable(step, error),
+    let health_check = exchanges::health_check(scene);
+    admin_settings(&mut step, scene, health_check.as_ref());
+    tables::warn_of_legacy(&mut step, "filter");
+    let ruleset = match ruleset {
+        Ok(ruleset) => ruleset,
+        Err(error) => return tables::unreadable(step, scene, error),
     };
     let settings = &scene.config.nftables;
-    let has_notrack = settings.enabled && settings.notrack || kernel.counts("untracked_in");
-    let flows: Vec<_> = flows::dns(scene)
-        .into_iter()
-        .chain(flows::health_checks(scene))
-        .collect();
-    for table in &kernel.others {
-        tables::unlisted(&mut step, table);
-        for flow in &flows {
-            let is_dns = flow.client != Client::HealthCheck;
-            let is_untracked = has_notrack && is_dns && flow.packet.port_before_nat.is_none();
-            // A firewall that admits only the forwarders is a choice, not a fault.
-            let is_optional = flow.client == Client::Neighbour
-                && flows
-                    .iter()
-                    .any(|other| other.client == Client::CloudForwarder);
-            judge(
-                &mut step,
-                table,
-                flow,
-                is_untracked,
-                if is_optional {
-                    Level::Warning
-                } else {
-                    Level::Failure
-                },
-            );
+    let has_notrack = settings.enabled && settings.notrack
+        || ruleset
+            .ours
+            .as_ref()
+            .is_some_and(Listing::untracks_dns_port);
+
+    let mut all = exchanges::dns(scene);
+    let is_from_cloud = |exchange: &Exchange| exchange.origin == Origin::CloudForwarder;
+    // A firewall that admits only the forwarders is a choice, not a fault.
+    let admits_forwarders = all.iter().any(|exchange| {
+        is_from_cloud(exchange)
+            && (scene.expects_forwarder() || !is_blocked(&ruleset.others, exchange))
+    });
+    all.retain(|exchange| !is_from_cloud(exchange) || scene.expects_forwarder());
+    all.extend(health_check);
+    for table in &ruleset.others {
+        tables::warn_if_unlisted(&mut step, table);
+        for exchange in &all {
+            let level = match exchange.origin {
+                Origin::Neighbour if admits_forwarders => Level::Warning,
+                _ => Level::Failure,
+            };
+            let is_untracked = has_notrack && can_be_untracked(exchange);
+            judge(&mut step, table, exchange, is_untracked, level);
         }
     }
-    step.or_ok("no nftables rule drops DNS or the health probes")
+    let was_checked = step.findings.is_empty();
+    step = step.or_ok("no nftables rule drops DNS or the health probes");
+    if was_checked && !has_notrack && (settings.enabled || scene.expects_forwarder()) {
+        match clash_with_notrack(&ruleset.others, &all) {
+            Some(place) => step.ok(format!(
+                "leave nftables.notrack off: {place} would clash with it"
+            )),
+            None => step.ok("no rule would clash with nftables.notrack"),
+        }
+    }
+    step
 }
 
-fn admin_settings(step: &mut Step, scene: &Scene) {
-    let admin = &scene.config.admin;
+fn admin_settings(step: &mut Step, scene: &Scene, health_check: Option<&Exchange>) {
+    let listen = scene.config.admin.listen;
     // A listener takes one family only.
     let is_reached_at =
-        |vip: &IpAddr| !admin.listen.ip().is_loopback() && admin.listen.is_ipv4() == vip.is_ipv4();
+        |vip: &IpAddr| !listen.ip().is_loopback() && listen.is_ipv4() == vip.is_ipv4();
     let vips = scene.vips();
-    if let Some(vip) = vips.first().filter(|_| !vips.iter().any(is_reached_at)) {
+    if let Some(vip) = vips.first()
+        && !vips.iter().any(is_reached_at)
+    {
         let wildcard = if vip.is_ipv4() { "0.0.0.0" } else { "[::]" };
         step.warn(
-            format!(
-                "health probes cannot reach /ready, since admin.listen is {}",
-                admin.listen
-            ),
+            format!("health probes cannot reach /ready, since admin.listen is {listen}"),
             format!(
                 "set admin.listen = \"{wildcard}:{}\" and restart",
-                admin.listen.port()
+                listen.port()
             ),
         );
     }
-    let allow = AccessList::new(&admin.allow);
-    for flow in flows::health_checks(scene)
-        .iter()
-        .filter(|flow| !allow.contains(flow.packet.source.ip()))
+    if let Some(probe) = health_check.map(|exchange| exchange.packet.source.ip())
+        && !AccessList::new(&scene.config.admin.allow).contains(probe)
     {
-        let message = format!(
-            "admin.allow refuses Google's health probes, such as {}",
-            flow.packet.source.ip()
-        );
         step.warn(
-            message,
-            "add the probes' range to admin.allow, unless this is another cloud",
+            format!("admin.allow refuses Google's health probes, such as {probe}"),
+            "add the probes' range to admin.allow",
         );
     }
 }
 
-fn judge(step: &mut Step, table: &ForeignTable, flow: &Flow, is_untracked: bool, level: Level) {
-    let tracked = table.obstacles(&flow.packet);
-    let actual = if is_untracked {
-        table.obstacles(&flow.packet.untracked())
-    } else {
-        tracked.clone()
-    };
-    let (client, is_blocked) = (flow.client, actual.iter().any(Fate::is_certain));
-    // Each obstacle gets its own remedy, since a firewall may stop both the query and the reply.
-    for fates in actual.into_iter().zip(tracked) {
-        match fates {
-            (Fate::Certain(place), Fate::Never | Fate::Possible(_)) => step.fail(
-                format!("{place} clashes with notrack: it drops DNS, which is then neither new nor established"),
-                format!("set nftables.notrack = false and reload, or: {}", place.opening()),
-            ),
-            (Fate::Certain(place), Fate::Certain(_)) => {
-                step.report(level, format!("{place} blocks {client}"), place.opening());
+fn can_be_untracked(exchange: &Exchange) -> bool {
+    exchange.origin != Origin::HealthCheck && exchange.packet.port_before_nat.is_none()
+}
+
+fn is_blocked(tables: &[ForeignTable], exchange: &Exchange) -> bool {
+    tables.iter().any(|table| table.drops(&exchange.packet))
+}
+
+/// The first rule that may drop untracked DNS, in tables that are known to pass it while it is tracked.
+fn clash_with_notrack(tables: &[ForeignTable], all: &[Exchange]) -> Option<Place> {
+    for exchange in all.iter().filter(|exchange| can_be_untracked(exchange)) {
+        let untracked = exchange.packet.untracked();
+        for fate in tables.iter().flat_map(|table| table.obstacles(&untracked)) {
+            if let Fate::Certain(place) | Fate::Possible(place) = fate {
+                return Some(place);
             }
+        }
+    }
+    None
+}
+
+fn judge(
+    step: &mut Step,
+    table: &ForeignTable,
+    exchange: &Exchange,
+    is_untracked: bool,
+    level: Level,
+) {
+    let Exchange { origin, packet } = exchange;
+    let actual = if is_untracked {
+        packet.untracked()
+    } else {
+        packet.clone()
+    };
+    let is_blocked = table.drops(&actual);
+    // Each obstacle gets its own remedy, since a firewall may stop both the query and the reply.
+    for (fate, if_tracked) in table
+        .obstacles(&actual)
+        .into_iter()
+        .zip(table.obstacles(packet))
+    {
+        match (fate, if_tracked) {
+            (Fate::Certain(place), Fate::Certain(_)) => {
+                step.report(level, format!("{place} blocks {origin}"), opening(&place));
+            }
+            (Fate::Certain(place), _) => step.fail(
+                format!("{place} clashes with notrack: it drops DNS, which is then neither new nor established"),
+                format!("set nftables.notrack = false and reload, or: {}", opening(&place)),
+            ),
             (Fate::Possible(place), _) if !is_blocked => {
                 let hint = if is_untracked { "; if it accepts DNS by state, set nftables.notrack = false" } else { "" };
                 step.warn(
-                    format!("{place} may block {client}: the table has conditions that cannot be judged from here"),
-                    format!("read `{}`{hint}", table.listing_command()),
+                    format!("{place} may block {origin}: the table has conditions that cannot be judged from here"),
+                    format!("read `{}`{hint}", tables::listing_command(table)),
                 );
             }
             _ => {}
         }
+    }
+}
+
+/// The command that lets the packets through at this place, whatever their state.
+fn opening(place: &Place) -> String {
+    let Place {
+        family,
+        table,
+        chain,
+        port,
+        ..
+    } = place;
+    let field = if place.is_outbound { "sport" } else { "dport" };
+    if place.is_iptables && shell_word(chain) == *chain {
+        let insertion =
+            format!("{family}tables-nft -t {table} -I {chain} -p $p --{field} {port} -j ACCEPT");
+        format!("sudo sh -c 'for p in udp tcp; do {insertion}; done'")
+    } else {
+        let rule = format!("meta l4proto {{ tcp, udp }} th {field} {port} accept");
+        format!(
+            "sudo nft insert rule {} '{rule}'",
+            tables::chain_path(place)
+        )
     }
 }

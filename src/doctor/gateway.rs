@@ -1,64 +1,57 @@
 //! Whether queries come, whether they have an address to come to, and whether the process is fit to answer.
 
-use std::{io, net::IpAddr, time::Duration};
+use std::{io, time::Duration};
 
 use humantime::format_duration;
-use ipnet::IpNet;
 
-use super::{AS_ROOT, Scene, Step, finding::a_few, flows};
-use crate::{admin::socket::ClientError, policy::AccessList};
+use super::{AS_ROOT, Scene, Step, finding::a_few};
+use crate::{
+    admin::socket::ClientError, firewall::listener_for, host::interface_towards, policy::AccessList,
+};
 
 /// Cloud DNS caches for a minute at most, so a zone in use is heard from more often than this.
 const LONG_SILENCE: Duration = Duration::from_secs(600);
 
 pub fn forwarder(scene: &Scene) -> Step {
     let mut step = Step::new("forwarder");
-    let server = &scene.config.server;
-    if server.cloud_ranges.is_empty() {
-        return step.or_ok("server.cloud_ranges is empty, so no cloud forwarder is expected");
-    }
-    let allow = AccessList::new(&server.allow);
-    let is_allowed =
-        |range: &IpNet| allow.contains(range.network()) && allow.contains(range.broadcast());
-    for range in server
-        .cloud_ranges
-        .iter()
-        .filter(|range| !is_allowed(range))
-    {
-        step.warn(
-            format!("server.allow lacks all or part of the cloud forwarders' range {range}, so queries are refused"),
-            format!("add \"{range}\" to server.allow, or take it out of server.cloud_ranges"),
-        );
-    }
-    let ranges = a_few(&server.cloud_ranges);
-    let remedy = format!(
-        "ask for a name in the zone from another VM; if that is not heard either, check the forwarding zone's target, \
-         the load balancer's health check, and the VPC firewall rule for UDP and TCP 53 from {ranges}"
-    );
-    let seconds = |duration: Duration| format_duration(Duration::from_secs(duration.as_secs()));
-    // With a worker stuck, the status holds no account of queries.
-    let Some(status) = scene.status.as_ref().ok().filter(|status| status.live) else {
-        step.warn(
-            "only a working gateway knows when a cloud forwarder was last heard",
-            "see the gateway step",
-        );
+    if !scene.expects_forwarder() {
         return step;
-    };
-    if let Some(ago) = status
-        .last_cloud_query
-        .map(|at| at.elapsed().unwrap_or_default())
-    {
-        let message = format!("a cloud forwarder was last heard {} ago", seconds(ago));
-        if ago < LONG_SILENCE {
-            step.ok(message)
-        } else {
-            step.warn(message, remedy)
+    }
+    let server = &scene.config.server;
+    let allow = AccessList::new(&server.allow);
+    for range in &server.cloud_ranges {
+        if !allow.contains(range.network()) || !allow.contains(range.broadcast()) {
+            step.warn(
+                format!("server.allow lacks all or part of the cloud forwarders' range {range}, so queries are refused"),
+                format!("add \"{range}\" to server.allow, or take it out of server.cloud_ranges"),
+            );
         }
+    }
+    // With a worker stuck, the status holds no account of queries. The gateway step says what is wrong.
+    let status = match &scene.status {
+        Ok(status) if status.live => status,
+        _ => return step,
+    };
+    let ranges = a_few(&server.cloud_ranges);
+    let silence = status
+        .last_cloud_query
+        .unwrap_or(status.started)
+        .elapsed()
+        .unwrap_or_default();
+    let ago = format_duration(Duration::from_secs(silence.as_secs()));
+    let message = match status.last_cloud_query {
+        Some(_) => format!("a cloud forwarder was last heard {ago} ago"),
+        None => format!("no cloud forwarder ({ranges}) has been heard since the start, {ago} ago"),
+    };
+    if silence < LONG_SILENCE {
+        step.ok(message);
     } else {
-        let uptime = seconds(status.started.elapsed().unwrap_or_default());
         step.warn(
-            format!("no cloud forwarder ({ranges}) has been heard since the start, {uptime} ago"),
-            remedy,
+            message,
+            format!(
+                "ask for a name in the zone from another VM; if that is not heard either, check the forwarding zone's \
+                 target, the load balancer's health check, and the VPC firewall rule for UDP and TCP 53 from {ranges}"
+            ),
         );
     }
     step
@@ -74,13 +67,7 @@ pub fn vips(scene: &Scene, unreadable: Option<io::Error>) -> Step {
         return step;
     }
     for vip in scene.vips() {
-        let takes = |ip: IpAddr| ip == vip || ip.is_unspecified() && ip.is_ipv4() == vip.is_ipv4();
-        let is_listened_on = scene
-            .config
-            .server
-            .listen
-            .iter()
-            .any(|listener| takes(listener.ip()));
+        let is_listened_on = listener_for(&scene.config.server.listen, vip).is_some();
         if !is_listened_on {
             step.fail(
                 format!("no address in server.listen covers {vip}"),
@@ -88,13 +75,16 @@ pub fn vips(scene: &Scene, unreadable: Option<io::Error>) -> Step {
             );
         }
         if !scene.local.contains(vip) {
-            let interface = flows::interface_towards(vip).unwrap_or_else(|| "lo".into());
+            let interface = interface_towards(vip).unwrap_or_else(|| "lo".into());
+            let by_hand = format!("sudo ip route add local {vip} dev {interface} proto 66");
+            let remedy = if scene.is_behind_cloud_dns() {
+                format!("sudo systemctl restart google-guest-agent, or by hand: {by_hand}")
+            } else {
+                format!("restart whatever adds the route, or by hand: {by_hand}")
+            };
             step.fail(
                 format!("{vip} has no local route, so the kernel discards what the load balancer delivers"),
-                format!(
-                    "sudo systemctl restart google-guest-agent, or by hand: \
-                     sudo ip route add local {vip} dev {interface} proto 66"
-                ),
+                remedy,
             );
         } else if is_listened_on {
             step.ok(format!("{vip} has its local route"));
@@ -142,10 +132,8 @@ pub fn process(scene: &Scene) -> Step {
             "fix the backends below",
         );
     }
-    if let Some(error) = status
-        .last_reload
-        .as_ref()
-        .and_then(|reload| reload.error.as_ref())
+    if let Some(reload) = &status.last_reload
+        && let Some(error) = &reload.error
     {
         step.warn(
             format!("the last reload failed, so older settings are in force: {error}"),

@@ -1,160 +1,290 @@
-//! Other tables whose NAT takes the gateway's traffic, or loses its own to the gateway.
+//! Other tables whose NAT takes port 53. A rule's removal is advised only when no client depends on that rule.
+
+use std::net::{IpAddr, SocketAddr};
 
 use super::{
-    Level, Scene, Step,
-    finding::shell_word,
-    flows::{self, Client},
-    ruleset::{Fate, ForeignTable, Place},
-    tables::{self, Kernel},
+    Scene, Step, exchanges,
+    tables::{self, Ruleset},
 };
-use crate::firewall::NftError;
+use crate::{
+    firewall::{
+        DNS_PORT, NftError,
+        foreign::{Diversion, ForeignTable, Packet, Place, Target},
+        listener_for,
+    },
+    host::sockets::{Listener, Protocol},
+};
 
 /// The two tables of the start-up script that is usual for this job.
 const REDIRECT_TABLE: &str = "dnsnat";
 const REWRITE_TABLE: &str = "clouddns";
+const FOR_GOOD: &str = "  # also take it out of the start-up script or /etc/nftables.conf";
 /// Without our table, a client that keeps its port stays redirected for as long as it goes on asking.
 const AND_END_FLOWS: &str = "; then end the redirected flows with `conntrack -D -p udp --dport 53`";
 
-/// Who gets a remote query that another table would redirect.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Winner {
-    Gateway,
-    GatewayOnceStarted,
-    Redirect,
+/// A NAT rule, with the remote queries that it takes.
+struct NatRule<'a> {
+    table: &'a ForeignTable,
+    diversion: Diversion,
+    taken: Vec<&'a Packet>,
 }
 
-pub fn examine(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+struct Judge<'a> {
+    scene: &'a Scene,
+    ruleset: &'a Ruleset,
+    sockets: &'a [Listener],
+}
+
+pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>, sockets: &[Listener]) -> Step {
     let mut step = Step::new("leftovers");
-    tables::legacy(&mut step, "nat");
-    let kernel = match kernel {
-        Ok(kernel) => kernel,
-        Err(error) => return tables::unreadable(step, error),
+    tables::warn_of_legacy(&mut step, "nat");
+    let ruleset = match ruleset {
+        Ok(ruleset) => ruleset,
+        Err(error) => return tables::unreadable(step, scene, error),
     };
-    let winner = Winner::of(scene, kernel);
-    let (level, effect) = winner.effect(scene.is_stopped() && !kernel.is_bypassed());
-    let and_flows = if winner == Winner::Redirect {
-        AND_END_FLOWS
-    } else {
-        ""
+    let judge = Judge {
+        scene,
+        ruleset,
+        sockets,
     };
-    let (flows, local) = (flows::all_dns(scene), flows::local_dns(scene));
-    for table in &kernel.others {
-        let delete = format!(
-            "sudo nft delete table {} {}  # also take it out of the start-up script and /etc/nftables.conf",
-            table.family,
-            shell_word(&table.name)
-        );
-        if table.is_inert() && [REDIRECT_TABLE, REWRITE_TABLE].contains(&table.name.as_str()) {
-            step.warn(format!("the leftover {table} has no rule in force"), delete);
-        } else if table.name == REWRITE_TABLE {
-            let message = "rewrites the source of replies, which breaks cloud queries to this VM's own address";
+    let (remote, local) = (exchanges::remote_dns(scene), exchanges::local_dns(scene));
+    let mut is_gateway_in_charge = scene.is_ready() && !ruleset.is_bypassed();
+    for table in &ruleset.others {
+        tables::warn_if_unlisted(&mut step, table);
+        for rule in nat_rules(scene, table, &remote) {
+            is_gateway_in_charge &= judge.is_overridden(&rule);
+            judge.remote(&mut step, &rule);
+        }
+        for rule in nat_rules(scene, table, &local) {
+            judge.local(&mut step, &rule.diversion);
+        }
+    }
+    for table in &ruleset.others {
+        if table.name == REWRITE_TABLE && !table.is_inert() && is_gateway_in_charge {
             step.warn(
-                format!("the leftover {table} {message}; the gateway does not need it"),
-                delete,
+                format!(
+                    "the leftover {table} rewrites the source of replies, which breaks cloud queries to this VM's \
+                     own address; the gateway does not need it"
+                ),
+                format!("sudo nft delete table {} {REWRITE_TABLE}{FOR_GOOD}", table.family),
             );
-        } else if table.name == REDIRECT_TABLE {
-            step.report(
-                level,
-                format!("the leftover {table} {effect}"),
-                delete + and_flows,
-            );
-        } else {
-            tables::unlisted(&mut step, table);
-            let remote = flows.iter().filter(|flow| flow.client != Client::ThisHost);
-            for fate in table.diversions(remote.map(|flow| &flow.packet)) {
-                match fate {
-                    Fate::Certain(place) | Fate::Possible(place) if place.is_dockers() => {
-                        docker(&mut step, &place, winner)
-                    }
-                    Fate::Certain(place) => {
-                        let remedy = format!(
-                            "{}  # also take it out of whatever loads it{and_flows}",
-                            place.removal()
-                        );
-                        step.report(level, format!("{place} {effect}"), remedy);
-                    }
-                    Fate::Possible(place) => doubtful(&mut step, table, &place, winner),
-                    Fate::Never => {}
-                }
-            }
-            for fate in table.diversions(local.iter()) {
-                if let Fate::Certain(place) = fate
-                    && !place.is_dockers()
-                {
-                    step.warn(
-                        format!("{place} redirects this host's own DNS past the gateway"),
-                        place.removal(),
-                    );
-                }
-            }
         }
     }
     step.or_ok("no other table redirects DNS")
 }
 
-impl Winner {
-    fn of(scene: &Scene, kernel: &Kernel) -> Self {
-        let settings = &scene.config.nftables;
-        if kernel.counts("untracked_in") || kernel.counts("redirected") || kernel.is_bypassed() {
-            Self::Gateway
-        } else if settings.enabled && (settings.notrack || settings.redirect) && scene.is_stopped()
-        {
-            Self::GatewayOnceStarted
+/// A doubtful rule is listed only if the table has no certain one.
+fn nat_rules<'a>(
+    scene: &Scene,
+    table: &'a ForeignTable,
+    queries: &'a [Packet],
+) -> Vec<NatRule<'a>> {
+    let mut rules: Vec<NatRule> = Vec::new();
+    for query in queries {
+        for diversion in table.diversions(query, &scene.local) {
+            let is_same = |rule: &&mut NatRule| {
+                let known = &rule.diversion.place;
+                known.chain == diversion.place.chain && known.handle == diversion.place.handle
+            };
+            match rules.iter_mut().find(is_same) {
+                Some(rule) => {
+                    rule.diversion.is_certain |= diversion.is_certain;
+                    rule.taken.push(query);
+                }
+                None => rules.push(NatRule {
+                    table,
+                    diversion,
+                    taken: vec![query],
+                }),
+            }
+        }
+    }
+    if rules.iter().any(|rule| rule.diversion.is_certain) {
+        rules.retain(|rule| rule.diversion.is_certain);
+    }
+    rules
+}
+
+impl Judge<'_> {
+    fn remote(&self, step: &mut Step, rule: &NatRule) {
+        let Diversion {
+            place,
+            target,
+            is_certain,
+        } = &rule.diversion;
+        let name = if place.table == REDIRECT_TABLE {
+            rule.table.to_string()
+        } else if place.is_dockers() {
+            format!("a port that Docker publishes ({place})")
         } else {
-            Self::Redirect
+            place.to_string()
+        };
+        let listeners = &self.scene.config.server.listen;
+        if listeners
+            .iter()
+            .any(|listener| *target == Target::OwnPort(Some(listener.port())))
+        {
+            return step.ok(format!("{name} sends port 53 to the gateway"));
+        }
+        if !rule
+            .taken
+            .iter()
+            .any(|query| self.is_wanted(query.destination))
+        {
+            if *is_certain {
+                step.ok(format!(
+                    "{name} serves port 53 where the gateway does not listen, so leave it in place"
+                ));
+            }
+            return;
+        }
+        if self.is_overridden(rule) {
+            return self.overridden(step, rule, &name);
+        }
+
+        let settings = &self.scene.config.nftables;
+        let is_overridable =
+            |query: &&Packet| self.can_override(query.protocol, query.destination.ip());
+        let can_override = rule.taken.iter().any(is_overridable);
+        if settings.enabled && (settings.notrack || settings.redirect || can_override) {
+            step.ok(format!(
+                "{name} serves until the gateway is ready and table inet dnsgate overrides it"
+            ));
+        } else if !is_certain && !place.is_dockers() {
+            step.warn(
+                format!("{name} may redirect remote DNS: the table has conditions that cannot be judged here"),
+                format!("read `{}`", tables::listing_command(rule.table)),
+            );
+        } else if let Target::OwnPort(Some(port)) = *target
+            && !self
+                .sockets
+                .iter()
+                .any(|socket| socket.address.port() == port)
+        {
+            step.fail(
+                format!("{name} redirects remote DNS to port {port}, where nothing listens"),
+                format!("start Consul, or: {}{AND_END_FLOWS}", removal(place)),
+            );
+        } else {
+            let remedy = match target {
+                _ if can_override => {
+                    "to have the gateway take over, set nftables.enabled = true and reload"
+                }
+                Target::OwnPort(_) => {
+                    "open port 53 as the firewall step says, and set nftables.enabled = true; if another rule sends \
+                     port 53 to a container, only nftables.notrack = true overrides both"
+                }
+                Target::Elsewhere => {
+                    "to keep that, give server.listen another address or port; to have the gateway take over, set \
+                     nftables.enabled and nftables.notrack to true"
+                }
+            };
+            step.warn(
+                format!("{name} takes remote DNS past the gateway, though a query from this host may reach it"),
+                remedy,
+            );
         }
     }
 
-    fn effect(self, nothing_serves: bool) -> (Level, &'static str) {
-        match self {
-            Self::Gateway if nothing_serves => (
-                Level::Warning,
-                "would serve DNS while the gateway is stopped, but table inet dnsgate overrides it",
-            ),
-            Self::Gateway => (
-                Level::Warning,
-                "would redirect DNS past the gateway, but table inet dnsgate overrides it",
-            ),
-            Self::GatewayOnceStarted => (
-                Level::Warning,
-                "redirects DNS until the gateway starts and overrides it",
-            ),
-            Self::Redirect => (
-                Level::Failure,
-                "redirects remote DNS past the gateway, though a query from this host may reach it",
-            ),
+    fn overridden(&self, step: &mut Step, rule: &NatRule, name: &str) {
+        let Diversion {
+            place,
+            target,
+            is_certain,
+        } = &rule.diversion;
+        let serves_others = !rule
+            .taken
+            .iter()
+            .all(|query| self.is_wanted(query.destination));
+        if self.ruleset.is_bypassed() {
+            step.ok(format!("the bypass overrides {name}"));
+        } else if self.scene.is_stopped() {
+            step.fail(
+                format!("{name} would serve DNS while the gateway is stopped, but table inet dnsgate overrides it"),
+                "sudo systemctl start dnsgate, or: sudo dnsgate nft remove",
+            );
+        } else if *target == Target::Elsewhere {
+            step.warn(
+                format!("table inet dnsgate overrides {name}, which therefore gets no remote query"),
+                "if it should, give server.listen another address, or turn off nftables.notrack and nftables.redirect",
+            );
+        } else if self.scene.is_ready() && *is_certain && !serves_others {
+            step.warn(
+                format!("{name} would redirect DNS past the gateway, but table inet dnsgate overrides it"),
+                format!("once you need no way back: {}", removal(place)),
+            );
+        } else {
+            step.ok(format!(
+                "table inet dnsgate overrides {name} where the gateway listens"
+            ));
         }
+    }
+
+    fn local(
+        &self,
+        step: &mut Step,
+        Diversion {
+            place, is_certain, ..
+        }: &Diversion,
+    ) {
+        if !is_certain || place.is_dockers() {
+            return;
+        }
+        let message = format!("{place} redirects this host's own DNS past the gateway");
+        if self.scene.is_ready() {
+            step.warn(
+                message,
+                format!("to have the gateway answer: {}", removal(place)),
+            );
+        } else {
+            step.ok(message);
+        }
+    }
+
+    /// Whether the configuration has the gateway answer there.
+    fn is_wanted(&self, asked: SocketAddr) -> bool {
+        let config = &self.scene.config;
+        let is_redirected =
+            config.nftables.enabled && config.nftables.redirect && asked.port() == DNS_PORT;
+        let mut listeners = config.server.listen.clone();
+        listeners.retain(|listener| is_redirected || listener.port() == asked.port());
+        listener_for(&listeners, asked.ip()).is_some()
+    }
+
+    /// Whether our table, as the kernel has it now, comes before the rule.
+    fn is_overridden(&self, rule: &NatRule) -> bool {
+        let Some(ours) = &self.ruleset.ours else {
+            return false;
+        };
+        let at_dns_port = || {
+            rule.taken
+                .iter()
+                .filter(|query| query.destination.port() == DNS_PORT)
+        };
+        if ours.overrides() {
+            return at_dns_port()
+                .any(|query| self.can_override(query.protocol, query.destination.ip()));
+        }
+        (ours.takes_traffic() || self.ruleset.is_bypassed())
+            && at_dns_port().any(|query| self.is_wanted(query.destination))
+    }
+
+    /// Whether `nftables.enabled` alone overrides what redirects port 53 there.
+    fn can_override(&self, protocol: Protocol, address: IpAddr) -> bool {
+        self.ruleset
+            .surroundings
+            .redirected
+            .contains(&(protocol, address))
     }
 }
 
-/// Docker puts its rules back, so the remedy is with the container.
-fn docker(step: &mut Step, place: &Place, winner: Winner) {
-    let (level, effect) = match winner {
-        Winner::Gateway => (
-            Level::Warning,
-            "but table inet dnsgate overrides that, so it gets no remote query",
-        ),
-        Winner::GatewayOnceStarted => (
-            Level::Warning,
-            "which gets no remote query once the gateway starts",
-        ),
-        Winner::Redirect => (Level::Failure, "which takes remote DNS from the gateway"),
-    };
-    step.report(
-        level,
-        format!("Docker publishes the gateway's port to a container ({place}), {effect}"),
-        "publish it on an address that server.listen does not cover, or not at all; `docker ps` shows the container",
-    );
-}
-
-fn doubtful(step: &mut Step, table: &ForeignTable, place: &Place, winner: Winner) {
-    let overridden = if winner == Winner::Gateway {
-        ", which table inet dnsgate would override"
-    } else {
-        ""
-    };
-    step.warn(
-        format!("{place} may redirect remote DNS{overridden}: the table has conditions that cannot be judged here"),
-        format!("read `{}`", table.listing_command()),
-    );
+fn removal(place: &Place) -> String {
+    if place.table == REDIRECT_TABLE {
+        return format!(
+            "sudo nft delete table {} {REDIRECT_TABLE}{FOR_GOOD}",
+            place.family
+        );
+    }
+    let (path, handle) = (tables::chain_path(place), place.handle.unwrap_or_default());
+    format!("sudo nft delete rule {path} handle {handle}{FOR_GOOD}")
 }

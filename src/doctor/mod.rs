@@ -3,14 +3,13 @@
 mod agents;
 mod backends;
 mod catalog;
+mod exchanges;
 mod finding;
 mod firewall;
-mod flows;
 mod gateway;
 mod leftovers;
 mod ports;
 mod recursors;
-mod ruleset;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -22,7 +21,7 @@ pub use finding::{Finding, Level};
 
 use crate::{
     admin::{socket, status::Status},
-    config::{Config, Source},
+    config::{Config, ServerConfig, Source},
     control::health,
     encrypted::Credentials,
     host::LocalAddresses,
@@ -39,13 +38,32 @@ struct Scene {
 impl Scene {
     fn vips(&self) -> Vec<IpAddr> {
         let mut vips = self.config.server.vips.clone();
-        vips.extend(
-            self.config
-                .nftables
-                .rewrite_source
-                .filter(|source| !vips.contains(source)),
-        );
+        if let Some(source) = self.config.nftables.rewrite_source
+            && !vips.contains(&source)
+        {
+            vips.push(source);
+        }
         vips
+    }
+
+    /// Whether a cloud forwarder is configured or has been heard from. Most hosts have none, whatever the default says.
+    fn expects_forwarder(&self) -> bool {
+        let config = &self.config;
+        let is_configured = config.has_cloud_ranges || config.nftables.rewrite_source.is_some();
+        let was_heard = matches!(&self.status, Ok(status) if status.last_cloud_query.is_some());
+        !config.server.cloud_ranges.is_empty() && (is_configured || was_heard)
+    }
+
+    /// Whether that forwarder is Google's.
+    fn is_behind_cloud_dns(&self) -> bool {
+        let googles = ServerConfig::default().cloud_ranges;
+        let mut ranges = self.config.server.cloud_ranges.iter();
+        self.expects_forwarder()
+            && ranges.any(|range| googles.iter().any(|own| own.contains(range)))
+    }
+
+    fn is_ready(&self) -> bool {
+        matches!(&self.status, Ok(status) if status.ready)
     }
 
     fn is_stopped(&self) -> bool {
@@ -54,19 +72,32 @@ impl Scene {
 }
 
 pub async fn examine(source: &Source) -> Vec<Finding> {
+    let mut setup = Step::new("configuration");
     let config = match source.load() {
         Ok(config) => config,
         Err(error) => {
-            let mut step = Step::new("configuration");
-            step.fail(
+            let Ok(Some(saved)) = source.load_last_good() else {
+                setup.fail(
+                    format!("{error:#}"),
+                    "fix that and run this again: the other steps depend on it",
+                );
+                return setup.findings;
+            };
+            setup.fail(
                 format!("{error:#}"),
-                "fix that and run this again: the other steps depend on it",
+                "fix that, then: sudo dnsgate reload. Until then the gateway, and the steps below, use the last \
+                 configuration that ran",
             );
-            return step.findings;
+            saved.config
         }
     };
     let plan = Credentials::load(&config.encrypted).and_then(|_| health::prepare(&config));
-    let setup = configuration(source.path().as_deref(), &config, plan.as_ref().err());
+    let setup = configuration(
+        setup,
+        source.path().as_deref(),
+        &config,
+        plan.as_ref().err(),
+    );
 
     let local = LocalAddresses::read();
     let status = socket::Client::new(&config.admin.socket).status().await;
@@ -75,21 +106,25 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
         config,
         status,
     };
-    let (kernel, zones) = tokio::join!(
-        tables::Kernel::read(&scene),
+    let (ruleset, zones) = tokio::join!(
+        tables::Ruleset::read(&scene),
         backends::survey(&scene, plan.ok())
     );
     let (recursors, catalog) = agents::examine(&scene, &zones).await;
-    let (port, buffers) = ports::examine(&scene, &ports::Sockets::read());
+    let sockets = ports::HostSockets::read();
+    let may_be_diverted = match &ruleset {
+        Ok(ruleset) => ruleset.surroundings.has_other_server || ruleset.is_bypassed(),
+        Err(_) => true,
+    };
     let steps = [
         setup,
         gateway::forwarder(&scene),
         gateway::vips(&scene, local.err()),
-        tables::ours(&scene, &kernel),
-        leftovers::examine(&scene, &kernel),
-        firewall::examine(&scene, &kernel),
-        port,
-        buffers,
+        tables::ours(&scene, &ruleset),
+        leftovers::examine(&scene, &ruleset, sockets.known()),
+        firewall::examine(&scene, &ruleset),
+        ports::examine(&scene, &sockets, may_be_diverted),
+        ports::buffers(&scene, &sockets),
         gateway::process(&scene),
         backends::examine(&zones),
         recursors,
@@ -99,8 +134,12 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
 }
 
 /// `unusable` is the trouble with a token or certificate that the configuration names.
-fn configuration(path: Option<&Path>, config: &Config, unusable: Option<&anyhow::Error>) -> Step {
-    let mut step = Step::new("configuration");
+fn configuration(
+    mut step: Step,
+    path: Option<&Path>,
+    config: &Config,
+    unusable: Option<&anyhow::Error>,
+) -> Step {
     if let Some(error) = unusable {
         let mut causes = error
             .chain()

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fs, io,
+    net::SocketAddr,
 };
 
 use bytesize::ByteSize;
@@ -11,140 +12,219 @@ use super::{
     AS_ROOT, Level, Scene, Step,
     finding::{a_few, shell_word},
 };
-use crate::host::sockets::{self, Listener, Owner, Protocol};
+use crate::{
+    config::AdminConfig,
+    firewall::DNS_PORT,
+    host::sockets::{self, Listener, Owner, Protocol},
+};
 
 /// What the kernel shows of this host's sockets. The maps are by inode.
-pub struct Sockets {
+pub struct HostSockets {
     pub listeners: io::Result<Vec<Listener>>,
     pub owners: HashMap<u64, Owner>,
     pub receive_buffers: HashMap<u64, u64>,
     pub rmem_max: Option<u64>,
 }
 
-impl Sockets {
+impl HostSockets {
     pub fn read() -> Self {
+        let rmem_max = fs::read_to_string("/proc/sys/net/core/rmem_max").unwrap_or_default();
         Self {
             listeners: sockets::listeners(),
             owners: sockets::owners(),
             receive_buffers: sockets::receive_buffers().unwrap_or_default(),
-            rmem_max: fs::read_to_string("/proc/sys/net/core/rmem_max")
-                .ok()
-                .and_then(|text| text.trim().parse().ok()),
+            rmem_max: rmem_max.trim().parse().ok(),
+        }
+    }
+
+    pub fn known(&self) -> &[Listener] {
+        self.listeners.as_deref().unwrap_or_default()
+    }
+
+    fn overlapping(&self, address: SocketAddr) -> impl Iterator<Item = &Listener> {
+        self.known()
+            .iter()
+            .filter(move |socket| socket.overlaps(address))
+    }
+
+    /// Without root, other users' processes are hidden; a running gateway is then the likely holder.
+    fn is_gateways(&self, socket: &Listener, scene: &Scene) -> bool {
+        let owner = self.owners.get(&socket.inode);
+        !scene.is_stopped() && owner.is_none_or(|owner| owner.name.starts_with("dnsgate"))
+    }
+
+    /// `key` is the setting that names the address.
+    fn report_holder(&self, step: &mut Step, level: Level, socket: &Listener, key: &str) {
+        let address = socket.address;
+        match self.owners.get(&socket.inode) {
+            Some(Owner { name, pid }) => step.report(
+                level,
+                format!("{} (pid {pid}) holds {address}", shell_word(name)),
+                format!(
+                    "give {key} another address or port, or stop that process once nothing depends on it; \
+                     `systemctl status {pid}` names its unit"
+                ),
+            ),
+            None => step.report(
+                level,
+                format!("another process holds {address}"),
+                format!("{AS_ROOT}  # to learn its name"),
+            ),
         }
     }
 }
 
-/// The `port` and `buffers` steps.
-pub fn examine(scene: &Scene, sockets: &Sockets) -> (Step, Step) {
+/// `is_diverted` says that another table may send port 53 somewhere.
+pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> Step {
     let mut step = Step::new("port");
-    let listeners = match &sockets.listeners {
-        Ok(listeners) => listeners,
-        Err(error) => {
-            step.warn(
-                format!("cannot list this host's sockets: {error}"),
-                "look at `sudo ss -lnptu`",
-            );
-            return (step, buffers(scene, sockets, &[]));
-        }
-    };
-    let owner = |listener: &Listener| sockets.owners.get(&listener.inode);
-    // Without root, other users' processes are hidden; a running gateway is then the likely holder.
-    let is_ours = |listener: &&Listener| {
-        !scene.is_stopped() && owner(listener).is_none_or(|owner| owner.name.starts_with("dnsgate"))
-    };
-    let mut ours = Vec::new();
-    for &wanted in &scene.config.server.listen {
-        let holders = listeners
-            .iter()
-            .filter(|listener| listener.overlaps(wanted));
-        let (own, foreign): (Vec<_>, Vec<_>) = holders.partition(is_ours);
-        for listener in &foreign {
-            let (who, remedy) = match owner(listener) {
-                Some(owner) => (
-                    format!("{} (pid {})", shell_word(&owner.name), owner.pid),
-                    format!(
-                        "stop it (`systemctl status {}` names its unit), or change server.listen",
-                        owner.pid
-                    ),
-                ),
-                None => (
-                    "another process".into(),
-                    format!("{AS_ROOT}  # to learn its name"),
-                ),
-            };
-            // Under a wildcard, the gateway serves the addresses that are left.
-            let held = listener.address.ip();
-            let is_fatal =
-                held.is_unspecified() || held == wanted.ip() || scene.vips().contains(&held);
-            let level = if is_fatal {
-                Level::Failure
-            } else {
-                Level::Warning
-            };
-            step.report(level, format!("{who} holds {}", listener.address), remedy);
-        }
-        let has_no_such_family =
-            wanted.is_ipv6() && !scene.local.hosts().any(|address| address.is_ipv6());
-        if !own.is_empty() {
-            step.ok(format!(
-                "dnsgate holds {}",
-                a_few(own.iter().map(|one| one.address).collect::<BTreeSet<_>>())
-            ));
-        } else if has_no_such_family && wanted.ip().is_unspecified() {
-            step.ok(format!("{wanted} is not needed, for this host has no IPv6"));
-        } else if foreign.is_empty() && scene.status.is_ok() {
-            step.warn(
-                format!("the running gateway does not listen on {wanted}"),
-                "sudo dnsgate reload, unless it runs with --listen",
-            );
-        } else if foreign.is_empty() {
-            step.ok(format!("{wanted} is free"));
-        }
-        ours.extend(
-            own.into_iter()
-                .filter(|listener| listener.protocol == Protocol::Udp),
+    if let Err(error) = &sockets.listeners {
+        step.warn(
+            format!("cannot list this host's sockets: {error}"),
+            "look at `sudo ss -lnptu`",
         );
+        return step;
     }
-    let stubs: BTreeSet<_> = listeners
+    for &wanted in &scene.config.server.listen {
+        dns_listener(&mut step, scene, sockets, wanted);
+    }
+    other_listeners(&mut step, scene, sockets);
+    if !is_diverted {
+        unserved_dns_port(&mut step, scene, sockets);
+    }
+    let stubs = sockets
+        .known()
         .iter()
-        .filter(|one| one.is_resolved_stub())
-        .map(|one| one.address)
-        .collect();
+        .filter(|socket| socket.is_resolved_stub());
+    let stubs: BTreeSet<_> = stubs.map(|stub| stub.address).collect();
     if !stubs.is_empty() {
         step.ok(format!(
             "systemd-resolved's {} are left to it",
             a_few(stubs)
         ));
     }
-    (step, buffers(scene, sockets, &ours))
+    step
 }
 
-fn buffers(scene: &Scene, sockets: &Sockets, ours: &[&Listener]) -> Step {
+fn dns_listener(step: &mut Step, scene: &Scene, sockets: &HostSockets, wanted: SocketAddr) {
+    let (own, foreign): (Vec<_>, Vec<_>) = sockets
+        .overlapping(wanted)
+        .partition(|socket| sockets.is_gateways(socket, scene));
+    for socket in &foreign {
+        // Beside systemd-resolved the gateway binds address by address, and starts without one that is taken.
+        let is_beside_resolved = wanted.is_ipv4()
+            && wanted.ip().is_unspecified()
+            && sockets.known().iter().any(|stub| {
+                stub.is_resolved_stub()
+                    && stub.protocol == socket.protocol
+                    && stub.address.port() == wanted.port()
+            });
+        let held = socket.address.ip();
+        let is_needed = held.is_unspecified() || held.is_loopback() || scene.vips().contains(&held);
+        let level = if is_beside_resolved && !is_needed {
+            Level::Warning
+        } else {
+            Level::Failure
+        };
+        sockets.report_holder(step, level, socket, "server.listen");
+    }
+    let lacks_family = wanted.is_ipv6() && !scene.local.hosts().any(|address| address.is_ipv6());
+    if !own.is_empty() {
+        let addresses: BTreeSet<_> = own.iter().map(|socket| socket.address).collect();
+        step.ok(format!("dnsgate holds {}", a_few(addresses)));
+    } else if lacks_family && wanted.ip().is_unspecified() {
+        step.ok(format!("{wanted} is not needed, for this host has no IPv6"));
+    } else if foreign.is_empty() && scene.status.is_ok() {
+        step.warn(
+            format!("the running gateway does not listen on {wanted}"),
+            "sudo dnsgate reload, unless it runs with --listen",
+        );
+    } else if foreign.is_empty() {
+        step.ok(format!("{wanted} is free"));
+    }
+}
+
+fn other_listeners(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
+    let (admin, encrypted) = (scene.config.admin.listen, &scene.config.encrypted);
+    for (key, addresses) in [
+        ("admin.listen", &[admin][..]),
+        ("encrypted.tls_listen", &encrypted.tls_listen),
+        ("encrypted.https_listen", &encrypted.https_listen),
+    ] {
+        for &wanted in addresses {
+            // The gateway starts without an admin listener that nobody asked for.
+            let is_optional = wanted == admin && admin == AdminConfig::default().listen;
+            let level = if is_optional {
+                Level::Warning
+            } else {
+                Level::Failure
+            };
+            for socket in sockets.overlapping(wanted) {
+                if socket.protocol == Protocol::Tcp && !sockets.is_gateways(socket, scene) {
+                    sockets.report_holder(step, level, socket, key);
+                }
+            }
+        }
+    }
+}
+
+/// A passthrough load balancer and a cloud forwarder use no port but 53.
+fn unserved_dns_port(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
+    let (server, nftables) = (&scene.config.server, &scene.config.nftables);
+    let is_gateways = nftables.enabled && nftables.redirect
+        || server
+            .listen
+            .iter()
+            .any(|listener| listener.port() == DNS_PORT);
+    let is_held = sockets
+        .known()
+        .iter()
+        .any(|socket| socket.address.port() == DNS_PORT && !socket.is_resolved_stub());
+    if is_gateways
+        || is_held
+        || server
+            .listen
+            .iter()
+            .all(|listener| listener.ip().is_loopback())
+    {
+        return;
+    }
+    let message = "nothing on this host serves port 53";
+    if scene.vips().is_empty() && !scene.is_behind_cloud_dns() {
+        step.ok(format!(
+            "{message}, so clients must name the gateway's port"
+        ));
+    } else {
+        step.fail(
+            format!("{message}, which is where the load balancer delivers"),
+            "add \"0.0.0.0:53\" to server.listen and reload",
+        );
+    }
+}
+
+pub fn buffers(scene: &Scene, sockets: &HostSockets) -> Step {
     let mut step = Step::new("buffers");
+    let mut ours = Vec::new();
+    for &address in &scene.config.server.listen {
+        let udp = sockets
+            .overlapping(address)
+            .filter(|socket| socket.protocol == Protocol::Udp);
+        ours.extend(udp.filter(|socket| sockets.is_gateways(socket, scene)));
+    }
     let wanted = scene.config.server.receive_buffer;
     let raise = format!("sudo sysctl -w net.core.rmem_max={}", wanted.as_u64());
-    let granted = ours
+    let sizes = ours
         .iter()
-        .filter_map(|listener| sockets.receive_buffers.get(&listener.inode))
-        .min()
-        .copied();
-    match (granted.map(ByteSize), sockets.rmem_max.map(ByteSize)) {
+        .filter_map(|socket| sockets.receive_buffers.get(&socket.inode));
+    match (sizes.min().copied().map(ByteSize), sockets.rmem_max.map(ByteSize)) {
         (Some(granted), _) if granted >= wanted => step.ok(format!("each UDP socket can queue {granted}")),
         (Some(granted), _) => step.warn(
             format!("the UDP receive buffers are clamped to {granted}, below server.receive_buffer ({wanted})"),
             format!("{raise}, or grant CAP_NET_ADMIN; then stop and start the gateway"),
         ),
         (None, Some(limit)) if limit >= wanted => step.ok(format!("net.core.rmem_max allows buffers of {wanted}")),
-        (None, Some(limit)) => step.warn(
-            format!(
-                "without CAP_NET_ADMIN, the UDP receive buffers will be clamped to {limit}, below \
-                 server.receive_buffer ({wanted})"
-            ),
-            format!("use the packaged unit, which grants it, or: {raise}"),
-        ),
-        (None, None) => step.warn("net.core.rmem_max cannot be read here", "run this again once the gateway runs"),
+        (None, _) => step.ok(format!("buffers of {wanted} need CAP_NET_ADMIN, which the packaged unit grants")),
     }
-    let drops: u64 = ours.iter().map(|listener| listener.drops).sum();
+    let drops: u64 = ours.iter().map(|socket| socket.drops).sum();
     if drops > 0 {
         step.warn(
             format!("the kernel dropped {drops} datagrams that the gateway did not read in time"),

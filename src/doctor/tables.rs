@@ -1,79 +1,77 @@
 //! The kernel's nftables tables, and the state of ours.
 
-use std::fs;
+use super::{AS_ROOT, Scene, Step, finding::shell_word};
+use crate::firewall::{
+    Listing, Mode, Nft, NftError, Plan, Surroundings, TableState,
+    foreign::{ForeignTable, Place},
+    legacy_tables,
+};
 
-use super::{AS_ROOT, Scene, Step, ruleset::ForeignTable};
-use crate::firewall::{Listing, Mode, NAME, Nft, NftError, Plan, TableState};
-
-pub struct Kernel {
+#[derive(Default)]
+pub struct Ruleset {
     pub ours: Option<Listing>,
     pub others: Vec<ForeignTable>,
+    pub surroundings: Surroundings,
 }
 
-impl Kernel {
+impl Ruleset {
     pub async fn read(scene: &Scene) -> Result<Self, NftError> {
         let nft = Nft::new(&scene.config.nftables);
-        let mut kernel = Self {
+        Ok(Self {
             ours: nft.ours().await?,
-            others: Vec::new(),
-        };
-        for (family, name) in nft.tables().await? {
-            let sees_ip = ["ip", "ip6", "inet"].contains(&family.as_str());
-            if !sees_ip || (family.as_str(), name.as_str()) == ("inet", NAME) {
-                continue;
-            }
-            let objects = match nft.objects(&family, &name).await {
-                // A table that nft chokes on says nothing about the rest.
-                Err(NftError::Failed(_)) => Some(Vec::new()),
-                listed => listed?,
-            };
-            kernel
-                .others
-                .extend(objects.map(|objects| ForeignTable::new(family, name, objects)));
-        }
-        Ok(kernel)
+            others: nft.read_tables(nft.other_tables().await?).await?,
+            surroundings: Surroundings::read(&nft, &scene.config).await?,
+        })
     }
 
     pub fn is_bypassed(&self) -> bool {
-        self.ours
-            .as_ref()
-            .is_some_and(|ours| ours.mode() == Mode::Bypass)
+        self.ours.as_ref().map(Listing::mode) == Some(Mode::Bypass)
     }
 
-    /// Whether our table, as it is now, has a rule that uses this counter.
-    pub fn counts(&self, counter: &str) -> bool {
-        self.ours
-            .as_ref()
-            .is_some_and(|ours| ours.counters.contains_key(counter))
+    fn is_as_planned(&self, ours: &Listing, scene: &Scene) -> bool {
+        // An unprivileged gateway sees less of iptables-legacy than root does, so it may have chosen either.
+        [false, true].into_iter().any(|has_local_nat| {
+            let surroundings = Surroundings {
+                has_local_nat,
+                ..self.surroundings.clone()
+            };
+            let plan = Plan::new(&scene.config, &surroundings);
+            ours.has_outline_of(&plan.serving)
+                || !scene.is_ready() && ours.has_outline_of(&plan.standby)
+        })
     }
 }
 
-/// The warning of a step that needs the ruleset and cannot have it.
-pub fn unreadable(mut step: Step, error: &NftError) -> Step {
-    let remedy = match error {
-        NftError::Denied => AS_ROOT,
-        _ => "make `sudo nft list tables` work",
-    };
-    step.warn(format!("not checked: {error}"), remedy);
+/// The verdict of a step that needs the ruleset and cannot have it.
+pub fn unreadable(mut step: Step, scene: &Scene, error: &NftError) -> Step {
+    let settings = &scene.config.nftables;
+    match error {
+        NftError::Denied => step.warn(format!("not checked: {error}"), AS_ROOT),
+        // The gateway does not need nft, and an image has none.
+        NftError::Missing(_) if !settings.enabled && settings.program.is_none() => {
+            return step.or_ok("not checked, as nft is not installed");
+        }
+        _ => step.warn(
+            format!("not checked: {error}"),
+            "make `sudo nft list tables` work",
+        ),
+    }
     step
 }
 
-/// Warns if the table's rules are unknown.
-pub fn unlisted(step: &mut Step, table: &ForeignTable) {
+pub fn warn_if_unlisted(step: &mut Step, table: &ForeignTable) {
     if !table.is_readable() {
         step.warn(
             format!("nft cannot list {table} as JSON, so it is not checked"),
-            table.listing_command(),
+            listing_command(table),
         );
     }
 }
 
 /// Warns if the kernel's older packet filter, which nft does not show, has this table.
-pub fn legacy(step: &mut Step, table: &str) {
+pub fn warn_of_legacy(step: &mut Step, table: &str) {
     for family in ["ip", "ip6"] {
-        let names =
-            fs::read_to_string(format!("/proc/self/net/{family}_tables_names")).unwrap_or_default();
-        if names.lines().any(|name| name == table) {
+        if legacy_tables(family).is_ok_and(|names| names.iter().any(|name| name == table)) {
             step.warn(
                 format!("{family}tables-legacy has a {table} table, which is not checked"),
                 format!("sudo {family}tables-legacy -t {table} -S"),
@@ -82,81 +80,83 @@ pub fn legacy(step: &mut Step, table: &str) {
     }
 }
 
-pub fn ours(scene: &Scene, kernel: &Result<Kernel, NftError>) -> Step {
+pub fn listing_command(table: &ForeignTable) -> String {
+    let (family, name) = (&table.family, shell_word(&table.name));
+    format!("sudo nft -a list table {family} {name}")
+}
+
+/// The place's chain, as nft's commands name it.
+pub fn chain_path(place: &Place) -> String {
+    let (table, chain) = (shell_word(&place.table), shell_word(&place.chain));
+    format!("{} {table} {chain}", place.family)
+}
+
+pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
     let mut step = Step::new("table");
-    let settings = &scene.config.nftables;
-    let reported = scene.status.as_ref().ok().map(|status| &status.nftables);
-    if let Some(error) = reported.and_then(|table| table.error.as_ref()) {
-        step.fail(
-            format!("the gateway cannot keep its table: {error}"),
-            "fix that; the gateway retries by itself",
-        );
-        return step;
+    let is_enabled = scene.config.nftables.enabled;
+    let mut is_kept = false;
+    if let Ok(status) = &scene.status {
+        let table = &status.nftables;
+        if let Some(error) = &table.error {
+            step.fail(
+                format!("the gateway cannot keep its table: {error}"),
+                "fix that; the gateway retries by itself",
+            );
+            return step;
+        }
+        if table.repairs > 0 {
+            step.warn(
+                format!("something removed or changed table inet dnsgate; repairs since the start: {}", table.repairs),
+                "find what runs `flush ruleset`, as /etc/nftables.conf often does, and make it flush only its own tables",
+            );
+        }
+        is_kept = table.state != TableState::Disabled;
     }
-    if let Some(repairs) = reported
-        .map(|table| table.repairs)
-        .filter(|&repairs| repairs > 0)
-    {
-        step.warn(
-            format!("something removed or changed table inet dnsgate; repairs since the start: {repairs}"),
-            "find what runs `flush ruleset`, as /etc/nftables.conf often does, and make it flush only its own tables",
-        );
-    }
-    let kernel = match kernel {
-        Ok(kernel) => kernel,
-        Err(error @ NftError::Denied) => return unreadable(step, error),
-        Err(error) if settings.enabled => {
+    let ruleset = match ruleset {
+        Ok(ruleset) => ruleset,
+        Err(error @ NftError::Denied) => return unreadable(step, scene, error),
+        Err(error) if is_enabled => {
             step.fail(error, "fix that, or set nftables.enabled = false");
             return step;
         }
         Err(_) => return step.or_ok("nftables.enabled is false"),
     };
-    let is_kept = reported.is_some_and(|table| table.state != TableState::Disabled);
-    // An unprivileged gateway sees less of other tables than root does, so it may have chosen either.
-    let is_planned = |ours: &Listing| {
-        [false, true].iter().any(|&has_local_nat| {
-            ours.has_outline_of(&Plan::new(&scene.config, has_local_nat).serving)
-        })
-    };
-    match &kernel.ours {
-        Some(_) if kernel.is_bypassed() => step.warn(
+    // A gateway that keeps a table would undo any command but a reload.
+    let remedy =
+        |command: &str| format!("sudo dnsgate {}", if is_kept { "reload" } else { command });
+    match &ruleset.ours {
+        Some(_) if ruleset.is_bypassed() => step.warn(
             "a bypass sends DNS straight to Consul, past the gateway",
-            match (settings.enabled, scene.is_stopped()) {
-                (true, true) => "sudo systemctl start dnsgate",
-                (true, false) => "sudo dnsgate nft apply",
-                // A gateway that still has the old setting would put its table back.
-                (false, _) if is_kept => "sudo dnsgate reload && sudo dnsgate nft remove",
-                (false, _) => "sudo dnsgate nft remove",
-            },
+            bypass_remedy(scene, is_kept),
         ),
-        Some(_) if !settings.enabled => {
-            let remedy = if is_kept {
-                "sudo dnsgate reload"
-            } else {
-                "sudo dnsgate nft remove"
-            };
-            step.warn(
-                "table inet dnsgate exists, though nftables.enabled is false",
-                remedy,
-            );
-        }
-        Some(ours) if ours.mode() == Mode::Serving && !is_planned(ours) => {
-            let remedy = if is_kept {
-                "sudo dnsgate reload"
-            } else {
-                "sudo dnsgate nft apply"
-            };
-            step.warn(
+        Some(_) if !is_enabled => step.warn(
+            "table inet dnsgate exists, though nftables.enabled is false",
+            remedy("nft remove"),
+        ),
+        Some(ours) if ours.mode() == Mode::Serving && !ruleset.is_as_planned(ours, scene) => step
+            .warn(
                 "table inet dnsgate does not have the rules that the configuration asks for",
-                remedy,
-            );
-        }
+                remedy("nft apply"),
+            ),
         Some(_) => step.ok("table inet dnsgate is installed"),
-        None if !settings.enabled => return step.or_ok("nftables.enabled is false"),
+        None if !is_enabled => return step.or_ok("nftables.enabled is false"),
         None if scene.is_stopped() => {
             step.ok("table inet dnsgate will be installed when the gateway starts")
         }
         None => step.fail("table inet dnsgate is missing", "sudo dnsgate reload"),
     }
     step
+}
+
+/// The bypass is what serves, so it may end only once the gateway can.
+fn bypass_remedy(scene: &Scene, is_kept: bool) -> &'static str {
+    match scene.config.nftables.enabled {
+        true if scene.is_stopped() => "sudo systemctl start dnsgate",
+        false if scene.is_stopped() => "sudo systemctl start dnsgate, and run this again",
+        _ if !scene.is_ready() => "see the gateway step, and run this again once it is ready",
+        true => "sudo dnsgate nft apply",
+        // A gateway that still has the old setting would put its table back.
+        false if is_kept => "sudo dnsgate reload && sudo dnsgate nft remove",
+        false => "sudo dnsgate nft remove",
+    }
 }

@@ -33,8 +33,12 @@ fn scene(config: &str, status: Result<Status, ClientError>) -> Scene {
         .iter()
         .map(|network| network.parse().unwrap())
         .collect();
+    let has_cloud_ranges = config.contains("cloud_ranges");
     Scene {
-        config: toml_edit::de::from_str(&config).unwrap(),
+        config: Config {
+            has_cloud_ranges,
+            ..toml_edit::de::from_str(&config).unwrap()
+        },
         local,
         status,
     }
@@ -101,11 +105,11 @@ fn assert_finds(step: Step, expected: &[(Level, &str)]) {
 fn a_sound_configuration_is_named_by_its_file_or_the_lack_of_one() {
     let config = Config::default();
     assert_finds(
-        configuration(Some(Path::new("my.toml")), &config, None),
+        configuration(Step::new(""), Some(Path::new("my.toml")), &config, None),
         &[(Fine, "my.toml is valid")],
     );
     assert_finds(
-        configuration(None, &config, None),
+        configuration(Step::new(""), None, &config, None),
         &[(Fine, "the defaults apply")],
     );
 }
@@ -131,10 +135,7 @@ fn a_stuck_worker_fails_and_its_blank_counts_are_not_believed() {
             "a worker is stuck => sudo systemctl restart dnsgate",
         )],
     );
-    assert_finds(
-        gateway::forwarder(&stuck),
-        &[(Warning, "only a working gateway knows")],
-    );
+    assert_finds(gateway::forwarder(&stuck), &[]);
 }
 
 #[test]
@@ -155,10 +156,6 @@ fn a_gateway_that_gives_no_status_is_judged_by_the_cause() {
     ] {
         let scene = scene("", Err(error));
         assert_finds(gateway::process(&scene), &[expected]);
-        assert_finds(
-            gateway::forwarder(&scene),
-            &[(Warning, "=> see the gateway step")],
-        );
     }
 }
 
@@ -176,10 +173,19 @@ fn ten_minutes_without_a_forwarder_is_a_warning() {
     };
     assert_finds(heard("", 9), &[(Fine, "last heard 9m")]);
     assert_finds(heard("", 10), &[(Warning, "last heard 10m")]);
-    assert_finds(
-        heard("cloud_ranges = []", 10),
-        &[(Fine, "no cloud forwarder is expected")],
-    );
+    assert_finds(heard("cloud_ranges = []", 10), &[]);
+    let unheard = |config, minutes: u64| {
+        let status = Status {
+            started: SystemTime::now() - Duration::from_secs(60 * minutes),
+            last_cloud_query: None,
+            ..healthy()
+        };
+        gateway::forwarder(&scene(config, Ok(status)))
+    };
+    let endpoint = "cloud_ranges = ['10.0.9.0/28']";
+    assert_finds(unheard("", 10), &[]);
+    assert_finds(unheard(endpoint, 9), &[(Fine, "has been heard since")]);
+    assert_finds(unheard(endpoint, 10), &[(Warning, "has been heard since")]);
     assert_finds(
         heard("allow = ['35.199.192.0/24']", 9),
         &[(Warning, "lacks all or part of"), (Fine, "last heard")],
@@ -204,13 +210,7 @@ fn vips_that_cannot_be_checked_are_not_called_missing() {
 
 #[test]
 fn a_table_is_promised_only_by_a_gateway_that_has_yet_to_start() {
-    let (enabled, empty) = (
-        "[nftables]\nenabled = true",
-        Ok(tables::Kernel {
-            ours: None,
-            others: Vec::new(),
-        }),
-    );
+    let (enabled, empty) = ("[nftables]\nenabled = true", Ok(tables::Ruleset::default()));
     assert_finds(
         tables::ours(&stopped(enabled), &empty),
         &[(Fine, "will be installed")],
@@ -231,20 +231,24 @@ fn a_table_is_promised_only_by_a_gateway_that_has_yet_to_start() {
 #[test]
 fn ports_and_buffers_say_what_the_kernel_does_not_show() {
     let examine = |listeners, rmem_max| {
-        let sockets = ports::Sockets {
+        let sockets = ports::HostSockets {
             listeners,
             owners: HashMap::new(),
             receive_buffers: HashMap::new(),
             rmem_max,
         };
-        ports::examine(&stopped("receive_buffer = '1MiB'"), &sockets)
+        let scene = stopped("receive_buffer = '1MiB'");
+        (
+            ports::examine(&scene, &sockets, false),
+            ports::buffers(&scene, &sockets),
+        )
     };
     let (port, buffers) = examine(Err(io::Error::other("no /proc")), None);
     assert_finds(
         port,
         &[(Warning, "cannot list this host's sockets: no /proc")],
     );
-    assert_finds(buffers, &[(Warning, "net.core.rmem_max cannot be read")]);
+    assert_finds(buffers, &[(Fine, "need CAP_NET_ADMIN")]);
     let (port, buffers) = examine(Ok(Vec::new()), Some(1 << 20));
     assert_finds(
         port,

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{
-    Expected, Table, TableCounter,
-    plan::{BYPASS_CHAIN, HANDOVER_CHAIN},
+    DNS_PORT, Expected, Table,
+    plan::{BYPASS, HANDOVER_PIN, INBOUND, OVERRIDE, REDIRECT},
+    table::Chain,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,6 +16,12 @@ pub enum Mode {
     Serving,
     Handover,
     Bypass,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableCounter {
+    pub packets: u64,
+    pub bytes: u64,
 }
 
 /// Kept as plain JSON, since an edit may add anything, including what the nftables crate cannot express.
@@ -25,14 +32,16 @@ pub struct Listing {
     handle: Option<u32>,
     /// Without handles, counter values and what the rules put in sets, so that equal tables compare equal.
     pub(super) objects: Vec<Json>,
-    pub counters: BTreeMap<String, TableCounter>,
+    pub(super) counters: BTreeMap<String, TableCounter>,
 }
 
 impl From<Option<&Listing>> for Expected {
     fn from(found: Option<&Listing>) -> Self {
-        found.map_or(Self::Nothing, |listing| {
-            listing.handle.map_or(Self::Anything, Self::Handle)
-        })
+        match found.map(|listing| listing.handle) {
+            None => Self::Nothing,
+            Some(None) => Self::Anything,
+            Some(Some(handle)) => Self::Handle(handle),
+        }
     }
 }
 
@@ -40,31 +49,30 @@ impl Listing {
     pub(super) fn new(objects: Vec<Json>) -> Self {
         let mut listing = Self::default();
         for mut object in objects {
-            if let Some(version) = object.get("metainfo") {
-                listing.version = version.clone();
+            let Some((kind, body)) = object.as_object_mut().and_then(|o| o.iter_mut().next())
+            else {
                 continue;
+            };
+            match kind.as_str() {
+                "metainfo" => {
+                    listing.version = body.take();
+                    continue;
+                }
+                "table" => listing.handle = u32::deserialize(&body["handle"]).ok(),
+                "counter" => {
+                    let name = body["name"].as_str().unwrap_or_default().to_owned();
+                    let counter = TableCounter::deserialize(&*body).unwrap_or_default();
+                    listing.counters.insert(name.clone(), counter);
+                    *body = name.into();
+                }
+                _ => {}
             }
-            listing.handle = listing
-                .handle
-                .or(u32::deserialize(&object["table"]["handle"]).ok());
-            if let Some(counter) = object.get_mut("counter") {
-                let name = counter["name"].as_str().unwrap_or_default().to_owned();
-                listing.counters.insert(
-                    name.clone(),
-                    TableCounter::deserialize(&*counter).unwrap_or_default(),
-                );
-                *counter = name.into();
-            }
-            let set = object.get_mut("set").and_then(Json::as_object_mut);
-            if let Some(set) = set.filter(|set| set.contains_key("timeout")) {
-                set.retain(|key, _| key != "elem" && key != "count");
-            }
-            for body in object
-                .as_object_mut()
-                .into_iter()
-                .flat_map(|object| object.values_mut())
-            {
-                body.as_object_mut().map(|body| body.remove("handle"));
+            if let Some(fields) = body.as_object_mut() {
+                fields.remove("handle");
+                if kind == "set" && fields.contains_key("timeout") {
+                    fields.remove("elem");
+                    fields.remove("count");
+                }
             }
             listing.objects.push(object);
         }
@@ -72,18 +80,54 @@ impl Listing {
     }
 
     pub fn mode(&self) -> Mode {
-        let has_rules = |chain| {
-            self.objects
-                .iter()
-                .any(|object| object["rule"]["chain"] == chain)
-        };
-        if has_rules(BYPASS_CHAIN) {
+        if self.has_rules_in(BYPASS[0]) {
             Mode::Bypass
-        } else if has_rules(HANDOVER_CHAIN) {
+        } else if self.has_rules_in(HANDOVER_PIN) {
             Mode::Handover
         } else {
             Mode::Serving
         }
+    }
+
+    /// Whether queries to port 53 skip connection tracking, and with it every table's NAT.
+    pub fn untracks_dns_port(&self) -> bool {
+        self.rules_in(INBOUND).any(|rule| {
+            let terms = rule["expr"].as_array().map_or(&[][..], Vec::as_slice);
+            terms.iter().any(|term| term.get("notrack").is_some())
+                && terms.iter().any(|term| term["match"]["right"] == DNS_PORT)
+        })
+    }
+
+    /// Whether port 53 goes to a listener on another port.
+    pub fn redirects(&self) -> bool {
+        self.has_rules_in(REDIRECT[0])
+    }
+
+    /// Whether it has the chain that overrides a redirect to another port of this host.
+    pub fn overrides(&self) -> bool {
+        self.has_rules_in(OVERRIDE)
+    }
+
+    /// Whether the gateway gets port 53 even where another table redirects it.
+    pub fn takes_traffic(&self) -> bool {
+        self.untracks_dns_port()
+            || self.redirects()
+            || self.overrides()
+            || self.mode() == Mode::Handover
+    }
+
+    pub(super) fn has_nat(&self) -> bool {
+        let mut objects = self.objects.iter();
+        objects.any(|object| object["chain"]["type"] == "nat")
+    }
+
+    fn has_rules_in(&self, chain: Chain) -> bool {
+        self.rules_in(chain).next().is_some()
+    }
+
+    fn rules_in(&self, chain: Chain) -> impl Iterator<Item = &Json> {
+        let rules = self.objects.iter().map(|object| &object["rule"]);
+        rules.filter(move |rule| rule["chain"] == chain.name)
     }
 
     /// Whether it has `table`'s chains and rules, going by names and comments. nft rewords the rules themselves.
@@ -93,19 +137,15 @@ impl Listing {
             if let Some(name) = object["chain"]["name"].as_str() {
                 found.entry(name).or_default();
             } else if let Some(chain) = object["rule"]["chain"].as_str() {
-                found
-                    .entry(chain)
-                    .or_default()
-                    .push(object["rule"]["comment"].as_str());
+                let comment = object["rule"]["comment"].as_str();
+                found.entry(chain).or_default().push(comment);
             }
         }
-        let wanted = table.chains.iter();
-        let wanted = wanted.map(|(chain, rules)| {
-            (
-                chain.name,
-                rules.iter().map(|rule| Some(rule.comment)).collect(),
-            )
-        });
-        !self.objects.is_empty() && found == wanted.collect()
+        let mut wanted = BTreeMap::new();
+        for (chain, rules) in &table.chains {
+            let comments = rules.iter().map(|rule| Some(rule.comment));
+            wanted.insert(chain.name, comments.collect());
+        }
+        !self.objects.is_empty() && found == wanted
     }
 }

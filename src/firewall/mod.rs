@@ -1,17 +1,19 @@
-//! The nftables table `inet dnsgate`.
+//! The nftables table `inet dnsgate`, and what it must know of other programs' tables in order to do them no harm.
 
+pub mod flows;
+pub mod foreign;
 mod listing;
 mod manager;
 mod nft;
 mod plan;
-mod status;
+mod surroundings;
 mod table;
 mod terms;
 mod text;
 
-pub use listing::{Listing, Mode};
-pub use manager::Manager;
-pub use nft::{Nft, NftError};
-pub use plan::{DNS_PORT, HANDOVER, NAT_PRIORITY, Plan, bypass, is_redirected};
-pub use status::{TableCounter, TableState, TableStatus};
+pub use listing::{Listing, Mode, TableCounter};
+pub use manager::{Ability, Manager, TableState, TableStatus, remove_abandoned_table};
+pub use nft::{Nft, NftError, legacy_tables};
+pub use plan::{DNS_PORT, HANDOVER, Plan, bypass, is_redirected, listener_for};
+pub use surroundings::{Surroundings, asked_addresses};
 pub use table::{Expected, NAME, Table};

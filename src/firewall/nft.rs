@@ -9,9 +9,13 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::Value as Json;
-use tokio::{io::AsyncWriteExt, process::Command};
+use tokio::{
+    io::AsyncWriteExt,
+    process::Command,
+    task::{JoinError, spawn_blocking},
+};
 
-use super::{Expected, Listing, Mode, NAME, Table};
+use super::{Expected, Listing, NAME, Table, foreign::ForeignTable};
 use crate::config::NftablesConfig;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,6 +40,30 @@ pub enum NftError {
     Overtaken,
     #[error("nft failed: {0}")]
     Failed(String),
+    #[error("nft's listing could not be read: {0}")]
+    Interrupted(#[from] JoinError),
+}
+
+/// Another program's table, as `nft list chains` prints it.
+pub struct Outline {
+    family: String,
+    name: String,
+    chains: String,
+}
+
+impl Outline {
+    pub(super) fn has_nat(&self, hook: &str) -> bool {
+        self.chains.contains(&format!("type nat hook {hook} "))
+    }
+}
+
+/// The tables of the kernel's older packet filter, which nft does not show. `family` is `ip` or `ip6`.
+pub fn legacy_tables(family: &str) -> io::Result<Vec<String>> {
+    match fs::read_to_string(format!("/proc/self/net/{family}_tables_names")) {
+        Ok(names) => Ok(names.lines().map(str::to_owned).collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,102 +91,91 @@ impl Nft {
         Ok(self.objects("inet", NAME).await?.map(Listing::new))
     }
 
-    /// Whether a redirect may be taking the traffic: a bypass, or the usual start-up script's table while ours is absent.
-    pub async fn needs_handover(&self, ours: Option<&Listing>) -> bool {
-        match ours {
-            Some(listing) => listing.mode() != Mode::Serving,
-            None => self
-                .tables()
-                .await
-                .is_ok_and(|tables| tables.iter().any(|(_, name)| name == "dnsnat")),
+    /// The other tables that see IP packets. This reads text, since nft 1.0.6 garbles the JSON of a table with flags.
+    pub async fn other_tables(&self) -> Result<Vec<Outline>, NftError> {
+        let text = format!("\n{}", self.run(&["list", "chains"], &[]).await?);
+        let mut outlines = Vec::new();
+        for table in text.split("\ntable ") {
+            if let Some((heading, chains)) = table.split_once(" {")
+                && let Some((family, name)) = heading.split_once(' ')
+                && ["ip", "ip6", "inet"].contains(&family)
+                && (family, name) != ("inet", NAME)
+            {
+                outlines.push(Outline {
+                    family: family.into(),
+                    name: name.into(),
+                    chains: chains.into(),
+                });
+            }
         }
+        Ok(outlines)
     }
 
-    /// Whether another table, of nftables or of iptables-legacy, may translate what this host's own programs send.
-    pub async fn has_local_nat(&self) -> bool {
-        let has_legacy_nat = |family: &&str| match fs::read_to_string(format!(
-            "/proc/self/net/{family}_tables_names"
-        )) {
-            Ok(names) => names.lines().any(|name| name == "nat"),
-            // Only root may read it, but on most kernels it exists only once iptables-legacy has been used.
-            Err(error) => error.kind() != io::ErrorKind::NotFound,
-        };
-        if ["ip", "ip6"].iter().any(has_legacy_nat) {
-            return true;
+    /// The rules of those that still exist.
+    pub async fn read_tables(&self, outlines: Vec<Outline>) -> Result<Vec<ForeignTable>, NftError> {
+        let mut tables = Vec::new();
+        for Outline { family, name, .. } in outlines {
+            let objects = match self.objects(&family, &name).await {
+                Ok(Some(objects)) => objects,
+                Ok(None) => continue,
+                // A table that nft chokes on says nothing about the rest.
+                Err(NftError::Failed(_)) => Vec::new(),
+                Err(error) => return Err(error),
+            };
+            tables.push(ForeignTable::new(family, name, objects));
         }
-        let chains = format!(
-            "\n{}",
-            self.run(&["list", "chains"], &[]).await.unwrap_or_default()
-        );
-        let mut others = chains
-            .split("\ntable ")
-            .filter(|table| !table.starts_with(&format!("inet {NAME} {{")));
-        others.any(|table| table.contains("type nat hook output"))
-    }
-
-    /// Each table's family and name. This reads text, since nft 1.0.6 garbles the JSON of a table with flags.
-    pub async fn tables(&self) -> Result<Vec<(String, String)>, NftError> {
-        let text = self.run(&["list", "tables"], &[]).await?;
-        let names = text
-            .lines()
-            .filter_map(|line| line.strip_prefix("table ")?.split_once(' '));
-        Ok(names
-            .map(|(family, name)| (family.to_owned(), name.to_owned()))
-            .collect())
+        Ok(tables)
     }
 
     /// A table's objects: `None` if it does not exist, and none if nft's listing is not valid JSON.
-    pub async fn objects(&self, family: &str, name: &str) -> Result<Option<Vec<Json>>, NftError> {
+    async fn objects(&self, family: &str, name: &str) -> Result<Option<Vec<Json>>, NftError> {
         #[derive(Default, Deserialize)]
         struct Document {
             nftables: Vec<Json>,
         }
         // As a JSON command, a table's name stays a name whatever it holds.
         let request = serde_json::json!({"nftables": [{"list": {"table": {"family": family, "name": name}}}]});
-        match self
-            .run(&["--json", "--file", "-"], request.to_string().as_bytes())
-            .await
-        {
-            Ok(text) => Ok(Some(
-                serde_json::from_str::<Document>(&text)
-                    .unwrap_or_default()
-                    .nftables,
-            )),
+        let text = match self.run_json(&request).await {
             Err(NftError::Failed(message)) if message.contains("No such file or directory") => {
-                Ok(None)
+                return Ok(None);
             }
-            Err(error) => Err(error),
-        }
+            listed => listed?,
+        };
+        // Another program's table may have megabytes.
+        let parse = move || serde_json::from_str::<Document>(&text).unwrap_or_default();
+        Ok(Some(spawn_blocking(parse).await?.nftables))
     }
 
     async fn commit(&self, batch: &Json, old: Expected) -> Result<(), NftError> {
-        match self
-            .run(&["--json", "--file", "-"], batch.to_string().as_bytes())
-            .await
-        {
+        match self.run_json(batch).await {
+            Ok(_) => Ok(()),
             Err(NftError::Failed(_))
                 if old != Expected::Anything && old != self.ours().await?.as_ref().into() =>
             {
                 Err(NftError::Overtaken)
             }
-            result => result.map(drop),
+            Err(error) => Err(error),
         }
+    }
+
+    async fn run_json(&self, commands: &Json) -> Result<String, NftError> {
+        let input = commands.to_string();
+        self.run(&["--json", "--file", "-"], input.as_bytes()).await
     }
 
     /// Looked up each time, so that installing the package repairs a running gateway.
     fn program(&self) -> PathBuf {
-        let search = || {
-            let path = env::var_os("PATH").unwrap_or_default();
-            let folders = env::split_paths(&path).chain(SYSTEM_FOLDERS.map(PathBuf::from));
-            folders
-                .filter(|folder| folder.is_absolute())
-                .map(|folder| folder.join("nft"))
-                .find(|file| file.is_file())
-        };
-        self.program
-            .clone()
-            .or_else(search)
-            .unwrap_or_else(|| Path::new(SYSTEM_FOLDERS[0]).join("nft"))
+        if let Some(program) = &self.program {
+            return program.clone();
+        }
+        let path = env::var_os("PATH").unwrap_or_default();
+        for folder in env::split_paths(&path).chain(SYSTEM_FOLDERS.map(PathBuf::from)) {
+            let program = folder.join("nft");
+            if folder.is_absolute() && program.is_file() {
+                return program;
+            }
+        }
+        Path::new(SYSTEM_FOLDERS[0]).join("nft")
     }
 
     async fn run(&self, arguments: &[&str], input: &[u8]) -> Result<String, NftError> {
@@ -197,14 +214,13 @@ impl Nft {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         let complaint = String::from_utf8_lossy(&output.stderr);
-        Err(
-            match complaint.lines().find(|line| !line.trim().is_empty()) {
-                _ if complaint.contains("Operation not permitted") => NftError::Denied,
-                Some(line) => {
-                    NftError::Failed(line.chars().filter(|c| !c.is_control()).take(300).collect())
-                }
-                None => NftError::Failed(output.status.to_string()),
-            },
-        )
+        if complaint.contains("Operation not permitted") {
+            return Err(NftError::Denied);
+        }
+        let cause = match complaint.lines().find(|line| !line.trim().is_empty()) {
+            Some(line) => line.chars().filter(|c| !c.is_control()).take(300).collect(),
+            None => output.status.to_string(),
+        };
+        Err(NftError::Failed(cause))
     }
 }

@@ -1,6 +1,9 @@
 //! Which rules a configuration asks for. Nothing here touches the host.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use nftables::{
@@ -9,37 +12,43 @@ use nftables::{
 };
 
 use super::{
+    Listing, Mode, Surroundings,
     table::{Chain, Table},
     terms::{self, Family, Term, Transports, count, is, is_not, word},
 };
-use crate::{config::Config, host::RESOLVED_STUBS};
+use crate::{
+    config::Config,
+    host::{RESOLVED_STUBS, sockets::Protocol},
+};
 
 pub const DNS_PORT: u16 = 53;
-/// How long exchanges that a redirect sent to Consul get to finish when the gateway takes over.
+/// How long the exchanges under way get to finish when port 53 changes hands.
 pub const HANDOVER: Duration = Duration::from_secs(2);
-
-pub(super) const BYPASS_CHAIN: &str = "bypass";
-pub(super) const HANDOVER_CHAIN: &str = "handover";
 
 /// Ahead of connection tracking.
 const RAW: i32 = -300;
-const INBOUND: Chain = filter("inbound", NfHook::Prerouting, RAW);
+pub(super) const INBOUND: Chain = filter("inbound", NfHook::Prerouting, RAW);
 const OUTBOUND: Chain = filter("outbound", NfHook::Output, RAW);
 /// After every other table has translated or dropped a query.
 const DELIVERED: Chain = filter("delivered", NfHook::Input, 300);
 /// After NAT has restored a redirected reply's port.
 const REWRITE: Chain = filter("rewrite", NfHook::Postrouting, 300);
-const REDIRECT: [Chain; 2] = nat("to_listener", "to_listener_local");
-const BYPASS: [Chain; 2] = nat(BYPASS_CHAIN, "bypass_local");
-const PIN: Chain = nat_chain(HANDOVER_CHAIN, NfHook::Prerouting);
+pub(super) const REDIRECT: [Chain; 2] = nat("to_listener", "to_listener_local");
+pub(super) const BYPASS: [Chain; 2] = nat("bypass", "bypass_local");
+pub(super) const OVERRIDE: Chain = nat_chain("override", NfHook::Prerouting);
+pub(super) const HANDOVER_PIN: Chain = nat_chain("handover", NfHook::Prerouting);
+const LEAVING_PIN: Chain = nat_chain("leaving", NfHook::Prerouting);
+
+/// What a redirect may take. Connection tracking mistakes the middle of a connection that it has not seen for a new one.
+const NEW_EXCHANGES: [Transports; 2] = [Transports::Udp, Transports::TcpOpening];
 
 /// The priority that labels a query for a listener's own address and port, as seen before any NAT.
 const UNTRANSLATED: &str = "53:53";
 /// Twice the longest deadline, by which a reply may follow its query.
 const TRACKING_MARGIN: Duration = Duration::from_secs(60);
 
-/// Where our redirects stand among the NAT chains. The first rule to match wins, so they come before the usual -100.
-pub const NAT_PRIORITY: i32 = -110;
+/// The first NAT rule to match wins, and the kernel allows no chain before this.
+const NAT_PRIORITY: i32 = -199;
 
 const fn filter(name: &'static str, hook: NfHook, priority: i32) -> Chain {
     Chain {
@@ -67,46 +76,78 @@ const fn nat_chain(name: &'static str, hook: NfHook) -> Chain {
     }
 }
 
-/// The tables of a serving gateway.
-#[derive(Debug, Clone, PartialEq)]
+/// The tables of a running gateway, in the order of their use.
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
-    pub serving: Table,
+    /// Leaves port 53 to whatever else serves it, while the gateway cannot answer.
+    pub standby: Table,
     /// Installed for [`HANDOVER`] when a redirect had the traffic. `notrack` would cut its TCP connections, and
     /// without any NAT rule the kernel would stop translating its last replies.
     pub handover: Table,
+    pub serving: Table,
+    /// Installed for [`HANDOVER`] when something else gets the traffic back.
+    pub leaving: Table,
+    /// Whether `serving` has the rules of `nftables.redirect`.
+    redirects: bool,
+    /// Whether `serving` takes port 53 from something else by `notrack`.
+    cuts_connections: bool,
 }
 
 impl Plan {
-    /// With `has_local_nat`, this host's own queries stay tracked, since another table may want to translate them.
-    pub fn new(config: &Config, has_local_nat: bool) -> Self {
-        let (mut serving, mut handover) = (common(config), common(config));
+    pub fn new(config: &Config, surroundings: &Surroundings) -> Self {
+        let standby = rules_that_move_no_query(config);
+        let mut plan = Self {
+            handover: standby.clone(),
+            serving: standby.clone(),
+            leaving: standby.clone(),
+            standby,
+            ..Self::default()
+        };
         for listener in listeners(config) {
+            // Another table's redirect would not tell these from new ones.
+            let under_way = pin(listener, Transports::TcpUnderWay);
+            plan.leaving.add(LEAVING_PIN, under_way, "open connections");
             if is_redirected(config, listener) {
-                continue;
+                redirect(&mut plan.handover, listener);
+                redirect(&mut plan.serving, listener);
+                plan.redirects = true;
+            } else {
+                let all = pin(listener, Transports::Both);
+                plan.handover
+                    .add(HANDOVER_PIN, all, "new exchanges go to the gateway");
             }
-            if config.nftables.notrack {
-                untrack(
-                    &mut serving,
-                    config,
-                    (listener, Transports::Both),
-                    has_local_nat,
-                );
-                untrack(
-                    &mut handover,
-                    config,
-                    (listener, Transports::Udp),
-                    has_local_nat,
-                );
+            if let Some(untracked) = Untracked::of(config, listener) {
+                untracked.add(&mut plan.handover, Transports::Udp, surroundings);
+                untracked.add(&mut plan.serving, Transports::Both, surroundings);
+                untracked.add_last_replies(&mut plan.leaving);
+                plan.cuts_connections |=
+                    listener.port() == DNS_PORT && surroundings.has_other_server;
             }
-            // Translating to the same port keeps any later redirect off, and may end in mid-connection.
-            let pin = [
-                queries(listener, Transports::Both),
-                vec![terms::change_port(listener.port())],
-            ]
-            .concat();
-            handover.add(PIN, pin, "new exchanges go to the gateway");
         }
-        Self { serving, handover }
+        if !config.nftables.notrack {
+            for &(protocol, address) in &surroundings.redirected {
+                let transports = match protocol {
+                    Protocol::Udp => Transports::Udp,
+                    Protocol::Tcp => Transports::Tcp,
+                };
+                let rule = pin(SocketAddr::new(address, DNS_PORT), transports);
+                plan.serving
+                    .add(OVERRIDE, rule, "ahead of another table's redirect");
+            }
+        }
+        plan
+    }
+
+    /// Whether going straight from the table `old` to the serving one would lose the exchanges under way.
+    pub fn needs_handover(&self, old: Option<&Listing>) -> bool {
+        match old {
+            None => self.cuts_connections,
+            Some(old) => {
+                old.mode() != Mode::Serving
+                    || old.redirects() && !self.redirects
+                    || self.cuts_connections && !old.untracks_dns_port()
+            }
+        }
     }
 }
 
@@ -115,94 +156,86 @@ pub fn bypass(config: &Config, consul_port: u16) -> Table {
     let mut table = Table::default();
     for listener in listeners(config) {
         let family = Family::of(listener.ip());
-        let allowed = is(
-            family.address("saddr"),
-            table.set("allow", family, &config.server.allow),
-        );
-        let action = [allowed, count("bypassed"), terms::redirect(consul_port)];
+        let allowed = table.set("allow", family, &config.server.allow);
+        let action = [
+            is(family.address("saddr"), allowed),
+            count("bypassed"),
+            terms::redirect(consul_port),
+        ];
         for front in [with_dns_port(listener), listener] {
-            // Connection tracking takes the middle of an untracked connection for a new one; those stay where they are.
-            for transports in [Transports::Udp, Transports::TcpOpening] {
+            for transports in NEW_EXCHANGES {
                 let rule = [&queries(front, transports)[..], &action].concat();
-                BYPASS
-                    .into_iter()
-                    .for_each(|chain| table.add(chain, rule.clone(), "straight to Consul"));
+                for chain in BYPASS {
+                    table.add(chain, rule.clone(), "straight to Consul");
+                }
             }
         }
-        if config.nftables.notrack && !is_redirected(config, listener) {
-            // A tracked reply would open an entry that keeps its client's port away from the redirect.
-            let rule = untranslated_replies(&mut table, config, (listener, Transports::Both));
-            let rule = [rule, vec![Statement::Notrack]].concat();
-            table.add(OUTBOUND, rule, "the gateway's last replies");
-            let rule = [
-                queries(listener, Transports::Both),
-                vec![terms::not_from_this_host(), label()],
-            ]
-            .concat();
-            table.add(INBOUND, rule, "queries");
+        if let Some(untracked) = Untracked::of(config, listener) {
+            untracked.add_last_replies(&mut table);
         }
     }
     table
 }
 
-fn common(config: &Config) -> Table {
+/// Translating to the same port keeps any later redirect off, and may end in mid-connection.
+fn pin(listener: SocketAddr, transports: Transports) -> Vec<Term> {
+    let mut rule = queries(listener, transports);
+    rule.push(terms::change_port(listener.port()));
+    rule
+}
+
+fn redirect(table: &mut Table, listener: SocketAddr) {
+    let translation = if listener.ip().is_unspecified() {
+        terms::redirect(listener.port())
+    } else {
+        terms::change_port(listener.port())
+    };
+    for transports in NEW_EXCHANGES {
+        let mut rule = queries(with_dns_port(listener), transports);
+        rule.extend([count("redirected"), translation.clone()]);
+        for chain in REDIRECT {
+            table.add(chain, rule.clone(), "port 53 to the listener");
+        }
+    }
+}
+
+/// Those of `drop_unlisted` and `rewrite_source`.
+fn rules_that_move_no_query(config: &Config) -> Table {
     let settings = &config.nftables;
     let mut table = Table::default();
     for listener in listeners(config) {
         let family = Family::of(listener.ip());
+        let (source, destination) = (family.address("saddr"), family.address("daddr"));
         let mut fronts = vec![listener];
         if is_redirected(config, listener) {
             fronts.push(with_dns_port(listener));
-            let translate = if listener.ip().is_unspecified() {
-                terms::redirect
-            } else {
-                terms::change_port
-            };
-            let action = vec![count("redirected"), translate(listener.port())];
-            let rule = [queries(with_dns_port(listener), Transports::Both), action].concat();
-            REDIRECT
-                .into_iter()
-                .for_each(|chain| table.add(chain, rule.clone(), "port 53 to the listener"));
         }
         for front in fronts {
             if settings.drop_unlisted {
+                let allowed = table.set("allow", family, &config.server.allow);
+                let unlisted = table.set("unlisted", family, &complement(&config.server.allow));
+                let mut rule = queries(front, Transports::Both);
                 // While a set is edited or replaced, a lookup may miss an element. So only a hit may drop a query.
-                let action = vec![
-                    is_not(
-                        family.address("saddr"),
-                        table.set("allow", family, &config.server.allow),
-                    ),
-                    is(
-                        family.address("saddr"),
-                        table.set("unlisted", family, &complement(&config.server.allow)),
-                    ),
+                rule.extend([
+                    is_not(source.clone(), allowed),
+                    is(source.clone(), unlisted),
                     count("dropped_unlisted"),
                     Statement::Drop(None),
-                ];
-                table.add(
-                    INBOUND,
-                    [queries(front, Transports::Both), action].concat(),
-                    "outside server.allow",
-                );
+                ]);
+                table.add(INBOUND, rule, "outside server.allow");
             }
-            if let Some(source) = settings
-                .rewrite_source
-                .filter(|&source| Family::of(source) == family)
+            if let Some(vip) = settings.rewrite_source
+                && Family::of(vip) == family
             {
-                let action = vec![
-                    is(
-                        family.address("daddr"),
-                        table.set("rewrite_clients", family, &settings.rewrite_clients),
-                    ),
-                    is_not(family.address("saddr"), word(source)),
+                let clients = table.set("rewrite_clients", family, &settings.rewrite_clients);
+                let mut rule = replies(front, Transports::Udp);
+                rule.extend([
+                    is(destination.clone(), clients),
+                    is_not(source.clone(), word(vip)),
                     count("rewritten"),
-                    terms::assign(family.address("saddr"), word(source)),
-                ];
-                table.add(
-                    REWRITE,
-                    [replies(front, Transports::Udp), action].concat(),
-                    "reply from rewrite_source",
-                );
+                    terms::assign(source.clone(), word(vip)),
+                ]);
+                table.add(REWRITE, rule, "reply from rewrite_source");
             }
         }
     }
@@ -231,37 +264,75 @@ fn complement(networks: &[IpNet]) -> Vec<IpNet> {
     outside
 }
 
-fn untrack(
-    table: &mut Table,
-    config: &Config,
-    (listener, transports): (SocketAddr, Transports),
-    has_local_nat: bool,
-) {
-    let action = vec![
-        count("untracked_in"),
-        Statement::Notrack,
-        terms::not_from_this_host(),
-        label(),
-    ];
-    table.add(
-        INBOUND,
-        [queries(listener, transports), action].concat(),
-        "queries",
-    );
-    let replies = untranslated_replies(table, config, (listener, transports));
-    table.add(
-        OUTBOUND,
-        [replies, vec![count("untracked_out"), Statement::Notrack]].concat(),
-        "replies",
-    );
-    if !has_local_nat {
-        // These meet connection tracking on their way out, before they come back in and are counted.
-        let rule = [
-            queries(listener, transports),
-            vec![Statement::Notrack, label()],
-        ]
-        .concat();
-        table.add(OUTBOUND, rule, "queries from this host");
+/// A listener whose traffic skips connection tracking.
+struct Untracked {
+    listener: SocketAddr,
+    /// How long the replies to a client stay tracked after a query of its own was.
+    tracked_for: Duration,
+}
+
+impl Untracked {
+    fn of(config: &Config, listener: SocketAddr) -> Option<Self> {
+        // NAT needs connection tracking.
+        if !config.nftables.notrack || is_redirected(config, listener) {
+            return None;
+        }
+        Some(Self {
+            listener,
+            tracked_for: config.limits.tcp_idle_timeout + TRACKING_MARGIN,
+        })
+    }
+
+    fn add(&self, table: &mut Table, transports: Transports, surroundings: &Surroundings) {
+        let mut rule = queries(self.listener, transports);
+        rule.extend([
+            count("untracked_in"),
+            Statement::Notrack,
+            terms::not_from_this_host(),
+            label(),
+        ]);
+        table.add(INBOUND, rule, "queries");
+
+        let mut rule = self.untranslated_replies(table, transports);
+        rule.extend([count("untracked_out"), Statement::Notrack]);
+        table.add(OUTBOUND, rule, "replies");
+
+        // This host's own queries meet connection tracking on their way out, before they come back in and are counted.
+        // They stay tracked if another table may want to translate them.
+        if !surroundings.has_local_nat {
+            let mut rule = queries(self.listener, transports);
+            rule.extend([Statement::Notrack, label()]);
+            table.add(OUTBOUND, rule, "queries from this host");
+        }
+    }
+
+    /// A tracked reply would open an entry that keeps its client's port away from a redirect.
+    fn add_last_replies(&self, table: &mut Table) {
+        let mut rule = self.untranslated_replies(table, Transports::Both);
+        rule.push(Statement::Notrack);
+        table.add(OUTBOUND, rule, "the gateway's last replies");
+
+        let mut rule = queries(self.listener, Transports::Both);
+        rule.extend([terms::not_from_this_host(), label()]);
+        table.add(INBOUND, rule, "queries");
+    }
+
+    /// Matches the replies that can do without connection tracking. A query that arrives without our label was tracked,
+    /// and may have been translated, as from a Kubernetes service's address. Only a tracked reply is translated back.
+    /// Asking `ct status` instead would turn connection tracking on for the whole host.
+    fn untranslated_replies(&self, table: &mut Table, transports: Transports) -> Vec<Term> {
+        let family = Family::of(self.listener.ip());
+        let clients = table.dynamic_set("tracked", family, self.tracked_for);
+
+        let mut rule = vec![is_not(terms::priority(), word(UNTRANSLATED))];
+        rule.extend(queries(self.listener, transports));
+        rule.push(terms::remember(&clients, family.address("saddr")));
+        table.add(DELIVERED, rule, "clients whose queries are tracked");
+
+        let mut rule = replies(self.listener, transports);
+        let clients = word(format_args!("@{clients}"));
+        rule.push(is_not(family.address("daddr"), clients));
+        rule
     }
 }
 
@@ -269,37 +340,12 @@ fn label() -> Term {
     terms::assign(terms::priority(), word(UNTRANSLATED))
 }
 
-/// Matches the replies that can do without connection tracking. A query that arrives without our label was tracked, and
-/// may have been translated, as from a Kubernetes service's address. Only a tracked reply is translated back. Asking
-/// `ct status` instead would turn connection tracking on for the whole host.
-fn untranslated_replies(
-    table: &mut Table,
-    config: &Config,
-    (listener, transports): (SocketAddr, Transports),
-) -> Vec<Term> {
-    let family = Family::of(listener.ip());
-    let clients = table.dynamic_set(
-        "tracked",
-        family,
-        config.limits.tcp_idle_timeout + TRACKING_MARGIN,
-    );
-    let is_unlabelled = is_not(terms::priority(), word(UNTRANSLATED));
-    let remember = terms::remember(&clients, family.address("saddr"));
-    let rule = [
-        vec![is_unlabelled],
-        queries(listener, transports),
-        vec![remember],
-    ]
-    .concat();
-    table.add(DELIVERED, rule, "clients whose queries are tracked");
-    [
-        replies(listener, transports),
-        vec![is_not(
-            family.address("daddr"),
-            word(format_args!("@{clients}")),
-        )],
-    ]
-    .concat()
+/// The listener that takes the queries to `address`, whatever its port.
+pub fn listener_for(listeners: &[SocketAddr], address: IpAddr) -> Option<SocketAddr> {
+    listeners.iter().copied().find(|listener| {
+        let own = listener.ip().to_canonical();
+        own == address || own.is_unspecified() && own.is_ipv4() == address.is_ipv4()
+    })
 }
 
 fn listeners(config: &Config) -> impl Iterator<Item = SocketAddr> {
@@ -311,7 +357,7 @@ fn listeners(config: &Config) -> impl Iterator<Item = SocketAddr> {
     fixed.map(|listener| SocketAddr::new(listener.ip().to_canonical(), listener.port()))
 }
 
-/// NAT needs connection tracking, so such a listener gets no `notrack`.
+/// Whether `nftables.redirect` sends port 53 to this listener.
 pub fn is_redirected(config: &Config, listener: SocketAddr) -> bool {
     config.nftables.redirect && listener.port() != DNS_PORT
 }
@@ -323,21 +369,16 @@ fn with_dns_port(listener: SocketAddr) -> SocketAddr {
 fn queries(listener: SocketAddr, transports: Transports) -> Vec<Term> {
     let mut terms = transports.port("dport", listener.port());
     terms.push(address_match(listener, "daddr"));
-    terms.extend(
-        listener
-            .ip()
-            .is_unspecified()
-            .then(terms::bound_for_this_host),
-    );
+    if listener.ip().is_unspecified() {
+        terms.push(terms::bound_for_this_host());
+    }
     terms
 }
 
 fn replies(listener: SocketAddr, transports: Transports) -> Vec<Term> {
-    [
-        transports.port("sport", listener.port()),
-        vec![address_match(listener, "saddr")],
-    ]
-    .concat()
+    let mut terms = transports.port("sport", listener.port());
+    terms.push(address_match(listener, "saddr"));
+    terms
 }
 
 fn address_match(listener: SocketAddr, field: &'static str) -> Term {

@@ -120,11 +120,10 @@ impl Table {
     pub fn replacement(&self, old: Expected) -> Json {
         let (family, table) = (NfFamily::INet, || NAME.into());
         let mut batch = removal_batch(old);
-        batch.add_cmd(if old == Expected::Nothing {
-            NfCmd::Create
-        } else {
-            NfCmd::Add
-        }(table_object(None)));
+        batch.add_cmd(match old {
+            Expected::Nothing => NfCmd::Create(table_object(None)),
+            _ => NfCmd::Add(table_object(None)),
+        });
         for name in self.counters() {
             let (packets, bytes) = (Some(0), Some(0));
             let counter = schema::Counter {
@@ -138,22 +137,23 @@ impl Table {
             batch.add(NfListObject::Counter(counter));
         }
         for (name, set) in &self.sets {
+            let (flag, size) = match set.timeout {
+                Some(_) => (SetFlag::Timeout, Some(DYNAMIC_SET_SIZE)),
+                None => (SetFlag::Interval, None),
+            };
+            let elements = match set.elements[..] {
+                [] => None,
+                _ => Some(set.elements.clone().into()),
+            };
             batch.add(NfListObject::Set(Box::new(schema::Set {
                 family,
                 table: table(),
                 name: name.into(),
                 set_type: SetTypeValue::Single(set.kind),
-                flags: Some(
-                    [if set.timeout.is_some() {
-                        SetFlag::Timeout
-                    } else {
-                        SetFlag::Interval
-                    }]
-                    .into(),
-                ),
+                flags: Some([flag].into()),
                 timeout: set.timeout,
-                size: set.timeout.map(|_| DYNAMIC_SET_SIZE),
-                elem: (!set.elements.is_empty()).then(|| set.elements.clone().into()),
+                size,
+                elem: elements,
                 ..Default::default()
             })));
         }
@@ -220,19 +220,21 @@ fn removal_batch<'a>(old: Expected) -> Batch<'a> {
 fn encode(batch: Batch) -> Json {
     let mut document = json!(batch.to_nftables());
     // The crate always writes a table's name, and nft then ignores the handle.
-    let first = document
-        .pointer_mut("/nftables/0/delete/table")
-        .and_then(Json::as_object_mut);
-    if let Some(deleted) = first.filter(|table| table.contains_key("handle")) {
+    if let Some(Json::Object(deleted)) = document.pointer_mut("/nftables/0/delete/table")
+        && deleted.contains_key("handle")
+    {
         deleted.remove("name");
     }
-    let commands = document["nftables"].as_array_mut().into_iter().flatten();
-    let statements = commands
-        .filter_map(|command| command.pointer_mut("/add/rule/expr")?.as_array_mut())
-        .flatten();
-    // The crate writes this statement as a bare string, which nft refuses.
-    statements
-        .filter(|statement| **statement == "notrack")
-        .for_each(|statement| *statement = json!({"notrack": null}));
+    for command in document["nftables"].as_array_mut().into_iter().flatten() {
+        let Some(Json::Array(statements)) = command.pointer_mut("/add/rule/expr") else {
+            continue;
+        };
+        for statement in statements {
+            // The crate writes this statement as a bare string, which nft refuses.
+            if *statement == "notrack" {
+                *statement = json!({"notrack": null});
+            }
+        }
+    }
     document
 }

@@ -103,6 +103,9 @@ pub enum Transports {
     Udp,
     /// The first packet of a TCP connection.
     TcpOpening,
+    /// Any later packet of a TCP connection.
+    TcpUnderWay,
+    Tcp,
     Both,
 }
 
@@ -110,15 +113,13 @@ impl Transports {
     /// `name` is `sport` or `dport`.
     pub fn port(self, name: &'static str, port: u16) -> Vec<Term> {
         let on = |header| is(field(header, name), Expression::Number(port.into()));
+        let syn_flag = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
+        let syn_flag = Expression::BinaryOperation(Box::new(syn_flag));
         match self {
             Self::Udp => vec![on("udp")],
-            Self::TcpOpening => {
-                let flags = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
-                vec![
-                    on("tcp"),
-                    is(Expression::BinaryOperation(Box::new(flags)), word("syn")),
-                ]
-            }
+            Self::Tcp => vec![on("tcp")],
+            Self::TcpOpening => vec![on("tcp"), is(syn_flag, word("syn"))],
+            Self::TcpUnderWay => vec![on("tcp"), is_not(syn_flag, word("syn"))],
             Self::Both => vec![is(meta(MetaKey::L4proto), any_of(["tcp", "udp"])), on("th")],
         }
     }

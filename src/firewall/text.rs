@@ -97,11 +97,11 @@ fn statement(statement: &Statement) -> String {
             port: Some(port),
             ..
         })) => format!("dnat to :{}", expression(port)),
-        Statement::Set(it) => format!(
+        Statement::Set(update) => format!(
             "{} {} {{ {} }}",
-            keyword(it.op),
-            it.set,
-            expression(&it.elem)
+            keyword(update.op),
+            update.set,
+            expression(&update.elem)
         ),
         Statement::Drop(_) => "drop".into(),
         other => keyword(other),
@@ -116,8 +116,8 @@ fn expression(value: &Expression) -> String {
             }
             other => keyword(other),
         },
-        Expression::Named(NamedExpression::Payload(Payload::PayloadField(it))) => {
-            format!("{} {}", it.protocol, it.field)
+        Expression::Named(NamedExpression::Payload(Payload::PayloadField(payload))) => {
+            format!("{} {}", payload.protocol, payload.field)
         }
         Expression::Named(NamedExpression::Meta(meta)) => format!("meta {}", keyword(meta.key)),
         Expression::Named(NamedExpression::Prefix(prefix)) => {

@@ -101,6 +101,28 @@ fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
     }
 }
 
+/// By the main IPv4 table. IPv6 is taken to share the default route's interface.
+pub fn interface_towards(address: IpAddr) -> Option<String> {
+    let table = std::fs::read_to_string("/proc/self/net/route").ok()?;
+    let word = |hex: &str| {
+        Some(Ipv4Addr::from(
+            u32::from_str_radix(hex, 16).ok()?.to_ne_bytes(),
+        ))
+    };
+    let mut best: Option<(u8, &str)> = None;
+    for line in table.lines().skip(1) {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let network =
+            ipnet::Ipv4Net::with_netmask(word(fields.get(1)?)?, word(fields.get(7)?)?).ok()?;
+        let length = network.prefix_len();
+        let applies = length == 0 || IpNet::from(network).contains(&address);
+        if applies && best.is_none_or(|(longest, _)| length > longest) {
+            best = Some((length, fields[0]));
+        }
+    }
+    best.map(|(_, interface)| interface.to_owned())
+}
+
 fn local_network(route: &[u8]) -> Option<IpNet> {
     let (header, attributes) = route.split_first_chunk::<{ rtmsg::BYTES }>()?;
     // Other tables apply only to packets that a policy rule selects, as for a transparent proxy.

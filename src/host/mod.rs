@@ -1,6 +1,7 @@
 //! This host: its addresses and sockets, the state folder, standard error, and what it runs out of.
 
 mod addresses;
+pub mod conntrack;
 pub mod holder;
 mod kernel_changes;
 mod netlink;
@@ -11,7 +12,7 @@ pub mod stderr;
 
 use std::net::{IpAddr, Ipv4Addr};
 
-pub use addresses::{LocalAddresses, watch_addresses};
+pub use addresses::{LocalAddresses, interface_towards, watch_addresses};
 pub use kernel_changes::KernelChanges;
 use serde::{Deserialize, Serialize};
 pub use state_file::StateFile;

@@ -1,7 +1,10 @@
+//! Requests to the kernel over netlink.
+
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ALIGNTO, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_ALIGNTO, NLMSG_DONE, NLMSG_ERROR,
+    NetlinkBuffer, NlasIterator,
 };
 use netlink_sys::{Socket, SocketAddr};
 
@@ -10,15 +13,38 @@ pub fn dump(
     socket: &Socket,
     kind: u16,
     payload: &[u8],
-    mut visit: impl FnMut(&[u8]),
+    visit: impl FnMut(&[u8]),
 ) -> io::Result<()> {
+    send(socket, kind, NLM_F_DUMP, payload)?;
+    receive(socket, visit)
+}
+
+/// Asks the kernel for a change, and waits for the outcome.
+pub fn request(socket: &Socket, kind: u16, payload: &[u8]) -> io::Result<()> {
+    send(socket, kind, NLM_F_ACK, payload)?;
+    receive(socket, |_| {})
+}
+
+/// The value of the first attribute of this kind.
+pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let mut all = NlasIterator::new(attributes).map_while(Result::ok);
+    let found = all.find(|attribute| attribute.kind() == kind)?;
+    let length = usize::from(found.length());
+    found.into_inner().get(NLA_HEADER_SIZE..length)
+}
+
+fn send(socket: &Socket, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
     let bytes = [&[0; size_of::<libc::nlmsghdr>()], payload].concat();
     let length = bytes.len() as u32;
     let mut request = NetlinkBuffer::new(bytes);
     request.set_length(length);
     request.set_message_type(kind);
-    request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+    request.set_flags(NLM_F_REQUEST | flags);
     socket.send_to(&request.into_inner(), &SocketAddr::new(0, 0), 0)?;
+    Ok(())
+}
+
+fn receive(socket: &Socket, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
     loop {
         let (datagram, _) = socket.recv_from_full()?;
         let mut rest = &datagram[..];
@@ -27,12 +53,13 @@ pub fn dump(
                 .map_err(|error| io::Error::other(error.to_string()))?;
             match message.message_type() {
                 NLMSG_DONE => return Ok(()),
+                // An acknowledgement is an error with the code 0.
                 NLMSG_ERROR => {
-                    let code = message
-                        .payload()
-                        .first_chunk()
-                        .map_or(libc::EIO, |code| -i32::from_ne_bytes(*code));
-                    return Err(io::Error::from_raw_os_error(code));
+                    let code = message.payload().first_chunk();
+                    return match code.map_or(libc::EIO, |code| -i32::from_ne_bytes(*code)) {
+                        0 => Ok(()),
+                        code => Err(io::Error::from_raw_os_error(code)),
+                    };
                 }
                 _ => visit(message.payload()),
             }

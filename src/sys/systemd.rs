@@ -1,12 +1,20 @@
 //! Notifications to systemd, and its descriptor store. Without systemd these do nothing.
 
 use std::{
+    env,
     os::fd::{AsFd, FromRawFd, OwnedFd},
     sync::atomic::{AtomicBool, Ordering},
 };
 
 use sd_notify::NotifyState;
 use socket2::Socket;
+
+/// Whether systemd runs this process as the service, of which a host has one.
+pub fn is_service() -> bool {
+    ["NOTIFY_SOCKET", "RUNTIME_DIRECTORY"]
+        .iter()
+        .all(|name| env::var_os(name).is_some())
+}
 
 pub fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {

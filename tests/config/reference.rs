@@ -149,7 +149,7 @@ fn the_references_examples_are_valid() {
 fn the_packaged_file_is_valid_with_or_without_its_suggestions() {
     assert_eq!(
         Setup::new(PACKAGED).effective()["nftables"]["enabled"].as_bool(),
-        Some(true)
+        Some(false)
     );
 
     let uncommented = PACKAGED.lines().map(|line| {
@@ -163,7 +163,9 @@ fn the_packaged_file_is_valid_with_or_without_its_suggestions() {
             .join("\n")
             .replace("/etc/dnsgate/", ""),
     );
-    std::fs::write(setup.folder.path().join("consul-token"), "0123\n").unwrap();
-    assert_eq!(setup.effective()["server"]["drain"].as_str(), Some("15s"));
-    assert_eq!(setup.check(&[]).stderr, "");
+    // The certificates that it names are not here, so only the settings are read.
+    let config = setup.source().load().unwrap();
+    let api = config.zones[0].consul.as_ref().unwrap();
+    assert!(api.ca_file.is_some() && api.token_file.is_some() && config.nftables.notrack);
+    assert_eq!(config.warnings(), [""; 0]);
 }

@@ -96,7 +96,7 @@ fn with_api(zone: &str) -> String {
 }
 
 #[test]
-fn a_healthy_host_has_no_finding_once_a_forwarder_is_heard() {
+fn a_healthy_host_has_no_finding_and_speaks_of_the_cloud_once_it_is_heard() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
@@ -113,10 +113,12 @@ fn a_healthy_host_has_no_finding_once_a_forwarder_is_heard() {
         let gateway = started(gateway);
         vm.wait_serving();
         assert_resolves(NEIGHBOUR, VIP);
-        Report::of(&gateway).expect(
-            "forwarder",
-            "warning",
-            "no cloud forwarder (35.199.192.0/19) has been heard",
+        let text = cli(&gateway, "doctor");
+        let has_word = |word| text.to_lowercase().contains(word);
+        assert!(
+            !["cloud", "google"].into_iter().any(has_word)
+                && text.ends_with("\n0 failures, 0 warnings\n"),
+            "{text}"
         );
         assert_resolves(FORWARDER, VIP);
         let text = cli(&gateway, "doctor");
@@ -152,7 +154,7 @@ fn faults_in_the_configuration_are_named() {
         report.expect("configuration", "failure", "absent");
 
         let server = format!(
-            "[server]\nlisten = ['10.1.0.10:53']\nallow = ['10.0.0.0/8']\nvips = ['{VIP}']\n"
+            "[server]\nlisten = ['10.1.0.10:53']\nallow = ['10.0.0.0/8']\nvips = ['{VIP}']\n{CLOUD_DNS}"
         );
         let gateway = Gateway::new(&format!("{server}[nftables]\ndrop_unlisted = true\n{zone}"))
             .prefix(&vm.prefix);
@@ -175,8 +177,10 @@ fn faults_in_the_configuration_are_named() {
         );
 
         let admin = "[admin]\nlisten = '0.0.0.0:9153'\nallow = ['10.0.0.0/8']\n";
-        let report =
-            Report::of(&Gateway::new(&format!("{admin}{zone}")).prefix(&vm.unprivileged("-all")));
+        let report = Report::of(
+            &Gateway::new(&format!("[server]\n{CLOUD_DNS}{admin}{zone}"))
+                .prefix(&vm.unprivileged("-all")),
+        );
         report.expect("firewall", "warning", "admin.allow refuses");
         assert_eq!(
             report.expect("leftovers", "warning", "not checked"),
@@ -197,18 +201,28 @@ fn whoever_holds_port_53_is_named() {
         let report = Report::of(&gateway);
         report.expect_clean("port");
         report.expect("port", "ok", "systemd-resolved's 127.0.0.53:53");
-        stub.kill();
 
         let name = fs::read_to_string("/proc/self/comm").unwrap();
-        for (address, status) in [("10.1.0.1:53", "warning"), ("0.0.0.0:53", "failure")] {
-            let _squatter = std::net::UdpSocket::bind(address).unwrap();
-            let words = format!(
+        let holds = |address: &str| {
+            format!(
                 "{} (pid {}) holds {address}",
                 name.trim(),
                 std::process::id()
-            );
-            Report::of(&gateway).expect("port", status, &words);
-        }
+            )
+        };
+        let squatter = Backend::start_at("10.1.0.1:53".parse().unwrap());
+        Report::of(&gateway).expect("port", "warning", &holds("10.1.0.1:53"));
+        stub.kill();
+        Report::of(&gateway).expect("port", "failure", &holds("10.1.0.1:53"));
+        assert!(!gateway.cli(&["run"]).success());
+        squatter.kill();
+
+        let _wildcard = std::net::UdpSocket::bind("0.0.0.0:53").unwrap();
+        let _admin = std::net::TcpListener::bind(gateway.admin).unwrap();
+        let report = Report::of(&gateway);
+        report.expect("port", "failure", &holds("0.0.0.0:53"));
+        let remedy = report.expect("port", "failure", &holds(&gateway.admin.to_string()));
+        assert!(remedy.contains("admin.listen"));
     });
 }
 
@@ -257,13 +271,13 @@ fn leftover_tables_are_named_though_a_local_query_passes() {
         );
         follow(
             &vm,
-            report.expect("leftovers", "warning", "table ip clouddns"),
-        );
-        follow(
-            &vm,
             report.expect("leftovers", "failure", "in chain pre of table inet other"),
         );
         assert_resolves(FORWARDER, VIP);
+        follow(
+            &vm,
+            Report::of(&gateway).expect("leftovers", "warning", "table ip clouddns"),
+        );
         Report::of(&gateway).expect_clean("leftovers");
     });
 }
@@ -282,7 +296,7 @@ fn clamped_buffers_and_kernel_drops_are_reported() {
         let gateway = vm
             .gateway(&config)
             .prefix(&vm.unprivileged("+net_bind_service"));
-        Report::of(&gateway).expect("buffers", "warning", "will be clamped");
+        Report::of(&gateway).expect("buffers", "ok", "need CAP_NET_ADMIN");
         let report = Report::of(&started(gateway));
         assert!(
             report

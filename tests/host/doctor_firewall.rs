@@ -35,7 +35,7 @@ fn a_stateful_firewall_clashes_with_notrack_and_either_remedy_ends_it() {
         let vm = Vm::behind_balancer(10);
         let firewall = default_drop("ct state new th dport { 53, 9153 } accept");
         vm.nft(&firewall);
-        let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
+        let gateway = vm.gateway(&format!("{CLOUD_DNS}{UNTRACKED}{zone}"));
         Report::of(&gateway).expect("firewall", "failure", "clashes with notrack");
         let gateway = started(gateway);
         vm.wait_serving();
@@ -53,11 +53,38 @@ fn a_stateful_firewall_clashes_with_notrack_and_either_remedy_ends_it() {
         Report::of(&gateway).expect_clean("firewall");
 
         vm.nft(&firewall);
-        gateway.write_config(&vm.config(&format!("{ENABLED}notrack = false\n{zone}")));
+        gateway.write_config(&vm.config(&format!("{CLOUD_DNS}{ENABLED}{zone}")));
         cli(&gateway, "reload");
         wait_until("notrack to go", || !vm.table().contains("notrack"));
         assert_resolves(FORWARDER, VIP);
-        Report::of(&gateway).expect_clean("firewall");
+        let report = Report::of(&gateway);
+        report.expect_clean("firewall");
+        report.expect("firewall", "ok", "leave nftables.notrack off");
+    });
+}
+
+#[test]
+fn the_table_alone_changes_no_verdict_of_a_stateful_firewall() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        let _gateway = vm.start(ENABLED);
+        vm.wait_serving();
+        // The second round has the chain that overrides a redirect.
+        for is_redirected in [false, true] {
+            if is_redirected {
+                vm.nft(OLD_RECIPE);
+                vm.nft(&default_drop("accept"));
+                wait_until("the override", || vm.table().contains("chain override"));
+            }
+            vm.nft(&default_drop("ct state new th dport { 53, 8600 } accept"));
+            assert_reaches_gateway(true);
+            vm.nft(&default_drop(
+                "iifname eth0 ip saddr 35.199.192.0/19 ct state new drop; accept",
+            ));
+            assert_unanswered(FORWARDER, VIP);
+            assert_resolves(NEIGHBOUR, VIP);
+        }
     });
 }
 
@@ -66,7 +93,7 @@ fn the_verdict_on_dns_agrees_with_the_kernel() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let gateway = vm.start(&format!("vips = ['{VIP}']\n{ENABLED}{zone}"));
+        let gateway = vm.start(&format!("vips = ['{VIP}']\n{CLOUD_DNS}{UNTRACKED}{zone}"));
         vm.wait_serving();
         for rules in [
             "th dport 53 accept",
@@ -120,9 +147,9 @@ fn the_remedies_of_one_run_open_every_chain_at_the_port_that_it_sees() {
         let around_nat = "accept; }; chain pre { type filter hook prerouting priority -300; th dport 53 drop; }; \
             chain post { type filter hook postrouting priority 200; th sport 53 drop";
         let redirected = format!("listen = ['0.0.0.0:5353']\n{ENABLED}redirect = true\n");
-        for (rules, config) in [(both_ways, ENABLED), (around_nat, &redirected)] {
+        for (rules, config) in [(both_ways, UNTRACKED), (around_nat, &redirected)] {
             vm.nft("flush ruleset");
-            let gateway = vm.start(&format!("{config}{zone}"));
+            let gateway = vm.start(&format!("{CLOUD_DNS}{config}{zone}"));
             vm.wait_serving();
             vm.nft(&default_drop(rules));
             assert_unanswered(FORWARDER, VIP);
@@ -141,7 +168,7 @@ fn blocked_probes_fail_and_doubtful_rules_warn() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
+        let gateway = vm.gateway(&format!("{CLOUD_DNS}{UNTRACKED}{zone}"));
         let report = |rules: &str| {
             vm.nft(&default_drop(rules));
             Report::of(&gateway)
@@ -172,7 +199,7 @@ fn rules_made_by_iptables_are_read_as_far_as_nft_shows_them() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
+        let gateway = vm.gateway(&format!("{CLOUD_DNS}{UNTRACKED}{zone}"));
         let iptables =
             |words: &str| run_ok(command(&vm.prefix, "iptables-nft").args(words.split(' ')));
         iptables("-A INPUT -s 35.199.192.0/19 -j REJECT");

@@ -41,46 +41,66 @@ fn a_missing_table_or_a_bypass_is_named_with_the_command_that_fits() {
         gateway.kill();
         assert_eq!(remedy(&gateway), "sudo systemctl start dnsgate");
         gateway.write_config(&vm.config(&zone));
-        assert_eq!(remedy(&gateway), "sudo dnsgate nft remove");
+        assert_eq!(
+            remedy(&gateway),
+            "sudo systemctl start dnsgate, and run this again"
+        );
     });
 }
 
 #[test]
-fn a_redirect_that_is_overridden_emptied_or_doubtful_only_warns() {
+fn the_removal_of_a_redirect_is_advised_only_once_the_gateway_has_its_clients() {
     in_lab(|| {
-        let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let gateway = vm.gateway(&format!("{ENABLED}{zone}"));
+        let _consul = vm.consul();
         vm.nft(OLD_RECIPE);
-        Report::of(&gateway).expect(
-            "leftovers",
+        let assert_kept = |gateway: &Gateway, status, words| {
+            Report::of(gateway).expect("leftovers", status, words);
+            let printed = gateway.cli(&["doctor"]).stdout;
+            assert!(!printed.contains("nft delete"), "{printed}");
+            assert_reaches_gateway(false);
+        };
+        let side_port = format!("listen = ['0.0.0.0:5300']\nvips = ['{VIP}']\n");
+        for table in ["", ENABLED, UNTRACKED] {
+            let gateway = vm.start(&format!("{side_port}{table}"));
+            assert_kept(
+                &gateway,
+                "ok",
+                "dnsnat serves port 53 where the gateway does not listen",
+            );
+        }
+        vm.nft("add table inet dnsgate; delete table inet dnsgate");
+        assert_kept(
+            &vm.start(""),
             "warning",
-            "dnsnat redirects DNS until the gateway starts",
+            "dnsnat takes remote DNS past the gateway",
         );
-        let mut gateway = started(gateway);
-        wait_until("the table", || vm.table().contains("notrack"));
-        Report::of(&gateway).expect(
-            "leftovers",
-            "warning",
-            "dnsnat would redirect DNS past the gateway",
-        );
-        gateway.kill();
-        Report::of(&gateway).expect(
-            "leftovers",
-            "warning",
-            "dnsnat would serve DNS while the gateway is stopped",
-        );
+        let gateway = vm.gateway(ENABLED);
+        assert_kept(&gateway, "ok", "dnsnat serves until the gateway is ready");
 
-        vm.nft("delete table inet dnsgate; flush table ip dnsnat");
-        vm.nft("table ip other { chain pre { type nat hook prerouting priority 0; meta mark 7 redirect; }; }");
-        gateway.write_config(&vm.config(&zone));
+        let gateway = started(gateway);
+        wait_until("the override", || vm.table().contains("chain override"));
         let report = Report::of(&gateway);
-        report.expect(
-            "leftovers",
-            "warning",
-            "table ip dnsnat has no rule in force",
+        report.expect_clean("table");
+        for words in [
+            "dnsnat would redirect DNS past the gateway",
+            "table ip clouddns",
+        ] {
+            follow(&vm, report.expect("leftovers", "warning", words));
+            assert_reaches_gateway(true);
+        }
+        drop(gateway);
+
+        vm.nft("flush ruleset");
+        Report::of(&vm.start(&side_port)).expect(
+            "port",
+            "failure",
+            "nothing on this host serves port 53",
         );
-        report.expect(
+        vm.nft(
+            "table ip other { chain pre { type nat hook prerouting priority 0; meta mark 7 udp dport 53 redirect to :8600; }; }",
+        );
+        Report::of(&vm.gateway("")).expect(
             "leftovers",
             "warning",
             "chain pre of table ip other may redirect remote DNS",
@@ -116,7 +136,7 @@ fn what_nft_cannot_show_is_called_unchecked() {
         );
         let report = Report::of(&gateway);
         report.expect_clean("table");
-        report.expect("leftovers", "warning", "the leftover table ip dnsnat");
+        report.expect("leftovers", "ok", "table ip dnsnat serves until");
         for step in ["leftovers", "firewall"] {
             for table in ["garbled", "fatal"] {
                 follow(
@@ -194,7 +214,7 @@ fn each_remedy_for_our_table_ends_its_finding_for_good() {
                 "installed"
             });
             wait_until("the table to follow", || {
-                vm.table().contains("chain inbound") != config.is_empty()
+                vm.table().is_empty() == config.is_empty()
             });
             Report::of(&gateway).expect_clean("table");
         }
@@ -209,33 +229,33 @@ fn each_remedy_for_our_table_ends_its_finding_for_good() {
 }
 
 #[test]
-fn the_remedy_for_a_redirect_also_frees_a_client_that_keeps_its_port() {
+fn the_remedy_for_a_dead_redirect_also_frees_a_client_that_keeps_its_port() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);
-        let _consul = vm.consul();
+        let consul = vm.consul();
         let rules = "udp dport 53 redirect to :8600; tcp dport 53 redirect to :8600; tcp dport 80 redirect to :8080";
         vm.nft(&format!(
             "table ip old {{ chain pre {{ type nat hook prerouting priority -100; {rules}; }}; }}"
         ));
         let gateway = vm.start("");
-        let mut socket = client(Transport::Udp, FORWARDER, VIP).connect().unwrap();
-        let mut rcode = || {
-            socket
-                .send(&query("elsewhere.test", RecordType::A))
-                .unwrap();
-            socket.receive().unwrap().rcode()
-        };
-        assert_eq!(rcode(), ResponseCode::ServFail);
+        let mut one_port = OnePort::connect();
+        assert_eq!(
+            one_port.ask("elsewhere.test").rcode(),
+            ResponseCode::ServFail
+        );
+        drop(consul);
         let report = Report::of(&gateway);
         let remedies = report.remedies("leftovers", "failure");
         remedies.iter().for_each(|remedy| follow(&vm, remedy));
         assert_reaches_gateway(true);
-        assert_eq!(
-            rcode(),
-            ResponseCode::ServFail,
+        assert!(
+            one_port.try_ask("elsewhere.test").is_err(),
             "the rules are gone, but not the flow"
         );
         run_ok(command(&vm.prefix, "sh").args(["-c", remedies[0].split('`').nth(1).unwrap()]));
-        assert_eq!(rcode(), ResponseCode::Refused);
+        assert_eq!(
+            one_port.ask("elsewhere.test").rcode(),
+            ResponseCode::Refused
+        );
     });
 }

@@ -28,6 +28,9 @@ pub const STRANGER: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 9));
 pub const NAME: &str = "consul.service.consul";
 
 pub const ENABLED: &str = "[nftables]\nenabled = true\n";
+pub const UNTRACKED: &str = "[nftables]\nenabled = true\nnotrack = true\n";
+/// For `[server]`: tells `doctor` that Cloud DNS forwards here.
+pub const CLOUD_DNS: &str = "cloud_ranges = ['35.199.192.0/19']\n";
 /// The usual start-up script's tables.
 pub const OLD_RECIPE: &str = "
 table ip dnsnat {
@@ -152,6 +155,11 @@ impl Vm {
         ip(&self.prefix, words);
     }
 
+    /// As a host with containers does.
+    pub fn forward_packets(&self) {
+        run_ok(command(&self.prefix, "sh").args(["-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"]));
+    }
+
     /// As the guest agent does it. `verb` is `add` or `delete`.
     pub fn vip_route(&self, verb: &str, vip: IpAddr) {
         self.ip(&format!("route {verb} local {vip} dev eth0 proto 66"));
@@ -187,8 +195,9 @@ impl Vm {
 
     /// Waits until the table is the one that stays, after any handover.
     pub fn wait_serving(&self) -> String {
+        let passing = ["handover", "leaving", "bypass"];
         let is_final = |table: &String| {
-            !table.is_empty() && !table.contains("handover") && !table.contains("bypass")
+            !table.is_empty() && !passing.iter().any(|chain| table.contains(chain))
         };
         wait_for("the serving table", || Some(self.table()).filter(is_final))
     }
@@ -327,35 +336,54 @@ pub fn assert_reaches_gateway(expected: bool) {
     }
 }
 
-/// The forwarder's queries to the VIP, never retried: from new ports, and from one UDP port that it keeps.
+/// A UDP client of the VIP that keeps its port, and so stays in one tracked flow.
+pub struct OnePort(Connection);
+
+impl OnePort {
+    pub fn connect() -> Self {
+        Self(client(Transport::Udp, FORWARDER, VIP).connect().unwrap())
+    }
+
+    pub fn try_ask(&mut self, name: &str) -> std::io::Result<Reply> {
+        self.0.send(&query(name, RecordType::A))?;
+        self.0.receive()
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, name: &str) -> Reply {
+        self.try_ask(name).expect("a reply to the port in use")
+    }
+}
+
+/// The forwarder's queries to the VIP, never retried.
 pub struct Traffic {
     loads: Vec<Load>,
-    running: mpsc::Sender<()>,
-    one_port: JoinHandle<()>,
+    one_port: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Traffic {
+    /// From new ports, and from one UDP port that it keeps.
     pub fn start(transports: &[Transport]) -> Self {
-        let load =
-            |&transport| Load::start(client(transport, FORWARDER, VIP), 200, |_| NAME.into());
         let (running, stopped) = mpsc::channel();
-        let one_port = thread::spawn(move || {
-            let mut socket = client(Transport::Udp, FORWARDER, VIP).connect().unwrap();
+        let asking = thread::spawn(move || {
+            let mut client = OnePort::connect();
             while stopped.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
-                socket.send(&query(NAME, RecordType::A)).unwrap();
-                assert!(
-                    !socket
-                        .receive()
-                        .expect("a reply to the port in use")
-                        .addresses()
-                        .is_empty()
-                );
+                assert!(!client.ask(NAME).addresses().is_empty());
             }
         });
+        Self {
+            one_port: Some((running, asking)),
+            ..Self::from_new_ports(transports)
+        }
+    }
+
+    /// As Cloud DNS and most resolvers ask.
+    pub fn from_new_ports(transports: &[Transport]) -> Self {
+        let load =
+            |&transport| Load::start(client(transport, FORWARDER, VIP), 200, |_| NAME.into());
         let traffic = Self {
             loads: transports.iter().map(load).collect(),
-            running,
-            one_port,
+            one_port: None,
         };
         traffic.flow();
         traffic
@@ -369,11 +397,13 @@ impl Traffic {
     #[track_caller]
     pub fn assert_nothing_lost(self) {
         self.flow();
-        drop(self.running);
+        if let Some((running, asking)) = self.one_port {
+            drop(running);
+            asking.join().unwrap();
+        }
         for outcomes in self.loads.into_iter().map(Load::stop).collect::<Vec<_>>() {
             outcomes.assert_all(Outcome::resolved);
             println!("{} queries, none lost", outcomes.len());
         }
-        self.one_port.join().unwrap();
     }
 }

@@ -44,7 +44,7 @@ fn a_service_address_is_answered_while_the_old_redirect_stays_overridden() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
-        let gateway = vm.start(ENABLED);
+        let gateway = vm.start(UNTRACKED);
         vm.wait_serving();
         vm.nft(SERVICES);
         vm.nft(
@@ -97,7 +97,7 @@ fn a_redirect_of_this_hosts_own_queries_is_left_alone_and_reported() {
         vm.nft(&format!(
             "table ip own {{ chain out {{ type nat hook output priority -100; {rule}; }}; }}"
         ));
-        let gateway = vm.start(ENABLED);
+        let gateway = vm.start(UNTRACKED);
         vm.wait_serving();
         let status = || local_status(&vm, "127.0.0.1:53".parse().unwrap(), "elsewhere.test");
         assert_eq!(status(), ["SERVFAIL"; 2], "only Consul says that");
@@ -110,7 +110,7 @@ fn a_redirect_of_this_hosts_own_queries_is_left_alone_and_reported() {
 }
 
 #[test]
-fn a_port_that_docker_publishes_is_taken_and_doctor_names_it() {
+fn a_port_that_docker_publishes_is_taken_only_by_notrack_and_doctor_names_it() {
     if !require(&["iptables-nft"]) {
         return;
     }
@@ -130,7 +130,8 @@ fn a_port_that_docker_publishes_is_taken_and_doctor_names_it() {
         iptables(
             "-A DOCKER ! -i docker0 -p tcp --dport 8080 -j DNAT --to-destination 172.17.0.2:80",
         );
-        let gateway = vm.start(&format!("vips = ['{VIP}']\n{ENABLED}{zone}"));
+        let config = |table| format!("vips = ['{VIP}']\n{table}{zone}");
+        let gateway = vm.start(&config(UNTRACKED));
         vm.wait_serving();
         Report::of(&gateway).expect_clean("leftovers");
         for address in ["0.0.0.0/0", "10.1.0.10"] {
@@ -141,9 +142,30 @@ fn a_port_that_docker_publishes_is_taken_and_doctor_names_it() {
             Report::of(&gateway).expect(
                 "leftovers",
                 "warning",
-                "Docker publishes the gateway's port",
+                "overrides a port that Docker publishes",
             );
             iptables("-D DOCKER 1");
         }
+
+        // Another host stands for the container.
+        let container = Backend::start_at(SocketAddr::new(NEIGHBOUR, 5353));
+        vm.forward_packets();
+        iptables("-A POSTROUTING -p udp --dport 5353 -j MASQUERADE");
+        iptables(&format!(
+            "-I DOCKER ! -i docker0 -p udp --dport 53 -j DNAT --to {}",
+            container.addr
+        ));
+        drop(gateway);
+        vm.nft("delete table inet dnsgate");
+        let gateway = vm.start(&config(ENABLED));
+        assert!(!vm.wait_serving().contains("chain"));
+        client(Transport::Udp, FORWARDER, vm.ip).ask("web.service.consul", RecordType::A);
+        assert_eq!(container.queries(), 1);
+        let report = Report::of(&gateway);
+        assert!(
+            report
+                .expect("leftovers", "warning", "Docker publishes")
+                .starts_with("to keep that")
+        );
     });
 }

@@ -5,7 +5,11 @@ use std::{net::SocketAddr, time::Instant};
 use dnsgate::firewall::HANDOVER;
 use serde_json::json;
 
-use crate::{lab::*, support::*};
+use crate::{
+    doctor::{Report, follow},
+    lab::*,
+    support::*,
+};
 
 /// Starts the gateway while Consul holds a redirected TCP connection, which must last out the handover.
 fn take_over(gateway: &mut Gateway, vm: &Vm) {
@@ -28,49 +32,187 @@ fn take_over(gateway: &mut Gateway, vm: &Vm) {
     vm.wait_serving();
 }
 
-/// The steps of "From an nftables redirect" in `docs/clients.md`.
+/// Nothing listens there.
+const NO_BACKEND: &str = "[[zones]]\nbackends = ['127.0.0.1:8699']\n";
+/// Only the gateway refuses this name. Consul says SERVFAIL.
+const FOREIGN: &str = "elsewhere.test";
+
+fn wait_reaches_gateway(expected: bool) {
+    wait_until("port 53 to change hands", || {
+        let reply = client(Transport::Udp, FORWARDER, VIP).ask(FOREIGN, RecordType::A);
+        (reply.rcode() == ResponseCode::Refused) == expected
+    });
+    assert_reaches_gateway(expected);
+}
+
 #[test]
-fn migration_from_the_old_recipe_loses_nothing() {
+fn a_redirect_serves_until_the_gateway_can_answer_and_again_after_a_stop() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
         vm.nft(OLD_RECIPE);
         let old_tables = vm.nft("list ruleset");
-        let traffic = Traffic::start(&TRANSPORTS);
-        assert_reaches_gateway(false);
+        for table in [UNTRACKED, ENABLED] {
+            let traffic = Traffic::start(&TRANSPORTS);
+            let gateway = vm.gateway(&format!("{table}{NO_BACKEND}")).spawned();
+            gateway.wait_log("port 53 stays with what serves it now");
+            vm.wait_serving();
+            assert_reaches_gateway(false);
+            let refused = gateway.cli(&["nft", "apply"]);
+            assert!(
+                refused.stderr.contains("the gateway is not ready"),
+                "{refused}"
+            );
+            assert!(!gateway.cli(&["doctor"]).stdout.contains("nft delete"));
+            traffic.flow();
 
-        let mut gateway = vm.gateway(&format!("vips = ['{VIP}']\n{ENABLED}"));
-        cli(&gateway, "doctor");
-        take_over(&mut gateway, &vm);
-        traffic.flow();
-        assert_reaches_gateway(true);
-        assert!(vm.nft("list ruleset").starts_with(&old_tables));
-        let report = cli(&gateway, "doctor");
-        assert!(
-            report.contains("nft delete table ip dnsnat")
-                && report.contains("nft delete table ip clouddns")
-        );
+            gateway.write_config(&vm.config(table));
+            cli(&gateway, "reload");
+            wait_reaches_gateway(true);
+            vm.wait_serving();
+            assert!(vm.nft("list ruleset").starts_with(&old_tables));
+            traffic.flow();
 
-        vm.nft("delete table ip dnsnat; delete table ip clouddns");
+            gateway.signal("TERM");
+            assert!(gateway.wait_exit().success());
+            assert_reaches_gateway(false);
+            assert_eq!(vm.nft("list ruleset"), old_tables);
+            traffic.assert_nothing_lost();
+        }
+    });
+}
+
+#[test]
+fn a_restart_with_nothing_to_answer_from_gives_the_traffic_back() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        vm.nft(OLD_RECIPE);
+        let mut gateway = vm.start(ENABLED);
+        wait_reaches_gateway(true);
+        let mut one_port = OnePort::connect();
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::Refused);
+
+        gateway.write_config(&vm.config(&format!("{ENABLED}{NO_BACKEND}")));
+        gateway.spawn();
+        gateway.wait_log("port 53 stays with what serves it now");
+        wait_reaches_gateway(false);
+        wait_until("the client that keeps its port to follow", || {
+            one_port.ask(FOREIGN).rcode() == ResponseCode::ServFail
+        });
+    });
+}
+
+#[test]
+fn the_nat_chain_exists_only_while_a_redirect_does_and_spares_a_container() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        let gateway = vm.start(ENABLED);
+        let bare = vm.wait_serving();
+        assert!(!bare.contains("chain"), "{bare}");
+
+        // Another host stands for the container.
+        let container = Backend::start_at(SocketAddr::new(NEIGHBOUR, 5353));
+        vm.forward_packets();
+        let dns = "meta l4proto { tcp, udp } th dport 53";
+        vm.nft(&format!(
+            "table ip docker {{
+                chain pre {{ type nat hook prerouting priority -160; ip daddr {} {dns} dnat to {}; }}
+                chain post {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
+            }}
+            table ip early {{
+                chain pre {{ type nat hook prerouting priority -150; {dns} redirect to :8600; }}
+            }}",
+            vm.ip, container.addr
+        ));
+        wait_until("the chain", || vm.table().contains("chain override"));
         assert_reaches_gateway(true);
-        assert_resolves(FORWARDER, vm.ip);
-        traffic.assert_nothing_lost();
+        for transport in TRANSPORTS {
+            let before = container.queries();
+            client(transport, FORWARDER, vm.ip).ask("web.service.consul", RecordType::A);
+            assert_eq!(container.queries(), before + 1);
+        }
+
+        vm.nft("delete table ip early");
+        wait_until("the chain to go", || vm.table() == bare);
+        assert_reaches_gateway(true);
         assert_eq!(gateway.metric("dnsgate_nftables_repairs_total", &[]), 0.0);
     });
 }
 
 #[test]
-fn a_leftover_redirect_is_overridden_and_serves_again_after_a_stop() {
+fn a_redirect_that_the_firewall_depends_on_is_left_to_serve() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
         vm.nft(OLD_RECIPE);
+        vm.nft(
+            "table inet filter { chain input { type filter hook input priority 0; policy drop;
+                iif lo accept; ct state established accept; th dport { 8600, 9153 } accept; }; }",
+        );
+        let mut one_port = OnePort::connect();
         let gateway = vm.start(ENABLED);
         vm.wait_serving();
-        assert_reaches_gateway(true);
-        gateway.signal("TERM");
-        assert!(gateway.wait_exit().success());
         assert_reaches_gateway(false);
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::ServFail);
+
+        follow(
+            &vm,
+            Report::of(&gateway).expect("firewall", "failure", "blocks DNS"),
+        );
+        wait_reaches_gateway(true);
+        follow(
+            &vm,
+            Report::of(&gateway).expect("leftovers", "warning", "dnsnat would redirect"),
+        );
+        // The firewall keeps connection tracking on, and with it the old flow.
+        wait_until("the client that keeps its port to follow", || {
+            let reply = one_port.try_ask(FOREIGN);
+            reply.is_ok_and(|reply| reply.rcode() == ResponseCode::Refused)
+        });
+    });
+}
+
+#[test]
+fn a_table_is_removed_though_the_file_has_a_typo() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        vm.nft(OLD_RECIPE);
+        let gateway = vm.start(UNTRACKED);
+        vm.wait_serving();
+        gateway.signal("USR2");
+        gateway.wait_exit();
+        assert_unanswered(FORWARDER, VIP);
+        Report::of(&gateway).expect(
+            "leftovers",
+            "failure",
+            "would serve DNS while the gateway is stopped",
+        );
+
+        gateway.write_config("[nftables\n");
+        cli(&gateway, "nft remove");
+        assert_reaches_gateway(false);
+    });
+}
+
+#[test]
+fn a_tracked_client_that_keeps_its_port_follows_a_bypass_and_its_end() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        vm.nft("table inet host { chain input { type filter hook input priority 0; ct state new counter; }; }");
+        let gateway = vm.start(ENABLED);
+        vm.wait_serving();
+        let traffic = Traffic::from_new_ports(&TRANSPORTS);
+        let mut one_port = OnePort::connect();
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::Refused);
+        cli(&gateway, "nft bypass");
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::ServFail);
+        cli(&gateway, "nft apply");
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::Refused);
+        traffic.assert_nothing_lost();
     });
 }
 
@@ -79,7 +221,7 @@ fn a_bypass_carries_dns_through_a_stop_and_the_next_run_takes_over() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);
         let _consul = vm.consul();
-        let mut gateway = vm.start(&format!("{ENABLED}rewrite_source = '{VIP}'"));
+        let mut gateway = vm.start(&format!("{UNTRACKED}rewrite_source = '{VIP}'"));
         let serving = vm.wait_serving();
         let traffic = Traffic::start(&TRANSPORTS);
         let bypass = |gateway: &Gateway| {

@@ -12,8 +12,7 @@ use crate::{lab::*, support::*};
 /// Any use of state turns connection tracking on for the whole host.
 const STATEFUL: &str =
     "table inet host { chain input { type filter hook input priority 0; ct state new counter; }; }";
-const EVERYTHING: &str =
-    "[nftables]\nenabled = true\nrewrite_source = '10.1.0.100'\ndrop_unlisted = true\n";
+const EVERYTHING: &str = "[nftables]\nenabled = true\nnotrack = true\nrewrite_source = '10.1.0.100'\ndrop_unlisted = true\n";
 
 fn repairs(gateway: &Gateway) -> f64 {
     gateway.metric("dnsgate_nftables_repairs_total", &[])
@@ -40,7 +39,7 @@ fn ten_thousand_queries_add_no_conntrack_entry() {
         let zone = format!("{zone}min_ttl = '1m'\n");
         let vm = Vm::behind_balancer(10);
         vm.nft(STATEFUL);
-        let gateway = vm.start(&format!("{ENABLED}{zone}"));
+        let gateway = vm.start(&format!("{UNTRACKED}{zone}"));
         vm.wait_serving();
         for index in 0..10_000 {
             let transport = if index % 50 < 2 {
@@ -63,7 +62,7 @@ fn ten_thousand_queries_add_no_conntrack_entry() {
         );
         assert_eq!(vm.tracked_dns_flows(), 0);
 
-        gateway.write_config(&vm.config(&format!("{ENABLED}notrack = false\n{zone}")));
+        gateway.write_config(&vm.config(&format!("{ENABLED}{zone}")));
         cli(&gateway, "reload");
         wait_until("notrack to go", || !vm.table().contains("notrack"));
         assert_resolves(FORWARDER, VIP);
@@ -191,7 +190,7 @@ fn dns_goes_on_when_nft_is_missing_hangs_or_is_denied() {
             .prefix(&vm.unprivileged("+net_bind_service"));
         assert_reports(&started(denied), "CAP_NET_ADMIN");
 
-        let gateway = vm.start(&format!("{ENABLED}program = '{{dir}}/nft'\n{zone}"));
+        let gateway = vm.start(&format!("{UNTRACKED}program = '{{dir}}/nft'\n{zone}"));
         assert_reports(&gateway, "was not found");
         // It hangs only the once, so that no process outlives the test.
         provide_nft(
@@ -211,7 +210,7 @@ fn a_bypass_that_lands_in_the_middle_of_a_repair_or_a_stop_survives() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();
         let vm = Vm::behind_balancer(10);
-        let mut gateway = vm.gateway(&format!("{ENABLED}program = '{{dir}}/nft'\n{zone}"));
+        let mut gateway = vm.gateway(&format!("{UNTRACKED}program = '{{dir}}/nft'\n{zone}"));
         // Installs the file `race`, if there is one, between the gateway's look and its change.
         let script = r#"input=$(cat)
             case $input in *'"create"'* | *'"delete"'*) [ ! -e race ] || { nft -f race; rm race; } ;; esac
@@ -301,7 +300,7 @@ fn show_needs_no_privilege_and_prints_what_apply_installs() {
             format!(
                 "allow = ['0.0.0.0/0', '::1/128']\nlisten = ['10.1.0.10:5353', '[::]:5353']\n{EVERYTHING}redirect = true"
             ),
-            format!("{ENABLED}notrack = false"),
+            UNTRACKED.to_owned(),
         ] {
             let commands = vm.gateway(&config);
             let unprivileged = vm.gateway(&config).prefix(&vm.unprivileged("-all"));

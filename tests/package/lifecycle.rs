@@ -13,7 +13,8 @@ fn serve_through_every_change(host: &Host, pick: fn(Packages) -> PathBuf) {
     assert_eq!(host.service("UnitFileState"), "enabled");
     assert_answers("127.0.0.1:53");
     assert_answers("[::1]:53");
-    wait_until("the table", || host.has_table());
+    assert_eq!(host.sh_ok("nft list ruleset"), "");
+    host.enable_table();
 
     let load = steady_load("127.0.0.1:53");
     let process = host.service("MainPID");
@@ -42,6 +43,7 @@ fn serve_through_every_change(host: &Host, pick: fn(Packages) -> PathBuf) {
             .contains("in-addr.arpa"),
         "the upgrade lost an edit"
     );
+    host.sh_ok(&format!("rm {TABLE_DROP_IN}"));
     assert_eq!(
         host.sh_ok(&format!("readlink /proc/{}/exe", host.service("MainPID"))),
         "/usr/bin/dnsgate"
@@ -143,6 +145,24 @@ fn a_broken_file_never_ends_a_serving_gateway() {
             host.service("ActiveState") == "failed"
         });
         assert_eq!(host.service("NRestarts"), "0");
+    });
+}
+
+#[test]
+fn no_table_outlives_a_restart_that_fails_or_turns_it_off() {
+    on_gateway(|host| {
+        host.enable_table();
+        host.sh_ok(&format!("rm {TABLE_DROP_IN}"));
+        host.restart();
+        wait_until("the table to go", || !host.has_table());
+
+        // With no earlier configuration to fall back on.
+        host.enable_table();
+        host.edit_config("[server]", "[server]\ndrain = 5s");
+        host.override_unit("ExecStartPre=/usr/bin/find /var/lib/dnsgate -mindepth 1 -delete");
+        assert!(!host.sh("systemctl restart dnsgate").success());
+        host.sh_ok("systemctl stop dnsgate");
+        assert!(!host.has_table());
     });
 }
 

@@ -5,7 +5,11 @@ mod cluster;
 #[path = "../container/mod.rs"]
 mod container;
 mod contents;
+mod cutting_over;
 mod image;
+#[allow(dead_code, reason = "tests/host uses the rest")]
+#[path = "../host/lab.rs"]
+mod lab;
 mod lifecycle;
 mod rate;
 mod restarts;
@@ -25,6 +29,7 @@ use support::{
 };
 
 const CONFIG: &str = "/etc/dnsgate/dnsgate.toml";
+const TABLE_DROP_IN: &str = "/etc/dnsgate/dnsgate.d/table.toml";
 const SERVICE: &str = "web.service.consul";
 const SERVICE_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 9, 8, 7);
 
@@ -92,6 +97,16 @@ impl Host {
     #[track_caller]
     fn restart(&self) {
         self.replace_process(|| drop(self.sh_ok("systemctl restart dnsgate")));
+    }
+
+    /// The packaged file leaves it off.
+    fn enable_table(&self) {
+        self.write(
+            TABLE_DROP_IN,
+            "[nftables]\nenabled = true\nnotrack = true\n",
+        );
+        self.sh_ok("systemctl reload dnsgate");
+        wait_until("the table", || self.has_table());
     }
 
     fn has_table(&self) -> bool {

@@ -21,6 +21,7 @@ fn wait_closed(host: &Host, address: &str) {
 #[test]
 fn a_crash_loses_only_the_queries_in_flight() {
     on_gateway(|host| {
+        host.enable_table();
         let load = steady_load("127.0.0.1:53");
         let (before, mut after) = (Instant::now(), Instant::now());
         host.replace_process(|| {
@@ -132,6 +133,7 @@ fn other_workers_or_listeners_strand_no_socket() {
 #[test]
 fn a_restart_skips_the_drain_and_a_stop_does_not() {
     on_gateway(|host| {
+        host.enable_table();
         host.edit_config("[server]", "[server]\ndrain = \"5m\"");
         host.sh_ok("systemctl reload dnsgate; timeout 60 systemctl restart dnsgate");
 

@@ -25,6 +25,7 @@ fn it_runs_confined_and_reports_to_the_journal() {
         wait_until("a status line", || !host.service("StatusText").is_empty());
 
         // Everything that reads or writes the host must work inside the sandbox.
+        host.enable_table();
         host.edit_config("#[zones.consul]", "[zones.consul]");
         host.sh_ok(
             "printf '[query_log]\nfile = \"/var/log/dnsgate/queries.jsonl\"\n' >/etc/dnsgate/dnsgate.d/log.toml",

@@ -1,16 +1,44 @@
-use std::net::SocketAddr;
+//! The packets that are followed through other tables. None is ever sent.
 
-use crate::{firewall::NAT_PRIORITY, host::sockets::Protocol};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use ipnet::IpNet;
+
+use crate::host::sockets::Protocol;
+
+const CLIENT_PORT: u16 = 40_000;
+/// Where the kernel runs all NAT chains, whose own priorities only order them among themselves.
+const DESTINATION_NAT_PRIORITY: i64 = -100;
+const SOURCE_NAT_PRIORITY: i64 = 100;
+
+/// An address that stands for the clients in a network.
+pub fn address_in(network: &IpNet) -> IpAddr {
+    let first = neighbour_of(network.network());
+    if network.contains(&first) {
+        first
+    } else {
+        network.network()
+    }
+}
+
+/// Another address in the same subnet.
+pub fn neighbour_of(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(address) => IpAddr::V4((address.to_bits() ^ 1).into()),
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() ^ 1).into()),
+    }
+}
 
 /// What a rule can ask about a packet.
 #[derive(Debug, Clone)]
 pub struct Packet {
     pub protocol: Protocol,
+    /// An unspecified address stands for any client.
     pub source: SocketAddr,
     pub destination: SocketAddr,
-    /// The port that the client used, if our table redirects it.
+    /// The port that the client used, if a table redirects it.
     pub port_before_nat: Option<u16>,
-    /// The one it arrives or leaves by, if that is known.
+    /// The interface that the packet arrives or leaves by, if that is known.
     pub(super) interface: Option<String>,
     pub(super) is_outbound: bool,
     /// As `ct state` names it.
@@ -22,13 +50,13 @@ impl Packet {
     /// A client's first packet.
     pub fn opening(
         protocol: Protocol,
-        source: SocketAddr,
+        client: IpAddr,
         destination: SocketAddr,
         interface: Option<String>,
     ) -> Self {
         Self {
             protocol,
-            source,
+            source: SocketAddr::new(client, CLIENT_PORT),
             destination,
             port_before_nat: None,
             interface,
@@ -38,12 +66,20 @@ impl Packet {
         }
     }
 
+    /// The first packet of some remote client.
+    pub fn from_anyone(protocol: Protocol, destination: SocketAddr) -> Self {
+        let anyone = match destination {
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        Self::opening(protocol, anyone, destination, None)
+    }
+
     /// A query from this host to one of its own addresses, on its way out.
-    pub fn local(protocol: Protocol, source_port: u16, destination: SocketAddr) -> Self {
-        let source = SocketAddr::new(destination.ip(), source_port);
+    pub fn local(protocol: Protocol, destination: SocketAddr) -> Self {
         Self {
             is_outbound: true,
-            ..Self::opening(protocol, source, destination, Some("lo".into()))
+            ..Self::opening(protocol, destination.ip(), destination, Some("lo".into()))
         }
     }
 
@@ -72,18 +108,16 @@ impl Packet {
             is_outbound: true,
             ..next.clone()
         };
-        [self.clone(), reply]
-            .into_iter()
-            .chain((self.protocol == Protocol::Tcp).then_some(next))
-            .collect()
+        match self.protocol {
+            Protocol::Udp => vec![self.clone(), reply],
+            Protocol::Tcp => vec![self.clone(), reply, next],
+        }
     }
 
     pub(super) fn as_seen_at(&self, hook: &str, priority: i64) -> Self {
-        /// Where the kernel gives a redirected reply its port back.
-        const SOURCE_NAT_PRIORITY: i64 = 100;
         let mut seen = self.clone();
         match (self.port_before_nat, hook) {
-            (Some(port), "prerouting") if priority < NAT_PRIORITY.into() => {
+            (Some(port), "prerouting") if priority < DESTINATION_NAT_PRIORITY => {
                 seen.destination.set_port(port)
             }
             (Some(port), "postrouting") if priority > SOURCE_NAT_PRIORITY => {

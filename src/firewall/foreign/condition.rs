@@ -115,9 +115,8 @@ impl<'a, 'p> Conditions<'a, 'p> {
             ("meta", "iif" | "iifname") => interface(!packet.is_outbound),
             ("meta", "oif" | "oifname") => interface(packet.is_outbound),
             ("ct", "state") => Datum::Flags(vec![packet.state]),
-            ("ct", "status") => {
-                Datum::Flags(packet.port_before_nat.map(|_| "dnat").into_iter().collect())
-            }
+            ("ct", "status") if packet.port_before_nat.is_some() => Datum::Flags(vec!["dnat"]),
+            ("ct", "status") => Datum::Flags(Vec::new()),
             ("fib", _) if text("result") == "oif" => Datum::Found,
             ("fib", _) if text("result") == "type" => {
                 let is_own_end = body["flags"].to_string().contains("daddr") != packet.is_outbound;
@@ -165,6 +164,7 @@ impl<'a, 'p> Conditions<'a, 'p> {
             return Datum::Absent;
         }
         match field {
+            "saddr" | "sport" if packet.source.ip().is_unspecified() => Datum::Unknown,
             "saddr" => Datum::Address(packet.source.ip()),
             "daddr" => Datum::Address(packet.destination.ip()),
             "sport" => Datum::Number(packet.source.port().into()),
@@ -197,7 +197,7 @@ impl<'a, 'p> Conditions<'a, 'p> {
                 let misfits = parts
                     .iter()
                     .zip(patterns.as_array()?)
-                    .map(|(part, it)| Some(!self.fits(part, it)?));
+                    .map(|(part, pattern)| Some(!self.fits(part, pattern)?));
                 any(misfits).map(|misfits| !misfits)
             }
             (Datum::Address(_) | Datum::Number(_), None) => {
@@ -213,17 +213,17 @@ impl<'a, 'p> Conditions<'a, 'p> {
             }
             (Datum::Word(word), None) => {
                 let pattern = pattern.as_str()?;
-                Some(
-                    pattern
-                        .strip_suffix('*')
-                        .map_or(*word == pattern, |start| word.starts_with(start)),
-                )
+                match pattern.strip_suffix('*') {
+                    Some(start) => Some(word.starts_with(start)),
+                    None => Some(*word == pattern),
+                }
             }
             (Datum::Flags(flags), _) => {
                 let wanted = words(pattern)?;
                 Some(wanted.len() == flags.len() && wanted.iter().all(|word| flags.contains(word)))
             }
-            (Datum::Found, None) => pattern.as_bool().or((pattern == 0).then_some(false)),
+            (Datum::Found, None) if pattern == 0 => Some(false),
+            (Datum::Found, None) => pattern.as_bool(),
             (Datum::SomeInterface, None) if pattern == "lo" => Some(false),
             _ => None,
         }

@@ -1,7 +1,11 @@
 //! Follows a packet through chains and jumps.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
+use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::{
@@ -9,14 +13,24 @@ use super::{
     condition::{Conditions, tagged},
 };
 
-/// A chain's name and a rule's handle, or no handle for the policy.
-type Origin<'a> = (&'a str, Option<u64>);
+/// The rule that gave a verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin<'a> {
+    pub chain: &'a str,
+    /// `None` for the chain's policy.
+    pub handle: Option<u64>,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict<'a> {
     Accept,
     Drop(Origin<'a>),
-    Divert(Origin<'a>),
+    /// A new destination. `None` stands for a part that cannot be told.
+    Divert {
+        origin: Origin<'a>,
+        address: Option<IpAddr>,
+        port: Option<u16>,
+    },
     /// Back to the chain that jumped here, or to the policy.
     Return,
     /// On to the next rule.
@@ -48,7 +62,10 @@ impl<'a, 'p> Walk<'a, 'p> {
     pub fn base_chain(mut self, chain: &'a Json) -> Verdicts<'a> {
         let name = chain["name"].as_str().unwrap_or_default();
         let policy = if chain["policy"] == "drop" {
-            Verdict::Drop((name, None))
+            Verdict::Drop(Origin {
+                chain: name,
+                handle: None,
+            })
         } else {
             Verdict::Accept
         };
@@ -66,7 +83,11 @@ impl<'a, 'p> Walk<'a, 'p> {
             if !verdicts.remove(&Verdict::Continue) {
                 break;
             }
-            verdicts.extend(self.rule(rule, (name, rule["handle"].as_u64())));
+            let origin = Origin {
+                chain: name,
+                handle: rule["handle"].as_u64(),
+            };
+            verdicts.extend(self.rule(rule, origin));
         }
         let verdicts = replace(verdicts, Verdict::Continue, Verdict::Return);
         self.walked.insert(name, verdicts.clone());
@@ -87,7 +108,9 @@ impl<'a, 'p> Walk<'a, 'p> {
             match self.conditions.passes(kind, body) {
                 Some(true) => {}
                 Some(false) => break,
-                None => drop(verdicts.insert(Verdict::Continue)),
+                None => {
+                    verdicts.insert(Verdict::Continue);
+                }
             }
         }
         verdicts.insert(Verdict::Continue);
@@ -102,10 +125,31 @@ impl<'a, 'p> Walk<'a, 'p> {
         } else {
             kind
         };
+        let asked = self.conditions.packet.destination;
         let verdict = match kind {
             "accept" | "snat" | "masquerade" | "SNAT" | "MASQUERADE" => Verdict::Accept,
             "drop" | "reject" | "REJECT" => Verdict::Drop(origin),
-            "redirect" | "dnat" | "REDIRECT" | "DNAT" => Verdict::Divert(origin),
+            "redirect" | "dnat" => Verdict::Divert {
+                origin,
+                address: match &body["addr"] {
+                    Json::Null => Some(asked.ip()),
+                    address => IpAddr::deserialize(address).ok(),
+                },
+                port: match &body["port"] {
+                    Json::Null => Some(asked.port()),
+                    port => u16::deserialize(port).ok(),
+                },
+            },
+            "REDIRECT" => Verdict::Divert {
+                origin,
+                address: Some(asked.ip()),
+                port: None,
+            },
+            "DNAT" => Verdict::Divert {
+                origin,
+                address: None,
+                port: None,
+            },
             "return" => Verdict::Return,
             "continue" => Verdict::Continue,
             "queue" | "NFQUEUE" => return Some([Verdict::Accept, Verdict::Drop(origin)].into()),

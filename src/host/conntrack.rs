@@ -1,0 +1,94 @@
+//! Deletes entries of the kernel's connection tracking, as `conntrack -D` does.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
+
+use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
+
+use super::netlink::{self, attribute};
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
+const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
+const TUPLE_ORIG: u16 = 1;
+const TUPLE_REPLY: u16 = 2;
+const TUPLE_IP: u16 = 1;
+const TUPLE_PROTO: u16 = 2;
+const PROTO_NUM: u16 = 1;
+/// The length of `struct nfgenmsg`. All zeros ask for every address family.
+const HEADER_BYTES: usize = 4;
+
+/// The attributes that hold one end of a tuple.
+struct End {
+    ipv4: u16,
+    ipv6: u16,
+    port: u16,
+}
+
+const SOURCE: End = End {
+    ipv4: 1,
+    ipv6: 3,
+    port: 2,
+};
+const DESTINATION: End = End {
+    ipv4: 2,
+    ipv6: 4,
+    port: 3,
+};
+
+/// A flow, by the first packet that the kernel saw of it.
+pub struct UdpFlow {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    /// The destination after NAT.
+    pub delivered_to: SocketAddr,
+}
+
+/// Forgets the chosen flows, so that the rules of the moment decide on their next packets. Returns how many it chose.
+pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<usize> {
+    let socket = Socket::new(NETLINK_NETFILTER)?;
+    let mut chosen = Vec::new();
+    netlink::dump(&socket, GET, &[0; HEADER_BYTES], |entry| {
+        if parse(entry).is_some_and(|flow| is_chosen(&flow)) {
+            chosen.push(entry.to_vec());
+        }
+    })?;
+    for entry in &chosen {
+        // The kernel takes its own description of an entry as the request to delete that one.
+        match netlink::request(&socket, DELETE, entry) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(chosen.len())
+}
+
+fn parse(entry: &[u8]) -> Option<UdpFlow> {
+    let attributes = entry.get(HEADER_BYTES..)?;
+    let original = attribute(attributes, TUPLE_ORIG)?;
+    if attribute(attribute(original, TUPLE_PROTO)?, PROTO_NUM)? != [libc::IPPROTO_UDP as u8] {
+        return None;
+    }
+    Some(UdpFlow {
+        source: SOURCE.of(original)?,
+        destination: DESTINATION.of(original)?,
+        delivered_to: SOURCE.of(attribute(attributes, TUPLE_REPLY)?)?,
+    })
+}
+
+impl End {
+    fn of(&self, tuple: &[u8]) -> Option<SocketAddr> {
+        let addresses = attribute(tuple, TUPLE_IP)?;
+        let ip = match attribute(addresses, self.ipv4) {
+            Some(octets) => IpAddr::from(*octets.first_chunk::<4>()?),
+            None => IpAddr::from(*attribute(addresses, self.ipv6)?.first_chunk::<16>()?),
+        };
+        let port = attribute(attribute(tuple, TUPLE_PROTO)?, self.port)?;
+        Some(SocketAddr::new(
+            ip,
+            u16::from_be_bytes(*port.first_chunk()?),
+        ))
+    }
+}
