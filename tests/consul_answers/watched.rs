@@ -409,6 +409,49 @@ fn the_services_are_dealt_over_all_the_servers() {
 }
 
 #[test]
+fn https_carries_more_watches_than_consul_allows_connections() {
+    if !require(&["consul"]) {
+        return;
+    }
+    const SERVICES: usize = 300;
+    let folder = tempfile::tempdir().unwrap();
+    for arguments in [
+        &["tls", "ca", "create"][..],
+        &["tls", "cert", "create", "-server"],
+    ] {
+        run_ok(
+            command(&[], "consul")
+                .args(arguments)
+                .current_dir(folder.path()),
+        );
+    }
+    let file = |name: &str| folder.path().join(name);
+    let consul = Consul::dev(json!({
+        "ports": { "https": 18_501 },
+        "cert_file": file("dc1-server-consul-0.pem"),
+        "key_file": file("dc1-server-consul-0-key.pem"),
+    }));
+    let api = format!(
+        "[zones.consul]\nhttp = \"https://{}:18501\"\nca_file = {:?}\ntls_server_name = \"server.dc1.consul\"\nwatch = true\n",
+        consul.ip,
+        file("consul-agent-ca.pem")
+    );
+    let gateway = Gateway::start(&(zone("consul", &[consul.dns()]) + &api + FOR_EVER));
+    for number in 0..SERVICES {
+        consul.register(&format!("web-{number}"), "n", "10.9.0.1", &[]);
+        assert_has_address(&gateway, &format!("web-{number}.service.consul"));
+    }
+    wait_until("every service to be watched", || {
+        gateway.metric("dnsgate_watch_services", &[]) == SERVICES as f64
+    });
+    consul.register("web-0", "n", "10.9.0.2", &[]);
+    wait_until("every stored answer to follow its node", || {
+        let stored = run_ok(&mut gateway.command(&["cache", "list"]));
+        stored.matches("10.9.0.2").count() == SERVICES
+    });
+}
+
+#[test]
 fn a_drained_server_is_not_watched() {
     if !require(&["consul"]) {
         return;

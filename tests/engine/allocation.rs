@@ -1,7 +1,7 @@
 use crate::fixture::{self, Loopback};
 
 /// Allocations in 200 batches of 64 queries for `names` names, after enough for the tables to reach their size.
-fn allocations(mut gateway: Loopback, names: u16) -> u64 {
+fn allocations(gateway: &mut Loopback, names: u16) -> u64 {
     let queries: Vec<_> = (0..64)
         .map(|id| fixture::query(id, &format!("web-{}.service.consul", id % names)))
         .collect();
@@ -13,22 +13,32 @@ fn allocations(mut gateway: Loopback, names: u16) -> u64 {
 
 #[test]
 fn forwarding_and_refreshing_last_good_answers_does_not_allocate() {
-    assert_eq!(allocations(Loopback::new(fixture::policy(), 0), 64), 0);
+    assert_eq!(allocations(&mut Loopback::new(fixture::policy(), 0), 64), 0);
 }
 
 #[test]
 fn forwarding_without_a_cache_does_not_allocate() {
     let mut policy = fixture::policy();
     policy.cache = None;
-    assert_eq!(allocations(Loopback::new(policy, 0), 64), 0);
+    assert_eq!(allocations(&mut Loopback::new(policy, 0), 64), 0);
 }
 
 #[test]
 fn coalescing_does_not_allocate() {
-    assert_eq!(allocations(Loopback::new(fixture::policy(), 0), 4), 0);
+    assert_eq!(allocations(&mut Loopback::new(fixture::policy(), 0), 4), 0);
 }
 
 #[test]
 fn cache_hits_do_not_allocate() {
-    assert_eq!(allocations(Loopback::new(fixture::policy(), 300), 64), 0);
+    assert_eq!(
+        allocations(&mut Loopback::new(fixture::policy(), 300), 64),
+        0
+    );
+}
+
+#[test]
+fn watched_hits_do_not_allocate() {
+    let mut gateway = Loopback::new(fixture::policy(), 0).watched();
+    assert_eq!(allocations(&mut gateway, 64), 0);
+    assert!(gateway.flights() <= 6 * 64, "they were not hits");
 }

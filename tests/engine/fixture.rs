@@ -11,7 +11,7 @@ use dnsgate::{
     config::Config,
     control::snapshot,
     engine::{Client, Engine, Shared, SocketKey, Transport},
-    policy::{DomainName, Policy},
+    policy::{DomainName, Policy, Watch, WatchedServer},
     wire::{HEADER_LEN, Query, rtype},
 };
 use rand::{SeedableRng, rngs::StdRng};
@@ -102,6 +102,31 @@ impl Loopback {
             replies: Vec::new(),
             sockets: Vec::new(),
         }
+    }
+
+    /// Has the whole catalog watched on the first backend, for good.
+    pub fn watched(mut self) -> Self {
+        let server = WatchedServer {
+            address: backend_address(0),
+            alive_since: self.now,
+            alive_until: self.now + Duration::from_secs(3600),
+            still_since: Some(self.now),
+        };
+        let watch = Watch {
+            datacenter: "dc1".into(),
+            max_age: Duration::from_secs(3600),
+            servers: vec![server],
+            catalog_woke: None,
+        };
+        let zone = self.engine.policy().zones[0].name.clone();
+        self.engine.set_watch(&zone, Some(Arc::new(watch)));
+        self
+    }
+
+    /// How many queries have gone upstream.
+    pub fn flights(&self) -> u64 {
+        let zones = self.engine.stats(self.now).zones;
+        zones.values().map(|zone| zone.counters.flights).sum()
     }
 
     /// Takes one batch of queries through a worker's two turns, and returns how many were answered.

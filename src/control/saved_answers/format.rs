@@ -322,6 +322,7 @@ mod tests {
     use super::*;
 
     const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/answers");
+    const CHANGES_SAMPLE: &[u8] = include_bytes!("../../../tests/samples/answers.changes");
 
     /// What a file with these bytes holds for the default zone, one minute after the sample was saved.
     fn read_bytes(bytes: &[u8]) -> (Result<()>, Vec<StoredAnswer>) {
@@ -378,6 +379,47 @@ mod tests {
                 .ip_addr(),
             Some([10, 1, 0, 7].into())
         );
+    }
+
+    /// The names and standings in a file of changes with these bytes.
+    fn read_changed(bytes: &[u8]) -> Vec<(String, Standing)> {
+        let folder = tempfile::tempdir().unwrap();
+        let file = changes_in(folder.path());
+        fs::write(file.path(), bytes).unwrap();
+        let line = CHANGES_SAMPLE.split(|&byte| byte == b'\n').next().unwrap();
+        let header: Header = serde_json::from_slice(line).unwrap();
+        let present = Present {
+            zones: &header.zones,
+            now: &header.saved,
+        };
+        let mut changes = Vec::new();
+        let _ = read_changes(&file, File::open(file.path()).unwrap(), present, |answer| {
+            let name = Message::from_vec(&answer.query).unwrap().queries[0]
+                .name
+                .to_string();
+            changes.push((name, answer.standing));
+        });
+        changes
+    }
+
+    #[test]
+    fn version_1_of_the_changes_still_opens_and_damage_costs_only_what_follows_it() {
+        let whole = read_changed(CHANGES_SAMPLE);
+        assert_eq!(whole.len(), 2);
+        assert!(whole.contains(&("web.service.consul.".into(), Standing::Complete)));
+        assert!(whole.contains(&("db.service.consul.".into(), Standing::Removal)));
+        assert_eq!(
+            read_changed(&CHANGES_SAMPLE[..CHANGES_SAMPLE.len() - 1]),
+            whole[..1]
+        );
+        for at in 0..CHANGES_SAMPLE.len() {
+            let mut flipped = CHANGES_SAMPLE.to_vec();
+            flipped[at] ^= 1 << (at % 8);
+            for bytes in [&CHANGES_SAMPLE[..at], &flipped] {
+                let read = read_changed(bytes);
+                assert!(read.len() < 2 && whole.starts_with(&read), "at byte {at}");
+            }
+        }
     }
 
     #[test]

@@ -215,7 +215,7 @@ impl ServiceWatches {
                 Some(reply.index)
             }
             (Err(error), purpose) => {
-                if is_refusal(&error, purpose) {
+                if is_refusal(&error, purpose, &self.allowance) {
                     self.allowance.note_refusal(open, now);
                 }
                 None
@@ -262,10 +262,10 @@ impl Slot {
 }
 
 /// At its limit of connections, an older Consul closes a new one without a word.
-fn is_refusal(error: &ApiError, purpose: ReadPurpose) -> bool {
+fn is_refusal(error: &ApiError, purpose: ReadPurpose, allowance: &Allowance) -> bool {
     match error {
         ApiError::RateLimited(_) => true,
-        ApiError::Unreachable(_) => purpose == ReadPurpose::Begin,
+        ApiError::Unreachable(_) => purpose == ReadPurpose::Begin && !allowance.is_multiplexed(),
         _ => false,
     }
 }
