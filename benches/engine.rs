@@ -35,6 +35,14 @@ fn engine(criterion: &mut Criterion) {
             bencher.iter(|| assert_eq!(gateway.exchange(batches.next().unwrap()), BATCH))
         });
     }
+
+    let query = |id| fixture::query(id, &format!("web-{id}.service.consul"));
+    let queries: Vec<_> = (0..BATCH as u16).map(query).collect();
+    let mut gateway = Loopback::new(fixture::policy(), 0).watched();
+    group.bench_function("watched hits", |bencher| {
+        bencher.iter(|| assert_eq!(gateway.exchange(&queries), BATCH))
+    });
+    assert!(gateway.flights() < 100 * BATCH as u64, "they were not hits");
 }
 
 criterion_group!(benches, engine);

@@ -111,6 +111,10 @@ pub struct Indexes {
 }
 
 impl Indexes {
+    pub fn has_fallen_from(self, earlier: Self) -> bool {
+        self.catalog < earlier.catalog || self.checks < earlier.checks
+    }
+
     pub fn latest(self) -> u64 {
         self.catalog.max(self.checks)
     }

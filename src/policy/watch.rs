@@ -33,9 +33,9 @@ pub struct WatchedServer {
 }
 
 impl Watch {
-    /// How long a wake-up may trail the change that causes it. A follower hears of a change up to 100 ms after its
-    /// leader, and this allows for a busy one.
-    pub const WAKE_UP_ALLOWANCE: Duration = Duration::from_millis(250);
+    /// For how long servers may disagree after a change. A follower hears of one up to 100 ms after its leader, and
+    /// this allows for a busy one.
+    pub const FOLLOWER_DELAY: Duration = Duration::from_millis(250);
 
     pub fn living_server(&self, address: SocketAddr, now: Instant) -> Option<&WatchedServer> {
         self.servers

@@ -452,6 +452,33 @@ fn https_carries_more_watches_than_consul_allows_connections() {
 }
 
 #[test]
+fn a_restored_snapshot_is_a_new_answer() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::new(json!({ "bootstrap": true })).spawned();
+    consul.wait_ready();
+    let snapshot = |action| {
+        let mut tool = command(&[], "consul");
+        tool.args([
+            "snapshot",
+            action,
+            "-http-addr",
+            &consul.http().to_string(),
+            "saved.snap",
+        ]);
+        run_ok(tool.current_dir(consul.dir()));
+    };
+    register(&consul, instance("web", "10.9.0.2", "", "passing"));
+    snapshot("save");
+    register(&consul, instance("web", "10.9.0.1", "", "passing"));
+    let gateway = gateway_watching(&consul, FOR_EVER);
+    wait_service_watched(&gateway);
+    snapshot("restore");
+    wait_watched(&gateway, WEB, Some("10.9.0.2"));
+}
+
+#[test]
 fn a_drained_server_is_not_watched() {
     if !require(&["consul"]) {
         return;

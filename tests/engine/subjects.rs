@@ -408,7 +408,7 @@ fn an_answer_that_changes_with_no_wake_up_stops_its_reuse_for_a_minute() {
     world.load(100, 100, |_| WEB.into());
     world.change_unseen(WEB, 2);
     world.pass(Duration::from_secs(5));
-    each(&world.load(100, 100, |_| WEB.into()), |ended| {
+    each(&world.load(150, 100, |_| WEB.into()), |ended| {
         ended.outcome == Outcome::Forwarded
     });
     let doubts = world.engine.store().survey_for_watch(world.now).doubts;

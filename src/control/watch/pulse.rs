@@ -48,13 +48,6 @@ impl Pulse {
         }
     }
 
-    /// Whether a change may have been missed before this reading: it came too late, or a snapshot was restored.
-    pub fn is_broken_by(&self, reading: &Reading) -> bool {
-        reading.ended > self.alive_until
-            || reading.indexes.catalog < self.indexes.catalog
-            || reading.indexes.checks < self.indexes.checks
-    }
-
     pub fn record(&mut self, reading: Reading) {
         self.alive_until = reading.started + LIFETIME;
         if reading.indexes != self.indexes {
@@ -116,7 +109,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_catalog_is_watched_once_it_is_still_and_a_gap_or_a_fall_breaks_the_pulse() {
+    fn the_catalog_is_watched_once_it_is_still_and_until_it_moves() {
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
         let reading = |millis, checks| Reading {
@@ -126,7 +119,6 @@ mod tests {
         };
         let (mut pulse, mut tables) = (Pulse::new(reading(0, 7)), TableQueries::default());
         for (millis, is_watched) in [(1000, false), (2000, false), (2500, true)] {
-            assert!(!pulse.is_broken_by(&reading(millis, 7)));
             pulse.record(reading(millis, 7));
             assert_eq!(pulse.still_since(), is_watched.then_some(at(1)), "{millis}");
             let sent = tables.take_missing(&pulse, at(millis)).len();
@@ -136,7 +128,6 @@ mod tests {
         assert_eq!((pulse.still_since(), pulse.woke), (None, Some(at(3001))));
         pulse.record(reading(3500, 9));
         assert_eq!(pulse.woke, Some(at(3001)), "nothing was watching");
-
-        assert!(pulse.is_broken_by(&reading(5000, 9)) && pulse.is_broken_by(&reading(4000, 8)));
+        assert_eq!(pulse.alive_until, at(5000));
     }
 }

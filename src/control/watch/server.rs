@@ -22,7 +22,7 @@ use super::{
     services::{Actions, ReadPurpose, Service, ServiceRead, ServiceWatches},
 };
 use crate::{
-    consul::{ApiError, Blocking, Client, ScopeIndex, Table, WatchLine, WatchScope},
+    consul::{ApiError, Blocking, Client, Indexes, ScopeIndex, Table, WatchLine, WatchScope},
     policy::{DomainName, ServiceEvent, ServiceNews},
     worker::Handle,
 };
@@ -81,6 +81,7 @@ impl Server {
             state: publish,
             changed,
             standing: None,
+            indexes: None,
             retry: READING_INTERVAL,
             lines: Vec::new(),
             services: ServiceWatches::new(allowance),
@@ -125,6 +126,8 @@ struct ServerTask {
     state: watch::Sender<ServerState>,
     changed: Arc<Notify>,
     standing: Option<Standing>,
+    /// Those of the last reading. They fall when a snapshot is restored.
+    indexes: Option<Indexes>,
     retry: Duration,
     lines: Vec<WatchLine>,
     services: ServiceWatches,
@@ -207,8 +210,16 @@ impl ServerTask {
             }
         };
         self.retry = READING_INTERVAL;
-        let standing = self.standing.as_ref();
-        if standing.is_some_and(|standing| standing.pulse.is_broken_by(&reading)) {
+        let earlier = self.indexes.replace(reading.indexes);
+        if earlier.is_some_and(|earlier| reading.indexes.has_fallen_from(earlier)) {
+            self.end_watches(actions);
+            self.standing = None;
+        }
+        if self
+            .standing
+            .as_ref()
+            .is_some_and(|it| reading.ended > it.pulse.alive_until)
+        {
             self.doubt(Obstacle::Starting, actions);
         }
         let standing = self.standing.get_or_insert(Standing {
@@ -230,16 +241,17 @@ impl ServerTask {
         let (assignment, now) = (self.assignments.borrow_and_update().clone(), Instant::now());
         if assignment.max_lag.is_none() {
             self.retry = READING_INTERVAL;
+            self.end_watches(actions);
             self.doubt(Obstacle::Starting, actions);
             return true;
         }
         self.services.want(assignment.services, now, actions);
-        for service in assignment.unannounced {
-            if self.services.is_held(&service) {
-                actions.news.push((service, ServiceEvent::Began));
-            }
-        }
         if let Some(standing) = &self.standing {
+            for service in assignment.unannounced {
+                if self.services.is_held(&service) {
+                    actions.news.push((service, ServiceEvent::Began));
+                }
+            }
             self.services
                 .advance(standing.pulse.latest_index(), now, actions);
         }
@@ -254,16 +266,23 @@ impl ServerTask {
         }
     }
 
-    /// Ends every watch.
+    /// Ends the reuse of every answer that the server has given.
     fn doubt(&mut self, obstacle: Obstacle, actions: &mut Actions) {
         self.standing = None;
+        // Pings prove an HTTP/2 connection, so its queries can serve again. Nothing proves a connection of its own.
+        if !self.services.allowance.is_multiplexed() {
+            self.end_watches(actions);
+        }
+        self.publish(ServerState::Unfit(obstacle));
+    }
+
+    fn end_watches(&mut self, actions: &mut Actions) {
         self.services.end_all(actions);
         // A dropped stream costs nothing, while a dropped connection counts until its wait ends.
         if self.services.allowance.is_multiplexed() {
             self.service_reads = JoinSet::new();
             self.services.forget_reads();
         }
-        self.publish(ServerState::Unfit(obstacle));
     }
 
     async fn carry_out(&mut self, actions: Actions) {

@@ -23,6 +23,9 @@ use crate::{
 
 /// With unexplained changes in this many subjects at once, the cause is the server's, as `use_cache` is.
 const UNEXPLAINED_FOR_A_SERVER: usize = 3;
+/// A server whose API fails keeps its services this long, and they are forwarded meanwhile. Dealing them out again at
+/// each hiccup would add to the overload that caused it.
+const SERVICES_STAY_FOR: Duration = Duration::from_secs(5);
 /// A watch that comes and goes gets one line in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -33,12 +36,13 @@ pub struct Candidate {
     pub server: usize,
 }
 
-/// A candidate whose watches the zone relies on.
+/// A candidate that the zone deals services to.
 pub struct Member {
     pub address: SocketAddr,
     pub server: usize,
     /// The zone has had its news only since then.
     since: Instant,
+    alive_until: Instant,
     wake_ups: u64,
 }
 
@@ -96,8 +100,12 @@ impl WatchedZone {
         let mut is_limited = false;
         self.report.servers.clear();
         for &Candidate { address, server } in &self.candidates {
+            let kept = earlier.extract_if(.., |it| it.address == address).next();
             let (datacenter, pulse, services, wake_ups) = match &states[server] {
                 ServerState::Unfit(obstacle) => {
+                    let kept = kept.filter(|member| now < member.alive_until + SERVICES_STAY_FOR);
+                    self.members
+                        .extend(kept.map(|member| Member { server, ..member }));
                     obstacles.push((address, obstacle.clone()));
                     continue;
                 }
@@ -116,7 +124,6 @@ impl WatchedZone {
                 obstacles.push((address, obstacle));
                 continue;
             }
-            let kept = earlier.extract_if(.., |it| it.address == address).next();
             let since = kept.as_ref().map_or(now, |member| member.since);
             self.report.wake_ups +=
                 wake_ups.saturating_sub(kept.map_or(wake_ups, |it| it.wake_ups));
@@ -124,6 +131,7 @@ impl WatchedZone {
                 address,
                 server,
                 since,
+                alive_until: pulse.alive_until,
                 wake_ups,
             });
             servers.push(WatchedServer {
@@ -179,7 +187,7 @@ impl WatchedZone {
 
     fn describe(&mut self, obstacles: Vec<(SocketAddr, Obstacle)>, is_limited: bool) {
         let (cause, reason, remedy);
-        if self.members.is_empty() {
+        if self.report.servers.is_empty() {
             // A server's trouble says more than the fact that a client agent is no server.
             let nearest_miss = obstacles
                 .into_iter()
@@ -230,7 +238,7 @@ impl WatchedZone {
             return;
         }
         let remedy = remedy.map(|it| format!("; {it}")).unwrap_or_default();
-        if self.members.is_empty() {
+        if self.report.servers.is_empty() {
             warn!("zone {zone}: nothing is watched, so every query is forwarded: {reason}{remedy}");
         } else {
             info!("zone {zone}: {reason}{remedy}");

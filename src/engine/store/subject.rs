@@ -9,6 +9,8 @@ use crate::policy::{ServiceEvent, ServiceNews, Watch};
 
 /// How long reuse stops after an answer has changed with no wake-up.
 const DOUBT_LASTS: Duration = Duration::from_secs(60);
+/// A wake-up that comes later than this after a change has broken the watch's promise, and explains nothing.
+const LATEST_WAKE_UP: Duration = Duration::from_secs(1);
 /// A subject's answers are fetched again no more often than this, however it flaps.
 const REFRESH_SPACING: Duration = Duration::from_millis(500);
 /// At each count, which is once a second. Demand halves in about 20 s.
@@ -94,7 +96,7 @@ impl SubjectState {
     /// The doubt, once it is too late for a wake-up to explain it.
     pub fn settled_doubt(&self, now: Instant) -> Option<Doubt> {
         self.doubt
-            .filter(|doubt| self.is_doubted(now) && now > doubt.since + Watch::WAKE_UP_ALLOWANCE)
+            .filter(|doubt| self.is_doubted(now) && now > doubt.since + LATEST_WAKE_UP)
     }
 
     pub fn note_surprise(&mut self, server: SocketAddr, cause: DoubtCause, now: Instant) {
@@ -110,8 +112,7 @@ impl SubjectState {
     /// An answer can show a change a moment before the wake-up does.
     pub fn explain_doubt(&mut self, woke: Instant) {
         self.doubt.take_if(|doubt| {
-            let allowance = Watch::WAKE_UP_ALLOWANCE;
-            woke <= doubt.since + allowance && doubt.since <= woke + allowance
+            woke <= doubt.since + LATEST_WAKE_UP && doubt.since <= woke + Watch::FOLLOWER_DELAY
         });
     }
 

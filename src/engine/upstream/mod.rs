@@ -468,7 +468,7 @@ impl Upstream {
         }
         // Just after a wake-up, the watched server may deny a name only because it has heard of the removal first.
         let woke = request.lookup.known.woke;
-        let may_be_early = woke.is_some_and(|at| request.started < at + Watch::WAKE_UP_ALLOWANCE);
+        let may_be_early = woke.is_some_and(|at| request.started < at + Watch::FOLLOWER_DELAY);
         while let Some((key, response)) = request.attempts.pop() {
             let Some(loser) = self.backends.get_mut(key) else {
                 continue;
