@@ -46,6 +46,7 @@ pub const SPARED: usize = 2;
 pub const LEADERS_SHARE: usize = 3;
 pub const CONNECTIONS: usize = 4;
 pub const MOVES: usize = 5;
+pub const FAILED: usize = 6;
 
 pub struct Catalog {
     pub servers: Vec<Agent>,
@@ -248,7 +249,8 @@ impl Catalog {
         Ok(vec![
             percent_of_a_core(all_cpu) - percent_of_a_core(background),
             percent_of_a_core(own_cpu),
-            100.0 * (1.0 - reached / tally.sent as f64),
+            // A query that failed was not spared.
+            100.0 * (tally.right as f64 - reached) / tally.sent as f64,
             100.0 * (queries[leader] - queries_before[leader]) / reached,
             connections,
             moves / elapsed.as_secs_f64(),

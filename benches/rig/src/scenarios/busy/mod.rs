@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::catalog::{
-    self, ALL_CPU, CONNECTIONS, COST, Catalog, Front, LEADERS_SHARE, MOVES, SPARED,
+    self, ALL_CPU, CONNECTIONS, COST, Catalog, FAILED, Front, LEADERS_SHARE, MOVES, SPARED,
 };
 use crate::lab::{Lab, alongside};
 use crate::load::{Load, Names, Transport};
@@ -139,6 +139,8 @@ fn judge_costs(table: &mut Table) {
             AtLeast(least),
         );
         judge_leaders_share(table, subject);
+        let failed = table.median(subject.name(), FAILED);
+        table.judge(subject.label("failed queries"), failed, AtMost(0.0));
     }
     let most = table.median(DnsgateHttp.name(), CONNECTIONS);
     table.judge(
