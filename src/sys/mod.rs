@@ -9,11 +9,13 @@ pub mod udp;
 /// The index of a network interface, given its name or its index.
 pub fn interface_index(name: &str) -> Option<u32> {
     let text = std::ffi::CString::new(name).ok()?;
-    // SAFETY: `text` is a C string that outlives the call, which only reads it.
+    // SAFETY: `text` is a C string that outlives the call, and is only read.
     let index = unsafe { libc::if_nametoindex(text.as_ptr()) };
-    Some(index)
-        .filter(|&index| index != 0)
-        .or_else(|| name.parse().ok())
+    if index == 0 {
+        name.parse().ok()
+    } else {
+        Some(index)
+    }
 }
 
 /// Runs `function` when the process exits, by whichever thread and path.

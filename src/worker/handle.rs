@@ -1,3 +1,5 @@
+//! The commands that a worker takes, and the handle that sends them.
+
 use std::{
     hash::BuildHasher,
     net::{SocketAddr, TcpStream},
@@ -28,7 +30,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Each worker asks for one round of a backend at a time, so this is room for a few hundred backends.
 const ROUND_QUEUE: usize = 1024;
 
-pub(super) enum Command {
+pub(super) enum WorkerCommand {
     Policy(Arc<Policy>),
     Watch(DomainName, Option<Arc<Watch>>),
     ServiceNews(ServiceNews),
@@ -54,12 +56,12 @@ pub(super) enum Command {
 /// How the rest of the process reaches the workers.
 #[derive(Clone)]
 pub struct Handle {
-    workers: Arc<[mpsc::Sender<Command>]>,
+    workers: Arc<[mpsc::Sender<WorkerCommand>]>,
     turn: Arc<AtomicUsize>,
 }
 
 impl Handle {
-    pub(super) fn new(workers: Vec<mpsc::Sender<Command>>) -> Self {
+    pub(super) fn new(workers: Vec<mpsc::Sender<WorkerCommand>>) -> Self {
         Self {
             workers: workers.into(),
             turn: Arc::default(),
@@ -67,68 +69,67 @@ impl Handle {
     }
 
     pub async fn set_policy(&self, policy: Arc<Policy>) {
-        self.broadcast(|| Command::Policy(policy.clone())).await;
+        self.broadcast(|| WorkerCommand::Policy(policy.clone()))
+            .await;
     }
 
     /// Replaces the servers that a zone watches. `None` ends the reuse of its answers.
     pub async fn set_watch(&self, zone: &DomainName, watch: Option<Arc<Watch>>) {
-        self.broadcast(|| Command::Watch(zone.clone(), watch.clone()))
+        self.broadcast(|| WorkerCommand::Watch(zone.clone(), watch.clone()))
             .await;
     }
 
-    /// One worker takes all the news of a service, so that it stays in order.
+    /// One worker takes all the news of a service, so that the news stays in order.
     pub async fn report_service(&self, news: ServiceNews) {
         let turn = FixedState::default().hash_one(&news.service) as usize;
         tell(
             &self.workers[turn % self.count()],
-            Command::ServiceNews(news),
+            WorkerCommand::ServiceNews(news),
         )
         .await;
     }
 
     /// Has the next worker ask these stored questions again.
     pub async fn refresh(&self, overdue: Vec<Overdue>) {
-        tell(self.next(), Command::Refresh(overdue)).await;
+        tell(self.next(), WorkerCommand::Refresh(overdue)).await;
     }
 
     /// The health rounds that the workers want. One that finds the queue full is dropped, and is asked for again.
     pub async fn round_requests(&self) -> mpsc::Receiver<RoundRequest> {
         let (sender, requests) = mpsc::channel(ROUND_QUEUE);
-        self.broadcast(|| Command::RequestRoundsFrom(sender.clone()))
+        self.broadcast(|| WorkerCommand::RequestRoundsFrom(sender.clone()))
             .await;
         requests
     }
 
-    /// Call it after [`Handle::set_policy`] with the round's verdict.
+    /// Must follow the [`Handle::set_policy`] that has the round's verdict.
     pub async fn report_round(&self, result: RoundResult) {
-        self.broadcast(|| Command::Round(result.clone())).await;
+        self.broadcast(|| WorkerCommand::Round(result.clone()))
+            .await;
     }
 
     /// Deals out the UDP sockets of one address. With more sockets than workers, some take several.
     pub async fn listen(&self, sockets: &[Arc<Socket>]) {
         for (socket, worker) in sockets.iter().zip(self.workers.iter().cycle()) {
-            tell(worker, Command::Listen(socket.clone())).await;
+            tell(worker, WorkerCommand::Listen(socket.clone())).await;
         }
     }
 
-    /// Closes a UDP socket, once what is queued on it has been answered.
+    /// Closes a UDP socket, once its queue has been answered.
     pub async fn unlisten(&self, socket: &Arc<Socket>) {
-        self.broadcast(|| Command::Unlisten(socket.clone())).await;
+        self.broadcast(|| WorkerCommand::Unlisten(socket.clone()))
+            .await;
     }
 
     /// Gives a TCP client to the next worker.
     pub async fn serve(&self, stream: TcpStream, client: SocketAddr, permit: Permit) {
-        tell(self.next(), Command::Serve(stream, client, permit)).await;
+        tell(self.next(), WorkerCommand::Serve(stream, client, permit)).await;
     }
 
     /// Stops reading queries, and returns when all those already read have been answered.
     pub async fn finish(&self) {
-        futures_util::future::join_all(
-            self.workers
-                .iter()
-                .map(|worker| ask(worker, Command::Finish)),
-        )
-        .await;
+        let finish = |worker| ask(worker, WorkerCommand::Finish);
+        futures_util::future::join_all(self.workers.iter().map(finish)).await;
     }
 
     pub fn count(&self) -> usize {
@@ -139,7 +140,7 @@ impl Handle {
     pub async fn stats(&self) -> Option<Stats> {
         let mut total = Stats::default();
         for worker in self.workers.iter() {
-            let stats = tokio::time::timeout(TIME_LIMIT, ask(worker, Command::Stats))
+            let stats = tokio::time::timeout(TIME_LIMIT, ask(worker, WorkerCommand::Stats))
                 .await
                 .ok()??;
             total.merge(&stats);
@@ -148,18 +149,15 @@ impl Handle {
         Some(total)
     }
 
-    /// Treats `query` as if it had come from `client`, access list and all. `None` if it deserves no reply.
+    /// Treats `query` as if it had come from `client`, access list and all. `None` if no reply is due.
     pub async fn resolve(
         &self,
         query: Vec<u8>,
         client: SocketAddr,
         transport: Transport,
     ) -> Option<Vec<u8>> {
-        Some(std::mem::take(
-            self.resolve_charged(query, client, transport, None)
-                .await?
-                .message(),
-        ))
+        let mut reply = self.resolve_charged(query, client, transport, None).await?;
+        Some(std::mem::take(reply.message()))
     }
 
     /// The same for a client's connection, to which the reply is charged from the moment that it exists.
@@ -170,7 +168,7 @@ impl Handle {
         transport: Transport,
         charge: Option<Charge>,
     ) -> Option<Reply> {
-        ask(self.next(), |reply| Command::Resolve {
+        ask(self.next(), |reply| WorkerCommand::Resolve {
             query,
             client,
             transport,
@@ -182,7 +180,7 @@ impl Handle {
 
     /// The stored answers, for use on any thread. `None` if the workers have ended.
     pub async fn store(&self) -> Option<StoreView> {
-        ask(self.next(), Command::Store).await
+        ask(self.next(), WorkerCommand::Store).await
     }
 
     /// Covers every query that ends after this returns. Each worker queues up to `capacity` of them.
@@ -191,7 +189,7 @@ impl Handle {
         for worker in self.workers.iter() {
             tell(
                 worker,
-                Command::Subscribe(subscription.add_feed(capacity, detail)),
+                WorkerCommand::Subscribe(subscription.add_feed(capacity, detail)),
             )
             .await;
         }
@@ -204,25 +202,25 @@ impl Handle {
         (2 * queue).div_ceil(self.count()).min(queue)
     }
 
-    async fn broadcast(&self, command: impl Fn() -> Command) {
+    async fn broadcast(&self, command: impl Fn() -> WorkerCommand) {
         for worker in self.workers.iter() {
             tell(worker, command()).await;
         }
     }
 
-    fn next(&self) -> &mpsc::Sender<Command> {
+    fn next(&self) -> &mpsc::Sender<WorkerCommand> {
         &self.workers[self.turn.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
     }
 }
 
-async fn tell(worker: &mpsc::Sender<Command>, command: Command) {
+async fn tell(worker: &mpsc::Sender<WorkerCommand>, command: WorkerCommand) {
     // Only a worker that has died refuses, and that ends the process.
     let _ = worker.send(command).await;
 }
 
 async fn ask<T>(
-    worker: &mpsc::Sender<Command>,
-    command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    worker: &mpsc::Sender<WorkerCommand>,
+    command: impl FnOnce(oneshot::Sender<T>) -> WorkerCommand,
 ) -> Option<T> {
     let (sender, receiver) = oneshot::channel();
     worker.send(command(sender)).await.ok()?;

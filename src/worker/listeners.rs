@@ -65,14 +65,14 @@ impl UdpListener {
     }
 }
 
-pub(super) struct Listeners {
+pub(super) struct UdpListeners {
     listeners: Vec<UdpListener>,
     channels: u64,
     receiver: Receiver,
     sender: SegmentingSender,
 }
 
-impl Default for Listeners {
+impl Default for UdpListeners {
     fn default() -> Self {
         Self {
             listeners: Vec::new(),
@@ -83,7 +83,7 @@ impl Default for Listeners {
     }
 }
 
-impl Listeners {
+impl UdpListeners {
     pub fn add(&mut self, socket: Arc<Socket>) -> io::Result<()> {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
         self.channels += 1;

@@ -1,4 +1,8 @@
 //! One thread a core, moving bytes for its engine.
+//!
+//! A worker's [`turn`] feeds the engine from the [`listeners`] and the [`upstream`] sockets, and then carries out the
+//! engine's outbox. Each TCP client and each [`fetch`] is a task on the same thread, which reaches the engine through
+//! the [`state`]. Other threads send commands through a [`Handle`], and take ended queries from a [`Subscription`].
 
 mod events;
 mod fetch;
@@ -14,8 +18,8 @@ mod upstream;
 use std::{io, sync::Arc, thread, time::Instant};
 
 pub use events::Subscription;
-use handle::Command;
 pub use handle::Handle;
+use handle::WorkerCommand;
 use rand::rngs::StdRng;
 pub use reply::Reply;
 use tokio::{runtime, sync::mpsc};
@@ -44,7 +48,7 @@ pub fn spawn(count: usize, policy: Arc<Policy>) -> io::Result<Handle> {
     Ok(Handle::new(senders))
 }
 
-fn work(engine: Engine, commands: mpsc::Receiver<Command>) {
+fn work(engine: Engine, commands: mpsc::Receiver<WorkerCommand>) {
     // The kernel would go on giving a dead worker's socket its share of the queries.
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         let runtime = runtime::Builder::new_current_thread()

@@ -1,6 +1,8 @@
+//! A reply that crosses threads, as one for DoT or DoH does.
+
 use crate::{engine::DeferredReply, net::connections::Charge};
 
-/// A reply on its way to another thread. It stays charged to its connection until it is dropped.
+/// Stays charged to its connection until it is dropped.
 pub struct Reply {
     bytes: Vec<u8>,
     deferred: Option<DeferredReply>,
@@ -16,8 +18,11 @@ impl Reply {
     ) -> Option<Self> {
         if let Some(charge) = &mut charge {
             charge.set(bytes.len() + deferred.as_ref().map_or(0, DeferredReply::share_of_size));
+            if charge.is_aborted() {
+                return None;
+            }
         }
-        (!charge.as_ref().is_some_and(Charge::is_aborted)).then(|| Self {
+        Some(Self {
             bytes: bytes.to_vec(),
             deferred,
             charge,
@@ -28,13 +33,13 @@ impl Reply {
         self.deferred.is_some()
     }
 
-    /// The message, which is written now if it is large.
+    /// The message. A large one is written only now.
     pub fn message(&mut self) -> &mut Vec<u8> {
         if let Some(deferred) = self.deferred.take() {
             deferred.write(&mut self.bytes);
-            self.charge
-                .iter_mut()
-                .for_each(|charge| charge.set(self.bytes.len()));
+            if let Some(charge) = &mut self.charge {
+                charge.set(self.bytes.len());
+            }
         }
         &mut self.bytes
     }

@@ -13,7 +13,7 @@ use crate::{
     net::{connections::Charge, framing},
 };
 
-pub(super) type SharedState = Rc<RefCell<State>>;
+pub(super) type SharedState = Rc<RefCell<WorkerState>>;
 
 /// Where the replies for one TCP connection wait for its task.
 pub(super) struct ReplyQueue {
@@ -30,6 +30,7 @@ pub(super) struct ReplyQueue {
 /// Where replies go that do not leave by UDP.
 pub(super) enum Recipient {
     Stream(ReplyQueue),
+    /// A task on another thread, with what its connection is charged.
     Caller(oneshot::Sender<Reply>, Option<Charge>),
 }
 
@@ -74,7 +75,7 @@ impl Recipients {
     }
 }
 
-pub(super) struct State {
+pub(super) struct WorkerState {
     pub engine: Engine,
     pub recipients: Recipients,
     pub counters: SocketCounters,
@@ -83,16 +84,20 @@ pub(super) struct State {
     pub waker: Waker,
 }
 
-impl State {
+impl WorkerState {
     pub fn new(engine: Engine) -> SharedState {
-        let (recipients, counters) = Default::default();
         Rc::new(RefCell::new(Self {
             engine,
-            recipients,
-            counters,
+            recipients: Recipients::default(),
+            counters: SocketCounters::default(),
             finishing: false,
             waker: Waker::noop().clone(),
         }))
+    }
+
+    /// Whether no client is waiting or connected.
+    pub fn is_idle(&self) -> bool {
+        self.recipients.by_key.is_empty() && self.engine.is_idle()
     }
 
     /// Makes the loop take a turn, to carry out what is in the outbox.
@@ -127,7 +132,7 @@ impl State {
         self.post_large_replies();
     }
 
-    /// Returns their size.
+    /// Returns the bytes that the replies will take.
     pub fn post_large_replies(&mut self) -> usize {
         let mut size = 0;
         for (client, large) in self.engine.outbox.deferred.drain(..) {

@@ -1,8 +1,10 @@
 //! A worker's loop. Each turn reads a batch from every socket that has one, runs the timers, and sends.
 
 use std::{
+    collections::hash_map::Entry,
     future::poll_fn,
     io,
+    net::SocketAddr,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -17,9 +19,9 @@ use tokio::{
 use super::{
     events::Feeds,
     fetch::Pools,
-    handle::Command,
-    listeners::Listeners,
-    state::{Recipient, SharedState, State},
+    handle::WorkerCommand,
+    listeners::UdpListeners,
+    state::{Recipient, SharedState, WorkerState},
     stream,
     upstream::UpstreamSockets,
 };
@@ -36,8 +38,8 @@ const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
 struct Worker {
     state: SharedState,
-    commands: mpsc::Receiver<Command>,
-    listeners: Listeners,
+    commands: mpsc::Receiver<WorkerCommand>,
+    listeners: UdpListeners,
     upstream: UpstreamSockets,
     pools: Pools,
     timer: Timer,
@@ -45,46 +47,47 @@ struct Worker {
     close_unused_at: Option<Instant>,
     feeds: Feeds,
     monitor: Option<mpsc::Sender<RoundRequest>>,
-    noticed: HashMap<(std::net::SocketAddr, Blame), Instant>,
+    blames_logged: HashMap<(SocketAddr, Blame), Instant>,
+    /// Told when the last query has been answered, once the process is ending.
     finished: Option<oneshot::Sender<()>>,
 }
 
-/// What ends a run of turns.
-enum Pause {
+/// How a turn ends, when the worker does not go to sleep.
+enum TurnEnd {
     /// More is waiting, but the runtime gets to poll its sockets and run the connection tasks first.
     Yield,
     Exit,
 }
 
-pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<Command>) -> io::Result<()> {
+pub(super) async fn run(engine: Engine, commands: mpsc::Receiver<WorkerCommand>) -> io::Result<()> {
     let mut worker = Worker {
-        state: State::new(engine),
+        state: WorkerState::new(engine),
         commands,
-        listeners: Listeners::default(),
+        listeners: UdpListeners::default(),
         upstream: UpstreamSockets::default(),
         pools: Pools::default(),
         timer: Timer::new()?,
         close_unused_at: None,
         feeds: Feeds::default(),
         monitor: None,
-        noticed: HashMap::default(),
+        blames_logged: HashMap::default(),
         finished: None,
     };
     // A turn bounds its own work, and tokio's budget would starve the sockets that are polled last.
-    while let Pause::Yield = coop::unconstrained(poll_fn(|cx| worker.turn(cx))).await {
+    while let TurnEnd::Yield = coop::unconstrained(poll_fn(|cx| worker.turn(cx))).await {
         task::yield_now().await;
     }
     Ok(())
 }
 
 impl Worker {
-    fn turn(&mut self, cx: &mut Context<'_>) -> Poll<Pause> {
+    fn turn(&mut self, cx: &mut Context<'_>) -> Poll<TurnEnd> {
         let now = Instant::now();
         let mut more = true;
         for _ in 0..COMMANDS_PER_TURN {
             match self.commands.poll_recv(cx) {
                 Poll::Ready(Some(command)) => self.handle_command(command, now),
-                Poll::Ready(None) => return Poll::Ready(Pause::Exit),
+                Poll::Ready(None) => return Poll::Ready(TurnEnd::Exit),
                 Poll::Pending => {
                     more = false;
                     break;
@@ -105,33 +108,26 @@ impl Worker {
         more |= self.carry_out(state, now);
 
         if self.close_unused_at.is_some_and(|at| at <= now) {
-            let closing = self.listeners.close_finished(state.engine.is_idle(), now);
-            self.close_unused_at = closing.into_iter().chain(self.pools.close_idle(now)).min();
+            let listeners_due = self.listeners.close_finished(state.engine.is_idle(), now);
+            self.close_unused_at = earlier(listeners_due, self.pools.close_idle(now));
         }
-        if let Some(finished) = self
-            .finished
-            .take_if(|_| state.engine.is_idle() && state.recipients.by_key.is_empty())
+        if state.is_idle()
+            && let Some(finished) = self.finished.take()
         {
             let _ = finished.send(());
         }
-        if let Some(due) = state
-            .engine
-            .next_timeout()
-            .into_iter()
-            .chain(self.close_unused_at)
-            .min()
-        {
+        if let Some(due) = earlier(state.engine.next_timeout(), self.close_unused_at) {
             self.timer.wake_by(cx, due);
         }
         if more || self.listeners.end_burst() {
-            Poll::Ready(Pause::Yield)
+            Poll::Ready(TurnEnd::Yield)
         } else {
             Poll::Pending
         }
     }
 
     /// Empties the outbox. True if there is a new socket to poll.
-    fn carry_out(&mut self, state: &mut State, now: Instant) -> bool {
+    fn carry_out(&mut self, state: &mut WorkerState, now: Instant) -> bool {
         let opened = self.upstream.send(&mut state.engine, now);
         self.listeners
             .send(&state.engine.outbox.replies, &mut state.counters);
@@ -145,10 +141,9 @@ impl Worker {
             self.log(notice, now);
         }
         for request in outbox.rounds.drain(..) {
-            let _ = self
-                .monitor
-                .as_ref()
-                .map(|monitor| monitor.try_send(request));
+            if let Some(monitor) = &self.monitor {
+                let _ = monitor.try_send(request);
+            }
         }
         if !outbox.events.is_empty() {
             self.feeds.send(&outbox.events);
@@ -158,46 +153,48 @@ impl Worker {
         opened
     }
 
-    fn handle_command(&mut self, command: Command, now: Instant) {
+    fn handle_command(&mut self, command: WorkerCommand, now: Instant) {
         let mut state = self.state.borrow_mut();
         // A sender that has stopped waiting needs no reply.
         match command {
-            Command::Policy(policy) => state.engine.set_policy(policy, now),
-            Command::Watch(zone, watch) => state.engine.set_watch(&zone, watch),
-            Command::ServiceNews(news) => state.engine.handle_service_news(&news),
-            Command::Refresh(overdue) => state.engine.handle_overdue(overdue, now),
-            Command::RequestRoundsFrom(monitor) => self.monitor = Some(monitor),
-            Command::Round(result) => state.engine.handle_round(&result, now),
-            Command::Listen(socket) => {
+            WorkerCommand::Policy(policy) => state.engine.set_policy(policy, now),
+            WorkerCommand::Watch(zone, watch) => state.engine.set_watch(&zone, watch),
+            WorkerCommand::ServiceNews(news) => state.engine.handle_service_news(&news),
+            WorkerCommand::Refresh(overdue) => state.engine.handle_overdue(overdue, now),
+            WorkerCommand::RequestRoundsFrom(monitor) => self.monitor = Some(monitor),
+            WorkerCommand::Round(result) => state.engine.handle_round(&result, now),
+            WorkerCommand::Listen(socket) => {
                 if let Err(error) = self.listeners.add(socket) {
                     tracing::error!("a worker cannot poll its listening socket: {error}");
                     std::process::exit(1);
                 }
             }
-            Command::Unlisten(socket) => {
+            WorkerCommand::Unlisten(socket) => {
                 self.listeners
                     .stop_reading(Some(&socket), &mut state.engine, now);
                 self.close_unused_at = Some(now);
             }
-            Command::Serve(stream, peer, permit) => {
+            WorkerCommand::Serve(stream, peer, permit) => {
                 drop(state);
                 match TcpStream::from_std(stream) {
                     Ok(stream) => stream::spawn(self.state.clone(), stream, peer, permit),
-                    Err(error) => _ = shortage::report_opening("serve a TCP client", &error),
+                    Err(error) => {
+                        shortage::report_opening("serve a TCP client", &error);
+                    }
                 }
             }
-            Command::Finish(finished) => {
+            WorkerCommand::Finish(finished) => {
                 self.listeners.stop_reading(None, &mut state.engine, now);
                 state.begin_finishing();
                 self.finished = Some(finished);
             }
-            Command::Stats(reply) => {
+            WorkerCommand::Stats(reply) => {
                 self.listeners.count_drops(&mut state.counters);
                 let mut stats = state.engine.stats(now);
                 stats.sockets = state.counters;
                 let _ = reply.send(stats);
             }
-            Command::Resolve {
+            WorkerCommand::Resolve {
                 query,
                 client,
                 transport,
@@ -212,10 +209,10 @@ impl Worker {
                     state.submit(&query, client, transport, key, now);
                 }
             }
-            Command::Store(reply) => {
+            WorkerCommand::Store(reply) => {
                 let _ = reply.send(state.engine.store());
             }
-            Command::Subscribe(feed) => {
+            WorkerCommand::Subscribe(feed) => {
                 self.feeds.add(feed);
                 state.engine.outbox.event_detail = self.feeds.detail();
             }
@@ -223,12 +220,18 @@ impl Worker {
     }
 
     fn log(&mut self, Notice { backend, blame }: Notice, now: Instant) {
-        self.noticed.retain(|_, then| now < *then + NOTICE_INTERVAL);
-        if *self.noticed.entry((backend, blame)).or_insert(now) == now {
+        self.blames_logged
+            .retain(|_, then| now < *then + NOTICE_INTERVAL);
+        if let Entry::Vacant(entry) = self.blames_logged.entry((backend, blame)) {
+            entry.insert(now);
             tracing::info!(
                 "avoiding backend {backend} for a moment: {}",
                 blame.reason()
             );
         }
     }
+}
+
+fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.into_iter().chain(other).min()
 }
