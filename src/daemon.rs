@@ -11,30 +11,32 @@ use sd_notify::NotifyState;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::{mpsc, watch},
-    task::JoinSet,
+    task::{JoinError, JoinSet},
     time::{self, Instant},
 };
 use tracing::{error, info, warn};
 
 use crate::{
     admin,
-    config::{AdminConfig, Config, Source},
+    config::{AdminConfig, Config, LogLevel, Source},
     control::{
         Gateway, Lifecycle, Reload, ReloadRequest,
         connections::Connections,
-        health::{self, Monitor, ZoneReport},
+        health::{self, Monitor, ZoneReport, ZoneReports},
         listening::Listening,
-        operations::Operations,
+        logging,
         operator::{Interventions, Operator},
-        readiness, refresh, reload,
+        refresh, reload,
         saved_answers::SavedAnswers,
         snapshot,
-        watch::{Plan as WatchPlan, Watcher},
+        watch::Watcher,
     },
     encrypted::{self, Credentials},
     firewall::{Ability, Manager},
     host::{self, LocalAddresses, VipStatus},
-    policy::RoundResult,
+    observe::{certificates, readiness, services::ServiceCounter},
+    policy::{Policy, RoundResult},
+    query_log::QueryLog,
     sys::systemd,
     worker::{self, Handle},
 };
@@ -47,12 +49,50 @@ const RELOAD_GRACE: Duration = Duration::from_secs(3);
 const LOAD_WAIT: Duration = Duration::from_secs(2);
 /// Longer than any zone's deadline.
 const FINISH_LIMIT: Duration = Duration::from_secs(32);
+/// How long a stop waits for the query log's last entries.
+const LOG_WAIT_AT_STOP: Duration = Duration::from_secs(10);
+/// Shorter, because queries wait in the sockets meanwhile, and Cloud DNS gives up after 4 s.
+const LOG_WAIT_AT_RESTART: Duration = Duration::from_secs(2);
 
-struct Signals {
+/// A configuration with its files read and its tables built. That can take seconds, so a reload does it on another thread.
+struct Prepared {
+    config: Arc<Config>,
+    /// The policy, less the backends and the overrides.
+    settings: Policy,
+    health: health::Plan,
+    credentials: Option<Credentials>,
+    warnings: Vec<String>,
+}
+
+impl Prepared {
+    fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+        Ok(Self {
+            settings: snapshot::policy(&config, &[]),
+            credentials: Credentials::load(&config.encrypted)?,
+            health: health::prepare(&config)?,
+            warnings: config.warnings(),
+            config,
+        })
+    }
+}
+
+/// A signal that comes before these exist ends the process, and one that comes after waits for [`Daemon::run`].
+pub struct Signals {
     reload: Signal,
     stop: Signal,
     interrupt: Signal,
     restart: Signal,
+}
+
+impl Signals {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self {
+            reload: signal(SignalKind::hangup())?,
+            stop: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            restart: signal(SignalKind::user_defined2())?,
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,11 +106,19 @@ pub struct Daemon {
     source: Option<Source>,
     gateway: Gateway,
     config: watch::Sender<Arc<Config>>,
+    /// As in [`Prepared`].
+    settings: Policy,
+    policy: watch::Sender<Arc<Policy>>,
     lifecycle: watch::Sender<Lifecycle>,
     reloads: mpsc::Receiver<ReloadRequest>,
+    /// Holds one task while a reload is prepared. Further reloads wait for it, and nothing else does.
+    preparing: JoinSet<anyhow::Result<Prepared>>,
+    reload_request: Option<ReloadRequest>,
     signals: Signals,
     monitor: Monitor,
-    operations: Operations,
+    interventions: watch::Receiver<Arc<Interventions>>,
+    log_level: LogLevel,
+    query_log: QueryLog,
     watcher: Watcher,
     addresses: watch::Receiver<LocalAddresses>,
     listening: Listening,
@@ -84,31 +132,37 @@ pub struct Daemon {
 
 impl Daemon {
     /// Binds, starts answering, and tells systemd. `source` is what a reload reads.
-    pub async fn start(config: Config, source: Option<Source>) -> anyhow::Result<Self> {
-        let signals = Signals {
-            reload: signal(SignalKind::hangup())?,
-            stop: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            restart: signal(SignalKind::user_defined2())?,
-        };
+    pub async fn start(
+        config: Config,
+        source: Option<Source>,
+        signals: Signals,
+    ) -> anyhow::Result<Self> {
+        let Prepared {
+            config,
+            settings,
+            health,
+            credentials,
+            warnings,
+        } = Prepared::new(Arc::new(config))?;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let worker_count = config.server.workers.unwrap_or_else(cores);
         let connections = Connections::new(&config, worker_count);
-        config
-            .warnings()
-            .iter()
-            .for_each(|warning| warn!("{warning}"));
-        let credentials = Credentials::load(&config.encrypted)?;
-        let mut monitor = Monitor::start(health::prepare(&config)?);
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let mut monitor = Monitor::start(health);
         let mut zones = monitor.reports();
         wait_for_backends(&zones).await;
         let operator = Operator::load(&config).await;
         let saved = operator.in_force();
-        let policy = saved.applied_to(snapshot::policy(&config, &zones.borrow()));
-        let workers = worker::spawn(worker_count, policy).context("cannot start the workers")?;
+        monitor.set_drains(saved.drained_addresses());
+        let policy = policy_of(&settings, &zones.borrow(), &saved);
+        let workers =
+            worker::spawn(worker_count, policy.clone()).context("cannot start the workers")?;
         monitor.take_requests_from(workers.round_requests().await);
-        let watcher = Watcher::start(WatchPlan::new(&config)?, workers.clone());
-        let operations = Operations::start(&config, operator, &workers, &zones).await;
+        let watcher = Watcher::start(workers.clone());
+        // Before the workers listen, so that the log and the counts miss no query.
+        let query_log = QueryLog::start(&config, workers.clone()).await;
+        let services = ServiceCounter::default();
+        services.configure(&config, &workers).await;
 
         let addresses = host::watch_addresses();
         let local = addresses.borrow().clone();
@@ -139,7 +193,6 @@ impl Daemon {
             )
         });
         let encrypted = encrypted.transpose()?;
-        let config = Arc::new(config);
         let saved_answers = SavedAnswers::start(config.clone(), workers.clone())
             .await
             .context("cannot start to load the saved answers")?;
@@ -148,7 +201,7 @@ impl Daemon {
 
         let _ = time::timeout(
             FIRST_VERDICT_WAIT,
-            pass_on_first_verdicts(&config, &saved, &mut zones, &workers),
+            pass_on_first_verdicts(&config, &settings, &saved, &mut zones, &workers),
         )
         .await;
         let is_ready = readiness::assess(&config, &zones.borrow(), false, false).ready;
@@ -170,14 +223,29 @@ impl Daemon {
         let admin_address = http
             .as_ref()
             .map_or(Ok(config.admin.listen), TcpListener::local_addr)?;
-        let config = watch::Sender::new(config);
+        let log_level = config.log.level;
+        let (config, policy) = (watch::Sender::new(config), watch::Sender::new(policy));
+        let (expiries, certificates) = watch::channel(Vec::new());
+        let mut tasks = JoinSet::new();
+        tasks.spawn(operator.clone().run(config.subscribe()));
+        tasks.spawn(services.clone().run(config.subscribe()));
+        tasks.spawn(certificates::follow(
+            config.subscribe(),
+            zones.clone(),
+            expiries,
+        ));
+        let interventions = operator.subscribe();
         let (requests, reloads) = mpsc::channel(8);
         let gateway = Gateway {
             workers,
             config: config.subscribe(),
             zones,
             watches: watcher.reports(),
-            operations: operations.view(),
+            policy: policy.subscribe(),
+            operator,
+            services,
+            query_log: query_log.progress(),
+            certificates,
             saved_answers,
             connections,
             table: table.status(),
@@ -188,18 +256,24 @@ impl Daemon {
             source,
             gateway,
             config,
+            settings,
+            policy,
             lifecycle,
             reloads,
+            preparing: JoinSet::new(),
+            reload_request: None,
             signals,
             monitor,
-            operations,
+            interventions,
+            log_level,
+            query_log,
             watcher,
             addresses,
             listening,
             table,
             encrypted,
             admin_address,
-            tasks: JoinSet::new(),
+            tasks,
             grace_ends: None,
             drain_ends: None,
         };
@@ -249,11 +323,12 @@ impl Daemon {
         let exit = loop {
             tokio::select! {
                 Ok(()) = self.gateway.zones.changed() => self.publish().await,
-                () = self.operations.changed() => self.publish().await,
+                Ok(()) = self.interventions.changed() => self.publish().await,
                 result = self.monitor.next_result() => self.report_round(result).await,
                 Ok(()) = self.addresses.changed() => self.follow_addresses().await,
-                Some(request) = self.reloads.recv() => drop(request.send(self.reload().await)),
-                _ = self.signals.reload.recv() => drop(self.reload().await),
+                Some(request) = self.reloads.recv(), if self.preparing.is_empty() => self.begin_reload(Some(request)),
+                _ = self.signals.reload.recv(), if self.preparing.is_empty() => self.begin_reload(None),
+                Some(prepared) = self.preparing.join_next() => self.finish_reload(prepared).await,
                 () = until(self.grace_ends) => {
                     self.grace_ends = None;
                     self.publish().await;
@@ -270,15 +345,21 @@ impl Daemon {
 
     /// Gives the workers a new snapshot, and the load balancer a new verdict.
     async fn publish(&mut self) {
-        let (config, zones) = (
+        let (config, interventions) = (
             self.config.borrow().clone(),
-            self.gateway.zones.borrow_and_update().clone(),
+            self.interventions.borrow_and_update().clone(),
         );
-        let interventions = self.operations.take_interventions();
-        let policy = interventions.applied_to(snapshot::policy(&config, &zones));
-        self.watcher.set_policy(policy.clone());
+        self.monitor.set_drains(interventions.drained_addresses());
+        let zones = self.gateway.zones.borrow_and_update().clone();
+        let policy = policy_of(&self.settings, &zones, &interventions);
+        self.watcher.follow(&config, zones.clone());
+        self.policy.send_replace(policy.clone());
         self.gateway.workers.set_policy(policy).await;
-        self.operations.confirm(&interventions, &config);
+        let level = interventions.level(&config);
+        if std::mem::replace(&mut self.log_level, level) != level {
+            logging::set_level(level);
+        }
+        self.gateway.operator.confirm(&interventions);
         // A reload's grace is no reason to take the traffic from a redirect that works.
         self.table
             .set_ready(readiness::assess(&config, &zones, false, false).ready);
@@ -368,19 +449,36 @@ impl Daemon {
             .send_modify(|lifecycle| lifecycle.vips = vips);
     }
 
-    async fn reload(&mut self) -> Result<(), String> {
+    fn begin_reload(&mut self, request: Option<ReloadRequest>) {
+        // A request that is dropped is told that the gateway is stopping.
         if self.drain_ends.is_some() {
-            return Err("the gateway is stopping".into());
+            return;
         }
         let states: Vec<_> = [NotifyState::Reloading]
             .into_iter()
             .chain(NotifyState::monotonic_usec_now())
             .collect();
         systemd::notify(&states);
-        let result = self
-            .try_reload()
+        let (source, running) = (self.source.clone(), self.config.borrow().clone());
+        self.reload_request = request;
+        self.preparing.spawn_blocking(move || {
+            let config = source
+                .context("this gateway has no configuration to read again")?
+                .load()?;
+            reload::check_applicable(&running, &config)?;
+            Prepared::new(Arc::new(config))
+        });
+    }
+
+    async fn finish_reload(&mut self, prepared: Result<anyhow::Result<Prepared>, JoinError>) {
+        let request = self.reload_request.take();
+        if self.drain_ends.is_some() {
+            return;
+        }
+        let applied = async { self.apply(prepared??).await };
+        let result = applied
             .await
-            .map_err(|error| format!("{error:#}"));
+            .map_err(|error: anyhow::Error| format!("{error:#}"));
         match &result {
             Ok(()) => info!("reloaded the configuration"),
             Err(error) => error!("reload failed, and nothing changed: {error}"),
@@ -397,32 +495,36 @@ impl Daemon {
             } += 1;
         });
         systemd::notify(&[NotifyState::Ready]);
-        result
+        if let Some(request) = request {
+            // The command may have stopped waiting.
+            let _ = request.send(result);
+        }
     }
 
-    async fn try_reload(&mut self) -> anyhow::Result<()> {
-        let config = self
-            .source
-            .as_ref()
-            .context("this gateway has no configuration to read again")?
-            .load()?;
-        reload::check_applicable(&self.config.borrow(), &config)?;
-        let (plan, watch_plan) = (health::prepare(&config)?, WatchPlan::new(&config)?);
-        let credentials = Credentials::load(&config.encrypted)?;
-        self.operations.check(&config).await?;
+    /// An error means that nothing changed.
+    async fn apply(&mut self, prepared: Prepared) -> anyhow::Result<()> {
+        let Prepared {
+            config,
+            settings,
+            health,
+            credentials,
+            warnings,
+        } = prepared;
+        let running = self.config.borrow().clone();
+        QueryLog::check(&running, &config).await?;
         let local = self.addresses.borrow().clone();
         let change = self.listening.prepare(&config.server, &local).await?;
 
         // Nothing below can fail.
-        config
-            .warnings()
-            .iter()
-            .for_each(|warning| warn!("{warning}"));
-        let config = Arc::new(config);
-        self.monitor.apply(plan);
-        self.watcher.set_plan(watch_plan);
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        self.monitor.apply(health);
         wait_for_backends(&self.gateway.zones).await;
-        self.operations.apply(&config).await;
+        self.gateway
+            .services
+            .configure(&config, &self.gateway.workers)
+            .await;
+        self.query_log.apply(&config).await;
+        self.settings = settings;
         self.config.send_replace(config.clone());
         self.gateway.connections.apply(&config);
         if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
@@ -489,7 +591,12 @@ impl Daemon {
         };
         self.gateway.saved_answers.save_around(finish_workers).await;
         self.tasks.shutdown().await;
-        self.operations.stop(exit == Exit::Restart).await;
+        let log_wait = if exit == Exit::Stop {
+            LOG_WAIT_AT_STOP
+        } else {
+            LOG_WAIT_AT_RESTART
+        };
+        self.query_log.stop(log_wait).await;
         info!(
             "{}",
             if exit == Exit::Stop {
@@ -501,8 +608,18 @@ impl Daemon {
     }
 }
 
+fn policy_of(
+    settings: &Policy,
+    zones: &[ZoneReport],
+    interventions: &Interventions,
+) -> Arc<Policy> {
+    let mut policy = settings.clone();
+    snapshot::take_verdicts(&mut policy, zones);
+    interventions.applied_to(policy)
+}
+
 /// Host names take a moment to resolve, and until then their zone could only give SERVFAIL.
-async fn wait_for_backends(zones: &watch::Receiver<Arc<Vec<ZoneReport>>>) {
+async fn wait_for_backends(zones: &watch::Receiver<ZoneReports>) {
     let settled = |zone: &ZoneReport| !zone.backends.is_empty() || !zone.notes.is_empty();
     let _ = time::timeout(
         FIRST_VERDICT_WAIT,
@@ -512,15 +629,8 @@ async fn wait_for_backends(zones: &watch::Receiver<Arc<Vec<ZoneReport>>>) {
 }
 
 /// Ends when every zone has a source of answers: a usable backend, or else the saved ones.
-async fn wait_for_answers(
-    saved_answers: &SavedAnswers,
-    zones: &watch::Receiver<Arc<Vec<ZoneReport>>>,
-) {
-    let has_backend = |zone: &ZoneReport| {
-        zone.backends
-            .iter()
-            .any(|backend| backend.health.is_usable())
-    };
+async fn wait_for_answers(saved_answers: &SavedAnswers, zones: &watch::Receiver<ZoneReports>) {
+    let has_backend = |zone: &ZoneReport| zone.usable_backends() > 0;
     let mut zones = zones.clone();
     tokio::select! {
         () = saved_answers.idle() => {}
@@ -532,14 +642,15 @@ async fn wait_for_answers(
 /// Ends when the gateway is ready, or cannot become so. Queries wait for these verdicts, so each goes out at once.
 async fn pass_on_first_verdicts(
     config: &Config,
+    settings: &Policy,
     interventions: &Interventions,
-    zones: &mut watch::Receiver<Arc<Vec<ZoneReport>>>,
+    zones: &mut watch::Receiver<ZoneReports>,
     workers: &Handle,
 ) {
     loop {
         let reports = zones.borrow_and_update().clone();
         workers
-            .set_policy(interventions.applied_to(snapshot::policy(config, &reports)))
+            .set_policy(policy_of(settings, &reports, interventions))
             .await;
         let is_ready = readiness::assess(config, &reports, false, false).ready;
         if is_ready

@@ -23,11 +23,13 @@ pub mod engine;
 pub mod firewall;
 pub mod host;
 pub mod net;
+pub mod observe;
 pub mod policy;
 pub mod query_log;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod text;
+pub mod throttle;
 pub mod trace;
 pub mod wire;
 pub mod worker;

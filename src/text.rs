@@ -157,6 +157,11 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// The start of a peer's text, which may be of any length, made [`printable`].
+pub fn excerpt(text: &str) -> String {
+    printable(&text.chars().take(200).collect::<String>())
+}
+
 /// "1 record", "2 records".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -20,11 +20,8 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::error;
 
-use super::{
-    metrics,
-    pages::{self, Page},
-};
-use crate::{control::Gateway, net::connections::Permit};
+use super::pages::{self, Page};
+use crate::{control::Gateway, net::connections::Permit, observe::metrics};
 
 /// For sending a request and taking the reply. Longer than a load balancer's usual 5 s between checks.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -8,8 +8,10 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use super::{metrics, status::Status};
-use crate::control::Gateway;
+use crate::{
+    control::Gateway,
+    observe::{Snapshot, metrics, status::Status},
+};
 
 type Request = oneshot::Sender<Bytes>;
 
@@ -34,9 +36,9 @@ pub(super) fn start(gateway: Gateway) -> io::Result<(Page, Page)> {
         .enable_time()
         .build()?;
     let serve = || async move {
-        let metrics = async || metrics::render(&gateway).await.into();
+        let metrics = async || metrics::render(&Snapshot::take(&gateway).await).into();
         let status = async || {
-            serde_json::to_vec(&Status::collect(&gateway).await)
+            serde_json::to_vec(&Status::of(Snapshot::take(&gateway).await))
                 .unwrap_or_default()
                 .into()
         };

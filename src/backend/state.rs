@@ -1,6 +1,10 @@
 //! A backend's state, as the engine, readiness and every report read it.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    fmt,
+    net::SocketAddr,
+    time::{Duration, Instant, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +28,19 @@ pub enum Health {
 }
 
 impl Health {
+    pub fn state(self) -> BackendState {
+        match self {
+            Self::Good => BackendState::Good,
+            Self::Stale => BackendState::Stale,
+            _ => BackendState::Down,
+        }
+    }
+
+    /// Whether the backend's port was closed, or it was silent or restarted, and it is not believed again yet.
+    pub fn is_away(self) -> bool {
+        matches!(self, Self::Returning | Self::Replaying | Self::Silent)
+    }
+
     /// Whether the backend's word counts when it says that a name or a type does not exist.
     pub fn is_usable(self) -> bool {
         self <= Self::Stale
@@ -74,6 +91,181 @@ impl Health {
         } else {
             any
         }
+    }
+}
+
+/// A [`Health`] as operators are shown it. A backend is usable unless it is down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BackendState {
+    Good,
+    Stale,
+    Down,
+}
+
+impl BackendState {
+    pub const ALL: [Self; 3] = [Self::Good, Self::Stale, Self::Down];
+}
+
+impl fmt::Display for BackendState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Why a backend has its health. These are metric labels, so none is ever renamed. `docs/consul.md` explains them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Healthy,
+    ApiUnavailable,
+    Unprobed,
+    PortClosed,
+    NoReply,
+    Unreachable,
+    Frozen,
+    Servfail,
+    Refused,
+    Nxdomain,
+    NoAddress,
+    BadReply,
+    NeverHadLeader,
+    NoLeader,
+    LostQuorum,
+    NoServers,
+    CutOff,
+    Lagging,
+    Replaying,
+    Returning,
+    AclDenied,
+    WrongDatacenter,
+    DatacenterUnreachable,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A health and its cause, with an operator's words for both.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Diagnosis {
+    pub health: Health,
+    pub cause: Cause,
+    /// A sentence whose subject is the backend.
+    pub reason: String,
+    pub remedy: Option<String>,
+}
+
+impl Diagnosis {
+    pub fn new(health: Health, cause: Cause, reason: impl Into<String>) -> Self {
+        Self {
+            health,
+            cause,
+            reason: reason.into(),
+            remedy: None,
+        }
+    }
+
+    pub fn remedy(self, remedy: impl Into<String>) -> Self {
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
+    }
+
+    pub fn wrong_datacenter(own: &str, wanted: &str) -> Self {
+        let reason = format!("it is in the wrong datacenter: {own}, not {wanted}");
+        Self::new(Health::Wrong, Cause::WrongDatacenter, reason)
+            .remedy("correct the zone's name, its backends or zones.consul.datacenter, or the agent's datacenter")
+    }
+
+    pub fn no_servers(health: Health, detail: &str) -> Self {
+        let reason = format!("it is a client that can reach no servers ({detail})");
+        Self::new(health, Cause::NoServers, reason)
+            .remedy("check that the servers run, the agent's retry_join and datacenter, and ports 8300 and 8301")
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BackendOrigin {
+    Configured,
+    HostName,
+    /// Raft lists the backend.
+    Catalog,
+    SavedList,
+}
+
+impl BackendOrigin {
+    /// Whether the operator did not name the backend.
+    pub fn is_discovered(self) -> bool {
+        matches!(self, Self::Catalog | Self::SavedList)
+    }
+}
+
+/// All that is known of a backend. It is part of `/status` as it stands here.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BackendReport {
+    pub address: SocketAddr,
+    pub origin: BackendOrigin,
+    /// Raft lists the backend as a server.
+    pub server: bool,
+    /// A server's name in the catalog.
+    pub node: Option<String>,
+    pub health: Health,
+    pub cause: Cause,
+    pub reason: String,
+    pub remedy: Option<String>,
+    /// When the [state](Health::state) last changed.
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    /// By a command, or by Consul's maintenance mode.
+    pub drained: bool,
+    pub maintenance: bool,
+    /// The backend matches `prefer_node_meta`, or that makes no difference in its zone.
+    #[serde(skip)]
+    pub preferred: bool,
+    #[serde(skip)]
+    pub edns: bool,
+    #[serde(skip)]
+    pub api_answers: bool,
+    /// How long ago the backend heard from its leader, if its API says.
+    pub staleness_seconds: Option<f64>,
+    #[serde(skip)]
+    pub probe_latency: Option<Duration>,
+    /// As in the [`Verdict`].
+    #[serde(skip)]
+    pub leader_contact: Option<Instant>,
+}
+
+impl BackendReport {
+    pub fn state(&self) -> BackendState {
+        self.health.state()
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        Verdict {
+            address: self.address,
+            health: self.health,
+            leader_contact: self.leader_contact,
+            drained: self.drained,
+            preferred: self.preferred,
+            edns: self.edns,
+        }
+    }
+
+    /// Whether more than figures and wording has changed.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let facts = |report: &Self| Self {
+            reason: String::new(),
+            remedy: None,
+            staleness_seconds: None,
+            probe_latency: None,
+            ..report.clone()
+        };
+        facts(self) != facts(other)
     }
 }
 

@@ -6,6 +6,7 @@ use tokio::time::{Instant, sleep};
 use super::{remote::Remote, terminal::write_receipt};
 use crate::{
     admin::socket::Client,
+    backend::Health,
     config::Source,
     control::operator::{Action, BackendAddress, parse_duration},
     text::printable,
@@ -65,7 +66,11 @@ async fn wait_until_good(
     let deadline = Instant::now() + limit;
     loop {
         let status = client.status().await?;
-        let backends = status.zones.iter().flat_map(|zone| &zone.backends);
+        let backends = status
+            .zones
+            .iter()
+            .flat_map(|zone| &zone.backends)
+            .map(|backend| &backend.report);
         let backends: Vec<_> = backends
             .filter(|backend| address.matches(backend.address))
             .collect();
@@ -76,15 +81,12 @@ async fn wait_until_good(
             .any(|drain| address.matches(drain.address));
         let trouble = match backends
             .iter()
-            .find(|backend| backend.state != "good" || backend.away)
+            .find(|backend| backend.health != Health::Good)
         {
-            Some(it) if it.state == "good" => {
-                format!("{} has not caught up since it was away", it.address)
-            }
             Some(it) => format!(
                 "{} is still {}: {}",
                 it.address,
-                it.state,
+                it.state(),
                 printable(&it.reason)
             ),
             None if backends.is_empty() && is_drained => {

@@ -17,7 +17,7 @@ use super::terminal::{BOLD, PLAIN, Table, latency};
 use crate::{
     config::{BackendSpec, Config, Source},
     control::logging,
-    daemon::Daemon,
+    daemon::{Daemon, Signals},
     demo::{Burst, Condition, DemoAgent, is_free, steady_load},
 };
 
@@ -57,7 +57,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let config = configure(&source, args.port, &backends, folder.path()).await?;
     let socket = config.admin.socket.clone();
     logging::init(&config.log);
-    let daemon = Daemon::start(config, None).await?;
+    let daemon = Daemon::start(config, None, Signals::listen()?).await?;
     let dns = *daemon
         .dns_addresses()
         .first()

@@ -4,7 +4,7 @@ use super::backoff;
 use crate::{
     config::{BackendSpec, NftablesConfig, Source},
     control::logging,
-    daemon::Daemon,
+    daemon::{Daemon, Signals},
     firewall::remove_abandoned_table,
 };
 
@@ -22,6 +22,8 @@ pub struct Args {
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+    // First, since a large configuration takes seconds to read.
+    let signals = Signals::listen()?;
     let source = Source {
         listen: args.listen,
         backends: args.backend,
@@ -37,7 +39,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     };
     logging::init(&config.log);
     let nftables = config.nftables.clone();
-    match Daemon::start(config, Some(source)).await {
+    match Daemon::start(config, Some(source), signals).await {
         Ok(daemon) => {
             backoff::forget_failures();
             daemon.run().await.map(|()| ExitCode::SUCCESS)

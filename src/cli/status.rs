@@ -19,10 +19,11 @@ use super::{
     },
 };
 use crate::{
-    admin::status::{BackendStatus, Status, Traffic, WatchStatus, ZoneStatus},
+    backend::BackendState,
     config::Source,
     engine::Outcome,
     firewall::{TableState, TableStatus},
+    observe::status::{BackendStatus, Status, Traffic, WatchStatus, ZoneStatus},
     text::{counted, printable},
     trace::reachable,
 };
@@ -88,27 +89,27 @@ pub fn readiness(status: &Status) -> (Style, &'static str) {
 }
 
 pub fn backend_style(backend: &BackendStatus) -> Style {
-    match backend.state.as_str() {
-        "good" if backend.blamed.is_none() && !backend.drained => PLAIN,
-        "down" => BAD,
+    match backend.state {
+        BackendState::Good if backend.blamed.is_none() && !backend.report.drained => PLAIN,
+        BackendState::Down => BAD,
         _ => WARNING,
     }
 }
 
-pub fn state_text(state: &str, drained: bool) -> String {
+pub fn state_text(state: BackendState, drained: bool) -> String {
     if drained {
         format!("{state}, drained")
     } else {
-        state.into()
+        state.to_string()
     }
 }
 
 pub fn backend_reason(backend: &BackendStatus) -> String {
     match &backend.blamed {
-        Some(why) if backend.state != "down" => {
-            format!("avoided for now: {why}; {}", backend.reason)
+        Some(why) if backend.state != BackendState::Down => {
+            format!("avoided for now: {why}; {}", backend.report.reason)
         }
-        _ => backend.reason.clone(),
+        _ => backend.report.reason.clone(),
     }
 }
 
@@ -142,8 +143,8 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
     );
     for backend in &zone.backends {
         let cells = [
-            backend.address.to_string(),
-            state_text(&backend.state, backend.drained),
+            backend.report.address.to_string(),
+            state_text(backend.state, backend.report.drained),
             age(Duration::from_secs(backend.seconds_in_state)),
             or_dash(backend.latency_seconds.map(latency)),
             or_dash(backend.share.map(percent)),
@@ -158,11 +159,17 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
         add_watch(&mut advice, watch);
     }
     for note in &zone.notes {
-        advice.row(WARNING, ["note:", note]);
+        let style = if zone.quiet_notes.contains(note) {
+            PLAIN
+        } else {
+            WARNING
+        };
+        advice.row(style, ["note:", note]);
     }
     for (index, backend) in zone.backends.iter().enumerate() {
-        let same = |other: &&BackendStatus| other.remedy == backend.remedy;
+        let same = |other: &&BackendStatus| other.report.remedy == backend.report.remedy;
         if let Some(remedy) = backend
+            .report
             .remedy
             .as_ref()
             .filter(|_| !zone.backends[..index].iter().any(|b| same(&b)))
@@ -171,7 +178,7 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
                 .backends
                 .iter()
                 .filter(same)
-                .map(|b| b.address.to_string())
+                .map(|b| b.report.address.to_string())
                 .collect();
             advice.row(
                 PLAIN,

@@ -13,8 +13,9 @@ use super::{
 use crate::{
     admin::socket::ClientError,
     config::Source,
+    observe::Severity,
     text::{counted, name_text, parse_name, parse_type},
-    trace::{Answer, Exchange, Question, Severity, Trace},
+    trace::{Answer, Exchange, Question, Trace},
 };
 
 /// For each source, without `--all`.
@@ -106,7 +107,7 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
     for backend in &trace.backends {
         sources.exchange(
             &backend.address.to_string(),
-            &backend.state,
+            &backend.state.to_string(),
             &backend.exchange,
         );
     }

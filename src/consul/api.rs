@@ -10,6 +10,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
 use super::{ApiError, Client, Reply};
+use crate::policy::consul_name::{ConsulName, LookupKind};
 
 // The filter matches no node, so these give a table's index with an empty body, however large the catalog.
 pub(super) const SERVICES: &str = "/v1/catalog/services?node-meta=dnsgate:none";
@@ -36,11 +37,11 @@ impl Position {
 #[serde(rename_all = "PascalCase")]
 pub struct CatalogNode {
     pub address: String,
-    #[serde(default)]
-    pub datacenter: String,
     /// Its name.
     #[serde(default)]
     pub node: String,
+    #[serde(default)]
+    pub create_index: u64,
     meta: Option<BTreeMap<String, String>>,
 }
 
@@ -61,7 +62,7 @@ impl CatalogNode {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct ServerHealth {
+pub struct InstanceHealth {
     pub node: CatalogNode,
     checks: Option<Vec<Check>>,
 }
@@ -74,12 +75,12 @@ struct Check {
     status: String,
 }
 
-impl ServerHealth {
-    pub fn is_critical(&self) -> bool {
+impl InstanceHealth {
+    pub fn is_passing(&self) -> bool {
         self.checks
             .iter()
             .flatten()
-            .any(|check| check.status == "critical")
+            .all(|check| check.status == "passing")
     }
 
     /// Whether `consul maint -enable` was run on it.
@@ -89,6 +90,19 @@ impl ServerHealth {
             .flatten()
             .any(|check| check.id == "_node_maintenance")
     }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct RaftConfiguration {
+    servers: Option<Vec<RaftServer>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct RaftServer {
+    address: String,
+    voter: bool,
 }
 
 /// A server as an agent's gossip sees it.
@@ -165,23 +179,32 @@ impl Client {
         Ok(())
     }
 
-    /// The servers in the catalog, at once.
-    pub async fn servers(&self, timeout: Duration) -> Result<Reply<Vec<CatalogNode>>, ApiError> {
-        self.get("/v1/catalog/service/consul?stale", timeout).await
+    /// The instances of the service `consul`, which anyone with `service:write` can add to.
+    pub async fn server_health(
+        &self,
+        timeout: Duration,
+    ) -> Result<Reply<Vec<InstanceHealth>>, ApiError> {
+        self.get("/v1/health/service/consul?stale", timeout).await
     }
 
-    /// The servers in the catalog, when its index passes `index` or the wait ends.
-    pub async fn servers_after(&self, index: u64) -> Result<Reply<Vec<CatalogNode>>, ApiError> {
-        self.get_blocking("/v1/catalog/service/consul?stale", index)
-            .await
-    }
-
-    /// The servers in the catalog, with their checks.
-    pub async fn server_health(&self, timeout: Duration) -> Result<Vec<ServerHealth>, ApiError> {
-        Ok(self
-            .get("/v1/health/service/consul?stale", timeout)
-            .await?
-            .body)
+    /// The instances that DNS chooses from for a name. `None` for any but the plain forms of a service's name.
+    pub async fn instances_behind(
+        &self,
+        name: ConsulName<'_>,
+        timeout: Duration,
+    ) -> Option<Result<Reply<Vec<InstanceHealth>>, ApiError>> {
+        if name.kind() != Some(LookupKind::Service) || !name.has_plain_scope() {
+            return None;
+        }
+        let encoded = |text: &[u8]| byte_serialize(text).collect::<String>();
+        let mut path = format!("/v1/health/service/{}?stale", encoded(name.service()?));
+        if !name.tag().is_empty() {
+            path += &format!("&tag={}", encoded(&name.tag().join(&b'.')));
+        }
+        if let Some(datacenter) = name.datacenter() {
+            path += &format!("&dc={}", encoded(datacenter));
+        }
+        Some(self.get(&path, timeout).await)
     }
 
     /// The nodes that have one of these addresses.
@@ -257,13 +280,30 @@ impl Client {
             .is_empty())
     }
 
-    /// The voters in Raft's configuration. There are none until a cluster has formed.
-    pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
-        Ok(self
-            .get::<Option<_>>("/v1/status/peers", timeout)
+    /// Raft's members, with or without a vote. There are none until a cluster has formed. It needs no token, and no
+    /// write to the catalog changes it.
+    pub async fn peers(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
+        let peers = self
+            .get::<Option<Vec<String>>>("/v1/status/peers", timeout)
             .await?
-            .body
-            .unwrap_or_default())
+            .body;
+        Ok(peers
+            .iter()
+            .flatten()
+            .filter_map(|peer| peer.parse().ok())
+            .collect())
+    }
+
+    /// Those of Raft's members that have a vote. It needs `operator:read`.
+    pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
+        let raft = self
+            .get::<RaftConfiguration>("/v1/operator/raft/configuration?stale", timeout)
+            .await?
+            .body;
+        let voters = raft.servers.iter().flatten().filter(|server| server.voter);
+        Ok(voters
+            .filter_map(|server| server.address.parse().ok())
+            .collect())
     }
 
     /// Empty if the token may not read nodes.

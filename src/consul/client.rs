@@ -14,15 +14,25 @@ use url::{Host, Url};
 use super::{
     ApiError, Reply,
     connections::{Connections, Request},
-    error::printable,
     settings::{CertificateFiles, Settings},
 };
-use crate::config::ConsulConfig;
+use crate::{config::ConsulConfig, text::excerpt};
 
 /// How long a blocking query waits. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a response at 30 s.
 const WAIT: Duration = Duration::from_secs(25);
 /// When a blocking query is given up.
 const WAIT_LIMIT: Duration = Duration::from_secs(29);
+
+/// Why the gateway knows of an agent, which decides whether it may be given the token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Standing {
+    /// The operator named the agent.
+    Named,
+    /// Raft lists the agent. It gets the credentials, unless they were meant for this host only.
+    Listed,
+    /// Only a saved list of version 1 has the agent. It gets none.
+    Unconfirmed,
+}
 
 /// One agent's HTTP API. Its `Display` is the agent's URL, with no secret in it.
 #[derive(Clone)]
@@ -63,8 +73,8 @@ impl Client {
         })
     }
 
-    /// The agent at `ip`, with the configured scheme, port and credentials.
-    pub fn at(&self, ip: IpAddr) -> Result<Self, ApiError> {
+    /// The agent at `ip`, with the configured scheme and port, and the credentials that its standing allows.
+    pub fn at(&self, ip: IpAddr, standing: Standing) -> Result<Self, ApiError> {
         if self.is_at(ip) {
             return Ok(self.clone());
         }
@@ -78,10 +88,18 @@ impl Client {
             tls.and(self.connections.server_name()),
             tls,
         )?;
+        let settings = match standing {
+            Standing::Named => self.settings.clone(),
+            Standing::Listed if !self.settings.is_for_this_host_only() => self.settings.clone(),
+            Standing::Listed | Standing::Unconfirmed => {
+                Arc::new(self.settings.without_credentials())
+            }
+        };
         Ok(Self {
+            settings,
             connections,
             location,
-            ..self.clone()
+            sends_token: self.sends_token,
         })
     }
 
@@ -207,8 +225,10 @@ impl Client {
         let request = self.authorized(path, timeout, blocking);
         let reply = self.connections.get(request).await?;
         let body = serde_json::from_slice(&reply.body);
-        Ok(reply
-            .with_body(body.map_err(|error| ApiError::Malformed(printable(&error.to_string())))?))
+        Ok(
+            reply
+                .with_body(body.map_err(|error| ApiError::Malformed(excerpt(&error.to_string())))?),
+        )
     }
 }
 

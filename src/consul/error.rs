@@ -2,7 +2,10 @@ use std::{error::Error, io, iter};
 
 use reqwest::StatusCode;
 
-use crate::host::shortage::{self, Resource};
+use crate::{
+    host::shortage::{self, Resource},
+    text::excerpt,
+};
 
 /// Why a call to Consul's API failed. Each message continues the words "the HTTP API ...".
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -58,7 +61,7 @@ impl ApiError {
     }
 
     pub(super) fn from_status(status: StatusCode, body: &str) -> Self {
-        let text = printable(body.trim());
+        let text = excerpt(body.trim());
         match status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Self::Denied(text),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
@@ -84,7 +87,7 @@ impl From<reqwest::Error> for ApiError {
         let root = iter::successors(Some(outermost), |&error| cause(error))
             .last()
             .unwrap_or(outermost);
-        let text = printable(&root.to_string());
+        let text = excerpt(&root.to_string());
         match root.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => Self::Closed,
             _ if root.is::<rustls::Error>() => Self::Tls(text),
@@ -99,12 +102,4 @@ fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'stati
         Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
         None => error.source(),
     }
-}
-
-/// A peer's text, made fit for one line of a log or a terminal.
-pub fn printable(text: &str) -> String {
-    text.chars()
-        .take(200)
-        .map(|c| if c.is_ascii_graphic() { c } else { ' ' })
-        .collect()
 }

@@ -7,13 +7,11 @@ mod client;
 mod connections;
 mod error;
 mod reply;
-mod saved;
 mod settings;
 
-pub use api::{CatalogNode, GossipServer, Position, ServerHealth};
+pub use api::{CatalogNode, GossipServer, InstanceHealth, Position};
 pub use blocking::{Pace, next_index};
 pub use changes::{Blocking, Indexes, ScopeIndex, Table, WatchLine, WatchScope};
-pub use client::Client;
-pub use error::{ApiError, printable};
+pub use client::{Client, Standing};
+pub use error::ApiError;
 pub use reply::Reply;
-pub use saved::SavedList;

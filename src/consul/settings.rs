@@ -3,6 +3,7 @@
 use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -15,6 +16,7 @@ use crate::config::ConsulConfig;
 /// Looks a variable up in the environment.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
+#[derive(Clone)]
 pub struct Settings {
     /// For a Unix socket, `http://localhost:8500`: the scheme and port of the other agents.
     pub url: Url,
@@ -25,6 +27,7 @@ pub struct Settings {
     pub tls: Option<Tls>,
 }
 
+#[derive(Clone)]
 pub struct Tls {
     /// Empty means the system's.
     pub authorities: Vec<Certificate>,
@@ -37,7 +40,7 @@ pub struct Tls {
 }
 
 /// Where the certificates were read from.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CertificateFiles {
     pub authorities: Vec<PathBuf>,
     pub own: Option<PathBuf>,
@@ -81,6 +84,27 @@ fn read_text(path: &Path) -> Result<String> {
 }
 
 impl Settings {
+    /// Whether the credentials go in the clear, on the understanding that they do not leave this host.
+    pub fn is_for_this_host_only(&self) -> bool {
+        let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
+        self.tls.is_none()
+            && match self.url.host() {
+                Some(Host::Ipv4(ip)) => is_local(ip.into()),
+                Some(Host::Ipv6(ip)) => is_local(ip.to_canonical()),
+                // A Unix socket's URL names it too.
+                Some(Host::Domain(name)) => name.trim_end_matches('.') == "localhost",
+                None => true,
+            }
+    }
+
+    pub fn without_credentials(&self) -> Self {
+        Self {
+            token: None,
+            basic_auth: None,
+            ..self.clone()
+        }
+    }
+
     pub fn read(config: &ConsulConfig, variables: Variables) -> Result<Self> {
         let (mut url, setting) = match &config.http {
             Some(url) => (url.clone(), "zones.consul.http"),

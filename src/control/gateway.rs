@@ -5,13 +5,20 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     connections::Connections,
-    health::ZoneReport,
-    operations::OperationsView,
-    operator::{Action, Receipt},
+    health::ZoneReports,
+    operator::{Action, Operator, Receipt},
     saved_answers::SavedAnswers,
     watch::WatchReports,
 };
-use crate::{config::Config, firewall::TableStatus, host::VipStatus, worker};
+use crate::{
+    config::Config,
+    firewall::TableStatus,
+    host::VipStatus,
+    observe::{certificates::CertificateExpiry, readiness::Readiness, services::ServiceCounter},
+    policy::Policy,
+    query_log::Progress,
+    worker,
+};
 
 /// A view of the running gateway, for the admin routes and the control socket.
 #[derive(Clone)]
@@ -19,9 +26,15 @@ pub struct Gateway {
     pub workers: worker::Handle,
     /// The configuration in force.
     pub config: watch::Receiver<Arc<Config>>,
-    pub zones: watch::Receiver<Arc<Vec<ZoneReport>>>,
+    pub zones: watch::Receiver<ZoneReports>,
+    /// What the workers were last given.
+    pub policy: watch::Receiver<Arc<Policy>>,
     pub watches: watch::Receiver<WatchReports>,
-    pub operations: OperationsView,
+    pub operator: Operator,
+    pub services: ServiceCounter,
+    pub query_log: watch::Receiver<Vec<Arc<Progress>>>,
+    /// The soonest to expire comes first.
+    pub certificates: watch::Receiver<Vec<CertificateExpiry>>,
     pub saved_answers: SavedAnswers,
     pub connections: Arc<Connections>,
     pub table: watch::Receiver<TableStatus>,
@@ -35,8 +48,7 @@ impl Gateway {
     /// Carries out an operator's command. An error says why nothing changed.
     pub async fn act(&self, action: Action, uid: u32) -> Result<Receipt, String> {
         let (config, zones) = (self.config.borrow().clone(), self.zones.borrow().clone());
-        self.operations
-            .operator
+        self.operator
             .act(action, uid, &config, &zones, &self.workers)
             .await
     }
@@ -60,14 +72,6 @@ pub struct Lifecycle {
     pub last_reload: Option<Reload>,
     pub reloads_succeeded: u64,
     pub reloads_failed: u64,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Readiness {
-    pub ready: bool,
-    pub draining: bool,
-    /// One line for an operator, such as "2 of 3 backends usable".
-    pub reason: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

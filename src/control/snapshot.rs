@@ -1,8 +1,8 @@
 //! Turns the configuration and the probes' verdicts into the workers' policy.
 
-use super::health::{BackendReport, ZoneReport};
+use super::health::ZoneReport;
 use crate::{
-    backend::Verdict,
+    backend::BackendReport,
     config::{Config, ZoneConfig},
     policy::{AccessList, CachePolicy, FixedRecords, Limits, NeverStale, Policy, RateLimit, Zone},
 };
@@ -16,16 +16,11 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
         rate_limit,
         ..
     } = config;
-    Policy {
+    let mut policy = Policy {
         allow: AccessList::new(&server.allow),
         cloud: AccessList::new(&server.cloud_ranges),
         identity: server.identity.clone(),
-        zones: config
-            .zones
-            .iter()
-            .enumerate()
-            .map(|(index, config)| zone(config, reports.get(index)))
-            .collect(),
+        zones: config.zones.iter().map(zone).collect(),
         fixed: FixedRecords::new(config.record_sets()),
         limits: Limits {
             max_udp_size: server.max_udp_size,
@@ -45,22 +40,28 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
             burst: rate_limit.burst.unwrap_or(rate_limit.queries_per_second),
             exempt: AccessList::new(&rate_limit.exempt),
         }),
+    };
+    take_verdicts(&mut policy, reports);
+    policy
+}
+
+/// Replaces the backends of each zone. Unlike [`policy`], this takes no longer with more fixed records.
+pub fn take_verdicts(policy: &mut Policy, reports: &[ZoneReport]) {
+    for (zone, report) in policy.zones.iter_mut().zip(reports) {
+        zone.backends = report.backends.iter().map(BackendReport::verdict).collect();
+        zone.datacenter.clone_from(&report.datacenter);
     }
 }
 
-fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
-    let backends = report
-        .into_iter()
-        .flat_map(|report| &report.backends)
-        .map(backend);
+fn zone(config: &ZoneConfig) -> Zone {
     Zone {
         name: config.name.clone(),
         kind: config.kind,
         aliases: config.aliases.clone(),
         allow: config.allow.as_deref().map(AccessList::new),
         fallback: config.fallback.clone(),
-        backends: backends.collect(),
-        datacenter: report.and_then(|report| report.datacenter.clone()),
+        backends: Vec::new(),
+        datacenter: None,
         deadline: config.deadline,
         min_ttl: config.min_ttl,
         never_stale: NeverStale::new(&config.never_stale),
@@ -69,26 +70,5 @@ fn zone(config: &ZoneConfig, report: Option<&ZoneReport>) -> Zone {
         confirm_nxdomain: config.confirm_nxdomain,
         oversize: config.oversize,
         client_subnet: config.client_subnet,
-    }
-}
-
-fn backend(report: &BackendReport) -> Verdict {
-    let &BackendReport {
-        address,
-        health,
-        away,
-        leader_contact,
-        maintenance,
-        preferred,
-        edns,
-        ..
-    } = report;
-    Verdict {
-        address,
-        health: if away { health.after_absence() } else { health },
-        leader_contact,
-        drained: maintenance,
-        preferred,
-        edns,
     }
 }

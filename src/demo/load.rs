@@ -5,7 +5,10 @@ use std::{net::SocketAddr, time::Duration};
 use hickory_proto::rr::RecordType;
 use tokio::time::sleep;
 
-use crate::trace::{Exchange, Question};
+use crate::{
+    policy::ZoneKind,
+    trace::{Exchange, Question},
+};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 const LOAD_PAUSE: Duration = Duration::from_millis(20);
@@ -64,5 +67,5 @@ async fn ask(gateway: SocketAddr, name: &str, qtype: RecordType) -> anyhow::Resu
     }
     .query()
     .map_err(anyhow::Error::msg)?;
-    Ok(Exchange::with(gateway, &query, TIME_LIMIT).await)
+    Ok(Exchange::with(gateway, ZoneKind::Dns, &query, TIME_LIMIT).await)
 }

@@ -1,18 +1,19 @@
 //! Finds the agents to ask about what only Consul's HTTP API shows.
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::future::join_all;
 
 use super::{
     Scene, Step,
-    backends::Zone,
     catalog::{self, REQUEST_TIMEOUT},
     recursors::{self, Agent},
 };
 use crate::{
     config::{ConsulConfig, ZoneConfig},
     consul::{ApiError, Client},
+    control::health::agent_of,
+    observe::status::{BackendStatus, ZoneStatus},
     policy::ZoneKind,
 };
 
@@ -20,7 +21,7 @@ use crate::{
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The `recursors` and `catalog` steps.
-pub async fn examine(scene: &Scene, zones: &[Zone]) -> (Step, Step) {
+pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (Step, Step) {
     let (mut recursors, mut catalog) = (Step::new("recursors"), Step::new("catalog"));
     let mut examined = BTreeSet::new();
     for config in scene
@@ -29,15 +30,8 @@ pub async fn examine(scene: &Scene, zones: &[Zone]) -> (Step, Step) {
         .iter()
         .filter(|zone| zone.kind == ZoneKind::Consul)
     {
-        let addresses = zones
-            .iter()
-            .filter(|zone| zone.name == config.name)
-            .flat_map(Zone::addresses);
-        let clients = clients(
-            scene,
-            config,
-            addresses.map(|address| address.ip()).collect(),
-        );
+        let zone = zones.iter().find(|zone| zone.name == config.name);
+        let clients = clients(scene, config, zone.map_or(&[], |zone| &zone.backends));
         if clients.is_empty() {
             let remedy = match config.api() {
                 Some(_) => "see the configuration step",
@@ -94,25 +88,15 @@ fn unchecked(client: &Client, error: &ApiError) -> String {
 }
 
 /// The configured API, then each backend's. With none configured, only an agent on this host is tried.
-fn clients(scene: &Scene, zone: &ZoneConfig, backends: BTreeSet<IpAddr>) -> Vec<Client> {
-    let Ok(base) = Client::new(zone.api().unwrap_or(&ConsulConfig::default())) else {
+fn clients(scene: &Scene, zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
+    let Ok(api) = Client::new(zone.api().unwrap_or(&ConsulConfig::default())) else {
         return Vec::new();
     };
-    let is_configured = zone.api().is_some();
-    let wanted = |&ip: &IpAddr| {
-        if is_configured {
-            !base.is_at(ip)
-        } else {
-            scene.local.contains(ip)
+    let mut clients = Vec::from_iter(zone.api().map(|_| api.clone()));
+    for BackendStatus { report, .. } in backends {
+        if zone.api().is_some() || scene.local.contains(report.address.ip()) {
+            clients.extend(agent_of(&api, report).filter(|agent| !clients.contains(agent)));
         }
-    };
-    let others = backends
-        .into_iter()
-        .filter(wanted)
-        .filter_map(|ip| base.at(ip).ok());
-    is_configured
-        .then(|| base.clone())
-        .into_iter()
-        .chain(others)
-        .collect()
+    }
+    clients
 }

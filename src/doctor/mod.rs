@@ -20,11 +20,12 @@ use finding::{AS_ROOT, Step};
 pub use finding::{Finding, Level};
 
 use crate::{
-    admin::{socket, status::Status},
+    admin::socket,
     config::{Config, ServerConfig, Source},
     control::health,
     encrypted::Credentials,
     host::LocalAddresses,
+    observe::status::Status,
 };
 
 /// What several steps need to know.

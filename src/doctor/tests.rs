@@ -17,13 +17,11 @@ use super::{
     *,
 };
 use crate::{
-    admin::{
-        socket::ClientError,
-        status::{BackendStatus, CacheStatus, Traffic, ZoneStatus},
-    },
+    admin::socket::ClientError,
     config::{ConsulConfig, ZoneConfig},
     consul::Client,
     firewall::{NftError, TableStatus},
+    observe::status::{BackendStatus, CacheStatus, Traffic, ZoneStatus},
 };
 
 /// Wildcard listeners on an IPv4 host at 10.0.0.2. `config` begins inside `[server]`.
@@ -268,21 +266,20 @@ fn stale_and_avoided_backends_and_notes_warn_and_an_empty_zone_fails() {
                    blamed: Option<&str>|
      -> BackendStatus {
         let entry = json!({
-            "address": format!("10.0.0.3:{port}"), "origin": "configured", "state": state, "cause": "",
+            "address": format!("10.0.0.3:{port}"), "origin": "configured", "state": state, "cause": "healthy",
+            "health": state, "server": false, "drained": false, "maintenance": false, "away": false,
             "reason": "so it says", "remedy": remedy, "blamed": blamed, "since": "2026-01-01T00:00:00Z",
             "seconds_in_state": 0, "attempts": 0, "answers_used": 0, "errors": 0, "timeouts": 0,
         });
         serde_json::from_value(entry).unwrap()
     };
-    let zone = |name: &str, notes, backends| {
-        ZoneStatus {
-            name: name.parse().unwrap(),
-            notes,
-            traffic: Traffic::default(),
-            backends,
-            watch: None,
-        }
-        .into()
+    let zone = |name: &str, notes, backends| ZoneStatus {
+        name: name.parse().unwrap(),
+        notes,
+        traffic: Traffic::default(),
+        backends,
+        quiet_notes: Vec::new(),
+        watch: None,
     };
     let ailing = vec![
         backend(1, "stale", Some("elect one"), None),

@@ -26,9 +26,14 @@ pub(super) fn is_large(answer_size: usize) -> bool {
     answer_size >= LARGE_DATAGRAM
 }
 
+/// Whether an answer over UDP must be fetched again over TCP to be sure of every record.
+pub fn may_be_partial(answer: Answer<'_>, kind: ZoneKind) -> bool {
+    answer.shape.is_truncated() || kind == ZoneKind::Consul && may_be_trimmed(answer)
+}
+
 /// Whether Consul may have dropped records from an answer over UDP, which it does without setting TC. Its OPT record
 /// repeats the size that it was offered, so any other size shows a relay on the way, which may have offered less.
-pub(super) fn may_be_trimmed(answer: Answer<'_>) -> bool {
+fn may_be_trimmed(answer: Answer<'_>) -> bool {
     let buffer = match answer.shape.udp_size {
         // Consul had as much room as TCP would give it.
         Some(size) if size == ZoneKind::Consul.udp_size() => return false,

@@ -60,7 +60,7 @@ use self::{
 };
 pub use self::{
     client::Client,
-    consul::MAX_UPSTREAM_DATAGRAM,
+    consul::{MAX_UPSTREAM_DATAGRAM, may_be_partial},
     deferred::DeferredReply,
     event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
     keys::{AttemptKey, SocketKey},

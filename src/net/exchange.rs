@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::host::shortage;
 
-/// Consul may overshoot the size that a query offers, and no query here offers over 4,096 bytes.
+/// Consul may overshoot the size that a query offers.
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 
 /// Why a question got no reply.
@@ -45,12 +45,12 @@ impl From<io::Error> for NoReply {
     }
 }
 
-/// Returns the reply and its size in bytes. Like the forwarding path, it waits on after a datagram that is no reply.
+/// Returns the reply and its bytes. Like the forwarding path, it waits on after a datagram that is no reply.
 pub async fn over_udp(
     server: SocketAddr,
     query: &Message,
     deadline: Instant,
-) -> Result<(Message, usize), NoReply> {
+) -> Result<(Message, Vec<u8>), NoReply> {
     let any: IpAddr = if server.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
@@ -63,7 +63,7 @@ pub async fn over_udp(
     while let Ok(received) = timeout_at(deadline, socket.recv(&mut buffer)).await {
         let size = received?;
         match reply_to(query, &buffer[..size]) {
-            Ok(reply) => return Ok((reply, size)),
+            Ok(reply) => return Ok((reply, buffer[..size].to_vec())),
             Err(garbage) => failure = garbage,
         }
     }

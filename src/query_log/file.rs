@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     config::Config,
-    control::services::ServiceReader,
     engine::{EventDetail, QueryEvent},
+    observe::services::ServiceReader,
 };
 
 /// Names and clients are for the same people as the control socket.

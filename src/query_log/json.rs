@@ -163,8 +163,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        admin::socket::QueryRecord, config::Config, control::services::ServiceReader,
-        engine::EndedQuery,
+        admin::socket::QueryRecord, config::Config, engine::EndedQuery,
+        observe::services::ServiceReader,
     };
 
     fn name() -> impl Strategy<Value = Vec<u8>> {

@@ -1,73 +1,17 @@
 //! What the answers mean, in an operator's words.
 
-use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 use super::{Answer, BackendTrace, Inquiry, Trace};
 use crate::{
-    backend::Health,
+    backend::{BackendReport, BackendState},
     config::ZoneConfig,
-    control::{
-        Lifecycle,
-        health::{BackendReport, DatacenterReport, ZoneReport},
-        operator::Interventions,
-    },
-    firewall::{TableState, TableStatus},
-    policy::AccessList,
-    text::counted,
+    control::{discovery::DatacenterReport, health::ZoneReport},
+    firewall::TableState,
+    observe::{Finding, Severity, Snapshot},
+    policy::{AccessList, consul_name::ConsulName},
+    text::{counted, name_text},
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Severity {
-    Problem,
-    Warning,
-    Note,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub severity: Severity,
-    pub text: String,
-    pub details: Vec<String>,
-    pub remedy: Option<String>,
-}
-
-impl Finding {
-    fn new(severity: Severity, text: impl Into<String>) -> Self {
-        Self {
-            severity,
-            text: text.into(),
-            details: Vec::new(),
-            remedy: None,
-        }
-    }
-
-    pub(super) fn problem(text: impl Into<String>) -> Self {
-        Self::new(Severity::Problem, text)
-    }
-
-    pub(super) fn warning(text: impl Into<String>) -> Self {
-        Self::new(Severity::Warning, text)
-    }
-
-    pub(super) fn note(text: impl Into<String>) -> Self {
-        Self::new(Severity::Note, text)
-    }
-
-    pub(super) fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self {
-            remedy: Some(remedy.into()),
-            ..self
-        }
-    }
-
-    pub(super) fn details(self, mut details: Vec<String>, most: usize) -> Self {
-        let more = details.len().saturating_sub(most);
-        details.truncate(most);
-        details.extend((more > 0).then(|| format!("and {more} more")));
-        Self { details, ..self }
-    }
-}
 
 /// The verdict, then what bears on it.
 pub(super) fn of_answers(
@@ -120,7 +64,7 @@ pub(super) fn of_answers(
     let outages: Vec<_> = report
         .datacenters
         .iter()
-        .filter_map(DatacenterReport::note)
+        .filter_map(DatacenterReport::outage_note)
         .collect();
     findings.extend(
         report
@@ -130,6 +74,8 @@ pub(super) fn of_answers(
             .map(Finding::warning),
     );
     findings.extend(unhealthy(&report.backends));
+    findings.extend(of_drains(report));
+    findings.extend(slow_datacenter(trace, report, inquiry));
     if let Some(fallback) = route.fallback_in_use(trace) {
         findings.extend(
             report_of(Some(fallback))
@@ -197,7 +143,7 @@ fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
     let mut groups: Vec<(&BackendReport, Vec<String>)> = Vec::new();
     for backend in backends
         .iter()
-        .filter(|backend| backend.health != Health::Good)
+        .filter(|backend| backend.state() != BackendState::Good)
     {
         match groups
             .iter_mut()
@@ -209,23 +155,43 @@ fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
     }
     let finding = |(first, addresses): (&BackendReport, Vec<String>)| {
         let each = if addresses.len() == 1 { "" } else { "Each of " };
-        let text = format!(
-            "{each}{} is {}: {}.",
-            addresses.join(", "),
-            first.state(),
-            first.reason
-        );
-        let severity = if any_usable {
+        let mut finding = Finding::of_backend(&format!("{each}{}", addresses.join(", ")), first);
+        finding.text.push('.');
+        finding.severity = if any_usable {
             Severity::Warning
         } else {
             Severity::Problem
         };
-        Finding {
-            remedy: first.remedy.clone(),
-            ..Finding::new(severity, text)
-        }
+        finding
     };
     groups.into_iter().map(finding).collect()
+}
+
+/// Every backend took long over a name of another datacenter, although it answers its probe at once.
+fn slow_datacenter(trace: &Trace, report: &ZoneReport, inquiry: &Inquiry) -> Option<Finding> {
+    let name = ConsulName::parse(&inquiry.route.name, report.name.wire())?;
+    let datacenter = name_text([name.datacenter()?].into_iter());
+    let delay = |(traced, backend): (&BackendTrace, &BackendReport)| {
+        traced.exchange.answer.as_ref()?;
+        Some(
+            Duration::from_secs_f64(traced.exchange.seconds).saturating_sub(backend.probe_latency?),
+        )
+    };
+    let least = trace
+        .backends
+        .iter()
+        .zip(&report.backends)
+        .filter_map(delay)
+        .min()?;
+    let is_local = report.datacenter.as_ref() == Some(&datacenter);
+    if is_local || least < DatacenterReport::SLOW {
+        return None;
+    }
+    let text = format!(
+        "Datacenter {datacenter} is slow: its answer took {} ms more than a local one.",
+        least.as_millis()
+    );
+    Some(Finding::warning(text).remedy("check the network to it, and the load on its servers"))
 }
 
 /// What the probes cannot see: trouble with this name alone.
@@ -234,7 +200,7 @@ fn among_good_backends(trace: &Trace, explained: bool) -> Option<Finding> {
         trace
             .backends
             .iter()
-            .filter(|backend| backend.state == "good")
+            .filter(|backend| backend.state == BackendState::Good)
     };
     let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
         let finding = Finding::problem(
@@ -285,18 +251,8 @@ fn against_gateway(trace: &Trace) -> Option<Finding> {
 }
 
 /// A drained backend is traced like any other, but clients do not get its answer.
-pub(super) fn of_drains(
-    trace: &Trace,
-    reports: &[ZoneReport],
-    interventions: &Interventions,
-) -> Option<Finding> {
-    let report = reports
-        .iter()
-        .find(|report| Some(&report.name) == trace.zone.as_ref())?;
-    let drained = report
-        .backends
-        .iter()
-        .filter(|backend| interventions.takes_out(backend));
+fn of_drains(report: &ZoneReport) -> Option<Finding> {
+    let drained = report.backends.iter().filter(|backend| backend.drained);
     let addresses: Vec<_> = drained.map(|backend| backend.address.to_string()).collect();
     let text = format!(
         "Drained, and so asked only when no other backend is usable: {}.",
@@ -306,7 +262,11 @@ pub(super) fn of_drains(
 }
 
 /// What keeps clients from a gateway that itself resolves the name.
-pub(super) fn of_host(lifecycle: &Lifecycle, table: &TableStatus) -> Vec<Finding> {
+pub(super) fn of_host(
+    Snapshot {
+        lifecycle, table, ..
+    }: &Snapshot,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !lifecycle.readiness.ready {
         let text = format!(

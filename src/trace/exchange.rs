@@ -16,13 +16,13 @@ use hickory_proto::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    engine::may_be_partial,
     net::exchange::{NoReply, over_tcp, over_udp, rejects_the_form},
+    policy::ZoneKind,
     text::{name_text, printable, rcode_text, type_text},
     wire,
 };
 
-/// Consul trims without setting TC, so a UDP reply of this size is fetched again over TCP.
-const MAYBE_TRIMMED_BYTES: usize = 600;
 const EXTENDED_ERROR_OPTION: u16 = 15;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -173,8 +173,14 @@ impl Exchange {
         }
     }
 
-    /// Asks over UDP, and again over TCP if the answer may not be whole. The time is that of the first reply.
-    pub async fn with(server: SocketAddr, query: &Message, timeout: Duration) -> Self {
+    /// Asks as the engine does: over UDP, and again over TCP if the answer may not be whole.
+    /// The time is that of the first reply.
+    pub async fn with(
+        server: SocketAddr,
+        kind: ZoneKind,
+        query: &Message,
+        timeout: Duration,
+    ) -> Self {
         let started = Instant::now();
         let deadline = || (Instant::now() + timeout).into();
         let in_words = |why| match why {
@@ -182,6 +188,9 @@ impl Exchange {
             other => other.to_string(),
         };
         let mut query = query.clone();
+        if let Some(edns) = &mut query.edns {
+            edns.set_max_payload(kind.udp_size());
+        }
         let mut replied = over_udp(server, &query, deadline()).await;
         if replied
             .as_ref()
@@ -195,7 +204,7 @@ impl Exchange {
             Err(why) => return Self::finished(started, Err(in_words(why))),
         };
         let mut exchange = Self::finished(started, Ok(Answer::of(&reply)));
-        if reply.metadata.truncation || bytes >= MAYBE_TRIMMED_BYTES {
+        if wire::scan(&bytes, &mut None).is_some_and(|answer| may_be_partial(answer, kind)) {
             match over_tcp(server, &query, deadline()).await {
                 Ok(whole) => exchange.answer = Some(Answer::of(&whole)),
                 Err(why) => {

@@ -9,6 +9,7 @@ mod route;
 mod subject;
 
 use std::{
+    cmp::Reverse,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
 };
@@ -21,20 +22,18 @@ use hickory_proto::{
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+pub use self::exchange::{Answer, Exchange, ExtendedError};
 use self::{catalog::Catalog, route::NameRoute};
-pub use self::{
-    diagnosis::{Finding, Severity},
-    exchange::{Answer, Exchange, ExtendedError},
-};
 use crate::{
+    backend::{BackendReport, BackendState},
     config::Config,
     control::{
         Gateway,
-        health::{self, BackendReport, ZoneReport},
-        snapshot,
+        health::{self, ZoneReport},
     },
     engine::{Freshness, Transport},
-    policy::{AccessList, DomainName, FixedRecords},
+    observe::{Finding, Snapshot},
+    policy::{AccessList, DomainName, FixedRecords, ZoneKind},
     text::{name_text, parse_name, type_text, wire_name},
     wire,
 };
@@ -74,7 +73,7 @@ pub struct Trace {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BackendTrace {
     pub address: SocketAddr,
-    pub state: String,
+    pub state: BackendState,
     #[serde(flatten)]
     pub exchange: Exchange,
 }
@@ -104,13 +103,9 @@ impl Question {
 
 impl Trace {
     pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
-        let (config, reports) = (
-            gateway.config.borrow().clone(),
-            gateway.zones.borrow().clone(),
-        );
-        let interventions = gateway.operations.operator.in_force();
-        let policy = interventions.applied_to(snapshot::policy(&config, &[]));
-        let inquiry = Inquiry::new(&config, &policy.fixed, question)?;
+        let snapshot = Snapshot::take(gateway).await;
+        let policy = gateway.policy.borrow().clone();
+        let inquiry = Inquiry::new(&snapshot.config, &policy.fixed, question)?;
         let store = timeout(GATEWAY_GRACE, gateway.workers.store())
             .await
             .ok()
@@ -146,13 +141,8 @@ impl Trace {
                     .and_then(|bytes| Answer::decode(&bytes)),
             )
         };
-        let mut trace = inquiry.run(&reports, stored, resolve).await;
-        let drains = diagnosis::of_drains(&trace, &reports, &interventions);
-        trace.diagnosis.extend(drains);
-        trace.diagnosis.extend(diagnosis::of_host(
-            &gateway.lifecycle.borrow(),
-            &gateway.table.borrow(),
-        ));
+        let mut trace = inquiry.run(&snapshot.zones, stored, resolve).await;
+        trace.diagnosis.extend(diagnosis::of_host(&snapshot));
         Ok(trace.sorted())
     }
 
@@ -178,6 +168,7 @@ impl Trace {
         let resolve = async {
             let mut exchange = Exchange::with(
                 listener,
+                ZoneKind::Dns,
                 &inquiry.query,
                 inquiry.time_limit() + GATEWAY_GRACE,
             )
@@ -193,15 +184,14 @@ impl Trace {
         let answers = || {
             self.backends
                 .iter()
-                .filter_map(|b| Some((b.state.as_str(), b.exchange.answer.as_ref()?)))
+                .filter_map(|b| Some((b.state, b.exchange.answer.as_ref()?)))
         };
-        let rank = |&(state, answer): &(&str, &Answer)| {
+        let rank = |&(state, answer): &(BackendState, &Answer)| {
             let votes = answers()
                 .filter(|&(other_state, other)| other_state == state && other.agrees_with(answer));
             (
                 answer.is_definite(),
-                state == "good",
-                state == "stale",
+                Reverse(state),
                 votes.count(),
                 answer.records.len(),
             )
@@ -281,19 +271,20 @@ impl<'a> Inquiry<'a> {
             .iter()
             .find(|report| zone.is_some_and(|zone| zone.name == report.name));
         let members = report.map_or(&[][..], |report| &report.backends);
+        let kind = zone.map(|zone| zone.kind).unwrap_or_default();
         let mut query = self.query.clone();
         query.queries[0].name = Name::from_labels(wire::labels(name)).unwrap_or_default();
         let ask = |backend: &BackendReport| {
-            let (address, state, query) = (backend.address, backend.state().to_owned(), &query);
+            let (address, state, query) = (backend.address, backend.state(), &query);
             async move {
                 BackendTrace {
                     address,
                     state,
-                    exchange: Exchange::with(address, query, self.time_limit()).await,
+                    exchange: Exchange::with(address, kind, query, self.time_limit()).await,
                 }
             }
         };
-        let catalog = OptionFuture::from(zone.map(|zone| Catalog::look_up(zone, members, name)));
+        let catalog = OptionFuture::from(zone.map(|zone| Catalog::look_up(zone, report, name)));
         let (backends, gateway, catalog) =
             tokio::join!(join_all(members.iter().map(ask)), gateway, catalog);
         let mut trace = Trace {

@@ -54,14 +54,7 @@ fn the_address_and_token_may_come_from_the_environment_and_proxies_are_ignored()
     if !require(&["consul"]) {
         return;
     }
-    let (server, other) = (server_with_acls(""), Backend::start());
-    let entry =
-        json!({ "Node": "other", "Address": other.addr.ip(), "Service": { "Service": "consul" } });
-    server.api(
-        "PUT",
-        &format!("/v1/catalog/register?token={MASTER_TOKEN}"),
-        entry,
-    );
+    let server = server_with_acls("");
     let closed = Loopback::reserve();
     let gateway = with_keys(server.dns(), "")
         .env("CONSUL_HTTP_ADDR", &server.http().to_string())
@@ -69,8 +62,12 @@ fn the_address_and_token_may_come_from_the_environment_and_proxies_are_ignored()
         .env("http_proxy", &format!("http://{}", closed.port(13_128)))
         .env("no_proxy", "");
     let gateway = live(gateway);
-    // Only a request with the token can have listed it. The agent's own DNS is still blind.
-    gateway.wait_state(other.addr, "good");
+    // Only a request with the token can have read the node's name. The agent's own DNS is still blind.
+    wait_until("the node's name", || {
+        gateway
+            .backend(server.dns())
+            .is_some_and(|it| it["node"].is_string())
+    });
     wait_reason(&gateway, server.dns(), ("down", "acl_denied"), "");
 }
 

@@ -2,10 +2,10 @@
 
 use super::*;
 
-/// Lists a scripted backend among the servers.
-fn add_server(server: &Consul, backend: &Backend, zone: &str) {
+/// Gives a scripted backend a node in the catalog.
+fn add_node(server: &Consul, backend: &Backend, zone: &str) {
     let node = backend.addr.ip().to_string();
-    let entry = json!({ "Node": node, "Address": node, "NodeMeta": { "zone": zone }, "Service": { "Service": "consul" } });
+    let entry = json!({ "Node": node, "Address": node, "NodeMeta": { "zone": zone } });
     server.api("PUT", "/v1/catalog/register", entry);
 }
 
@@ -15,13 +15,12 @@ fn exclude_keeps_discovered_servers_out_and_follows_a_reload() {
         return;
     }
     let (server, [wanted, unwanted]) = (lone_server(), Backend::several());
-    [&wanted, &unwanted]
-        .into_iter()
-        .for_each(|backend| add_server(&server, backend, "a"));
+    let proxy = ApiProxy::start(server.ip, server.http());
+    let api = with_raft_listing(&proxy, &[server.ip, wanted.addr.ip(), unwanted.addr.ip()]);
     let excluding = |what: String| {
-        with_api("consul", &[server.dns()]).replace(
-            "[zones.consul]",
-            &format!("exclude = [{what:?}]\n[zones.consul]"),
+        format!(
+            "{}exclude = [{what:?}]\n{api}",
+            zone("consul", &[server.dns()])
         )
     };
     let gateway = started(&excluding(unwanted.addr.ip().to_string()));
@@ -43,8 +42,8 @@ fn agents_that_match_prefer_node_meta_are_asked_first_and_the_others_when_they_f
         return;
     }
     let (server, [far, near]) = (lone_server(), Backend::several());
-    add_server(&server, &far, "a");
-    add_server(&server, &near, "b");
+    add_node(&server, &far, "a");
+    add_node(&server, &near, "b");
     let preferring = |pair: &str| {
         let api = format!(
             "http = \"http://{}\"\ndiscover = false\nprefer_node_meta = {{ {pair} }}",

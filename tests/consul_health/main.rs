@@ -4,6 +4,7 @@
 mod support;
 
 mod access;
+mod agreement;
 mod choice;
 mod discovery;
 mod many_zones;
@@ -102,6 +103,20 @@ fn lone_server() -> Consul {
     let server = Consul::dev(json!({}));
     server.register("web", "web-1", WEB_ADDRESS, &[]);
     server
+}
+
+/// A gateway's table for an API behind `proxy`, whose Raft is made to list `servers`. No real server can be scripted.
+fn with_raft_listing(proxy: &ApiProxy, servers: &[IpAddr]) -> String {
+    let peers = json!(
+        servers
+            .iter()
+            .map(|&ip| SocketAddr::new(ip, 8300))
+            .collect::<Vec<_>>()
+    )
+    .to_string();
+    proxy
+        .script(move |path| (path == "/v1/status/peers").then(|| ApiProxy::reply(200, "", &peers)));
+    format!("[zones.consul]\nhttp = \"http://{}\"\n", proxy.addr)
 }
 
 const MASTER_TOKEN: &str = "5e1ec7ed-0000-4000-8000-000000000001";

@@ -25,12 +25,8 @@ fn no_blocking_query_waits_long_enough_to_be_cut() {
     let server = lone_server();
     let proxy = ApiProxy::start(server.ip, server.http());
     let _gateway = gateway_through(&proxy, "consul", server.dns(), "watch = true");
-    // Of health, of discovery and of the watch.
-    for path in [
-        "dnsgate:none&stale&index=",
-        "/service/consul?stale&index=",
-        "/state/any",
-    ] {
+    // Of health and of the watch.
+    for path in ["dnsgate:none&stale&index=", "/state/any"] {
         wait_until(path, || !proxy.requests_with(path).is_empty());
     }
     for path in proxy.requests_with("index=") {

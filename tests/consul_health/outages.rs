@@ -98,11 +98,7 @@ fn a_frozen_follower_a_killed_leader_and_a_lost_quorum() {
 
     // Restarted, it has never heard from a leader, and holds every query.
     servers[2].spawn();
-    gateways.wait_reason(
-        &servers[2],
-        ("down", "lost_quorum"),
-        "2 of its 3 servers and sees 1",
-    );
+    gateways.wait_reason(&servers[2], ("down", "lost_quorum"), "1 of its 3 servers");
 }
 
 #[test]

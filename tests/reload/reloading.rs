@@ -314,3 +314,43 @@ fn a_file_that_has_gone_changes_nothing() {
         });
     });
 }
+
+/// Makes the next read of the gateway's file wait until the result is called. That stands for a very large file.
+fn hold_configuration(gateway: &Gateway) -> impl FnOnce() + use<> {
+    let path = gateway.config_path();
+    let (pipe, text) = (path.with_extension("pipe"), std::fs::read(&path).unwrap());
+    run_ok(command(&[], "mkfifo").arg(&pipe));
+    std::fs::rename(&pipe, &path).unwrap();
+    move || std::fs::write(path, text).unwrap()
+}
+
+#[test]
+fn nothing_waits_for_a_reload() {
+    let (gateway, [backend]) = Gateway::with_backends("");
+    let release = hold_configuration(&gateway);
+    gateway.signal("HUP");
+    backend.kill();
+    gateway.wait_http("/ready", 503);
+    backend.heal();
+    gateway.wait_ready();
+    assert!(!gateway.log().contains("reloaded"));
+    release();
+    gateway.wait_log("reloaded the configuration");
+}
+
+#[test]
+fn a_reload_that_is_asked_for_while_the_start_reads_its_file_ends_nothing() {
+    let backend = Backend::start();
+    let gateway = Gateway::new(&zone("consul", &[backend.addr]));
+    let (path, copy) = (gateway.config_path(), gateway.dir().join("copy"));
+    std::fs::copy(&path, &copy).unwrap();
+    drop(hold_configuration(&gateway));
+    let gateway = gateway.spawned();
+    // This returns once the gateway has opened the other end.
+    let mut pipe = std::fs::File::options().write(true).open(&path).unwrap();
+    gateway.signal("HUP");
+    std::fs::rename(&copy, &path).unwrap();
+    std::io::copy(&mut std::fs::File::open(&path).unwrap(), &mut pipe).unwrap();
+    drop(pipe);
+    gateway.wait_log("reloaded the configuration");
+}

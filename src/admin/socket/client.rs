@@ -15,8 +15,8 @@ use super::{
     protocol::{ControlReply, ControlRequest, MAX_REPLY_BYTES, write_line},
 };
 use crate::{
-    admin::status::Status,
     control::operator::{Action, Receipt},
+    observe::status::Status,
     trace::{Question, Trace},
 };
 

@@ -19,9 +19,9 @@ use super::{
     tail, top,
 };
 use crate::{
-    admin::status::Status,
     control::{Gateway, operator::Receipt},
     engine::EventDetail,
+    observe::{Snapshot, status::Status},
     trace::Trace,
 };
 
@@ -84,7 +84,9 @@ async fn serve_client(
     let uid = stream.peer_cred()?.uid();
     match read_request(&mut stream).await {
         Err(why) => reply::<()>(&mut stream, Err(why)).await,
-        Ok(ControlRequest::Status) => reply(&mut stream, Ok(Status::collect(&gateway).await)).await,
+        Ok(ControlRequest::Status) => {
+            reply(&mut stream, Ok(Status::of(Snapshot::take(&gateway).await))).await
+        }
         Ok(ControlRequest::Reload) => {
             Receipt::of("asked for a reload".into()).log(uid);
             reply(&mut stream, gateway.reload().await).await

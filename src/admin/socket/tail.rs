@@ -14,8 +14,8 @@ use tokio::{io::AsyncWrite, sync::watch, time::sleep};
 use super::protocol::write_line;
 use crate::{
     config::Config,
-    control::services::ServiceReader,
     engine::{Outcome, QueryEvent},
+    observe::services::ServiceReader,
     policy::DomainName,
     text::{name_text, rcode_text, type_text},
     wire,

@@ -11,9 +11,9 @@ use tokio::{io::AsyncWrite, time::sleep};
 
 use super::{protocol::write_line, sketch::Sketch};
 use crate::{
-    admin::status::Status,
     control::Gateway,
     engine::{EndedQuery, EventBatch, Outcome, QueryEvent},
+    observe::{Snapshot, status::Status},
     text::{name_text, rcode_text, type_text},
     wire,
     worker::Subscription,
@@ -155,7 +155,7 @@ pub async fn stream(
         write_line(
             out,
             &Frame {
-                status: Status::collect(gateway).await,
+                status: Status::of(Snapshot::take(gateway).await),
                 rankings,
             },
         )

@@ -8,9 +8,9 @@ use std::{
 use anstyle::Style;
 
 use crate::{
-    admin::{operation::OperationStatus, status::Status},
     cli::terminal::{BAD, PLAIN, WARNING, time_left},
-    control::{certificates::CertificateExpiry, operator::Term},
+    control::operator::Term,
+    observe::{OperationStatus, certificates::CertificateExpiry, status::Status},
     query_log::DestinationStatus,
 };
 
@@ -34,8 +34,8 @@ pub fn operation_rows(status: &Status) -> Vec<(&'static str, (Style, String))> {
     let backends = status.zones.iter().flat_map(|zone| &zone.backends);
     for address in BTreeSet::from_iter(
         backends
-            .filter(|backend| backend.maintenance)
-            .map(|backend| backend.address),
+            .filter(|backend| backend.report.maintenance)
+            .map(|backend| backend.report.address),
     ) {
         rows.push((
             "drained",

@@ -5,11 +5,9 @@ use std::{collections::VecDeque, rc::Rc};
 use serde::Serialize;
 
 use crate::{
-    admin::{
-        socket::Frame,
-        status::{BackendStatus, Status, ZoneStatus},
-    },
+    admin::socket::Frame,
     engine::Outcome,
+    observe::status::{BackendStatus, Status, ZoneStatus},
 };
 
 pub const POINTS: usize = 120;
@@ -81,7 +79,7 @@ impl History {
             .backends;
         let earlier = backends
             .iter()
-            .find(|other| other.address == backend.address)?
+            .find(|other| other.report.address == backend.report.address)?
             .answers_used;
         Some(
             backend.answers_used.saturating_sub(earlier) as f64

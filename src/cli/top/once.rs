@@ -15,14 +15,13 @@ use super::{
     view::rate,
 };
 use crate::{
-    admin::{
-        socket::{Frame, Rankings, Stream},
-        status::Status,
-    },
+    admin::socket::{Frame, Rankings, Stream},
+    backend::BackendState,
     cli::{
         status::{readiness, state_text},
         terminal::{BOLD, PLAIN, Table, latency, or_dash, write_json},
     },
+    observe::status::Status,
     policy::DomainName,
     text::printable,
 };
@@ -44,7 +43,7 @@ struct Reading<'a> {
 struct BackendRate<'a> {
     zone: &'a DomainName,
     address: SocketAddr,
-    state: &'a str,
+    state: BackendState,
     drained: bool,
     answers_per_second: Option<f64>,
 }
@@ -71,9 +70,9 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
         .flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)));
     let backends = backends.map(|(zone, backend)| BackendRate {
         zone: &zone.name,
-        address: backend.address,
-        state: &backend.state,
-        drained: backend.drained,
+        address: backend.report.address,
+        state: backend.state,
+        drained: backend.report.drained,
         answers_per_second: history.backend_rate(zone, backend),
     });
     let reading = Reading {
@@ -130,7 +129,7 @@ fn write_text(
         answers_per_second,
     } in backends
     {
-        let state = state_text(state, *drained);
+        let state = state_text(*state, *drained);
         table.row(
             PLAIN,
             [

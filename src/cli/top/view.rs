@@ -14,14 +14,13 @@ use ratatui::{
 
 use super::history::{History, POINTS, Point};
 use crate::{
-    admin::{
-        socket::{Ranked, Rankings},
-        status::Status,
-    },
+    admin::socket::{Ranked, Rankings},
+    backend::BackendState,
     cli::{
         status::{backend_reason, backend_style, readiness, state_text},
         terminal::{BAD, GOOD, WARNING, age, latency, or_dash},
     },
+    observe::status::Status,
     text::printable,
 };
 
@@ -252,7 +251,7 @@ fn draw_backends(screen: &mut Screen, area: Rect, status: &Status, history: &His
         .saturating_sub(area.height.saturating_sub(3).into());
     let mut title = " Backends ".to_owned();
     if hidden > 0 {
-        backends.sort_by_key(|(_, backend)| backend.state == "good");
+        backends.sort_by_key(|(_, backend)| backend.state == BackendState::Good);
         title += &format!("({hidden} more: see dnsgate status) ");
     }
     let header = [
@@ -264,8 +263,8 @@ fn draw_backends(screen: &mut Screen, area: Rect, status: &Status, history: &His
         .map(|(zone, backend)| {
             let cells = [
                 zone.name.to_string(),
-                backend.address.to_string(),
-                state_text(&backend.state, backend.drained),
+                backend.report.address.to_string(),
+                state_text(backend.state, backend.report.drained),
                 age(Duration::from_secs(backend.seconds_in_state)),
                 or_dash(backend.latency_seconds.map(latency)),
                 or_dash(history.backend_rate(zone, backend).map(rate)),

@@ -1,52 +1,29 @@
 //! A zone's log: one line for each change, and no flood from a backend that flaps.
 
-use std::{
-    collections::HashMap,
-    net::SocketAddr,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, net::SocketAddr, time::Instant};
 
 use tracing::{info, warn};
 
-use super::{BackendReport, ZoneReport};
-use crate::backend::Health;
+use super::ZoneReport;
+use crate::{
+    backend::{BackendReport, BackendState, Cause, Health},
+    throttle::LogThrottle,
+};
 
-const WINDOW: Duration = Duration::from_secs(60);
-const LINES_PER_WINDOW: u32 = 12;
+type Throttle = LogThrottle<12>;
 
 #[derive(Clone, Default)]
 pub struct ChangeLog {
-    backends: HashMap<SocketAddr, Entry>,
+    backends: HashMap<SocketAddr, Logged>,
     notes: Vec<String>,
-    notes_budget: LineBudget,
+    notes_throttle: Throttle,
 }
 
 #[derive(Clone, Default)]
-struct Entry {
-    logged: Option<(Health, &'static str, bool)>,
-    budget: LineBudget,
-}
-
-#[derive(Clone, Default)]
-struct LineBudget {
-    window: Option<Instant>,
-    used: u32,
-}
-
-impl LineBudget {
-    fn take(&mut self, now: Instant) -> bool {
-        if self
-            .window
-            .is_none_or(|start| now.duration_since(start) >= WINDOW)
-        {
-            *self = Self {
-                window: Some(now),
-                used: 0,
-            };
-        }
-        self.used = self.used.saturating_add(1);
-        self.used <= LINES_PER_WINDOW
-    }
+struct Logged {
+    /// With whether the backend was in maintenance mode.
+    state: Option<(BackendState, Cause, bool)>,
+    throttle: Throttle,
 }
 
 impl ChangeLog {
@@ -59,11 +36,11 @@ impl ChangeLog {
             .filter(|backend| backend.health != Health::Unprobed)
         {
             let entry = self.backends.entry(backend.address).or_default();
-            let verdict = Some((backend.health, backend.cause, backend.maintenance));
-            if entry.logged != verdict && entry.budget.take(now) {
-                entry.logged = verdict;
+            let verdict = Some((backend.state(), backend.cause, backend.maintenance));
+            if entry.state != verdict && entry.throttle.allows(now) {
+                entry.state = verdict;
                 log(zone, backend);
-                if entry.budget.used == LINES_PER_WINDOW {
+                if entry.throttle.is_spent() {
                     warn!(
                         zone,
                         "backend {} is flapping; its changes are not logged for up to a minute",
@@ -82,46 +59,33 @@ impl ChangeLog {
             }
             listed
         });
-        self.notes.retain(|note| report.notes.contains(note));
-        for note in &report.notes {
-            if !self.notes.contains(note) && self.notes_budget.take(now) {
-                warn!(zone, "{note}");
-                self.notes.push(note.clone());
+        let notes = report.notes.iter().chain(&report.quiet_notes);
+        self.notes
+            .retain(|logged| notes.clone().any(|note| note == logged));
+        for note in notes {
+            if self.notes.contains(note) || !self.notes_throttle.allows(now) {
+                continue;
             }
+            if report.notes.contains(note) {
+                warn!(zone, "{note}");
+            } else {
+                info!(zone, "{note}");
+            }
+            self.notes.push(note.clone());
         }
     }
 }
 
 fn log(zone: &str, backend: &BackendReport) {
-    let (
-        BackendReport {
-            address,
-            cause,
-            reason,
-            ..
-        },
-        state,
-    ) = (backend, backend.state());
+    let line = format!(
+        "backend {} is {}: {}",
+        backend.address,
+        backend.state(),
+        backend.reason
+    );
+    let cause = backend.cause.to_string();
     match &backend.remedy {
-        Some(remedy) => warn!(
-            zone,
-            cause, remedy, "backend {address} is {state}: {reason}"
-        ),
-        None => info!(zone, cause, "backend {address} is {state}: {reason}"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_budget_runs_out_and_returns() {
-        let (mut budget, now) = (LineBudget::default(), Instant::now());
-        assert_eq!(
-            (0..100).filter(|_| budget.take(now)).count(),
-            LINES_PER_WINDOW as usize
-        );
-        assert!(budget.take(now + WINDOW));
+        Some(remedy) => warn!(zone, cause, remedy, "{line}"),
+        None => info!(zone, cause, "{line}"),
     }
 }

@@ -1,29 +1,85 @@
-//! Why an agent has no leader, from Raft's voters and the servers that it sees by gossip.
+//! Why an agent has no leader, from Raft's members and the servers that it sees by gossip.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
-use super::finding::Finding;
-use crate::{backend::Health, consul::GossipServer};
+use crate::{
+    backend::{Cause, Diagnosis, Health},
+    consul::{Client, GossipServer},
+};
 
-pub const NEVER_HAD_LEADER: &str = "never_had_leader";
+/// The member list can be large, so an explanation drawn from it is kept for this long.
+const MEMORY: Duration = Duration::from_secs(3);
 
-/// `voters` is `None`, and `servers` empty, if the agent would not show them.
-pub fn explain(health: Health, voters: Option<&[SocketAddr]>, servers: &[GossipServer]) -> Finding {
-    let alive: Vec<_> = servers.iter().filter(|server| server.alive).collect();
-    match voters {
-        Some([]) => {
-            let (why, remedy) = never_formed(&alive);
-            Finding::new(
-                health,
-                NEVER_HAD_LEADER,
-                format!("it has never had a leader{why}"),
-            )
-            .remedy(remedy)
+#[derive(Default)]
+pub struct Election(Option<(Diagnosis, Instant)>);
+
+/// Raft's members, as far as the agent shows them.
+enum Electorate {
+    Voters(Vec<SocketAddr>),
+    /// Without `operator:read` the list includes non-voters, and so does not give the size of the quorum.
+    Peers(Vec<SocketAddr>),
+    Unknown,
+}
+
+impl Election {
+    pub async fn explain(
+        &mut self,
+        agent: &Client,
+        health: Health,
+        timeout: Duration,
+    ) -> Diagnosis {
+        self.0.take_if(|(_, at)| at.elapsed() >= MEMORY);
+        let (diagnosis, _) = match &self.0 {
+            Some(known) => known,
+            None => {
+                let (voters, peers, servers) = tokio::join!(
+                    agent.voters(timeout),
+                    agent.peers(timeout),
+                    agent.gossip_servers(timeout)
+                );
+                let electorate = match (voters, peers) {
+                    (Ok(voters), _) if !voters.is_empty() => Electorate::Voters(voters),
+                    (_, Ok(peers)) => Electorate::Peers(peers),
+                    _ => Electorate::Unknown,
+                };
+                &*self.0.insert((
+                    explain(&electorate, &servers.unwrap_or_default()),
+                    Instant::now(),
+                ))
+            }
+        };
+        Diagnosis {
+            health,
+            ..diagnosis.clone()
         }
-        Some(voters) if !alive.is_empty() => lost_leader(health, voters, &alive),
-        _ => Finding::new(health, "no_leader", "it has no leader")
-            .remedy("check that most servers run: `consul operator raft list-peers -stale`"),
     }
+}
+
+/// `servers` is empty if the agent would not show them.
+fn explain(electorate: &Electorate, servers: &[GossipServer]) -> Diagnosis {
+    let alive: Vec<_> = servers.iter().filter(|server| server.alive).collect();
+    let (cause, reason, remedy) = match electorate {
+        Electorate::Peers(peers) if peers.is_empty() => {
+            let (why, remedy) = never_formed(&alive);
+            (
+                Cause::NeverHadLeader,
+                format!("it has never had a leader{why}"),
+                remedy,
+            )
+        }
+        Electorate::Voters(voters) if !alive.is_empty() => lost_leader(voters, true, &alive),
+        Electorate::Peers(peers) if !alive.is_empty() => lost_leader(peers, false, &alive),
+        _ => (
+            Cause::NoLeader,
+            "it has no leader".into(),
+            "check that most servers run: `consul operator raft list-peers -stale`",
+        ),
+    };
+    Diagnosis::new(Health::Stale, cause, reason).remedy(remedy)
 }
 
 fn never_formed(alive: &[&GossipServer]) -> (String, &'static str) {
@@ -56,39 +112,52 @@ fn never_formed(alive: &[&GossipServer]) -> (String, &'static str) {
     }
 }
 
-fn lost_leader(health: Health, voters: &[SocketAddr], alive: &[&GossipServer]) -> Finding {
-    let missing: Vec<_> = voters
-        .iter()
-        .filter(|&&voter| alive.iter().all(|server| server.rpc != voter))
-        .collect();
+fn lost_leader(
+    members: &[SocketAddr],
+    are_voters: bool,
+    alive: &[&GossipServer],
+) -> (Cause, String, &'static str) {
+    let is_missing = |member: &&SocketAddr| alive.iter().all(|server| server.rpc != **member);
+    let missing: Vec<_> = members.iter().filter(is_missing).collect();
     let (total, needed, seen) = (
-        voters.len(),
-        voters.len() / 2 + 1,
-        voters.len() - missing.len(),
+        members.len(),
+        members.len() / 2 + 1,
+        members.len() - missing.len(),
     );
     if seen >= needed {
-        return Finding::new(health, "no_leader", format!("it has no leader, yet sees {seen} of its {total} servers"))
-            .remedy("an election takes seconds; if this lasts, check the RPC port (8300) and TLS between servers");
+        let remedy = "an election takes seconds; if this lasts, check the RPC port (8300) and TLS between servers";
+        return (
+            Cause::NoLeader,
+            format!("it has no leader, yet sees {seen} of its {total} servers"),
+            remedy,
+        );
     }
-    let reason = format!(
-        "it has lost quorum: it needs {needed} of its {total} servers and sees {seen}; missing are {}",
-        list(&missing)
-    );
+    let mut reason = if are_voters {
+        format!("it has lost quorum: it needs {needed} of its {total} servers and sees {seen}")
+    } else {
+        format!(
+            "it has no leader, and sees only {seen} of its {total} servers, of which some may have no vote"
+        )
+    };
+    reason += &format!("; missing are {}", list(&missing));
     let strangers: Vec<_> = alive
         .iter()
         .map(|server| server.rpc)
-        .filter(|rpc| !voters.contains(rpc))
+        .filter(|rpc| !members.contains(rpc))
         .collect();
     if strangers.is_empty() {
-        return Finding::new(health, "lost_quorum", reason)
-            .remedy("bring the missing servers back, or repair the network to them");
+        return (
+            Cause::LostQuorum,
+            reason,
+            "bring the missing servers back, or repair the network to them",
+        );
     }
-    Finding::new(
-        health,
-        "lost_quorum",
-        format!("{reason}; running without a vote are {}", list(&strangers)),
+    reason += &format!("; running without a vote are {}", list(&strangers));
+    (
+        Cause::LostQuorum,
+        reason,
+        "bring the missing servers back at their old addresses, or recover with peers.json",
     )
-    .remedy("bring the missing servers back at their old addresses, or recover with peers.json")
 }
 
 fn list(items: &[impl ToString]) -> String {
@@ -115,12 +184,27 @@ mod tests {
             alive,
             expects: (count > 0).then_some(count),
         };
-        let finding = explain(
-            Health::Silent,
-            Some(&voters),
-            &servers.iter().map(server).collect::<Vec<_>>(),
+        let electorate = if voters.is_empty() {
+            Electorate::Peers(voters)
+        } else {
+            Electorate::Voters(voters)
+        };
+        let diagnosis = explain(&electorate, &servers.iter().map(server).collect::<Vec<_>>());
+        format!("{}: {}", diagnosis.cause, diagnosis.reason)
+    }
+
+    #[test]
+    fn a_list_that_may_hold_non_voters_gives_no_size_of_the_quorum() {
+        let alive = [GossipServer {
+            rpc: rpc(1),
+            alive: true,
+            expects: None,
+        }];
+        let reason = explain(&Electorate::Peers([1, 2, 3, 4].map(rpc).into()), &alive).reason;
+        assert!(
+            reason.contains("1 of its 4 servers") && !reason.contains("needs"),
+            "{reason}"
         );
-        format!("{}: {}", finding.cause, finding.reason)
     }
 
     #[test]

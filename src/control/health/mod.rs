@@ -1,30 +1,20 @@
-//! Which backends each zone has, and what state they are in.
+//! The I/O around the [model of a backend](crate::backend).
 //!
-//! A zone's [`membership`] holds the facts. Tasks feed it: one runs the health [`round`]s of each backend, on a
-//! [`schedule`] or on request, one follows each of the [`hosts`], one follows the servers in the [`catalog`], and
-//! three read more about the [`cluster`]. Its [`zone`] publishes what it then says.
+//! The [`monitor`] keeps one [`zone`] task set for each zone of the [`plan`]. Each backend has its health [`round`]s,
+//! on a [`schedule`] or at a worker's request. A round sends the [`probe`]s, reads the agent's API, and has any failure
+//! [`explain`]ed. What the zone then knows is published as a [`report`], which also says which agent to ask.
 
-mod away;
-mod catalog;
 mod change_log;
-mod cluster;
-mod diagnose;
 mod election;
-mod finding;
-mod freshness;
-mod hosts;
-mod membership;
+mod explain;
 mod monitor;
-mod plan;
+pub(super) mod plan;
 mod probe;
 mod report;
 mod round;
 mod schedule;
-mod survey;
-mod tracker;
-mod zone;
+pub(super) mod zone;
 
-pub use monitor::Monitor;
+pub use monitor::{Monitor, survey};
 pub use plan::{Plan, prepare};
-pub use report::{BackendReport, DatacenterReport, Origin, ZoneReport};
-pub use survey::survey;
+pub use report::{ZoneReport, ZoneReports, agent_of};

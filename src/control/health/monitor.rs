@@ -1,37 +1,40 @@
 //! Starts each zone's tasks, and passes the workers' requests for a health round to them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
 
-use tokio::{
-    sync::{mpsc, watch},
-    time::Instant,
-};
+use futures_util::future::join_all;
+use tokio::sync::{mpsc, watch};
 
 use super::{
-    Plan, catalog, cluster, hosts,
-    membership::Membership,
-    zone::{Reports, Zone},
+    Plan, ZoneReport, ZoneReports,
+    zone::{Outlets, ZoneMonitor},
 };
-use crate::policy::{DomainName, RoundRequest, RoundResult};
+use crate::{
+    backend::Health,
+    control::discovery,
+    policy::{DomainName, RoundRequest, RoundResult},
+};
 
-/// Watches every backend until it is dropped.
+/// Checks every backend until it is dropped.
 pub struct Monitor {
-    reports: watch::Sender<Reports>,
-    zones: HashMap<DomainName, Arc<Zone>>,
+    outlets: Outlets,
+    zones: HashMap<DomainName, Arc<ZoneMonitor>>,
+    drains: Vec<SocketAddr>,
     requests: Option<mpsc::Receiver<RoundRequest>>,
     /// Bounded by the requests, since each result answers at least one.
-    results: (
-        mpsc::UnboundedSender<RoundResult>,
-        mpsc::UnboundedReceiver<RoundResult>,
-    ),
+    results: mpsc::UnboundedReceiver<RoundResult>,
 }
 
 impl Monitor {
     pub fn start(plan: Plan) -> Self {
-        let results = mpsc::unbounded_channel();
+        let (sender, results) = mpsc::unbounded_channel();
         let mut monitor = Self {
-            reports: watch::Sender::default(),
+            outlets: Outlets {
+                reports: watch::Sender::default(),
+                results: sender,
+            },
             zones: HashMap::new(),
+            drains: Vec::new(),
             requests: None,
             results,
         };
@@ -39,40 +42,39 @@ impl Monitor {
         monitor
     }
 
-    /// Switches to another plan. Backends that stay keep their verdicts.
+    /// Switches to another plan. Backends that stay keep their state.
     pub fn apply(&mut self, plan: Plan) {
-        let mut earlier: HashMap<_, _> = self
-            .zones
-            .drain()
-            .map(|(name, zone)| (name, zone.stop()))
-            .collect();
+        let earlier = std::mem::take(&mut self.zones);
+        earlier.values().for_each(|zone| zone.stop());
         let mut zones = Vec::new();
-        for (slot, plan) in plan.zones.into_iter().enumerate() {
-            let earlier = earlier.remove(&plan.name);
-            zones.push(Zone::new(
-                plan,
-                slot,
-                earlier,
-                self.reports.clone(),
-                self.results.0.clone(),
-            ));
+        for plan in plan.zones {
+            let earlier = earlier.get(&plan.name).map(Arc::as_ref);
+            let zone = ZoneMonitor::new(plan, earlier);
+            zone.update(|facts| facts.set.drains.clone_from(&self.drains));
+            zones.push(zone);
         }
-        self.reports.send_replace(Arc::new(
-            zones
-                .iter()
-                .map(|zone| zone.read(Membership::report))
-                .collect(),
-        ));
-        zones.iter().for_each(start_tasks);
-        self.zones = zones
-            .into_iter()
-            .map(|zone| (zone.plan.name.clone(), zone))
-            .collect();
+        let reports = zones.iter().map(|zone| zone.report()).collect();
+        self.outlets.reports.send_replace(Arc::new(reports));
+        for (slot, zone) in zones.into_iter().enumerate() {
+            zone.start(slot, self.outlets.clone());
+            discovery::start(&zone);
+            self.zones.insert(zone.plan.name.clone(), zone);
+        }
     }
 
-    /// The plan's zones, in order. Receivers wake for any change but that of figures and the wording of reasons.
-    pub fn reports(&self) -> watch::Receiver<Reports> {
-        self.reports.subscribe()
+    /// Takes the addresses that an operator has drained. They are in the reports when this returns.
+    pub fn set_drains(&mut self, drains: Vec<SocketAddr>) {
+        if drains != self.drains {
+            for zone in self.zones.values() {
+                zone.update(|facts| facts.set.drains.clone_from(&drains));
+            }
+            self.drains = drains;
+        }
+    }
+
+    /// Receivers wake for any change but that of figures and the wording of reasons.
+    pub fn reports(&self) -> watch::Receiver<ZoneReports> {
+        self.outlets.reports.subscribe()
     }
 
     pub fn take_requests_from(&mut self, requests: mpsc::Receiver<RoundRequest>) {
@@ -90,22 +92,23 @@ impl Monitor {
                 backend,
                 port_closed,
             } = tokio::select! {
-                Some(result) = self.results.1.recv() => return result,
+                Some(result) = self.results.recv() => return result,
                 Some(request) = request => request,
             };
             let now = Instant::now();
-            match self.zones.get(&zone) {
-                Some(zone) => {
-                    zone.update(|membership| membership.request_round(backend, port_closed, now))
-                }
-                None => {
-                    return RoundResult {
-                        zone,
-                        backend,
-                        started: now.into_std(),
-                        passed: false,
-                    };
-                }
+            let taken = self.zones.get(&zone).and_then(|zone| {
+                zone.update(|facts| {
+                    facts.set.machine(backend)?.request_round(port_closed, now);
+                    Some(())
+                })
+            });
+            if taken.is_none() {
+                return RoundResult {
+                    zone,
+                    backend,
+                    started: now,
+                    passed: false,
+                };
             }
         }
     }
@@ -113,20 +116,20 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        for zone in self.zones.values() {
-            zone.stop();
-        }
+        self.zones.values().for_each(|zone| zone.stop());
     }
 }
 
-fn start_tasks(zone: &Arc<Zone>) {
-    for name in zone.plan.host_names() {
-        zone.spawn(hosts::follow(zone.clone(), name.clone()));
-    }
-    zone.spawn(catalog::follow(zone.clone()));
-    zone.spawn(cluster::follow_maintenance(zone.clone()));
-    zone.spawn(cluster::follow_node_meta(zone.clone()));
-    zone.spawn(cluster::follow_datacenters(zone.clone()));
-    // This starts the rounds.
-    zone.update(|_| ());
+/// Discovery and one round of probes, with no daemon. Writes and logs nothing.
+pub async fn survey(plan: Plan) -> Vec<ZoneReport> {
+    let survey_zone = async |plan| {
+        let zone = ZoneMonitor::new(plan, None);
+        discovery::find_backends(&zone).await;
+        zone.check_once(Health::Unprobed).await;
+        // Only the others' results tell an agent that is cut off from a cluster that has no leader.
+        zone.check_once(Health::Stale).await;
+        discovery::read_datacenters(&zone).await;
+        zone.report()
+    };
+    join_all(plan.zones.into_iter().map(survey_zone)).await
 }

@@ -14,8 +14,13 @@ use super::{
     schedule::Schedule,
 };
 use crate::{
+    backend::{DatacenterRule, Thresholds},
     config::{BackendSpec, Config, HealthConfig, ZoneConfig},
-    consul::{Client, SavedList},
+    consul::Client,
+    control::{
+        discovery::{SavedList, SavedServers},
+        saved_answers::ZoneSource,
+    },
     policy::{
         DomainName, ZoneKind,
         consul_name::{self, ConsulName},
@@ -24,12 +29,14 @@ use crate::{
 
 /// What to probe, with every file that it needs already read.
 pub struct Plan {
-    pub(super) zones: Vec<Arc<ZonePlan>>,
+    pub(in crate::control) zones: Vec<Arc<ZonePlan>>,
 }
 
-pub(super) struct ZonePlan {
+pub struct ZonePlan {
     pub name: DomainName,
     pub kind: ZoneKind,
+    /// Tells a zone that still leads to the same cluster from one that does not.
+    pub source: ZoneSource,
     pub backends: Vec<BackendSpec>,
     pub exclude: Vec<IpNet>,
     pub health: HealthConfig,
@@ -43,7 +50,7 @@ pub(super) struct ZonePlan {
     pub api: Option<ApiPlan>,
 }
 
-pub(super) struct ApiPlan {
+pub struct ApiPlan {
     pub client: Client,
     pub max_lag: Duration,
     pub datacenter: Option<String>,
@@ -51,10 +58,10 @@ pub(super) struct ApiPlan {
     pub discovery: Option<DiscoveryPlan>,
 }
 
-pub(super) struct DiscoveryPlan {
+pub struct DiscoveryPlan {
     pub file: SavedList,
     /// What the file held, or why it was ignored.
-    pub saved: Result<Vec<IpAddr>, String>,
+    pub saved: Result<Option<SavedServers>, String>,
 }
 
 /// Reads tokens, certificates and saved lists, and sends nothing.
@@ -112,6 +119,7 @@ impl ZonePlan {
         Ok(Self {
             name: zone.name.clone(),
             kind: zone.kind,
+            source: ZoneSource::of(zone),
             backends: zone.backends.clone(),
             exclude: zone.exclude.clone(),
             health: config.health.clone(),
@@ -129,13 +137,32 @@ impl ZonePlan {
         self.api.as_ref()?.discovery.as_ref()
     }
 
-    /// The datacenter that the operator asked for.
-    pub fn datacenter(&self) -> Option<&str> {
-        self.api.as_ref()?.datacenter.as_deref()
+    pub fn thresholds(&self) -> Thresholds {
+        Thresholds {
+            rise: self.health.rise,
+            fall: self.health.fall,
+            max_lag: self.api.as_ref().map_or(Duration::ZERO, |api| api.max_lag),
+        }
     }
 
-    /// The datacenter in a name such as `web.service.dc1.consul`, where it can be told from Consul's domain.
-    pub fn datacenter_in(&self, name: &DomainName) -> Option<String> {
+    pub fn datacenter_rule(&self) -> DatacenterRule {
+        match self.api.as_ref().map(|api| &api.datacenter) {
+            Some(Some(wanted)) => DatacenterRule::Exactly(wanted.clone()),
+            Some(None) if self.datacenter_in(&self.name).is_none() => DatacenterRule::Majority {
+                first_label: self
+                    .name
+                    .as_str()
+                    .split('.')
+                    .next()
+                    .unwrap_or_default()
+                    .into(),
+            },
+            _ => DatacenterRule::Any,
+        }
+    }
+
+    /// Reads a probe name, or the zone's own, where Consul's domain can be told.
+    pub fn parse<'a>(&self, name: &'a DomainName) -> Option<ConsulName<'a>> {
         // A name under `consul` shows its domain by itself. Any other needs the zone's.
         let is_under_consul = name.as_str().ends_with(".consul");
         let domain = consul_name::domain(if is_under_consul {
@@ -143,8 +170,18 @@ impl ZonePlan {
         } else {
             self.name.wire()
         })?;
-        let label = ConsulName::parse(name.wire(), domain)?.datacenter()?;
-        Some(String::from_utf8_lossy(label).into_owned())
+        ConsulName::parse(name.wire(), domain)
+    }
+
+    /// The datacenter in a name such as `web.service.dc1.consul`.
+    pub fn datacenter_in(&self, name: &DomainName) -> Option<String> {
+        Some(String::from_utf8_lossy(self.parse(name)?.datacenter()?).into_owned())
+    }
+
+    pub fn excludes(&self, ip: IpAddr) -> bool {
+        self.exclude
+            .iter()
+            .any(|network| network.contains(&ip.to_canonical()))
     }
 
     pub fn port(&self, backend: Option<&BackendSpec>) -> u16 {

@@ -10,6 +10,7 @@ use hickory_proto::{
 use tokio::time::Instant;
 
 use crate::{
+    backend::Contact,
     config::ZoneConfig,
     host::shortage::Resource,
     net::{
@@ -46,24 +47,23 @@ pub struct Failure {
     pub fault: Fault,
 }
 
-/// Whether a backend is there at all, whatever it says. The strongest evidence sorts first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Contact {
-    PortClosed,
-    Replied,
-    Silent,
-    /// This host could not ask, or was not listening.
-    Unknown,
-}
-
 /// What all of a zone's probes showed.
 #[derive(Debug, Clone)]
 pub struct Probed {
-    /// The time that the slowest took, or the most telling failure.
-    pub result: Result<Duration, Failure>,
+    /// The time that the slowest of those that passed took.
+    pub slowest: Duration,
+    pub failures: Vec<Failure>,
     pub contact: Contact,
-    /// Whether it understands EDNS, if its replies showed that.
+    /// Whether the backend understands EDNS, if its replies showed that.
     pub edns: Option<bool>,
+}
+
+impl Probed {
+    pub fn most_telling_failure(&self) -> Option<&Failure> {
+        self.failures
+            .iter()
+            .min_by_key(|failure| failure.fault.contact())
+    }
 }
 
 /// One probe's questions to one backend.
@@ -74,8 +74,8 @@ struct Conversation {
     edns: Option<bool>,
 }
 
-/// What one probe showed, as in [`Probed`].
-type Outcome = (Result<Duration, Failure>, Option<bool>);
+/// The time that one probe took, or its failure, and whether the backend understands EDNS.
+type ProbeResult = (Result<Duration, Failure>, Option<bool>);
 
 impl Fault {
     pub const SILENCE: Self = Self::NoReply(NoReply::Silence);
@@ -96,7 +96,7 @@ impl Fault {
 
 /// Sends probes. Zones that want the same one at the same moment share it.
 #[derive(Default)]
-pub struct Prober(Coalescer<(Probe, ZoneKind, SocketAddr, Duration), Outcome>);
+pub struct Prober(Coalescer<(Probe, ZoneKind, SocketAddr, Duration), ProbeResult>);
 
 impl Prober {
     /// Sends the probes at once.
@@ -130,27 +130,24 @@ impl Prober {
                 },
             )
         };
-        let (results, edns): (Vec<_>, Vec<_>) =
-            join_all(probes.iter().map(send)).await.into_iter().unzip();
-        let contact_of = |result: &Result<_, Failure>| match result {
-            Ok(_) => Contact::Replied,
-            Err(failure) => failure.fault.contact(),
+        let mut probed = Probed {
+            slowest: Duration::ZERO,
+            failures: Vec::new(),
+            contact: Contact::Unknown,
+            edns: None,
         };
-        let contact = results
-            .iter()
-            .map(contact_of)
-            .min()
-            .unwrap_or(Contact::Unknown);
-        let slowest = results.iter().flatten().copied().max().unwrap_or_default();
-        let failure = results
-            .into_iter()
-            .filter_map(Result::err)
-            .min_by_key(|failure| failure.fault.contact());
-        Probed {
-            result: failure.map_or(Ok(slowest), Err),
-            contact,
-            edns: edns.into_iter().flatten().min(),
+        for (result, edns) in join_all(probes.iter().map(send)).await {
+            let contact = result
+                .as_ref()
+                .map_or_else(|failure| failure.fault.contact(), |_| Contact::Replied);
+            probed.contact = probed.contact.min(contact);
+            probed.edns = probed.edns.into_iter().chain(edns).min();
+            match result {
+                Ok(time) => probed.slowest = probed.slowest.max(time),
+                Err(failure) => probed.failures.push(failure),
+            }
         }
+        probed
     }
 }
 

@@ -1,13 +1,21 @@
-use std::{
-    net::SocketAddr,
-    time::{Duration, Instant, SystemTime},
+//! What is known of a zone, and the one way to choose which of its agents to ask.
+
+use std::sync::Arc;
+
+use crate::{
+    backend::{BackendReport, Cause},
+    consul::{Client, Standing},
+    control::discovery::DatacenterReport,
+    policy::DomainName,
 };
 
-use serde::{Deserialize, Serialize};
+/// Besides the configured one. Each agent that hangs adds its timeout to a read.
+const MAX_OTHER_AGENTS: usize = 2;
 
-use crate::{backend::Health, policy::DomainName};
+/// One for each configured zone, in their order.
+pub type ZoneReports = Arc<Vec<ZoneReport>>;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Clone)]
 pub struct ZoneReport {
     pub name: DomainName,
     /// The configured backends in their order, then the discovered ones.
@@ -16,103 +24,86 @@ pub struct ZoneReport {
     pub datacenter: Option<String>,
     /// Trouble that is no one backend's: a name that does not resolve, a skipped address, a damaged saved list.
     pub notes: Vec<String>,
-    /// The federation's other datacenters. Each that cannot be reached also has a note.
+    /// What is worth knowing but needs nobody's attention, and so raises no alert.
+    pub quiet_notes: Vec<String>,
+    /// The federation's other datacenters. Each that is slow or cannot be reached also has a note.
     pub datacenters: Vec<DatacenterReport>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct DatacenterReport {
-    pub name: String,
-    /// Why it cannot be reached, in Consul's words.
-    pub outage: Option<String>,
-}
-
-impl DatacenterReport {
-    pub const REMEDY: &str = "check that its servers run, and ports 8300 and 8302 between the datacenters; `consul members -wan` lists them";
-
-    pub fn note(&self) -> Option<String> {
-        let (name, why) = (&self.name, self.outage.as_ref()?);
-        Some(format!(
-            "datacenter {name} cannot be reached ({why}); {}",
-            Self::REMEDY
-        ))
-    }
+    /// The configured agent, if the zone uses Consul's API.
+    pub api: Option<Client>,
 }
 
 impl ZoneReport {
+    pub fn usable_backends(&self) -> usize {
+        let backends = self.backends.iter();
+        backends
+            .filter(|backend| backend.health.is_usable())
+            .count()
+    }
+
+    /// The agents to ask about the cluster, to be tried in this order: the configured one and the best of the others.
+    ///
+    /// An agent that is behind would tell of the past, so health comes first. Then come those that the operator named,
+    /// or an old list of servers could hold on to an old cluster.
+    pub fn agents(&self) -> Vec<Client> {
+        let Some(api) = &self.api else {
+            return Vec::new();
+        };
+        let mut backends: Vec<_> = self.backends.iter().collect();
+        backends.retain(|backend| {
+            let is_vouched_for =
+                standing(backend) != Standing::Unconfirmed || api.is_at(backend.address.ip());
+            is_vouched_for && backend.cause != Cause::WrongDatacenter
+        });
+        backends.sort_by_key(|backend| {
+            (
+                !backend.api_answers,
+                backend.health,
+                backend.origin.is_discovered(),
+            )
+        });
+        let mut agents = Vec::new();
+        if self.backend_behind(api).is_none() {
+            agents.push(api.clone());
+        }
+        let mut others = 0;
+        for backend in backends {
+            if !api.is_at(backend.address.ip()) {
+                others += 1;
+                if others > MAX_OTHER_AGENTS {
+                    continue;
+                }
+            }
+            agents.extend(agent_of(api, backend).filter(|agent| !agents.contains(agent)));
+        }
+        agents
+    }
+
+    /// The backend whose API this is. The configured agent need not be a backend.
+    pub fn backend_behind(&self, agent: &Client) -> Option<&BackendReport> {
+        self.backends
+            .iter()
+            .find(|backend| agent.is_at(backend.address.ip()))
+    }
+
     /// Whether more than figures and wording has changed.
     pub(super) fn differs_from(&self, other: &Self) -> bool {
+        let mut pairs = self.backends.iter().zip(&other.backends);
         self.notes != other.notes
             || self.datacenter != other.datacenter
             || self.backends.len() != other.backends.len()
-            || self
-                .backends
-                .iter()
-                .zip(&other.backends)
-                .any(|(one, other)| one.differs_from(other))
+            || pairs.any(|(one, other)| one.differs_from(other))
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct BackendReport {
-    pub address: SocketAddr,
-    pub origin: Origin,
-    pub health: Health,
-    /// One of a fixed set of snake_case words, fit for a metric label.
-    pub cause: &'static str,
-    /// The cause in an operator's words.
-    pub reason: String,
-    /// What to do next.
-    pub remedy: Option<String>,
-    /// When the state last changed.
-    pub since: SystemTime,
-    pub probe_latency: Option<Duration>,
-    /// How long ago it heard from its leader, if Consul's API says.
-    pub staleness: Option<Duration>,
-    /// Its port was closed, it was silent or it restarted, and it has not yet shown that it is back.
-    pub away: bool,
-    /// For a stale backend: when it last had all that its leader had, if Consul's API says.
-    pub leader_contact: Option<Instant>,
-    /// It is a server in Consul's maintenance mode.
-    pub maintenance: bool,
-    /// It matches `prefer_node_meta`, or that makes no difference among the zone's backends.
-    pub preferred: bool,
-    /// False if it answers only queries without EDNS.
-    pub edns: bool,
+/// A backend's own API, with the credentials that it may be given. `api` is its zone's.
+pub fn agent_of(api: &Client, backend: &BackendReport) -> Option<Client> {
+    api.at(backend.address.ip(), standing(backend)).ok()
 }
 
-impl BackendReport {
-    /// Whether more than figures and wording has changed.
-    fn differs_from(&self, other: &Self) -> bool {
-        let facts = |it: &Self| {
-            let flags = [it.away, it.maintenance, it.preferred, it.edns];
-            (
-                it.address,
-                it.origin,
-                it.health,
-                it.cause,
-                it.leader_contact,
-                flags,
-            )
-        };
-        facts(self) != facts(other)
+pub(super) fn standing(backend: &BackendReport) -> Standing {
+    match (backend.origin.is_discovered(), backend.server) {
+        (false, _) => Standing::Named,
+        (true, true) => Standing::Listed,
+        (true, false) => Standing::Unconfirmed,
     }
-
-    /// `good`, `stale` or `down`.
-    pub fn state(&self) -> &'static str {
-        match self.health {
-            Health::Good => "good",
-            Health::Stale => "stale",
-            _ => "down",
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Origin {
-    Configured,
-    HostName,
-    Catalog,
-    SavedList,
 }

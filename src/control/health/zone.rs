@@ -1,7 +1,14 @@
-//! Runs the health rounds of one zone's backends, and publishes what its tasks find.
+//! Holds what is known of one zone, runs its backends' health rounds, and publishes each change.
 
-use std::{collections::HashMap, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::SocketAddr,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -11,46 +18,56 @@ use tokio::{
 use tracing::debug;
 
 use super::{
-    ZoneReport,
-    change_log::ChangeLog,
-    finding::Finding,
-    membership::{Member, Membership},
-    plan::ZonePlan,
-    round::{Checker, Round},
-    schedule::Timetable,
+    ZoneReport, ZoneReports, agent_of, change_log::ChangeLog, plan::ZonePlan, report::standing,
+    round::Checker, schedule::Timetable,
 };
-use crate::{consul::Pace, policy::RoundResult};
+use crate::{
+    backend::{BackendReport, BackendSet, Health, Machine},
+    consul::{Pace, Standing},
+    control::discovery::{DatacenterReport, Roster, Topic},
+    policy::RoundResult,
+};
 
 /// Requested rounds of one backend: this many at once, so that a lone removal is confirmed without a wait...
 const REQUEST_BURST: u32 = 3;
 /// ...and then one in this time, which is half of what a query waits before it gets its last good answer.
 const REQUEST_SPACING: Duration = Duration::from_millis(200);
 
-pub(super) type Reports = Arc<Vec<ZoneReport>>;
-
 /// A zone under one plan, shared by its tasks.
-pub(super) struct Zone {
+pub struct ZoneMonitor {
     pub plan: Arc<ZonePlan>,
-    slot: usize,
-    reports: watch::Sender<Reports>,
-    results: mpsc::UnboundedSender<RoundResult>,
-    /// Wakes this zone's tasks when its report changes.
-    changes: watch::Sender<()>,
-    state: Mutex<State>,
+    facts: Mutex<ZoneFacts>,
+    /// `None` in a survey, and once the plan is replaced. Nothing is then published.
+    running: Mutex<Option<Running>>,
 }
 
-struct State {
-    membership: Membership,
+#[derive(Clone, Default)]
+pub struct ZoneFacts {
+    pub set: BackendSet,
+    pub datacenters: Vec<DatacenterReport>,
+    roster: Roster,
+    notes: BTreeMap<Topic, String>,
+    /// Why addresses of the roster are no backends.
+    skipped: Vec<String>,
+    /// The results of requested rounds, until their verdicts have been published.
+    results: Vec<RoundResult>,
     log: ChangeLog,
-    /// `None` once the plan is replaced, after which nothing is published.
-    tasks: Option<Tasks>,
 }
 
-#[derive(Default)]
-struct Tasks {
+/// Where zones publish.
+#[derive(Clone)]
+pub(super) struct Outlets {
+    pub reports: watch::Sender<ZoneReports>,
+    pub results: mpsc::UnboundedSender<RoundResult>,
+}
+
+struct Running {
+    /// The zone's place among the reports.
+    slot: usize,
+    outlets: Outlets,
     discovery: Vec<Task>,
-    /// Each backend's task, and what tells it of a request.
-    rounds: HashMap<SocketAddr, (Task, Arc<Notify>)>,
+    /// Each backend's task, and what tells it of a request. Another standing needs another client, and so a new task.
+    rounds: HashMap<(SocketAddr, Standing), (Task, Arc<Notify>)>,
 }
 
 /// Ends when dropped.
@@ -68,108 +85,225 @@ impl Drop for Task {
     }
 }
 
-impl Zone {
-    /// `earlier` is what [`Zone::stop`] gave under the previous plan.
-    pub fn new(
-        plan: Arc<ZonePlan>,
-        slot: usize,
-        earlier: Option<(Membership, ChangeLog)>,
-        reports: watch::Sender<Reports>,
-        results: mpsc::UnboundedSender<RoundResult>,
-    ) -> Arc<Self> {
-        let (membership, log) = earlier.unzip();
-        let membership = Membership::new(plan.clone(), membership);
-        let state = Mutex::new(State {
-            membership,
-            log: log.unwrap_or_default(),
-            tasks: Some(Tasks::default()),
-        });
+impl ZoneFacts {
+    /// A later note on a topic replaces the earlier.
+    pub fn note(&mut self, topic: Topic, text: Option<String>) {
+        match text {
+            Some(text) => self.notes.insert(topic, text),
+            None => self.notes.remove(&topic),
+        };
+    }
+
+    fn relist(&mut self, plan: &ZonePlan) {
+        let (listings, skipped) = self.roster.list(plan);
+        self.skipped = skipped;
+        for backend in self.set.relist(listings) {
+            let (zone, started) = (plan.name.clone(), std::time::Instant::now());
+            self.results.push(RoundResult {
+                zone,
+                backend,
+                started,
+                passed: false,
+            });
+        }
+    }
+
+    fn report(&mut self, plan: &ZonePlan) -> ZoneReport {
+        let (mut notes, mut quiet_notes) = (self.skipped.clone(), Vec::new());
+        for (topic, text) in &self.notes {
+            let list = if topic.is_quiet() {
+                &mut quiet_notes
+            } else {
+                &mut notes
+            };
+            list.push(text.clone());
+        }
+        for name in self.set.failed_canaries() {
+            notes.push(format!(
+                "every instance of the probe name {name} fails its checks, so that name takes no backend out; \
+                 mend the service, or change zones.probe"
+            ));
+        }
+        for datacenter in &self.datacenters {
+            notes.extend(datacenter.outage_note());
+            quiet_notes.extend(datacenter.slowness_note());
+        }
+        ZoneReport {
+            name: plan.name.clone(),
+            backends: self.set.report(SystemTime::now()),
+            datacenter: self.set.datacenter().map(str::to_owned),
+            notes,
+            quiet_notes,
+            datacenters: self.datacenters.clone(),
+            api: plan.api.as_ref().map(|api| api.client.clone()),
+        }
+    }
+}
+
+impl ZoneMonitor {
+    /// Keeps whatever the zone knew under its `earlier` plan that still applies.
+    pub(super) fn new(plan: Arc<ZonePlan>, earlier: Option<&Self>) -> Arc<Self> {
+        let mut facts = earlier
+            .map(|zone| zone.facts.lock().clone())
+            .unwrap_or_default();
+        let is_same_cluster =
+            earlier.is_some_and(|zone| zone.plan.source.has_same_data_as(&plan.source));
+        if !is_same_cluster || plan.api.is_none() {
+            facts.roster.forget_cluster();
+            facts.datacenters.clear();
+        }
+        facts.notes.clear();
+        let damage = facts.roster.adapt_to(&plan);
+        facts.note(Topic::DamagedList, damage);
+        facts.set.datacenter_rule = plan.datacenter_rule();
+        facts.relist(&plan);
         Arc::new(Self {
             plan,
-            slot,
-            reports,
-            results,
-            changes: watch::Sender::default(),
-            state,
+            facts: Mutex::new(facts),
+            running: Mutex::default(),
         })
+    }
+
+    /// Starts the rounds.
+    pub(super) fn start(self: &Arc<Self>, slot: usize, outlets: Outlets) {
+        *self.running.lock() = Some(Running {
+            slot,
+            outlets,
+            discovery: Vec::new(),
+            rounds: HashMap::new(),
+        });
+        self.update(|_| ());
+    }
+
+    pub(super) fn stop(&self) {
+        *self.running.lock() = None;
     }
 
     /// Runs `task` until the zone is stopped.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(Tasks { discovery, .. }) = &mut self.state.lock().tasks {
-            discovery.push(Task::spawn(task));
+        if let Some(running) = &mut *self.running.lock() {
+            running.discovery.push(Task::spawn(task));
         }
     }
 
-    pub fn stop(&self) -> (Membership, ChangeLog) {
-        let mut state = self.state.lock();
-        state.tasks = None;
-        (state.membership.clone(), state.log.clone())
+    /// Waits for some probe intervals. Zones wake at the same moment, and so share their reads.
+    pub async fn pause(&self, intervals: u32) {
+        let schedule = &self.plan.schedule;
+        sleep_until(schedule.tick(
+            Duration::ZERO,
+            schedule.interval() * intervals,
+            Instant::now(),
+        ))
+        .await;
     }
 
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
+    pub fn report(&self) -> ZoneReport {
+        self.facts.lock().report(&self.plan)
     }
 
-    pub fn read<R>(&self, read: impl FnOnce(&Membership) -> R) -> R {
-        read(&self.state.lock().membership)
+    pub fn roster(&self) -> Roster {
+        self.facts.lock().roster.clone()
     }
 
-    /// Changes the membership, then brings the tasks, the log and the published report in line with it.
-    pub fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut Membership) -> R) -> R {
-        let State {
-            membership,
-            log,
-            tasks,
-        } = &mut *self.state.lock();
-        let result = change(membership);
-        let Some(Tasks { rounds, .. }) = tasks else {
-            return result;
+    /// Changes what discovery knows, and then the list of backends to match.
+    pub fn update_roster(self: &Arc<Self>, change: impl FnOnce(&mut Roster)) {
+        let mut facts = self.facts.lock();
+        let before = facts.roster.clone();
+        change(&mut facts.roster);
+        if facts.roster != before {
+            facts.relist(&self.plan);
+            self.publish(&mut facts);
+        }
+    }
+
+    pub fn note(self: &Arc<Self>, topic: Topic, text: Option<String>) {
+        if self.facts.lock().notes.get(&topic) != text.as_ref() {
+            self.update(|facts| facts.note(topic, text));
+        }
+    }
+
+    pub fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut ZoneFacts) -> R) -> R {
+        let mut facts = self.facts.lock();
+        let result = change(&mut facts);
+        self.publish(&mut facts);
+        result
+    }
+
+    /// Brings the tasks, the log and the published report in line with the facts.
+    fn publish(self: &Arc<Self>, facts: &mut ZoneFacts) {
+        let Some(running) = &mut *self.running.lock() else {
+            return;
         };
-        rounds.retain(|&address, _| membership.member(address).is_some());
-        for member in membership.members() {
-            let address = member.report.address;
-            let (_, requests) = rounds.entry(address).or_insert_with(|| {
-                let (requests, timetable) = (
-                    Arc::default(),
-                    self.plan.schedule.add(address, &self.plan.probes),
+        let report = facts.report(&self.plan);
+        let mut earlier = std::mem::take(&mut running.rounds);
+        for (backend, (_, machine)) in report.backends.iter().zip(facts.set.machines()) {
+            let key = (backend.address, standing(backend));
+            let (task, requests) = earlier.remove(&key).unwrap_or_else(|| {
+                let requests = Arc::new(Notify::new());
+                let rounds = self.clone().run_rounds(
+                    self.checker(backend),
+                    self.timetable(backend),
+                    requests.clone(),
                 );
-                (
-                    Task::spawn(
-                        self.clone()
-                            .run_rounds(address, timetable, Arc::clone(&requests)),
-                    ),
-                    requests,
-                )
+                (Task::spawn(rounds), requests)
             });
-            if member.has_request() {
+            if machine.has_request() {
                 requests.notify_one();
             }
+            running.rounds.insert(key, (task, requests));
         }
-        let report = membership.report();
-        log.write(&report, std::time::Instant::now());
-        let changed = self.reports.send_if_modified(|zones| {
-            let earlier = std::mem::replace(&mut Arc::make_mut(zones)[self.slot], report);
-            earlier.differs_from(&zones[self.slot])
+        facts.log.write(&report, std::time::Instant::now());
+        running.outlets.reports.send_if_modified(|zones| {
+            let earlier = std::mem::replace(&mut Arc::make_mut(zones)[running.slot], report);
+            earlier.differs_from(&zones[running.slot])
         });
-        if changed {
-            self.changes.send_replace(());
-        }
-        for result in membership.take_results() {
+        for result in facts.results.drain(..) {
             // Only a monitor that is being dropped refuses.
-            let _ = self.results.send(result);
+            let _ = running.outlets.results.send(result);
         }
-        result
+    }
+
+    fn checker(&self, backend: &BackendReport) -> Checker {
+        let agent = self
+            .plan
+            .api
+            .as_ref()
+            .and_then(|api| agent_of(&api.client, backend));
+        Checker::new(self.plan.clone(), backend.address, agent)
+    }
+
+    fn timetable(&self, backend: &BackendReport) -> Timetable {
+        self.plan.schedule.add(backend.address, &self.plan.probes)
+    }
+
+    fn with_machine<R>(
+        &self,
+        address: SocketAddr,
+        apply: impl FnOnce(&mut Machine) -> R,
+    ) -> Option<R> {
+        self.facts.lock().set.machine(address).map(apply)
+    }
+
+    /// One round with each backend that has this health.
+    pub(super) async fn check_once(self: &Arc<Self>, health: Health) {
+        let mut backends = self.report().backends;
+        backends.retain(|backend| backend.health == health);
+        let check = async |backend| {
+            let timetable = self.timetable(backend);
+            timetable.wait_for_extra().await;
+            self.run_round(&mut self.checker(backend)).await;
+        };
+        join_all(backends.iter().map(check)).await;
     }
 
     async fn run_rounds(
         self: Arc<Self>,
-        address: SocketAddr,
+        mut checker: Checker,
         timetable: Timetable,
         requests: Arc<Notify>,
     ) {
-        let checker = Checker::new(self.plan.clone(), address);
-        let mut disconnection = pin!(checker.disconnected(None));
+        let address = checker.address();
+        let mut disconnection = pin!(checker.disconnection(Duration::ZERO));
         let mut pace = Pace::with(REQUEST_BURST, REQUEST_SPACING, Instant::now());
         let (mut regular, mut extra) = (None, Some(Instant::now()));
         loop {
@@ -179,39 +313,37 @@ impl Zone {
                 }
                 timetable.wait_for_extra().await;
             };
-            let disconnected = tokio::select! {
+            let is_disconnected = tokio::select! {
                 biased;
                 () = &mut disconnection => true,
                 () = self.request(address, &requests, &pace) => false,
                 () = extra_round, if extra.is_some() => false,
                 () = sleep_until(regular.unwrap_or_else(Instant::now)), if regular.is_some() => false,
             };
-            if disconnected {
-                disconnection
-                    .set(checker.disconnected(Some(Instant::now() + self.plan.health.interval)));
+            if is_disconnected {
+                self.with_machine(address, Machine::note_disconnection);
+                disconnection.set(checker.disconnection(self.plan.health.interval));
                 timetable.wait_for_extra().await;
             }
-
-            let mut inputs = self.read(|membership| membership.inputs(address));
-            let requested = inputs.requested;
-            if requested {
-                pace.take(Instant::now());
+            let started = Instant::now();
+            if self.has_request(address) {
+                pace.take(started);
             }
-            if disconnected {
-                inputs.history.suspect_restart();
-            }
-            let mut round = checker.run(inputs).await;
-            round.finding.certain |= disconnected;
-            let started = round.started;
-            let recovering = self.record(address, round, requested);
+            self.run_round(&mut checker).await;
+            let is_recovering =
+                self.with_machine(address, |machine| machine.is_recovering()) == Some(true);
             regular = Some(timetable.next_regular(started));
-            extra = recovering.then(|| timetable.next_in_recovery(started));
+            extra = is_recovering.then(|| timetable.next_in_recovery(started));
         }
+    }
+
+    fn has_request(&self, address: SocketAddr) -> bool {
+        self.with_machine(address, |machine| machine.has_request()) == Some(true)
     }
 
     /// Ends when a worker has asked for a round, and the pace allows one.
     async fn request(&self, address: SocketAddr, requests: &Notify, pace: &Pace) {
-        while !self.read(|membership| membership.member(address).is_some_and(Member::has_request)) {
+        while !self.has_request(address) {
             requests.notified().await;
         }
         let delay = pace.delay(Instant::now());
@@ -220,15 +352,26 @@ impl Zone {
         }
     }
 
-    fn record(self: &Arc<Self>, backend: SocketAddr, round: Round, requested: bool) -> bool {
-        let (Finding { cause, reason, .. }, passed) = (round.finding.clone(), round.passed);
-        self.update(|membership| {
-            let recovering = membership.record(backend, round, requested);
-            if let Some(Member { report, .. }) = membership.member(backend) {
-                let (zone, state, away) = (self.plan.name.as_str(), report.state(), report.away);
-                debug!(zone, %backend, requested, passed, cause, state, away, "health round: {reason}");
+    async fn run_round(self: &Arc<Self>, checker: &mut Checker) {
+        let (backend, thresholds) = (checker.address(), self.plan.thresholds());
+        let begin =
+            |machine: &mut Machine| machine.begin_round(thresholds, std::time::Instant::now());
+        let Some(round) = self.with_machine(backend, begin) else {
+            return;
+        };
+        let seen = checker.observe(round, self).await;
+        debug!(zone = self.plan.name.as_str(), %backend, requested = round.is_requested, "health round: {seen:?}");
+        self.update(|facts| {
+            let passed = facts.set.observe(backend, round, seen, thresholds);
+            if round.is_requested {
+                let (zone, started) = (self.plan.name.clone(), round.started);
+                facts.results.push(RoundResult {
+                    zone,
+                    backend,
+                    started,
+                    passed,
+                });
             }
-            recovering
-        })
+        });
     }
 }

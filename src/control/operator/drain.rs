@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Drain, Interventions, Receipt, Term};
 use crate::{
+    backend::{BackendReport, BackendState},
     config::BackendSpec,
-    control::health::{BackendReport, ZoneReport},
+    control::health::ZoneReport,
 };
 
 /// Without a port, it stands for every backend at that address.
@@ -144,7 +145,7 @@ pub(super) fn resume(
             "{} stays out of use while it is in Consul's maintenance mode; run `consul maint -disable` there",
             backend.address
         )),
-        "good" => None,
+        BackendState::Good => None,
         state => Some(format!(
             "{} is {state}, so others are asked first: {}",
             backend.address, backend.reason

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Override, Term};
 use crate::{
+    backend::BackendReport,
     config::{Config, LogLevel},
-    control::health::BackendReport,
     policy::Policy,
 };
 
@@ -84,21 +84,23 @@ impl Interventions {
         }
     }
 
-    /// The policy with the drains and overrides in it.
+    /// The policy with the overrides in it. The drains reach it through the backends' reports.
     pub fn applied_to(&self, mut policy: Policy) -> Arc<Policy> {
-        let backends = policy.zones.iter_mut().flat_map(|zone| &mut zone.backends);
-        backends.for_each(|backend| backend.drained |= self.is_drained(backend.address));
         policy
             .fixed
             .add_overrides(self.overrides.iter().map(|it| it.records.clone()));
         Arc::new(policy)
     }
 
+    pub fn drained_addresses(&self) -> Vec<SocketAddr> {
+        self.drains.iter().map(|drain| drain.address).collect()
+    }
+
     pub fn is_drained(&self, backend: SocketAddr) -> bool {
         self.drains.iter().any(|drain| drain.address == backend)
     }
 
-    /// Whether a backend is drained, by a command or by Consul's maintenance mode.
+    /// Whether a backend would be drained under these, by a command or by Consul's maintenance mode.
     pub fn takes_out(&self, backend: &BackendReport) -> bool {
         backend.maintenance || self.is_drained(backend.address)
     }

@@ -5,6 +5,8 @@ mod format;
 mod saver;
 mod source;
 
+pub use source::ZoneSource;
+
 use std::{
     io,
     sync::{Arc, mpsc},

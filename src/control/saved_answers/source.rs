@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct ZoneSource {
+pub struct ZoneSource {
     pub name: DomainName,
     kind: ZoneKind,
     /// As configured, without the kind's default port.

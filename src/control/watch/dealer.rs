@@ -19,13 +19,19 @@ use super::{
     server::{Assignment, Server},
     zone::{Candidate, WatchedZone},
 };
-use crate::{backend::Health, consul::Client, engine::WatchSurvey, policy::Policy, worker::Handle};
+use crate::{
+    backend::Health,
+    consul::Client,
+    control::health::{ZoneReport, ZoneReports, agent_of},
+    engine::WatchSurvey,
+    worker::Handle,
+};
 
 /// A service that is asked for the first time is watched after this long at most.
 const DEAL_INTERVAL: Duration = Duration::from_secs(1);
 const COUNT_INTERVAL: Duration = Duration::from_secs(3);
 
-pub type Input = Option<(Arc<Plan>, Arc<Policy>)>;
+pub type Input = Option<(Arc<Plan>, ZoneReports)>;
 
 pub struct Dealer {
     workers: Handle,
@@ -57,8 +63,8 @@ impl Dealer {
             tokio::select! {
                 changed = inputs.changed() => {
                     let input = changed.ok().and_then(|()| inputs.borrow_and_update().clone());
-                    let Some((plan, policy)) = input else { return };
-                    self.apply(&plan, &policy).await;
+                    let Some((plan, reports)) = input else { return };
+                    self.apply(&plan, &reports).await;
                 }
                 () = self.server_changed.notified() => {}
                 _ = deals.tick(), if is_watching => self.deal().await,
@@ -69,25 +75,28 @@ impl Dealer {
     }
 
     /// Keeps the zones and servers that stay, with their watches.
-    async fn apply(&mut self, plan: &Plan, policy: &Policy) {
+    async fn apply(&mut self, plan: &Plan, reports: &[ZoneReport]) {
         let zones = self.zones.drain(..);
         let mut earlier_zones: HashMap<_, _> = zones.map(|it| (it.plan.name.clone(), it)).collect();
         let mut earlier_servers = std::mem::take(&mut self.servers);
-        let rules = policy.zones.iter();
-        let backends: HashMap<_, _> = rules.map(|it| (&it.name, &it.backends[..])).collect();
+        let has_cache = plan.has_cache;
+        let reports: HashMap<_, _> = reports.iter().map(|it| (&it.name, it)).collect();
         for plan in &plan.zones {
             let earlier = earlier_zones.remove(&plan.name);
             let mut zone = earlier.unwrap_or_else(|| WatchedZone::new(plan));
             zone.plan = plan.clone();
             zone.candidates.clear();
-            zone.why_none = match policy.cache {
-                Some(_) => Obstacle::NoGoodBackend,
-                None => Obstacle::CacheDisabled,
+            zone.why_none = if has_cache {
+                Obstacle::NoGoodBackend
+            } else {
+                Obstacle::CacheDisabled
             };
-            let backends = backends.get(&plan.name).filter(|_| policy.cache.is_some());
-            for backend in backends.copied().unwrap_or_default() {
+            let report = reports.get(&plan.name).filter(|_| has_cache);
+            for backend in report.iter().flat_map(|report| &report.backends) {
                 let address = backend.address;
-                let Ok(client) = plan.client.at(address.ip()) else {
+                let Some(client) =
+                    report.and_then(|report| agent_of(report.api.as_ref()?, backend))
+                else {
                     continue;
                 };
                 // Whatever its state, so that the queries that still wait on it are counted when it returns.

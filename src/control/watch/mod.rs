@@ -20,37 +20,30 @@ mod zone;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
 use tokio::{sync::watch, task::JoinSet};
 
 use self::dealer::Dealer;
 pub use self::report::{WatchReport, WatchReports, WatchedOn};
-use crate::{
-    config::Config,
-    consul::Client,
-    policy::{DomainName, Policy},
-    worker::Handle,
-};
+use crate::{config::Config, control::health::ZoneReports, policy::DomainName, worker::Handle};
 
 /// Of `watch_max_age`. The rest is for the lookup that follows, so that a change shows within the whole.
 const REUSED_PART: f64 = 0.95;
 
-/// The zones to watch, with their tokens and certificates already read.
-pub struct Plan {
+/// The zones to watch.
+struct Plan {
+    has_cache: bool,
     zones: Vec<ZonePlan>,
 }
 
 #[derive(Clone)]
 struct ZonePlan {
     name: DomainName,
-    client: Client,
     max_age: Duration,
     max_lag: Duration,
 }
 
 impl Plan {
-    /// Reads tokens and certificates, and sends nothing.
-    pub fn new(config: &Config) -> anyhow::Result<Self> {
+    fn new(config: &Config) -> Self {
         let mut zones = Vec::new();
         for zone in &config.zones {
             let Some(api) = zone.api().filter(|api| api.watch && !zone.is_reverse()) else {
@@ -58,46 +51,42 @@ impl Plan {
             };
             zones.push(ZonePlan {
                 name: zone.name.clone(),
-                client: Client::new(api).with_context(|| format!("zone {}", zone.name))?,
                 max_age: api.watch_max_age.mul_f64(REUSED_PART),
                 max_lag: api.max_lag,
             });
         }
-        Ok(Self { zones })
+        Self {
+            has_cache: config.cache.enabled,
+            zones,
+        }
     }
 }
 
 /// Keeps the watches until it is dropped.
 pub struct Watcher {
-    plan: Arc<Plan>,
     input: watch::Sender<dealer::Input>,
     reports: watch::Receiver<WatchReports>,
     _task: JoinSet<()>,
 }
 
 impl Watcher {
-    /// Nothing is watched until [`Watcher::set_policy`] names the backends.
-    pub fn start(plan: Plan, workers: Handle) -> Self {
+    /// Nothing is watched until [`Watcher::follow`] names the backends.
+    pub fn start(workers: Handle) -> Self {
         let (input, inputs) = watch::channel(None);
         let (publish, reports) = watch::channel(WatchReports::default());
         let mut task = JoinSet::new();
         task.spawn(Dealer::new(workers, publish).run(inputs));
         Self {
-            plan: Arc::new(plan),
             input,
             reports,
             _task: task,
         }
     }
 
-    /// Takes effect with the next policy.
-    pub fn set_plan(&mut self, plan: Plan) {
-        self.plan = Arc::new(plan);
-    }
-
-    /// The policy says which backends are good, and which are drained.
-    pub fn set_policy(&self, policy: Arc<Policy>) {
-        self.input.send_replace(Some((self.plan.clone(), policy)));
+    /// `zones` are the reports of `config`'s zones. They say which backends are good, and which are drained.
+    pub fn follow(&self, config: &Config, zones: ZoneReports) {
+        self.input
+            .send_replace(Some((Arc::new(Plan::new(config)), zones)));
     }
 
     /// One report for each zone that has a watch.

@@ -12,6 +12,7 @@ use std::{
 use super::report::Obstacle;
 use crate::{
     consul::{ApiError, Client},
+    control::discovery::is_same_host,
     host::LocalAddresses,
 };
 
@@ -47,33 +48,15 @@ impl Role {
                 Err(error) => return Err(error.into()),
             }
         }
-        let peers = self.client.voters(TIMEOUT).await?;
+        let peers = self.client.peers(TIMEOUT).await?;
         let local = LocalAddresses::read().unwrap_or_default();
-        if !peers.iter().any(|peer| is_peer(self.ip, peer.ip(), &local)) {
+        if !peers
+            .iter()
+            .any(|peer| is_same_host(self.ip, peer.ip(), &local))
+        {
             return Err(Obstacle::NotAServer);
         }
         let nearest_first = self.client.datacenters(TIMEOUT).await?;
         nearest_first.into_iter().next().ok_or(Obstacle::NotAServer)
-    }
-}
-
-/// A loopback address stands for this host's own server.
-fn is_peer(backend: IpAddr, peer: IpAddr, local: &LocalAddresses) -> bool {
-    backend == peer || backend.is_loopback() && !peer.is_loopback() && local.contains(peer)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_loopback_backend_is_a_server_only_on_a_servers_host() {
-        let ip = |text: &str| text.parse::<IpAddr>().unwrap();
-        let is_server = |backend, own| {
-            let local = LocalAddresses::from_iter([ip(own).into()]);
-            is_peer(ip(backend), ip("10.0.0.2"), &local)
-        };
-        assert!(is_server("127.0.0.1", "10.0.0.2") && !is_server("127.0.0.1", "10.0.0.9"));
-        assert!(is_server("10.0.0.2", "10.0.0.9") && !is_server("10.0.0.9", "10.0.0.2"));
     }
 }

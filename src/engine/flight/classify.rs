@@ -34,10 +34,8 @@ impl Classifier {
         now: Instant,
     ) -> Event<'a> {
         let question = &request.lookup.question;
-        let may_be_partial = answer.shape.is_truncated()
-            || zone.rules().is_consul() && consul::may_be_trimmed(answer);
         let over_udp = source.protocol == Protocol::Udp;
-        if over_udp && may_be_partial {
+        if over_udp && consul::may_be_partial(answer, zone.rules().kind) {
             answer.shape.set_truncated();
             return Event::PartialAnswer(answer, source);
         }

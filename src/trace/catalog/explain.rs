@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Catalog, Instance};
 use crate::{
-    control::health::DatacenterReport,
-    policy::consul_name::LookupKind,
-    text::counted,
-    trace::{Answer, Finding},
+    control::discovery::DatacenterReport, observe::Finding, policy::consul_name::LookupKind,
+    text::counted, trace::Answer,
 };
 
 /// Keeps a finding within half a screen.

@@ -7,15 +7,11 @@ mod read;
 use self::{instance::Instance, read::Api};
 use super::subject::{Lookup, Subject};
 use crate::{
-    backend::Health,
     config::ZoneConfig,
     consul::Client,
-    control::health::BackendReport,
+    control::health::ZoneReport,
     policy::{ZoneKind, consul_name::LookupKind},
 };
-
-/// Besides the configured agent. Each that hangs adds its timeout to the trace.
-const MAX_OTHER_AGENTS: usize = 2;
 
 /// What the catalog says about a name. `acls` says whether ACLs are on.
 pub enum Catalog {
@@ -84,7 +80,7 @@ impl Catalog {
     /// `None` if the name is not one that the catalog can explain.
     pub async fn look_up(
         zone: &ZoneConfig,
-        backends: &[BackendReport],
+        report: Option<&ZoneReport>,
         name: &[u8],
     ) -> Option<Self> {
         let lookup =
@@ -95,30 +91,15 @@ impl Catalog {
         let Some(settings) = zone.api() else {
             return Some(Self::NotConfigured);
         };
-        let configured = match Client::new(settings) {
-            Ok(client) => client,
-            Err(error) => {
-                let remedy = "check [zones.consul]; if a file is not readable, run this with sudo";
-                return Some(Self::Unavailable {
-                    why: format!("{error:#}"),
-                    remedy,
-                });
-            }
+        let Some(report) = report.filter(|report| report.api.is_some()) else {
+            let why = format!("{:#}", Client::new(settings).err()?);
+            let remedy = "check [zones.consul]; if a file is not readable, run this with sudo";
+            return Some(Self::Unavailable { why, remedy });
         };
-        // An agent that is known to be behind would explain the past, so good ones come first.
-        let good = backends
-            .iter()
-            .filter(|backend| backend.health == Health::Good)
-            .map(|b| b.address.ip());
-        let mut agents: Vec<_> = good
-            .filter(|&ip| !configured.is_at(ip))
-            .filter_map(|ip| configured.at(ip).ok())
-            .take(MAX_OTHER_AGENTS)
-            .collect();
-        let doubted = backends
-            .iter()
-            .any(|b| b.health != Health::Good && configured.is_at(b.address.ip()));
-        agents.insert(if doubted { agents.len() } else { 0 }, configured);
+        // An agent that was not given the token would show an empty catalog.
+        let has_token = report.api.as_ref().is_some_and(Client::has_token);
+        let mut agents = report.agents();
+        agents.sort_by_key(|agent| agent.has_token() != has_token);
         let mut first_failure = None;
         for client in &agents {
             let mut api = Api::new(client, settings.max_lag);

@@ -7,6 +7,8 @@ use crate::{
     control::Lifecycle,
     engine::{CacheStats, Stats},
     firewall::{TableState, TableStatus},
+    host::shortage::{self, Resource},
+    observe::Snapshot,
 };
 
 pub fn write_lifecycle(page: &mut Page, lifecycle: &Lifecycle) {
@@ -134,4 +136,27 @@ pub fn write_cache(page: &mut Page, cache: &CacheStats) {
         "Memory that stored answers may take.",
     )
     .set(cache.capacity_bytes);
+}
+
+pub fn write_host(page: &mut Page, snapshot: &Snapshot) {
+    let mut shortages = page.counter(
+        "dnsgate_host_shortages_total",
+        "Failures for lack of a resource of this host.",
+    );
+    for resource in Resource::ALL {
+        shortages.sample(
+            &[("resource", resource.as_str())],
+            shortage::count(resource),
+        );
+    }
+    page.gauge(
+        "dnsgate_stream_memory_bytes",
+        "Held for the queries and unsent replies of TCP, DoT and DoH clients.",
+    )
+    .set(snapshot.stream_memory);
+    page.counter(
+        "dnsgate_log_lines_dropped_total",
+        "Log lines lost because standard error did not take them.",
+    )
+    .set(snapshot.host.log_lines_dropped);
 }

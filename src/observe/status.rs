@@ -8,12 +8,12 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{host::HostStatus, operation::OperationStatus, rcode_name};
+use super::{HostStatus, OperationStatus, Snapshot, rcode_name};
 use crate::{
+    backend::{BackendReport, BackendState},
     control::{
-        Gateway, Reload,
-        health::{BackendReport, Origin, ZoneReport},
-        operator::Interventions,
+        Reload,
+        health::ZoneReport,
         watch::{WatchReport, WatchedOn},
     },
     engine::{BackendStats, Histogram, LATENCY_BOUNDS_MICROS, Outcome, QueryLabels, ZoneStats},
@@ -40,7 +40,6 @@ pub struct Status {
     pub traffic: Traffic,
     pub zones: Vec<ZoneStatus>,
     pub cache: CacheStatus,
-    #[serde(default)]
     pub host: HostStatus,
     #[serde(flatten)]
     pub operation: OperationStatus,
@@ -56,6 +55,8 @@ pub struct ZoneStatus {
     pub name: DomainName,
     /// Trouble that is no one backend's.
     pub notes: Vec<String>,
+    /// What is worth knowing but needs nobody's attention. These are among `notes` too.
+    pub quiet_notes: Vec<String>,
     pub traffic: Traffic,
     pub backends: Vec<BackendStatus>,
     /// `None` without `watch = true`.
@@ -83,32 +84,16 @@ pub struct WatchStatus {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BackendStatus {
-    pub address: SocketAddr,
-    pub origin: Origin,
-    /// `good`, `stale` or `down`.
-    pub state: String,
-    /// By a command, or by Consul's maintenance mode.
-    #[serde(default)]
-    pub drained: bool,
-    #[serde(default)]
-    pub maintenance: bool,
-    /// It was silent, closed or restarted, and its answers are not trusted again yet.
-    #[serde(default)]
+    #[serde(flatten)]
+    pub report: BackendReport,
+    pub state: BackendState,
+    /// The backend was silent, closed or restarted, and its answers are not trusted again yet.
     pub away: bool,
-    /// A fixed word for programs; `reason` says the same to people.
-    pub cause: String,
-    pub reason: String,
-    pub remedy: Option<String>,
-    /// When the state last changed.
-    #[serde(with = "humantime_serde")]
-    pub since: SystemTime,
     pub seconds_in_state: u64,
     /// Why a worker is avoiding it now, whatever the probes say.
     pub blamed: Option<String>,
     /// The recent round trip of real queries, or else the last probe's.
     pub latency_seconds: Option<f64>,
-    /// How long ago it heard from its leader, if Consul's API says.
-    pub staleness_seconds: Option<f64>,
     /// Its part, from 0 to 1, of the zone's recent answers; in a quiet zone, of all since the start.
     pub share: Option<f64>,
     pub attempts: u64,
@@ -147,13 +132,15 @@ pub struct Latency {
 }
 
 impl Status {
-    pub async fn collect(gateway: &Gateway) -> Self {
-        let stats = gateway.workers.stats().await;
-        let live = stats.is_some();
-        let stats = stats.unwrap_or_default();
-        let now = SystemTime::now();
-        let lifecycle = gateway.lifecycle.borrow().clone();
-
+    pub fn of(snapshot: Snapshot) -> Self {
+        let Snapshot {
+            taken: now,
+            lifecycle,
+            watches,
+            ..
+        } = snapshot;
+        let live = snapshot.stats.is_some();
+        let stats = snapshot.stats.unwrap_or_default();
         let mut latency = Histogram::default();
         stats
             .zones
@@ -164,17 +151,13 @@ impl Status {
             .values()
             .flat_map(|zone| &zone.queries)
             .chain(&stats.zoneless);
-        let (unused, interventions) =
-            (ZoneStats::default(), gateway.operations.operator.in_force());
-        let watches = gateway.watches.borrow().clone();
+        let unused = ZoneStats::default();
         let zone = |report: &ZoneReport| {
             let watch = watches.iter().find(|watch| watch.zone == report.name);
             ZoneStatus::new(
                 report,
                 watch,
                 stats.zones.get(&report.name).unwrap_or(&unused),
-                &interventions,
-                now,
             )
         };
         Self {
@@ -188,18 +171,18 @@ impl Status {
             draining: lifecycle.readiness.draining,
             reason: lifecycle.readiness.reason,
             live,
-            workers: gateway.workers.count(),
+            workers: snapshot.workers,
             traffic: Traffic::new(queries, &latency),
-            zones: gateway.zones.borrow().iter().map(zone).collect(),
+            zones: snapshot.zones.iter().map(zone).collect(),
             cache: CacheStatus {
-                enabled: gateway.config.borrow().cache.enabled,
+                enabled: snapshot.config.cache.enabled,
                 names: stats.cache.names,
                 bytes: stats.cache.bytes,
                 capacity_bytes: stats.cache.capacity_bytes,
             },
-            host: HostStatus::collect(gateway),
-            operation: OperationStatus::collect(gateway),
-            nftables: gateway.table.borrow().clone(),
+            host: snapshot.host,
+            operation: snapshot.operation,
+            nftables: snapshot.table,
             vips: lifecycle.vips,
             last_reload: lifecycle.last_reload,
             last_cloud_query: stats.last_cloud_query.map(|at| now - at.elapsed()),
@@ -208,13 +191,7 @@ impl Status {
 }
 
 impl ZoneStatus {
-    fn new(
-        report: &ZoneReport,
-        watch: Option<&WatchReport>,
-        stats: &ZoneStats,
-        interventions: &Interventions,
-        now: SystemTime,
-    ) -> Self {
+    pub fn new(report: &ZoneReport, watch: Option<&WatchReport>, stats: &ZoneStats) -> Self {
         let unused = BackendStats::default();
         let backends = report.backends.iter().map(|report| {
             (
@@ -235,13 +212,12 @@ impl ZoneStatus {
         let traffic = Traffic::new(stats.queries.iter(), &stats.latency);
         Self {
             name: report.name.clone(),
-            notes: report.notes.clone(),
+            notes: [&report.notes[..], &report.quiet_notes].concat(),
+            quiet_notes: report.quiet_notes.clone(),
             watch: watch.map(|watch| WatchStatus::new(watch, &traffic)),
             traffic,
             backends: backends
-                .map(|(report, stats)| {
-                    BackendStatus::new(report, stats, share(stats), interventions, now)
-                })
+                .map(|(report, stats)| BackendStatus::new(report, stats, share(stats)))
                 .collect(),
         }
     }
@@ -264,35 +240,18 @@ impl WatchStatus {
 }
 
 impl BackendStatus {
-    fn new(
-        report: &BackendReport,
-        stats: &BackendStats,
-        share: Option<f64>,
-        interventions: &Interventions,
-        now: SystemTime,
-    ) -> Self {
+    fn new(report: &BackendReport, stats: &BackendStats, share: Option<f64>) -> Self {
         Self {
-            address: report.address,
-            origin: report.origin,
-            state: report.state().into(),
-            drained: interventions.takes_out(report),
-            maintenance: report.maintenance,
-            away: report.away,
-            cause: report.cause.into(),
-            reason: report.reason.clone(),
-            remedy: report.remedy.clone(),
-            since: report.since,
-            seconds_in_state: now
-                .duration_since(report.since)
-                .unwrap_or_default()
-                .as_secs(),
+            report: report.clone(),
+            state: report.state(),
+            away: report.health.is_away(),
+            seconds_in_state: report.since.elapsed().unwrap_or_default().as_secs(),
             blamed: stats.blamed.map(String::from),
             latency_seconds: stats
                 .recent_latency
                 .or(report.probe_latency)
                 .as_ref()
                 .map(Duration::as_secs_f64),
-            staleness_seconds: report.staleness.as_ref().map(Duration::as_secs_f64),
             share,
             attempts: stats.counters.attempts,
             answers_used: stats.counters.wins,

@@ -2,11 +2,10 @@
 
 use super::{Column, Page, unix_seconds};
 use crate::{
-    control::health::{BackendReport, ZoneReport},
+    backend::{BackendReport, BackendState, Cause},
+    control::health::ZoneReport,
     engine::{BackendStats, Stats},
 };
-
-const STATES: [&str; 3] = ["good", "stale", "down"];
 
 const COUNTERS: &[Column<BackendStats>] = &[
     (
@@ -59,13 +58,13 @@ const GAUGES: &[Column<BackendStats>] = &[
     ),
 ];
 
-struct Backend<'a> {
+struct BackendSeries<'a> {
     zone: &'a ZoneReport,
     report: &'a BackendReport,
     address: String,
 }
 
-impl Backend<'_> {
+impl BackendSeries<'_> {
     fn labels(&self) -> [(&'static str, &str); 2] {
         [
             ("zone", self.zone.name.as_str()),
@@ -79,12 +78,12 @@ impl Backend<'_> {
     }
 }
 
-fn backends(zones: &[ZoneReport]) -> Vec<Backend<'_>> {
+fn backends(zones: &[ZoneReport]) -> Vec<BackendSeries<'_>> {
     let reports = zones
         .iter()
         .flat_map(|zone| zone.backends.iter().map(move |report| (zone, report)));
     reports
-        .map(|(zone, report)| Backend {
+        .map(|(zone, report)| BackendSeries {
             zone,
             report,
             address: report.address.to_string(),
@@ -98,13 +97,16 @@ pub fn write_health(page: &mut Page, zones: &[ZoneReport]) {
         "How many of the zone's backends are in each state.",
     );
     for zone in zones {
-        for state in STATES {
+        for state in BackendState::ALL {
             let count = zone
                 .backends
                 .iter()
                 .filter(|backend| backend.state() == state)
                 .count();
-            counts.sample(&[("zone", zone.name.as_str()), ("state", state)], count);
+            counts.sample(
+                &[("zone", zone.name.as_str()), ("state", &state.to_string())],
+                count,
+            );
         }
     }
     let mut notes = page.gauge(
@@ -134,9 +136,9 @@ pub fn write_health(page: &mut Page, zones: &[ZoneReport]) {
         "1 for the state that the backend is in.",
     );
     for backend in &backends {
-        for state in STATES {
+        for state in BackendState::ALL {
             states.sample(
-                &backend.labels_and("state", state),
+                &backend.labels_and("state", &state.to_string()),
                 u8::from(backend.report.state() == state),
             );
         }
@@ -146,7 +148,10 @@ pub fn write_health(page: &mut Page, zones: &[ZoneReport]) {
         "Always 1; the label is the cause of the backend's state.",
     );
     for backend in &backends {
-        causes.sample(&backend.labels_and("cause", backend.report.cause), 1);
+        causes.sample(
+            &backend.labels_and("cause", &backend.report.cause.to_string()),
+            1,
+        );
     }
     let mut gauge = |name, help, read: fn(&BackendReport) -> Option<f64>| {
         let mut family = page.gauge(name, help);
@@ -164,12 +169,17 @@ pub fn write_health(page: &mut Page, zones: &[ZoneReport]) {
     gauge(
         "dnsgate_backend_api_unavailable",
         "1 while the backend is used without a check of its freshness.",
-        |report| Some(u8::from(report.cause == "api_unavailable").into()),
+        |report| Some(u8::from(report.cause == Cause::ApiUnavailable).into()),
+    );
+    gauge(
+        "dnsgate_backend_drained",
+        "1 while the backend is drained.",
+        |report| Some(u8::from(report.drained).into()),
     );
     gauge(
         "dnsgate_backend_staleness_seconds",
         "Time since the backend heard from its leader.",
-        |report| Some(report.staleness?.as_secs_f64()),
+        |report| report.staleness_seconds,
     );
     gauge(
         "dnsgate_backend_probe_duration_seconds",
@@ -180,7 +190,7 @@ pub fn write_health(page: &mut Page, zones: &[ZoneReport]) {
 
 pub fn write_traffic(page: &mut Page, zones: &[ZoneReport], stats: &Stats) {
     let unused = BackendStats::default();
-    let find = |backend: &Backend| {
+    let find = |backend: &BackendSeries| {
         stats
             .zones
             .get(&backend.zone.name)?

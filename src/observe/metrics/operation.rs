@@ -1,38 +1,16 @@
 //! Metrics of what an operator has set up or changed: overrides, drains, the query log and certificates.
 
-use super::{Page, services, unix_seconds};
+use super::{Page, unix_seconds};
 use crate::{
-    control::{
-        Gateway, certificates::CertificateExpiry, health::ZoneReport, operator::Interventions,
-    },
+    observe::{OperationStatus, certificates::CertificateExpiry},
     query_log::DestinationStatus,
 };
 
-pub fn write(page: &mut Page, gateway: &Gateway, zones: &[ZoneReport]) {
-    let operations = &gateway.operations;
-    write_interventions(page, &operations.operator.in_force(), zones);
-    write_query_log(page, &operations.query_log_status());
-    write_certificates(page, &operations.certificates.borrow());
-    let datacenters = zones
-        .iter()
-        .flat_map(|zone| &zone.datacenters)
-        .map(|datacenter| datacenter.name.as_str());
-    services::write(page, &operations.services.series(datacenters));
-}
-
-fn write_interventions(page: &mut Page, interventions: &Interventions, zones: &[ZoneReport]) {
+pub fn write(page: &mut Page, operation: &OperationStatus) {
     page.gauge("dnsgate_overrides_active", "Overrides in force.")
-        .set(interventions.overrides.len());
-    let mut drained = page.gauge("dnsgate_backend_drained", "1 while the backend is drained.");
-    for zone in zones {
-        for backend in &zone.backends {
-            let labels = [
-                ("zone", zone.name.as_str()),
-                ("backend", &backend.address.to_string()),
-            ];
-            drained.sample(&labels, u8::from(interventions.takes_out(backend)));
-        }
-    }
+        .set(operation.overrides.len());
+    write_query_log(page, &operation.query_log);
+    write_certificates(page, &operation.certificates);
 }
 
 fn write_query_log(page: &mut Page, destinations: &[DestinationStatus]) {

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -18,8 +17,11 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
-use super::health::ZoneReport;
-use crate::{config::Config, consul::Client, policy::DomainName};
+use crate::{
+    config::Config,
+    consul::Client,
+    control::health::{ZoneReport, ZoneReports, agent_of},
+};
 
 /// Each look costs an agent a TLS handshake, and certificates change rarely.
 const LOOK_INTERVAL: Duration = Duration::from_secs(300);
@@ -64,22 +66,22 @@ pub struct CertificateExpiry {
 /// Keeps `expiries` up to date, soonest first. Files are read at a start and a reload, as the rest of the gateway does.
 pub async fn follow(
     mut config: watch::Receiver<Arc<Config>>,
-    mut zones: watch::Receiver<Arc<Vec<ZoneReport>>>,
+    mut zones: watch::Receiver<ZoneReports>,
     expiries: watch::Sender<Vec<CertificateExpiry>>,
 ) {
     // An agent whose certificate has expired fails the handshake, so the last one seen is kept.
     let mut presented = BTreeMap::<String, CertificateExpiry>::new();
     loop {
         let current = config.borrow_and_update().clone();
-        let (clients, from_files) = spawn_blocking(move || read_files(&current))
+        let reports = zones.borrow().clone();
+        let from_files = spawn_blocking(move || read_files(&current, &reports))
             .await
             .unwrap_or_default();
         let publish = |presented: &BTreeMap<_, CertificateExpiry>| {
             expiries.send_replace(distinct(from_files.iter().chain(presented.values())));
         };
         loop {
-            let addresses = backend_addresses(&zones.borrow());
-            let agents = agents(&clients, &addresses);
+            let agents = tls_agents(&zones.borrow());
             presented.retain(|url, _| agents.contains_key(url));
             publish(&presented);
             let seen = join_all(agents.iter().map(|(url, agent)| look_at(url, agent))).await;
@@ -97,7 +99,7 @@ pub async fn follow(
             };
             let other_backends = async {
                 zones
-                    .wait_for(|zones| backend_addresses(zones) != addresses)
+                    .wait_for(|zones| tls_agents(zones).keys().ne(agents.keys()))
                     .await
                     .is_ok()
             };
@@ -120,18 +122,7 @@ fn distinct<'a>(expiries: impl Iterator<Item = &'a CertificateExpiry>) -> Vec<Ce
         .collect()
 }
 
-/// Also gives each zone's client, if it uses TLS.
-fn read_files(config: &Config) -> (BTreeMap<DomainName, Client>, Vec<CertificateExpiry>) {
-    let client = |consul| {
-        Client::new(consul)
-            .ok()
-            .filter(|client| client.certificate_files().is_some())
-    };
-    let clients = config
-        .zones
-        .iter()
-        .filter_map(|zone| Some((zone.name.clone(), client(zone.api()?)?)));
-    let clients: BTreeMap<_, _> = clients.collect();
+fn read_files(config: &Config, zones: &[ZoneReport]) -> Vec<CertificateExpiry> {
     let listens =
         !(config.encrypted.tls_listen.is_empty() && config.encrypted.https_listen.is_empty());
     let mut files: Vec<(Role, &PathBuf)> = Vec::new();
@@ -143,15 +134,17 @@ fn read_files(config: &Config) -> (BTreeMap<DomainName, Client>, Vec<Certificate
             .filter(|_| listens)
             .map(|path| (Role::Encrypted, path)),
     );
-    for named in clients.values().filter_map(Client::certificate_files) {
+    for named in zones
+        .iter()
+        .filter_map(|zone| zone.api.as_ref()?.certificate_files())
+    {
         files.extend(named.authorities.iter().map(|path| (Role::ConsulCa, path)));
         files.extend(named.own.iter().map(|path| (Role::ConsulClient, path)));
     }
-    let expiries = files
+    files
         .into_iter()
         .flat_map(|(role, path)| in_file(role, path))
-        .collect();
-    (clients, expiries)
+        .collect()
 }
 
 /// The file has just been loaded for use, and whatever is wrong with it was reported then.
@@ -165,39 +158,28 @@ fn in_file(role: Role, path: &Path) -> Vec<CertificateExpiry> {
         .collect()
 }
 
-type Addresses = BTreeMap<DomainName, BTreeSet<IpAddr>>;
-
-fn backend_addresses(zones: &[ZoneReport]) -> Addresses {
-    let addresses = |zone: &ZoneReport| {
-        zone.backends
+/// The configured agent of each zone that uses TLS, and those of its backends, by URL.
+fn tls_agents(zones: &[ZoneReport]) -> BTreeMap<String, Client> {
+    let mut agents = BTreeMap::new();
+    for zone in zones {
+        let Some(api) = zone
+            .api
+            .as_ref()
+            .filter(|api| api.certificate_files().is_some())
+        else {
+            continue;
+        };
+        let backends = zone
+            .backends
             .iter()
-            .map(|backend| backend.address.ip())
-            .collect()
-    };
-    zones
-        .iter()
-        .map(|zone| (zone.name.clone(), addresses(zone)))
-        .collect()
-}
-
-/// The configured agent of each zone, and those of its backends, by URL.
-fn agents(
-    clients: &BTreeMap<DomainName, Client>,
-    addresses: &Addresses,
-) -> BTreeMap<String, Client> {
-    let mut agents = Vec::new();
-    for (zone, client) in clients {
-        let addresses = addresses.get(zone).into_iter().flatten();
+            .filter_map(|backend| agent_of(api, backend));
         agents.extend(
-            addresses
-                .filter_map(|&ip| client.at(ip).ok())
-                .chain([client.clone()]),
+            backends
+                .chain([api.clone()])
+                .map(|agent| (agent.to_string(), agent)),
         );
     }
     agents
-        .into_iter()
-        .map(|agent| (agent.to_string(), agent))
-        .collect()
 }
 
 async fn look_at(url: &str, agent: &Client) -> Option<CertificateExpiry> {

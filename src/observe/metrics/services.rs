@@ -1,7 +1,7 @@
 //! Metrics by service and by datacenter. They have no series unless `metrics.services` is set.
 
 use super::Page;
-use crate::control::services::{Counts, ServiceSeries};
+use crate::observe::services::{Counts, ServiceSeries};
 
 pub fn write(
     page: &mut Page,

@@ -2,7 +2,6 @@
 
 mod backends;
 mod gateway;
-mod host;
 mod operation;
 mod page;
 mod process;
@@ -14,30 +13,30 @@ use std::time::SystemTime;
 
 use page::Page;
 
-use crate::control::Gateway;
+use super::Snapshot;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub async fn render(gateway: &Gateway) -> String {
-    let stats = gateway.workers.stats().await;
-    let zones = gateway.zones.borrow().clone();
+pub fn render(snapshot: &Snapshot) -> String {
+    let Snapshot { stats, zones, .. } = snapshot;
     let mut page = Page::default();
     page.gauge("dnsgate_live", "1 while every worker is running.")
         .set(u8::from(stats.is_some()));
     page.gauge("dnsgate_workers", "Worker threads.")
-        .set(gateway.workers.count());
-    gateway::write_lifecycle(&mut page, &gateway.lifecycle.borrow());
-    gateway::write_table(&mut page, &gateway.table.borrow());
+        .set(snapshot.workers);
+    gateway::write_lifecycle(&mut page, &snapshot.lifecycle);
+    gateway::write_table(&mut page, &snapshot.table);
     process::write(&mut page);
-    host::write(&mut page, gateway);
-    backends::write_health(&mut page, &zones);
-    operation::write(&mut page, gateway, &zones);
-    watch::write(&mut page, &gateway.watches.borrow());
+    gateway::write_host(&mut page, snapshot);
+    backends::write_health(&mut page, zones);
+    operation::write(&mut page, &snapshot.operation);
+    services::write(&mut page, &snapshot.services);
+    watch::write(&mut page, &snapshot.watches);
     // While a worker is stuck its counts are unknown, and Prometheus would take zeros for a restart.
     if let Some(stats) = stats {
-        queries::write(&mut page, &zones, &stats);
-        backends::write_traffic(&mut page, &zones, &stats);
-        gateway::write_listeners(&mut page, &stats);
+        queries::write(&mut page, zones, stats);
+        backends::write_traffic(&mut page, zones, stats);
+        gateway::write_listeners(&mut page, stats);
         gateway::write_cache(&mut page, &stats.cache);
     }
     page.finish()

@@ -6,9 +6,9 @@ use hickory_proto::rr::RecordType;
 
 use super::{Column, Page};
 use crate::{
-    admin::rcode_name,
     control::health::ZoneReport,
     engine::{Outcome, QueryLabels, Stats, Transport, ZoneCounters, ZoneStats},
+    observe::rcode_name,
 };
 
 const COUNTERS: &[Column<ZoneCounters>] = &[

@@ -1,0 +1,251 @@
+//! Whether an agent's copy of the catalog is current.
+//!
+//! A restarted server reports a leader and recent contact while it replays its log, and meanwhile gives NXDOMAIN and
+//! old addresses. So an agent's own word counts only while nothing puts it in doubt. An agent in doubt is compared with
+//! its leader: when it is new, after any failure, and when it stays behind the zone's other backends.
+
+use std::time::{Duration, Instant};
+
+use super::{ApiObservation, Cause, Comparison, Diagnosis, Health, Reading};
+use crate::consul::ApiError;
+
+/// What the last reading showed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Currency {
+    Current,
+    OutOfTouch(Diagnosis),
+    /// The agent has not applied this many of its leader's entries, and may have restarted.
+    Replaying(u64),
+    /// The same, but the agent has run all along, so what it does hold is merely old.
+    Lagging(u64),
+    /// The agent hears from a leader, but that leader did not say how far the log goes.
+    Unconfirmed,
+}
+
+/// Whether an agent that was seen to restart has applied its leader's log since.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum CatchUp {
+    /// Also if no restart was seen.
+    Done,
+    Behind,
+    Unknown,
+}
+
+/// Why an agent must be compared with its leader before it counts as current.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Doubt {
+    None,
+    MayLag,
+    #[default]
+    MayHaveRestarted,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct CatalogRecord {
+    pub index: Option<u64>,
+    /// How long before the last reading the agent had heard from a leader.
+    pub staleness: Option<Duration>,
+    /// When that was.
+    pub leader_contact: Option<Instant>,
+    /// When the agent last had all that its leader had. A lagging agent hears its leader without that.
+    pub complete_until: Option<Instant>,
+    pub datacenter: Option<String>,
+    /// `None` while the API fails. While it only withholds its answers, the finding before that stands.
+    currency: Option<Currency>,
+    doubt: Doubt,
+    /// Since the agent was last current, its DNS port has been closed or its log has been seen to replay. A failure of
+    /// the API shows no restart, since a proxy or a firewall can cause one.
+    has_restarted: bool,
+    /// The agent has been seen to lag since it was last current.
+    has_lagged: bool,
+    /// How many entries the agent lacked when it was last seen replaying, unless it has caught up since.
+    unreplayed: Option<u64>,
+    /// An index that another backend had before this one, and since when.
+    owed: Option<(u64, Instant)>,
+}
+
+impl CatalogRecord {
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt != Doubt::None
+    }
+
+    pub fn is_replaying(&self) -> bool {
+        matches!(self.currency, Some(Currency::Replaying(_)))
+    }
+
+    pub fn api_answers(&self) -> bool {
+        self.currency.is_some()
+    }
+
+    pub fn suspect_restart(&mut self) {
+        self.doubt = Doubt::MayHaveRestarted;
+    }
+
+    pub fn note_restart(&mut self) {
+        self.suspect_restart();
+        self.has_restarted |= self.index.is_some();
+    }
+
+    /// The index that the agent should have reached. A peer may belong to another cluster, so to be behind one raises
+    /// a doubt and proves nothing.
+    pub fn least_index(&self, max_lag: Duration, now: Instant) -> Option<u64> {
+        match self.owed {
+            Some((owed, since)) if now > since + max_lag => self.index.max(Some(owed)),
+            _ => self.index,
+        }
+    }
+
+    /// Whether the agent may deny names for want of entries that its leader has sent it.
+    pub fn lacks_entries(&self) -> bool {
+        match self.currency {
+            Some(Currency::Replaying(_) | Currency::Lagging(_)) => true,
+            Some(Currency::Unconfirmed) => self.doubt == Doubt::MayHaveRestarted,
+            Some(Currency::OutOfTouch(_)) => self.has_restarted,
+            Some(Currency::Current) | None => false,
+        }
+    }
+
+    /// `peer_index` is the highest index among the zone's other backends.
+    pub fn observe(&mut self, api: &ApiObservation, peer_index: Option<u64>) -> CatchUp {
+        match &api.reading {
+            Ok(reading) => self.take_reading(reading, peer_index),
+            Err(error) => self.take_error(error),
+        }
+        match (&api.reading, &self.currency) {
+            _ if !self.has_restarted => CatchUp::Done,
+            (Err(_), _) | (_, Some(Currency::Unconfirmed)) => CatchUp::Unknown,
+            _ => CatchUp::Behind,
+        }
+    }
+
+    fn take_error(&mut self, error: &ApiError) {
+        self.staleness = None;
+        if error.is_withheld() {
+            return;
+        }
+        self.currency = None;
+        self.doubt = match error {
+            ApiError::Timeout => self.doubt.max(Doubt::MayLag),
+            _ => Doubt::MayHaveRestarted,
+        };
+    }
+
+    fn take_reading(&mut self, reading: &Reading, peer_index: Option<u64>) {
+        if let (Some(now), Some(before)) = (reading.index, self.index)
+            && now < before
+        {
+            // By itself a fall proves no replay: a client agent may have moved to another server.
+            if self.doubt == Doubt::MayHaveRestarted {
+                self.unreplayed = Some(before - now);
+            }
+            self.note_restart();
+        }
+        self.index = reading.index;
+        self.staleness = reading.last_contact;
+        self.leader_contact = reading
+            .last_contact
+            .and_then(|age| reading.at.checked_sub(age));
+        if reading.datacenter.is_some() {
+            self.datacenter.clone_from(&reading.datacenter);
+        }
+        let is_still_owed = self.owed.is_some_and(|(owed, _)| Some(owed) > self.index);
+        if !is_still_owed || !matches!(reading.comparison, Comparison::NotNeeded) {
+            self.owed = peer_index.map(|index| (index, reading.at));
+        }
+
+        let currency = self.currency_of(&reading.comparison, peer_index);
+        self.doubt = self.doubt.max(Doubt::MayLag);
+        match currency {
+            Currency::Current => {
+                (self.doubt, self.unreplayed) = (Doubt::None, None);
+                (self.has_restarted, self.has_lagged) = (false, false);
+            }
+            Currency::Replaying(entries) => {
+                (self.has_restarted, self.unreplayed) = (true, Some(entries))
+            }
+            Currency::Lagging(_) => self.has_lagged = true,
+            Currency::OutOfTouch(_) | Currency::Unconfirmed => {}
+        }
+        if currency != Currency::Unconfirmed && !self.has_lagged && !self.has_restarted {
+            self.complete_until = self.leader_contact;
+        }
+        self.currency = Some(currency);
+    }
+
+    fn currency_of(&self, comparison: &Comparison, peer_index: Option<u64>) -> Currency {
+        let may_have_restarted = self.doubt == Doubt::MayHaveRestarted;
+        match (comparison, self.index.zip(peer_index)) {
+            (Comparison::NotNeeded | Comparison::Lacks(0), _) => Currency::Current,
+            (&Comparison::Lacks(entries), _) if may_have_restarted => Currency::Replaying(entries),
+            (&Comparison::Lacks(entries), _) => Currency::Lagging(entries),
+            (Comparison::NoWordFromLeader, Some((own, peer)))
+                if may_have_restarted && own < peer =>
+            {
+                Currency::Replaying(peer - own)
+            }
+            (Comparison::NoWordFromLeader, _) => self
+                .unreplayed
+                .map_or(Currency::Unconfirmed, Currency::Replaying),
+            (Comparison::OutOfTouch(why), _) => match self.unreplayed {
+                Some(entries) => Currency::Replaying(entries),
+                None => Currency::OutOfTouch(why.clone()),
+            },
+        }
+    }
+
+    /// Whether Consul itself has said what [`CatalogRecord::diagnose`] says, so that it needs no second look.
+    pub fn is_certain(&self, is_requested: bool) -> bool {
+        match self.currency {
+            Some(Currency::Unconfirmed) => false,
+            // A requested round compares an agent with its leader on no suspicion, and a busy one may be a moment late.
+            Some(Currency::Lagging(_)) => !is_requested,
+            _ => true,
+        }
+    }
+
+    /// The diagnosis of an agent that passes its probes, or is replaying.
+    pub fn diagnose(&self, ApiObservation { url, reading }: &ApiObservation) -> Diagnosis {
+        let lagging = |reason: String| {
+            Diagnosis::new(Health::Stale, Cause::Lagging, reason)
+                .remedy("check its disk, its CPU, and the network to its leader")
+        };
+        let mut diagnosis = match (&self.currency, reading) {
+            (Some(Currency::Replaying(entries)), _) => {
+                let reason = format!(
+                    "it is still replaying its log after a restart, and is {entries} entries behind"
+                );
+                Diagnosis::new(Health::Wrong, Cause::Replaying, reason)
+                    .remedy("wait; it is used once it has caught up")
+            }
+            (Some(Currency::OutOfTouch(why)), _) => why.clone(),
+            (Some(Currency::Lagging(entries)), _) => {
+                lagging(format!("it lags {entries} log entries behind its leader"))
+            }
+            (Some(Currency::Unconfirmed), _) => {
+                lagging("its leader has not confirmed that it is up to date".into())
+            }
+            // The agent's DNS answers from its cache.
+            (_, Err(ApiError::Status { code: 500, text }))
+                if text.contains("No known Consul servers") =>
+            {
+                return Diagnosis::no_servers(Health::Stale, text);
+            }
+            (Some(Currency::Current), Err(ApiError::NotSent(_))) | (_, Ok(_)) => {
+                let reason = "it answers the probe and is in step with its leader";
+                return Diagnosis::new(Health::Good, Cause::Healthy, reason);
+            }
+            (_, Err(error)) => {
+                let reason = format!(
+                    "it answers the probe; its freshness is unknown, as its HTTP API at {url} {error}"
+                );
+                return Diagnosis::new(Health::Good, Cause::ApiUnavailable, reason)
+                    .remedy(error.remedy());
+            }
+        };
+        if let Err(error) = reading {
+            diagnosis.reason += &format!("; that was last known before its HTTP API {error}");
+            diagnosis.remedy = Some(error.remedy().into());
+        }
+        diagnosis
+    }
+}

@@ -1,0 +1,176 @@
+//! Who the servers are.
+//!
+//! Anyone with `service:write` can register an instance named `consul`, so the catalog cannot say. Only Raft's list
+//! does, read from an agent that the operator named or from a server that such an agent listed. The catalog adds each
+//! server's name and maintenance mode.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use tokio::task::spawn_blocking;
+
+use super::{READ_TIMEOUT, SavedServers, Topic, roster::ServerNode};
+use crate::{
+    backend::Health,
+    consul::{Client, InstanceHealth},
+    control::health::zone::ZoneMonitor,
+    text::excerpt,
+};
+
+const HIDDEN_CATALOG: &str = "Consul's catalog shows no server, so their names and maintenance mode are unknown; \
+                              give the gateway a token with node:read and service:read";
+
+pub async fn follow(zone: Arc<ZoneMonitor>) {
+    let mut saved = zone
+        .plan
+        .discovery()
+        .and_then(|discovery| discovery.saved.clone().ok().flatten());
+    loop {
+        if read(&zone).await {
+            save(&zone, &mut saved).await;
+        }
+        zone.pause(1).await;
+    }
+}
+
+/// Asks the zone's agents in turn, until it has a current list and the servers' nodes. False if no agent gave a list.
+pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
+    let (Some(api), report) = (&zone.plan.api, zone.report()) else {
+        return false;
+    };
+    let (mut has_list, mut has_current_list, mut has_nodes, mut is_hidden) =
+        (false, false, false, false);
+    let mut trouble = None;
+    for agent in report.agents() {
+        let (peers, entries) =
+            tokio::join!(agent.peers(READ_TIMEOUT), agent.server_health(READ_TIMEOUT));
+        let is_in_touch = entries
+            .as_ref()
+            .map(|reply| reply.is_in_touch(api.max_lag))
+            .ok();
+        let health = report.backend_behind(&agent).map(|backend| backend.health);
+        let peers = match peers {
+            Ok(peers) => vet(zone, &agent, &peers, report.datacenter.as_deref()).await,
+            Err(error) => Err(format!(
+                "the HTTP API at {agent} {error}; {}",
+                error.remedy()
+            )),
+        };
+        match peers {
+            Ok(_) if has_current_list => {}
+            Ok(peers) => {
+                // No probe checks an agent that is not a backend, so then its reply is the only sign.
+                has_current_list = match health {
+                    Some(health) => health == Health::Good && is_in_touch != Some(false),
+                    None => is_in_touch == Some(true),
+                };
+                has_list = true;
+                zone.update_roster(|roster| roster.take_servers(peers, has_current_list));
+            }
+            Err(why) => {
+                // The configured agent's failure is the one to mend.
+                if trouble.is_none() || agent == api.client {
+                    trouble = Some(why);
+                }
+                continue;
+            }
+        }
+        if let (Ok(entries), false) = (entries, has_nodes)
+            && is_in_touch == Some(true)
+            && !health.is_some_and(Health::is_away)
+        {
+            has_nodes = !entries.body.is_empty();
+            is_hidden = !has_nodes;
+            if has_nodes {
+                zone.update_roster(|roster| roster.nodes = nodes(&entries.body, &roster.servers));
+            }
+        }
+        if has_current_list && has_nodes {
+            break;
+        }
+    }
+    if api.discovery.is_some() {
+        let trouble = trouble.filter(|_| !has_list);
+        zone.note(
+            Topic::Servers,
+            trouble.map(|why| format!("servers cannot be discovered: {why}")),
+        );
+        zone.note(
+            Topic::HiddenCatalog,
+            is_hidden.then(|| HIDDEN_CATALOG.into()),
+        );
+    }
+    has_list
+}
+
+/// Refuses a list that is empty, or that is news and is another datacenter's.
+async fn vet(
+    zone: &ZoneMonitor,
+    agent: &Client,
+    peers: &[SocketAddr],
+    datacenter: Option<&str>,
+) -> Result<BTreeSet<IpAddr>, String> {
+    let peers: BTreeSet<_> = peers.iter().map(|peer| peer.ip().to_canonical()).collect();
+    if peers.is_empty() {
+        return Err(format!(
+            "the agent at {agent} has joined no cluster, so its Raft lists none"
+        ));
+    }
+    let Some(wanted) = datacenter.filter(|_| peers != zone.roster().servers) else {
+        return Ok(peers);
+    };
+    match agent.datacenters(READ_TIMEOUT).await.as_deref() {
+        Ok([own, ..]) if !own.eq_ignore_ascii_case(wanted) => Err(format!(
+            "the agent at {agent} is in {}, not {wanted}; check zones.consul.http",
+            excerpt(own)
+        )),
+        Ok(_) => Ok(peers),
+        Err(error) => Err(format!(
+            "the HTTP API at {agent} {error}; {}",
+            error.remedy()
+        )),
+    }
+}
+
+/// Any node may claim a server's address, so the oldest entry at an address is taken for the server's own.
+fn nodes(entries: &[InstanceHealth], servers: &BTreeSet<IpAddr>) -> BTreeMap<IpAddr, ServerNode> {
+    let mut entries: Vec<_> = entries.iter().collect();
+    entries.sort_by_key(|entry| entry.node.create_index);
+    let mut nodes = BTreeMap::new();
+    for entry in entries {
+        if let Some(ip) = entry.node.ip().filter(|ip| servers.contains(ip)) {
+            nodes.entry(ip).or_insert(ServerNode {
+                name: excerpt(&entry.node.node),
+                is_in_maintenance: entry.is_in_maintenance(),
+            });
+        }
+    }
+    nodes
+}
+
+/// `saved` is what the file holds.
+async fn save(zone: &Arc<ZoneMonitor>, saved: &mut Option<SavedServers>) {
+    let Some(discovery) = zone.plan.discovery() else {
+        return;
+    };
+    let list = SavedServers::confirmed(zone.roster().servers, zone.plan.source.clone());
+    if saved.as_ref() == Some(&list) {
+        return;
+    }
+    let (file, contents) = (discovery.file.clone(), list.clone());
+    match spawn_blocking(move || file.write(&contents)).await {
+        Ok(Ok(())) => {
+            *saved = Some(list);
+            zone.note(Topic::UnsavedList, None);
+            zone.note(Topic::DamagedList, None);
+        }
+        Ok(Err(error)) => zone.note(
+            Topic::UnsavedList,
+            Some(format!("{error:#}; make server.state_dir writable")),
+        ),
+        Err(_) => {}
+    }
+}
