@@ -355,6 +355,20 @@ fn https_answers_each_mistake_with_its_status() {
             "{arguments:?} {path}: {line}"
         );
     }
+
+    for version in [
+        &["--http1.1"][..],
+        &["--http1.1", "--no-alpn"],
+        &["--http1.0"],
+    ] {
+        let (line, body) = curl(
+            &gateway,
+            &[version, &post("@query")].concat(),
+            &["/resolve"],
+        );
+        assert!(line.starts_with("505 text/plain"), "{version:?}: {line}");
+        assert!(String::from_utf8(body).unwrap().contains("needs HTTP/2"));
+    }
 }
 
 #[test]

@@ -41,9 +41,14 @@ impl Credentials {
             _ => anyhow!("{key_setting}: {error}; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519"),
         })?;
         let resolver = Arc::new(SingleCertAndKey::from(pair));
+        let mut https = default_tls_server_config(b"h2", resolver.clone())?;
+        // An older client then gets an HTTP error that says what is wrong, which a TLS alert cannot.
+        https
+            .alpn_protocols
+            .extend([b"http/1.1".to_vec(), b"http/1.0".to_vec()]);
         Ok(Some(Self {
-            tls: default_tls_server_config(b"dot", resolver.clone())?.into(),
-            https: default_tls_server_config(b"h2", resolver)?.into(),
+            tls: default_tls_server_config(b"dot", resolver)?.into(),
+            https: https.into(),
         }))
     }
 

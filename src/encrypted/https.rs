@@ -12,11 +12,17 @@ use futures_util::{
 };
 use h2::{RecvStream, server::SendResponse};
 use hickory_server::net::{NetError, h2::message_from, http::fetch_body};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncBufReadExt;
 
 use super::{CLOSING_GRACE, Client, QUERIES_PER_CONNECTION, TlsStream};
 use crate::{net::connections::Charge, worker::Reply};
 
 const DNS_MESSAGE: &str = "application/dns-message";
+const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
+/// How every HTTP/2 connection begins (RFC 9113 section 3.4).
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
 const MAX_HEADER_BYTES: u32 = 16 * 1024;
 /// A body keeps its part of the window until it is whole. This caps a connection's memory, and exceeds the largest
 /// DNS message so that an oversized body is refused instead of stalling.
@@ -27,6 +33,35 @@ const MAX_DISCARDED_FRAMES: usize = 64;
 type Refusal = (StatusCode, String);
 
 pub(super) async fn serve_client(stream: &mut TlsStream, client: &Client) -> anyhow::Result<()> {
+    // The first bytes decide, since a client of either version may leave out ALPN.
+    let first = stream.fill_buf().await?;
+    if first.starts_with(HTTP2_PREFACE) || HTTP2_PREFACE.starts_with(first) {
+        serve_http2(stream, client).await
+    } else {
+        refuse_http1(stream).await
+    }
+}
+
+async fn refuse_http1(stream: &mut TlsStream) -> anyhow::Result<()> {
+    let refuse = service_fn(|_| async {
+        Response::builder()
+            .status(StatusCode::HTTP_VERSION_NOT_SUPPORTED)
+            .header(header::CONTENT_TYPE, PLAIN_TEXT)
+            .body(String::from(
+                "DNS over HTTPS needs HTTP/2 here; turn that on in the client or proxy\n",
+            ))
+    });
+    // The connection's idle timeout keeps the time.
+    http1::Builder::new()
+        .header_read_timeout(None)
+        .keep_alive(false)
+        .max_buf_size(MAX_HEADER_BYTES as usize)
+        .serve_connection(TokioIo::new(stream), refuse)
+        .await?;
+    Ok(())
+}
+
+async fn serve_http2(stream: &mut TlsStream, client: &Client) -> anyhow::Result<()> {
     let mut connection = h2::server::Builder::new()
         .max_concurrent_streams(QUERIES_PER_CONNECTION as u32)
         .max_header_list_size(MAX_HEADER_BYTES)
@@ -69,11 +104,7 @@ async fn respond(
     let wants_body = request.method() != Method::HEAD;
     let (status, content_type, body) = match answer(request, client).await {
         Ok(reply) => (StatusCode::OK, DNS_MESSAGE, Bytes::from_owner(reply)),
-        Err((status, reason)) => (
-            status,
-            "text/plain; charset=utf-8",
-            format!("{reason}\n").into(),
-        ),
+        Err((status, reason)) => (status, PLAIN_TEXT, format!("{reason}\n").into()),
     };
     let mut response = Response::builder()
         .status(status)
