@@ -24,10 +24,11 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
-    /// Answer a name with these records, whatever the backends say
+    /// Answer every spelling of a name with these records, whatever the backends say
     Set {
+        #[arg(value_parser = DomainName::parse_any)]
         name: DomainName,
-        /// A, AAAA, CNAME, SRV, TXT or PTR
+        /// A, AAAA, CNAME, SRV, TXT, PTR or NS
         #[arg(value_name = "TYPE")]
         rtype: FixedType,
         /// One for each record. An SRV value is PRIORITY WEIGHT PORT TARGET
@@ -48,6 +49,8 @@ enum Command {
     },
     /// End a name's overrides now
     Remove {
+        /// In any of its spellings
+        #[arg(value_parser = DomainName::parse_any)]
         name: DomainName,
         /// Only the one of this type
         #[arg(value_name = "TYPE")]

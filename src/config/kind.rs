@@ -61,6 +61,8 @@ pub enum Kind {
     Network,
     Backend,
     Name,
+    /// Any name that a client could ask for, or a wildcard.
+    RecordName,
     /// The name of a service or a prepared query, in which `*` stands for any text.
     ServicePattern,
     Word,
@@ -125,7 +127,10 @@ impl Kind {
                 .parse::<BackendSpec>()
                 .map(|backend| backend.to_string().into()),
             Self::Name if matches!(value, Value::String(..)) => {
-                read_name(&text).map(|name| name.to_string().into())
+                read_name(&text, str::parse).map(|name| name.to_string().into())
+            }
+            Self::RecordName if matches!(value, Value::String(..)) => {
+                read_name(&text, DomainName::parse_record_name).map(|name| name.to_string().into())
             }
             Self::Path | Self::Program if !matches!(value, Value::String(..)) => Err(self.advice()),
             _ => self.read_text(&text, folder).map(Value::from),
@@ -209,7 +214,9 @@ impl Kind {
                 "write a network such as \"10.0.0.0/8\" or \"fd00::/8\", or one address".into()
             }
             Self::Backend => "write an address or a host name, such as \"10.0.0.5:8600\"".into(),
-            Self::Name => "write a domain name in quotes, such as \"dc1.consul\"".into(),
+            Self::Name | Self::RecordName => {
+                "write a domain name in quotes, such as \"dc1.consul\"".into()
+            }
             Self::Word => {
                 format!("write a name with no spaces, in at most {LONGEST_WORD} ASCII characters")
             }
@@ -251,7 +258,10 @@ pub(super) fn format_size(size: ByteSize) -> String {
     format!("{}{name}", bytes / unit)
 }
 
-fn read_name(text: &str) -> Result<DomainName, String> {
+fn read_name(
+    text: &str,
+    parse: fn(&str) -> Result<DomainName, String>,
+) -> Result<DomainName, String> {
     if let Some(network) = read_network(text).or_else(|| read_short_network(text)) {
         return Err(advise_on_reverse_name(network));
     }
@@ -261,7 +271,7 @@ fn read_name(text: &str) -> Result<DomainName, String> {
             .trim_start_matches(&format!("{text:?} is "))
             .to_owned()
     };
-    text.parse().map_err(|error| match url::Host::parse(text) {
+    parse(text).map_err(|error| match url::Host::parse(text) {
         Ok(ascii) if !text.is_ascii() => format!("{}; in ASCII it is \"{ascii}\"", why(error)),
         _ => why(error),
     })

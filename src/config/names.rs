@@ -2,11 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde::{Deserialize, Deserializer, de};
+
 use super::{
     Config, RecordConfig,
     problem::{KeyPath, Problem},
 };
-use crate::policy::{DomainName, FixedType, RecordError, RecordSet};
+use crate::{
+    policy::{DomainName, FixedType, JoinedSets, RecordError, RecordSet},
+    wire,
+};
 
 impl Config {
     /// One for each `[[records]]` table. A loaded configuration has none that is invalid.
@@ -26,6 +31,16 @@ impl RecordConfig {
             self.ttl,
         ))
     }
+}
+
+/// Unlike the name of a zone, that of a record may hold any character.
+pub(super) fn record_name<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<DomainName>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    text.map(|text| DomainName::parse_any(&text))
+        .transpose()
+        .map_err(de::Error::custom)
 }
 
 pub(super) fn conflicts(config: &Config) -> Vec<Problem> {
@@ -104,7 +119,8 @@ fn check_fallbacks(config: &Config, problems: &mut Vec<Problem>) {
 }
 
 fn check_records(config: &Config, problems: &mut Vec<Problem>) {
-    let mut by_name = HashMap::<DomainName, (usize, Vec<RecordSet>)>::new();
+    let mut joined = JoinedSets::default();
+    let mut first_tables = HashMap::<DomainName, usize>::new();
     let mut links = Vec::new();
     for (index, record) in config.records.iter().enumerate() {
         let at = |name| key("records", index, name);
@@ -133,33 +149,13 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
             }
         };
         links.extend(set.target().map(|target| (set.name().clone(), target)));
-        let refuse = |advice| Problem::new(at("name"), advice).with_text(set.name());
-        let (first, sets) = by_name
-            .entry(set.name().clone())
-            .or_insert((index, Vec::new()));
-        let other = key("records", *first, "name");
-        let is_cname = |set: &RecordSet| set.rtype() == FixedType::Cname;
-        if let Some(same_type) = sets
-            .iter_mut()
-            .find(|earlier| earlier.rtype() == set.rtype())
-        {
-            problems.extend(
-                same_type
-                    .extend(&set)
-                    .err()
-                    .map(|error| refuse(error.to_string()).against(other)),
-            );
-        } else if sets
-            .first()
-            .is_some_and(|earlier| is_cname(earlier) || is_cname(&set))
-        {
-            // RFC 1034 section 3.6.2.
-            problems.push(
-                refuse("a name with a CNAME can have no other record; remove one".into())
-                    .against(other),
-            );
-        } else {
-            sets.push(set);
+        let name = set.name().clone();
+        let first = *first_tables.entry(name.clone()).or_insert(index);
+        if let Some(advice) = wildcard_fault(&set) {
+            problems.push(Problem::new(at("name"), advice).with_text(name));
+        } else if let Err(error) = joined.add(set) {
+            let problem = Problem::new(at("name"), error.to_string()).with_text(name);
+            problems.push(problem.against(key("records", first, "name")));
         }
     }
     for cycle in cycles(&links) {
@@ -168,10 +164,23 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
             show_cycle(&cycle)
         );
         problems.push(Problem::new(
-            key("records", by_name[cycle[0]].0, "values"),
+            key("records", first_tables[cycle[0]], "values"),
             advice,
         ));
     }
+}
+
+fn wildcard_fault(set: &RecordSet) -> Option<&'static str> {
+    let parent = set.name().wildcard_parent();
+    let literal_part = parent.unwrap_or(set.name().wire());
+    if wire::labels(literal_part).any(|label| label.contains(&b'*')) {
+        return Some("a wildcard is a whole first label, as in \"*.apps.example.com\"");
+    }
+    // RFC 4592 section 4.2.
+    if parent.is_some() && set.rtype() == FixedType::Ns {
+        return Some("a wildcard cannot have NS records; give them to the name that is delegated");
+    }
+    None
 }
 
 /// Each cycle once, among names that each lead to one other.

@@ -171,7 +171,8 @@ table! {
     /// The fixed records of one name and type.
     RecordConfig {
         /// Required.
-        name: Option<DomainName> = None => Name;
+        #[serde(deserialize_with = "super::names::record_name")]
+        name: Option<DomainName> = None => RecordName;
         r#type: FixedType = FixedType::A => Choice(FixedType::NAMES);
         /// Each as a zone file has it.
         values: Vec<String> = Vec::new() => List(&Text);

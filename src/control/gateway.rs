@@ -47,9 +47,10 @@ pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
 impl Gateway {
     /// Carries out an operator's command. An error says why nothing changed.
     pub async fn act(&self, action: Action, uid: u32) -> Result<Receipt, String> {
+        let policy = Policy::clone(&self.policy.borrow());
         let (config, zones) = (self.config.borrow().clone(), self.zones.borrow().clone());
         self.operator
-            .act(action, uid, &config, &zones, &self.workers)
+            .act(action, uid, &config, policy, &zones, &self.workers)
             .await
     }
 

@@ -82,10 +82,11 @@ impl Admission {
         match Trail::extended(query.trail, self.shared.mark) {
             Some(trail) => Ok((question, trail)),
             None => {
-                let route = zones.routes().route(question.name(), &policy.fixed).ok();
+                let route = zones.routes().route(question.name());
+                let zone = route.ok().and_then(|route| route.zone);
                 Err(Refusal::Policy(
                     Outcome::Loop,
-                    route.and_then(|route| Some(zones.key_at(route.zone?))),
+                    zone.map(|zone| zones.key_at(zone.position)),
                 ))
             }
         }

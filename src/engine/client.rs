@@ -3,7 +3,7 @@ use std::{
     time::Instant,
 };
 
-use super::{indirection::Indirection, keys::ZoneKey, outcome::Transport};
+use super::{keys::ZoneKey, outcome::Transport, router::Indirection};
 use crate::wire::Request;
 
 /// Who asked, and how the reply gets back.

@@ -20,7 +20,6 @@ mod deferred;
 mod ending;
 mod event;
 mod flight;
-mod indirection;
 mod keys;
 mod lookup;
 mod origin;
@@ -47,12 +46,11 @@ use self::{
     admit::{Admission, Refusal},
     client::ClientQuery,
     flight::{Classifier, Confidence, Event, Failures, Flights, Purpose, Step},
-    indirection::Indirection,
     keys::FlightKey,
     lookup::Lookup,
     origin::Origin,
     refresh::Refreshes,
-    router::{Router, Scope},
+    router::{Indirection, Router, Scope},
     store::{StandIn, Store},
     upstream::{Context, Upstream},
     zone::Outlook,
@@ -541,7 +539,7 @@ impl Engine {
         self.zones.update(&policy, now);
         self.upstream
             .update(&self.zones, policy.limits.backend_attempts);
-        self.router.set_fixed(&policy.fixed);
+        self.router.set_policy(&policy);
         self.store.set_policy(policy.cache, now);
         self.outbox.set_policy(&policy);
         self.policy = policy;

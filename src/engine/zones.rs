@@ -136,12 +136,7 @@ impl Zones {
             keys.push(key);
         }
         self.keys = keys;
-        self.routes = Routes::new(
-            policy
-                .zones
-                .iter()
-                .map(|zone| (&zone.name, &zone.aliases[..])),
-        );
+        self.routes = Routes::new(&policy.zones);
         self.zones
             .retain(|_, zone| !zone.is_retired() || zone.load.flights.total() > 0);
     }

@@ -1,3 +1,5 @@
+//! The clients that an allow list admits.
+
 use std::net::IpAddr;
 
 use ipnet::IpNet;

@@ -3,7 +3,7 @@
 //! Names are in wire form and lower case, and reading one allocates nothing.
 
 use super::DomainName;
-use crate::wire;
+use crate::wire::{self, NameBytes};
 
 const DEFAULT_DOMAIN: &[u8] = b"\x06consul\0";
 /// The labels that say what the label before them names: a datacenter, peer, namespace, admin partition, sameness
@@ -37,6 +37,19 @@ impl LookupKind {
             _ => return None,
         })
     }
+
+    fn label(self) -> &'static [u8] {
+        match self {
+            Self::Service => b"service",
+            Self::Node => b"node",
+            Self::PreparedQuery => b"query",
+            Self::Address => b"addr",
+            Self::Connect => b"connect",
+            Self::Ingress => b"ingress",
+            Self::ApiGateway => b"api-gateway",
+            Self::Virtual => b"virtual",
+        }
+    }
 }
 
 /// A name below Consul's domain, cut into its parts. Each part is a run of labels with no root label.
@@ -45,6 +58,8 @@ pub struct ConsulName<'a> {
     subject: &'a [u8],
     kind: Option<LookupKind>,
     scope: &'a [u8],
+    /// A whole name, unlike the others.
+    domain: &'a [u8],
 }
 
 impl<'a> ConsulName<'a> {
@@ -52,32 +67,64 @@ impl<'a> ConsulName<'a> {
     pub fn parse(name: &'a [u8], zone: &[u8]) -> Option<Self> {
         // The root zone shows no domain, so the name's own last label stands for it.
         let domain = domain(zone).or_else(|| domain(last_label(name)?))?;
-        let relative = name.strip_suffix(domain)?;
+        let (relative, domain) = name.split_at(name.strip_suffix(domain)?.len());
 
         // Consul too reads from the right, so `node.service` is a service.
         let kinds = wire::suffixes(relative)
             .filter_map(|rest| Some((LookupKind::of(first_label(rest)?)?, rest)));
         if let Some((kind, rest)) = kinds.last() {
-            let subject = &relative[..relative.len() - rest.len()];
             return Some(Self {
-                subject,
+                subject: &relative[..relative.len() - rest.len()],
                 kind: Some(kind),
                 scope: without_first_label(rest),
+                domain,
             });
         }
         // `_web._tcp` needs no `service` label.
         let underscored = wire::labels(relative)
             .take(2)
             .take_while(|label| label.starts_with(b"_"));
-        let (labels, length) = underscored.fold((0, 0), |(labels, length), label| {
-            (labels + 1, length + 1 + label.len())
-        });
-        let (subject, scope) = relative.split_at(length);
+        let is_service = underscored.clone().count() == 2;
+        let (subject, scope) = relative.split_at(underscored.map(|label| 1 + label.len()).sum());
         Some(Self {
             subject,
-            kind: (labels == 2).then_some(LookupKind::Service),
+            kind: is_service.then_some(LookupKind::Service),
             scope,
+            domain,
         })
+    }
+
+    /// The same lookup in `datacenter`, in one fixed spelling: `_web._v1.east.consul` is
+    /// `v1.web.service.east.dc.consul`. `None` if the name is no lookup, is in a peer or a namespace, or grows too long.
+    pub fn canonical(&self, datacenter: Option<&[u8]>) -> Option<NameBytes> {
+        let kind = self.kind?;
+        if self.subject.is_empty() || !self.has_plain_scope() {
+            return None;
+        }
+        let mut name = NameBytes::new();
+        let mut push = |label: &[u8]| {
+            let length = u8::try_from(label.len())
+                .ok()
+                .filter(|length| (1..64).contains(length))?;
+            name.try_push(length).ok()?;
+            name.try_extend_from_slice(label).ok()
+        };
+        match (kind, self.rfc_2782()) {
+            (LookupKind::Service, Some((subject, b"tcp")))
+            | (LookupKind::PreparedQuery, Some((subject, _))) => push(subject)?,
+            (LookupKind::Service, Some((subject, tag))) => {
+                push(tag)?;
+                push(subject)?;
+            }
+            _ => self.subject().try_for_each(&mut push)?,
+        }
+        push(kind.label())?;
+        if let Some(datacenter) = datacenter {
+            push(datacenter)?;
+            push(b"dc")?;
+        }
+        name.try_extend_from_slice(self.domain).ok()?;
+        Some(name)
     }
 
     /// `None` if no label says, as in `web.consul`.
@@ -92,21 +139,20 @@ impl<'a> ConsulName<'a> {
 
     /// The name and the tag or protocol of the form `_web._tcp` (RFC 2782), without their underscores.
     pub fn rfc_2782(&self) -> Option<(&'a [u8], &'a [u8])> {
-        let mut labels = self.subject().map(|label| label.strip_prefix(b"_"));
-        let pair = labels.next()?.zip(labels.next()?);
-        pair.filter(|_| labels.next().is_none())
+        let mut labels = self.subject();
+        match (labels.next()?, labels.next()?, labels.next()) {
+            ([b'_', name @ ..], [b'_', tag @ ..], None) => Some((name, tag)),
+            _ => None,
+        }
     }
 
-    /// The service that it is about, in the catalog or in the mesh.
+    /// The service that the name is about, in the catalog or in the mesh.
     pub fn service(&self) -> Option<&'a [u8]> {
         use LookupKind::*;
-        match self.kind? {
-            Service => self
-                .rfc_2782()
-                .map(|(name, _)| name)
-                .or_else(|| self.subject().last()),
-            Connect | Ingress | ApiGateway | Virtual => self.subject().last(),
-            Node | PreparedQuery | Address => None,
+        match (self.kind?, self.rfc_2782()) {
+            (Service, Some((name, _))) => Some(name),
+            (Service | Connect | Ingress | ApiGateway | Virtual, _) => self.subject().last(),
+            (Node | PreparedQuery | Address, _) => None,
         }
     }
 
@@ -123,21 +169,23 @@ impl<'a> ConsulName<'a> {
         }
     }
 
-    /// Whether its answer depends on who asks, and comes in an order that means something.
+    /// Whether the answer depends on who asks, and comes in an order that means something.
     pub fn is_prepared_query(&self) -> bool {
         self.kind == Some(LookupKind::PreparedQuery) && !self.subject.is_empty()
     }
 
     pub fn datacenter(&self) -> Option<&'a [u8]> {
-        self.bare_label()
-            .filter(|_| self.kind != Some(LookupKind::Virtual))
-            .or_else(|| self.selected(b"dc"))
+        match self.bare_label() {
+            Some(label) if self.kind != Some(LookupKind::Virtual) => Some(label),
+            _ => self.selected(b"dc"),
+        }
     }
 
     pub fn peer(&self) -> Option<&'a [u8]> {
-        self.bare_label()
-            .filter(|_| self.kind == Some(LookupKind::Virtual))
-            .or_else(|| self.selected(b"peer"))
+        match self.bare_label() {
+            Some(label) if self.kind == Some(LookupKind::Virtual) => Some(label),
+            _ => self.selected(b"peer"),
+        }
     }
 
     pub fn namespace(&self) -> Option<&'a [u8]> {
@@ -162,7 +210,7 @@ impl<'a> ConsulName<'a> {
         labels == 0 || labels <= 2 && self.datacenter().is_some()
     }
 
-    /// Whether other names may lie below it although Consul says that it does not exist: the domain itself, `dc1`,
+    /// Whether other names may lie below this one although Consul denies it: the domain itself, `dc1`,
     /// `service.dc1`, `_tcp.service`, `service.dc1.dc` and the like.
     pub fn is_structural(&self) -> bool {
         let mut subject = self.subject();
@@ -174,10 +222,13 @@ impl<'a> ConsulName<'a> {
         lacks_subject && (count <= 1 || selectors.all(is_selector))
     }
 
-    /// The scope, if it is one label that is no selector.
+    /// The scope's only label, unless that is a selector.
     fn bare_label(&self) -> Option<&'a [u8]> {
-        first_label(self.scope)
-            .filter(|label| without_first_label(self.scope).is_empty() && !is_selector(label))
+        let mut labels = wire::labels(self.scope);
+        match (labels.next()?, labels.next()) {
+            (label, None) if !is_selector(label) => Some(label),
+            _ => None,
+        }
     }
 
     fn selected(&self, selector: &[u8]) -> Option<&'a [u8]> {
@@ -205,7 +256,7 @@ pub fn domain(zone: &[u8]) -> Option<&[u8]> {
     }
 }
 
-/// The name of Consul's servers as seen from a zone. It exists in every working cluster.
+/// The name of Consul's servers as seen from a zone. Every working cluster has that name.
 pub fn servers_name(zone: &DomainName) -> DomainName {
     let text = |name| {
         wire::labels(name)
@@ -291,6 +342,47 @@ mod tests {
             ],
             [None; 3]
         );
+    }
+
+    #[test]
+    fn the_spellings_of_one_lookup_share_a_canonical_form() {
+        let canonical = |name| {
+            let name = parse(name);
+            name.canonical(name.datacenter()).map(|name| name.to_vec())
+        };
+        for (expected, spellings) in [
+            (
+                "web.service",
+                &["web.service", "_web._tcp", "_web._tcp.service"][..],
+            ),
+            (
+                "v1.web.service.east.dc",
+                &[
+                    "v1.web.service.east",
+                    "_web._v1.east",
+                    "_web._v1.service.east.dc",
+                ],
+            ),
+            ("near.query", &["near.query", "_near._udp.query"]),
+            ("a.b.node.east.dc", &["a.b.node.east"]),
+        ] {
+            for spelling in spellings {
+                assert_eq!(
+                    canonical(spelling).unwrap(),
+                    wire(&format!("{expected}.consul")),
+                    "{spelling}"
+                );
+            }
+        }
+        for no_local_lookup in [
+            "web",
+            "service",
+            "web.service.east.peer",
+            "web.virtual.east",
+            "_._tcp",
+        ] {
+            assert_eq!(canonical(no_local_lookup), None, "{no_local_lookup}");
+        }
     }
 
     #[test]

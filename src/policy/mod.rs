@@ -14,10 +14,10 @@ mod zone;
 use std::time::Duration;
 
 pub use access::AccessList;
-pub use fixed::{FixedName, FixedOrigin, FixedRecords};
+pub use fixed::{FixedAnswer, FixedContent, FixedOrigin, FixedRecords};
 pub use name::DomainName;
 pub use never_stale::NeverStale;
-pub use record_set::{FixedType, RecordError, RecordSet};
+pub use record_set::{FixedType, JoinedSets, RecordError, RecordSet};
 pub use round::{RoundRequest, RoundResult};
 pub use routes::{Alias, NameTooLong, Route, Routes};
 pub use watch::{ServiceEvent, ServiceNews, Watch, WatchedServer};

@@ -1,8 +1,16 @@
+//! Domain names as the configuration and the commands take them.
+
 use std::{fmt, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
-/// A configured domain name, in lower case. A trailing dot makes no difference.
+use crate::{text, wire};
+
+const WILDCARD_LABEL: &[u8] = b"\x01*";
+
+/// A domain name in lower case. A trailing dot makes no difference.
+///
+/// `parse` and `Deserialize` take only the names of zones and hosts, which go into file names and URLs.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DomainName {
@@ -27,7 +35,58 @@ impl DomainName {
 
     /// Whether `other` is this name or lies below it.
     pub fn covers(&self, other: &DomainName) -> bool {
-        crate::wire::suffixes(other.wire()).any(|suffix| suffix == self.wire())
+        wire::is_within(other.wire(), self.wire())
+    }
+
+    /// For a name whose first label is `*`, the rest in wire form.
+    pub fn wildcard_parent(&self) -> Option<&[u8]> {
+        self.wire.strip_prefix(WILDCARD_LABEL)
+    }
+
+    /// Reads any name that a client could ask for, as `dig` and every command do.
+    pub fn parse_any(given: &str) -> Result<Self, String> {
+        match text::parse_name(given) {
+            Ok(labels) => Ok(Self::from_wire(&text::wire_name(&labels))),
+            Err(why) => Err(not_a_name(given, &why)),
+        }
+    }
+
+    /// For `#[serde(deserialize_with)]`.
+    pub fn deserialize_any<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse_any(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+
+    /// Reads the name or the target of a record. A service's name may hold any character, but a space, a letter
+    /// outside ASCII, a URL or a port is a mistake. Such characters can still be written as `\DDD`.
+    pub fn parse_record_name(given: &str) -> Result<Self, String> {
+        let last_label = given
+            .trim_end_matches('.')
+            .rsplit('.')
+            .next()
+            .unwrap_or_default();
+        if given != "*" {
+            check_characters(given, last_label, is_host_character)?;
+        }
+        check_characters(given, given, |c| {
+            c.is_ascii_graphic() && !",;@\"'".contains(c)
+        })?;
+        if given.contains("://") {
+            return Err(not_a_name(given, "it is a URL; write only its host"));
+        }
+        Self::parse_any(given)
+    }
+
+    /// `name` is a whole, uncompressed name.
+    pub fn from_wire(name: &[u8]) -> Self {
+        let name = name.to_ascii_lowercase();
+        let mut text = text::name_text(wire::labels(&name));
+        if name.starts_with(WILDCARD_LABEL) {
+            text = text.replacen(r"\042", "*", 1);
+        }
+        Self {
+            text: text.into(),
+            wire: name.into(),
+        }
     }
 }
 
@@ -35,48 +94,28 @@ impl FromStr for DomainName {
     type Err = String;
 
     fn from_str(given: &str) -> Result<Self, String> {
-        if given == "." {
-            return Ok(Self {
-                text: ".".into(),
-                wire: [0].into(),
-            });
-        }
-        let text = given
-            .strip_suffix('.')
-            .unwrap_or(given)
-            .to_ascii_lowercase();
-        let invalid = |why: &str| Err(format!("{given:?} is not a domain name: {why}"));
-        let mut wire = Vec::new();
-        for label in text.split('.') {
-            if label.is_empty() {
-                return invalid(
-                    "it has an empty label; write it like \"dc1.consul\", or \".\" for the root",
-                );
-            }
-            if label.len() > 63 {
-                return invalid("a label is longer than 63 characters");
-            }
-            // RFC 2317 puts a slash in the names of small reverse zones.
-            if let Some(odd) = label
-                .chars()
-                .find(|&c| !c.is_ascii_alphanumeric() && !"-_/".contains(c))
-            {
-                return invalid(&format!(
-                    "it contains {odd:?}; use letters, digits, '-' and '_'"
-                ));
-            }
-            wire.push(label.len() as u8);
-            wire.extend_from_slice(label.as_bytes());
-        }
-        wire.push(0);
-        if wire.len() > 255 {
-            return invalid("it is longer than 253 characters");
-        }
-        Ok(Self {
-            text: text.into(),
-            wire: wire.into(),
-        })
+        check_characters(given, given, is_host_character)?;
+        Self::parse_any(given)
     }
+}
+
+/// RFC 2317 puts a slash in the names of small reverse zones.
+fn is_host_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-_/.".contains(character)
+}
+
+fn check_characters(given: &str, part: &str, is_allowed: fn(char) -> bool) -> Result<(), String> {
+    match part.chars().find(|&character| !is_allowed(character)) {
+        Some(odd) => {
+            let why = format!("it contains {odd:?}; use letters, digits, '-' and '_'");
+            Err(not_a_name(given, &why))
+        }
+        None => Ok(()),
+    }
+}
+
+fn not_a_name(given: &str, why: &str) -> String {
+    format!("{given:?} is not a domain name: {why}")
 }
 
 impl TryFrom<String> for DomainName {
@@ -117,6 +156,42 @@ mod tests {
     fn case_and_trailing_dot_make_no_difference() {
         assert_eq!(name("DC1.Consul."), name("dc1.consul"));
         assert_eq!(name("dc1.consul").wire(), b"\x03dc1\x06consul\0");
+    }
+
+    #[test]
+    fn an_unusual_name_prints_harmlessly_and_reads_back() {
+        for (given, printed) in [
+            (
+                "Orders:Admin.service.consul.",
+                r"orders\058admin.service.consul",
+            ),
+            ("*.apps.example", "*.apps.example"),
+            (r"a\032\027.b", r"a\032\027.b"),
+            ("*", "*"),
+        ] {
+            let read = DomainName::parse_record_name(given).unwrap();
+            assert_eq!(read.as_str(), printed);
+            assert_eq!(DomainName::parse_record_name(printed), Ok(read));
+            assert!(
+                given.parse::<DomainName>().is_err(),
+                "{given} is no zone or host"
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_no_name_for_a_record() {
+        for mistake in [
+            "db.example:5432",
+            "http://db.example",
+            "a b.example",
+            "a,b.example",
+            "bücher.example",
+            "::1",
+            "a.*",
+        ] {
+            assert!(DomainName::parse_record_name(mistake).is_err(), "{mistake}");
+        }
     }
 
     #[test]

@@ -1,14 +1,19 @@
 //! The records of one name and type, as an operator writes them.
 
-use std::{collections::HashSet, fmt, str::FromStr, time::Duration};
+use std::{fmt, net::Ipv4Addr, str::FromStr, time::Duration};
 
+use foldhash::{HashMap, HashSet};
 use hickory_proto::{
-    rr::{RData, RecordType, rdata::TXT},
-    serialize::binary::BinEncodable,
+    rr::{
+        Name, RData, RecordType,
+        rdata::{CNAME, NS, PTR, SRV, TXT},
+    },
+    serialize::binary::{BinDecoder, BinEncodable, Restrict},
 };
 use serde::{Deserialize, Serialize};
 
 use super::DomainName;
+use crate::wire;
 
 /// What a message of 65,535 bytes has left after its header, the longest question, and an OPT record with options.
 const ROOM_FOR_RECORDS: usize = 64_000;
@@ -29,18 +34,20 @@ pub enum FixedType {
     Srv,
     Txt,
     Ptr,
+    Ns,
 }
 
 impl FixedType {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::A,
         Self::Aaaa,
         Self::Cname,
         Self::Srv,
         Self::Txt,
         Self::Ptr,
+        Self::Ns,
     ];
-    pub const NAMES: &[&str] = &["A", "AAAA", "CNAME", "SRV", "TXT", "PTR"];
+    pub const NAMES: &[&str] = &["A", "AAAA", "CNAME", "SRV", "TXT", "PTR", "NS"];
 
     pub fn record_type(self) -> RecordType {
         match self {
@@ -50,11 +57,17 @@ impl FixedType {
             Self::Srv => RecordType::SRV,
             Self::Txt => RecordType::TXT,
             Self::Ptr => RecordType::PTR,
+            Self::Ns => RecordType::NS,
         }
     }
 
     pub fn code(self) -> u16 {
         self.record_type().into()
+    }
+
+    /// Whether one name cannot have both types: a CNAME stands alone (RFC 1034 section 3.6.2).
+    pub fn excludes(self, other: Self) -> bool {
+        self != other && (self == Self::Cname || other == Self::Cname)
     }
 
     fn advice(self) -> &'static str {
@@ -65,7 +78,7 @@ impl FixedType {
             Self::Aaaa => {
                 "write one IPv6 address, such as 2001:db8::8; an IPv4 address needs the type A"
             }
-            Self::Cname | Self::Ptr => "write one domain name, such as db.example.com",
+            Self::Cname | Self::Ptr | Self::Ns => "write one domain name, such as db.example.com",
             Self::Srv => {
                 "write priority, weight, port and target as one value, such as \"1 1 5432 db.example.com\""
             }
@@ -112,6 +125,8 @@ pub enum RecordError {
     },
     #[error("a CNAME has one target; keep one of the values")]
     SeveralTargets,
+    #[error("a name with a CNAME can have no other record; remove one")]
+    BesideCname,
     #[error(
         "the values take over {ROOM_FOR_RECORDS} bytes, which no DNS message holds; remove some"
     )]
@@ -122,8 +137,7 @@ pub enum RecordError {
 pub struct RecordSet {
     name: DomainName,
     rtype: FixedType,
-    data: Vec<RData>,
-    /// The same, as it goes into a message.
+    /// Each record's data, as it goes into a message.
     wire_data: Vec<Box<[u8]>>,
     ttl: u32,
 }
@@ -136,34 +150,23 @@ impl RecordSet {
         values: &[impl AsRef<str>],
         ttl: Duration,
     ) -> Result<Self, RecordError> {
-        let mut data = Vec::new();
+        let mut set = GrowingSet::new(name, rtype, ttl.as_secs().min(LONGEST_TTL) as u32);
         for (index, written) in values.iter().enumerate() {
             let is_separator = |c| c == ',' && rtype != FixedType::Txt;
             for value in written.as_ref().split(is_separator) {
-                let bad_value = |advice| RecordError::BadValue {
+                let data = parse_value(rtype, value).ok_or_else(|| RecordError::BadValue {
                     index,
                     value: value.into(),
                     rtype,
-                    advice,
-                };
-                data.push(parse_value(rtype, value).map_err(bad_value)?);
+                    advice: rtype.advice(),
+                })?;
+                set.add(data.to_bytes().map_err(|_| RecordError::TooLarge)?.into())?;
             }
         }
-        let (data, wire_data) = distinct(rtype, data)?;
-        Ok(Self {
-            name,
-            rtype,
-            data,
-            wire_data,
-            ttl: ttl.as_secs().min(LONGEST_TTL) as u32,
-        })
-    }
-
-    /// Adds another set of this name and type. The shorter TTL holds for all (RFC 2181 section 5.2).
-    pub fn extend(&mut self, other: &Self) -> Result<(), RecordError> {
-        (self.data, self.wire_data) = distinct(self.rtype, [self.data(), other.data()].concat())?;
-        self.ttl = self.ttl.min(other.ttl);
-        Ok(())
+        if set.records.wire_data.is_empty() {
+            return Err(RecordError::NoValue(rtype));
+        }
+        Ok(set.finish())
     }
 
     pub fn name(&self) -> &DomainName {
@@ -174,8 +177,13 @@ impl RecordSet {
         self.rtype
     }
 
-    pub fn data(&self) -> &[RData] {
-        &self.data
+    /// Decoded anew, for showing.
+    pub fn data(&self) -> Vec<RData> {
+        let decoded = self.wire_data.iter().flat_map(|data| {
+            let length = Restrict::new(data.len() as u16);
+            RData::read(&mut BinDecoder::new(data), self.rtype.record_type(), length)
+        });
+        decoded.collect()
     }
 
     pub fn wire_data(&self) -> &[Box<[u8]>] {
@@ -187,76 +195,129 @@ impl RecordSet {
         self.ttl
     }
 
-    /// Where it points, if it is a CNAME.
+    /// Where a CNAME points.
     pub fn target(&self) -> Option<DomainName> {
-        let [RData::CNAME(target)] = self.data.as_slice() else {
-            return None;
-        };
-        target.to_ascii().parse().ok()
+        match (self.rtype, self.wire_data()) {
+            (FixedType::Cname, [target]) => Some(DomainName::from_wire(target)),
+            _ => None,
+        }
     }
 }
 
-type WireData = Vec<Box<[u8]>>;
+/// A set that takes one value at a time, at a cost that does not grow with those that it has.
+struct GrowingSet {
+    records: RecordSet,
+    seen: HashSet<Box<[u8]>>,
+    /// What the records take in a message.
+    size: usize,
+}
 
-/// The data without repeats, and its wire form, if one answer can hold it.
-fn distinct(rtype: FixedType, mut data: Vec<RData>) -> Result<(Vec<RData>, WireData), RecordError> {
-    let mut seen = HashSet::new();
-    data.retain(|item| seen.insert(item.clone()));
-    let encoded = data
-        .iter()
-        .map(|item| item.to_bytes().map(Vec::into_boxed_slice));
-    let wire_data: WireData = encoded
-        .collect::<Result<_, _>>()
-        .map_err(|_| RecordError::TooLarge)?;
-    let size: usize = wire_data
-        .iter()
-        .map(|item| RECORD_OVERHEAD + item.len())
-        .sum();
-    match data.len() {
-        0 => Err(RecordError::NoValue(rtype)),
-        2.. if rtype == FixedType::Cname => Err(RecordError::SeveralTargets),
-        _ if size > ROOM_FOR_RECORDS => Err(RecordError::TooLarge),
-        _ => Ok((data, wire_data)),
+impl GrowingSet {
+    fn new(name: DomainName, rtype: FixedType, ttl: u32) -> Self {
+        let records = RecordSet {
+            name,
+            rtype,
+            wire_data: Vec::new(),
+            ttl,
+        };
+        Self {
+            records,
+            seen: HashSet::default(),
+            size: 0,
+        }
+    }
+
+    fn add(&mut self, encoded: Box<[u8]>) -> Result<(), RecordError> {
+        if self.seen.contains(&encoded) {
+            return Ok(());
+        }
+        if self.records.rtype == FixedType::Cname && !self.seen.is_empty() {
+            return Err(RecordError::SeveralTargets);
+        }
+        let size = self.size + RECORD_OVERHEAD + encoded.len();
+        if size > ROOM_FOR_RECORDS {
+            return Err(RecordError::TooLarge);
+        }
+        self.size = size;
+        self.seen.insert(encoded.clone());
+        self.records.wire_data.push(encoded);
+        Ok(())
+    }
+
+    fn finish(mut self) -> RecordSet {
+        self.records.wire_data.shrink_to_fit();
+        self.records
     }
 }
 
-fn parse_value(rtype: FixedType, value: &str) -> Result<RData, &'static str> {
-    let advice = rtype.advice();
-    if rtype == FixedType::Txt && !value.trim_start().starts_with('"') {
-        // The zone file's rules would split plain text at its spaces, and end it at a semicolon.
-        let strings = if value.is_empty() {
-            vec![&[][..]]
-        } else {
-            value.as_bytes().chunks(LONGEST_STRING).collect()
+/// Joins the sets that share a name and a type.
+#[derive(Default)]
+pub struct JoinedSets(HashMap<DomainName, Vec<GrowingSet>>);
+
+impl JoinedSets {
+    /// The shorter TTL holds for all (RFC 2181 section 5.2).
+    pub fn add(&mut self, new: RecordSet) -> Result<(), RecordError> {
+        let sets = self.0.entry(new.name.clone()).or_default();
+        let position = match sets.iter().position(|set| set.records.rtype == new.rtype) {
+            Some(position) => position,
+            None => {
+                let mut types = sets.iter().map(|set| set.records.rtype);
+                if types.any(|earlier| earlier.excludes(new.rtype)) {
+                    return Err(RecordError::BesideCname);
+                }
+                // Nearly every name has one type, and there may be tens of thousands of names.
+                sets.reserve_exact(1);
+                sets.push(GrowingSet::new(new.name, new.rtype, new.ttl));
+                sets.len() - 1
+            }
         };
-        return TXT::try_new(strings.into_iter())
-            .map(RData::TXT)
-            .map_err(|_| advice);
+        let set = &mut sets[position];
+        set.records.ttl = set.records.ttl.min(new.ttl);
+        new.wire_data.into_iter().try_for_each(|data| set.add(data))
     }
-    // The parser ignores what follows the fields that it needs, and wants a name's trailing dot.
+
+    /// Those of one name are in the order in which they were first added.
+    pub fn into_sets(self) -> impl Iterator<Item = RecordSet> {
+        self.0.into_values().flatten().map(GrowingSet::finish)
+    }
+}
+
+fn parse_value(rtype: FixedType, value: &str) -> Option<RData> {
     let fields: Vec<_> = value.split_whitespace().collect();
-    let text = match (rtype, fields.as_slice()) {
-        (FixedType::Txt, _) => value.to_owned(),
-        (FixedType::A | FixedType::Aaaa, [address]) if !address.contains(';') => {
-            (*address).to_owned()
-        }
-        (FixedType::Cname | FixedType::Ptr, [target]) => absolute(target).ok_or(advice)?,
-        (FixedType::Srv, [priority, weight, port, target]) => {
-            format!(
-                "{priority} {weight} {port} {}",
-                absolute(target).ok_or(advice)?
-            )
-        }
-        _ => return Err(advice),
-    };
-    RData::try_from_str(rtype.record_type(), &text).map_err(|_| advice)
+    Some(match (rtype, fields.as_slice()) {
+        (FixedType::A, [address]) => RData::A(address.parse().ok()?),
+        (FixedType::Aaaa, [address]) => RData::AAAA(address.parse().ok()?),
+        (FixedType::Cname, [target]) => RData::CNAME(CNAME(parse_target(target)?)),
+        (FixedType::Ptr, [target]) => RData::PTR(PTR(parse_target(target)?)),
+        (FixedType::Ns, [target]) => RData::NS(NS(parse_target(target)?)),
+        (FixedType::Srv, [priority, weight, port, target]) => RData::SRV(SRV::new(
+            priority.parse().ok()?,
+            weight.parse().ok()?,
+            port.parse().ok()?,
+            parse_target(target)?,
+        )),
+        (FixedType::Txt, _) => parse_text(value)?,
+        _ => return None,
+    })
 }
 
-/// An address is well-formed as a name, but is never meant as one.
-fn absolute(target: &str) -> Option<String> {
-    let name = target
-        .parse::<DomainName>()
-        .ok()
-        .filter(|name| name.as_str().parse::<std::net::Ipv4Addr>().is_err())?;
-    Some(format!("{}.", name.as_str().trim_end_matches('.')))
+fn parse_text(value: &str) -> Option<RData> {
+    if value.trim_start().starts_with('"') {
+        return RData::try_from_str(RecordType::TXT, value).ok();
+    }
+    // A zone file's rules would split plain text at its spaces, and end it at a semicolon.
+    let mut strings: Vec<_> = value.as_bytes().chunks(LONGEST_STRING).collect();
+    if strings.is_empty() {
+        strings.push(&[]);
+    }
+    TXT::try_new(strings.into_iter()).ok().map(RData::TXT)
+}
+
+fn parse_target(text: &str) -> Option<Name> {
+    let name = DomainName::parse_record_name(text).ok()?;
+    // An address and a wildcard are well-formed as names, but neither is ever meant as a target.
+    if name.as_str().parse::<Ipv4Addr>().is_ok() || name.wildcard_parent().is_some() {
+        return None;
+    }
+    Name::from_labels(wire::labels(name.wire())).ok()
 }

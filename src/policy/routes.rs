@@ -1,10 +1,10 @@
-//! Where a name is answered: by which zone or fixed record, and under which spelling.
+//! Which zone a name belongs to, and how that zone spells it.
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::{DomainName, FixedName, FixedRecords};
+use super::{DomainName, Zone, ZoneKind, consul_name::ConsulName};
 use crate::wire::{self, NameBytes, Renaming};
 
 /// Another suffix for a zone's names.
@@ -24,141 +24,207 @@ impl Alias {
     }
 }
 
-/// How one name is answered.
+/// What routing needs to know of a zone.
+#[derive(Debug, Clone)]
+pub struct RoutedZone {
+    /// In the policy's list of zones.
+    pub position: usize,
+    name: DomainName,
+    kind: ZoneKind,
+    datacenter: Option<String>,
+}
+
+/// Where one name leads.
 #[derive(Debug)]
 pub struct Route<'a> {
-    /// The alias that it is under, and the name that it stands for.
-    pub alias: Option<(&'a Arc<Alias>, NameBytes)>,
-    /// The position of the zone with its longest suffix.
-    pub zone: Option<usize>,
-    pub fixed: Option<&'a FixedName>,
+    /// As the client spells it, in wire form and lower case.
+    pub name: &'a [u8],
+    pub alias: Option<&'a Arc<Alias>>,
+    /// The zone with the longest suffix.
+    pub zone: Option<&'a RoutedZone>,
+    /// What the name stands for, if it is under an alias.
+    translated: NameBytes,
+}
+
+/// A name in the client's spelling and in its zone's. The two differ only under an alias.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Spellings<'a> {
+    pub client: &'a [u8],
+    pub zone: &'a [u8],
+}
+
+impl Route<'_> {
+    /// The name that the zone's backends are asked.
+    pub fn zone_spelling(&self) -> &[u8] {
+        match self.alias {
+            Some(_) => &self.translated,
+            None => self.name,
+        }
+    }
+
+    pub fn is_consul(&self) -> bool {
+        self.zone.is_some_and(|zone| zone.kind == ZoneKind::Consul)
+    }
+
+    /// The one form that all spellings of a name share: its zone's, and for a Consul lookup
+    /// [`ConsulName::canonical`]. The datacenter stays as it was written, or left out.
+    pub(super) fn canonical(&self) -> NameBytes {
+        self.consul_name()
+            .and_then(|name| name.canonical(name.datacenter()))
+            .unwrap_or_else(|| self.zone_spelling().iter().copied().collect())
+    }
+
+    pub fn consul_name(&self) -> Option<ConsulName<'_>> {
+        match self.zone {
+            Some(zone) if self.is_consul() => {
+                ConsulName::parse(self.zone_spelling(), zone.name.wire())
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn spellings(&self) -> Spellings<'_> {
+        Spellings {
+            client: self.name,
+            zone: self.zone_spelling(),
+        }
+    }
+
+    /// The name and then each of its ancestors, up to the top of its zone or alias, or else to the root.
+    pub(super) fn lineage(&self) -> impl Iterator<Item = Spellings<'_>> {
+        let alias_len = self.alias.map_or(0, |alias| alias.name.wire().len());
+        let zone_len = self.zone.map_or(0, |zone| zone.name.wire().len());
+        wire::suffixes(self.name)
+            .zip(wire::suffixes(self.zone_spelling()))
+            .map(|(client, zone)| Spellings { client, zone })
+            .take_while(move |name| name.client.len() >= alias_len && name.zone.len() >= zone_len)
+    }
 }
 
 /// Under the zone's own suffix, the name would have more than 255 bytes.
 #[derive(Debug)]
 pub struct NameTooLong;
 
-/// A zone's position, and the alias if the suffix is one.
-type Suffix = (usize, Option<Arc<Alias>>);
+/// A zone's own name, or one of its aliases.
+struct Suffix {
+    zone: RoutedZone,
+    alias: Option<Arc<Alias>>,
+}
 
 #[derive(Default)]
 pub struct Routes {
     suffixes: HashMap<Box<[u8]>, Suffix>,
-    /// Bit `n` is set if some suffix is `n` bytes long, modulo 64. It spares most lookups.
+    /// Bit `n` is set if some suffix is `n` bytes long, modulo 64. The bits spare most lookups.
     lengths: u64,
+    /// The names above the suffixes, without the root.
+    ancestors: HashSet<Box<[u8]>>,
 }
 
 impl Routes {
-    /// From each zone's name and aliases.
-    pub fn new<'a>(zones: impl IntoIterator<Item = (&'a DomainName, &'a [DomainName])>) -> Self {
+    pub fn new(zones: &[Zone]) -> Self {
         let mut routes = Self::default();
-        for (position, (zone, aliases)) in zones.into_iter().enumerate() {
-            let alias = |name: &'a DomainName| {
-                (
-                    name,
-                    Some(Arc::new(Alias {
-                        name: name.clone(),
-                        zone: zone.clone(),
-                    })),
-                )
+        for (position, zone) in zones.iter().enumerate() {
+            let routed = RoutedZone {
+                position,
+                name: zone.name.clone(),
+                kind: zone.kind,
+                datacenter: zone.datacenter.clone(),
             };
-            for (suffix, alias) in aliases.iter().map(alias).chain([(zone, None)]) {
-                routes.lengths |= 1 << (suffix.wire().len() % 64);
-                routes
-                    .suffixes
-                    .insert(suffix.wire().into(), (position, alias));
+            for name in &zone.aliases {
+                let alias = Alias {
+                    name: name.clone(),
+                    zone: zone.name.clone(),
+                };
+                routes.add(name, &routed, Some(Arc::new(alias)));
             }
+            routes.add(&zone.name, &routed, None);
         }
         routes
     }
 
-    /// The position of the zone with exactly this name.
-    pub fn zone_named(&self, name: &DomainName) -> Option<usize> {
+    fn add(&mut self, name: &DomainName, zone: &RoutedZone, alias: Option<Arc<Alias>>) {
+        let zone = zone.clone();
         self.suffixes
-            .get(name.wire())
-            .filter(|(_, alias)| alias.is_none())
-            .map(|&(position, _)| position)
+            .insert(name.wire().into(), Suffix { zone, alias });
+        self.lengths |= 1 << (name.wire().len() % 64);
+        let above = wire::suffixes(name.wire()).skip(1);
+        self.ancestors
+            .extend(above.filter(|name| name.len() > 1).map(Box::from));
     }
 
-    /// `name` is in wire form and lower case. A fixed record in the client's own spelling comes first.
-    #[inline]
-    pub fn route<'a>(
-        &'a self,
-        name: &[u8],
-        fixed: &'a FixedRecords,
-    ) -> Result<Route<'a>, NameTooLong> {
-        let longest = self.matches(name).next();
-        let as_spelled = Route {
-            alias: None,
-            zone: longest.map(|&(position, _)| position),
-            fixed: fixed.get(name),
-        };
-        let Some((_, Some(alias))) = longest.filter(|_| as_spelled.fixed.is_none()) else {
-            return Ok(as_spelled);
-        };
-        let name = Renaming {
-            from: alias.name.wire(),
-            to: alias.zone.wire(),
+    /// The position of the zone with exactly this name.
+    pub fn zone_named(&self, name: &DomainName) -> Option<usize> {
+        match self.suffixes.get(name.wire())? {
+            Suffix { zone, alias: None } => Some(zone.position),
+            Suffix { alias: Some(_), .. } => None,
         }
-        .apply(name)
-        .ok_or(NameTooLong)?;
-        let zone = self
-            .matches(&name)
-            .find(|(_, alias)| alias.is_none())
-            .map(|&(position, _)| position);
-        Ok(Route {
-            zone,
-            fixed: fixed.get(&name),
-            alias: Some((alias, name)),
-        })
+    }
+
+    /// Whether a zone or an alias lies below this name, which therefore exists.
+    pub fn has_zone_below(&self, name: &[u8]) -> bool {
+        self.ancestors.contains(name)
+    }
+
+    /// `name` is in wire form and lower case.
+    #[inline]
+    pub fn route<'a>(&'a self, name: &'a [u8]) -> Result<Route<'a>, NameTooLong> {
+        let longest = self.matches(name).next();
+        let mut route = Route {
+            name,
+            alias: longest.and_then(|suffix| suffix.alias.as_ref()),
+            zone: longest.map(|suffix| &suffix.zone),
+            translated: NameBytes::new(),
+        };
+        if let Some(alias) = route.alias {
+            let to_zone = Renaming {
+                from: alias.name.wire(),
+                to: alias.zone.wire(),
+            };
+            route.translated = to_zone.apply(name).ok_or(NameTooLong)?;
+            // The translated name may lie in a more specific zone, but is not translated again.
+            let own = self
+                .matches(&route.translated)
+                .find(|suffix| suffix.alias.is_none());
+            route.zone = own.map(|suffix| &suffix.zone);
+        }
+        Ok(route)
+    }
+
+    /// The Consul zone that is asked for this lookup when the name has no datacenter in it.
+    pub fn local_zone(&self, route: &Route<'_>) -> Option<&RoutedZone> {
+        let without_datacenter = route.consul_name()?.canonical(None)?;
+        let suffix = self.matches(&without_datacenter).next()?;
+        (suffix.zone.kind == ZoneKind::Consul).then_some(&suffix.zone)
+    }
+
+    /// The canonical forms of all spellings of a name: two for a lookup in the local datacenter, which a name may
+    /// leave out, and otherwise one. `assumed` is the local datacenter for as long as the zone's is not known.
+    pub fn canonical_names(&self, name: &DomainName, assumed: Option<&str>) -> Vec<NameBytes> {
+        let Ok(route) = self.route(name.wire()) else {
+            return Vec::new();
+        };
+        let local = self
+            .local_zone(&route)
+            .and_then(|zone| zone.datacenter.as_deref().or(assumed));
+        if let Some(local) = local.map(str::to_ascii_lowercase)
+            && let Some(lookup) = route.consul_name()
+            && lookup
+                .datacenter()
+                .is_none_or(|written| written == local.as_bytes())
+        {
+            let forms = [
+                lookup.canonical(None),
+                lookup.canonical(Some(local.as_bytes())),
+            ];
+            return forms.into_iter().flatten().collect();
+        }
+        vec![route.canonical()]
     }
 
     /// The longest first.
     fn matches<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a Suffix> {
-        let candidates =
-            wire::suffixes(name).filter(|suffix| self.lengths >> (suffix.len() % 64) & 1 == 1);
-        candidates.filter_map(|suffix| self.suffixes.get(suffix))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The zone's position, and the name that is asked there.
-    fn route(name: &str) -> Option<(Option<usize>, Vec<u8>)> {
-        let names = ["consul", "dc2.consul", "example", "sd.example", "s"]
-            .map(|name| name.parse::<DomainName>().unwrap());
-        let routes = Routes::new([
-            (&names[0], &names[3..]),
-            (&names[1], &[][..]),
-            (&names[2], &[][..]),
-        ]);
-        let (name, fixed) = (name.parse::<DomainName>().unwrap(), FixedRecords::default());
-        let route = routes.route(name.wire(), &fixed).ok()?;
-        Some((
-            route.zone,
-            route
-                .alias
-                .map_or(name.wire().to_vec(), |(_, name)| name.to_vec()),
-        ))
-    }
-
-    #[test]
-    fn an_alias_leads_to_the_zone_that_its_own_spelling_would() {
-        let to =
-            |zone, name: &str| Some((zone, name.parse::<DomainName>().unwrap().wire().to_vec()));
-        assert_eq!(
-            route("web.service.sd.example"),
-            to(Some(0), "web.service.consul")
-        );
-        assert_eq!(
-            route("web.service.dc2.sd.example"),
-            to(Some(1), "web.service.dc2.consul")
-        );
-        assert_eq!(route("sd.example"), to(Some(0), "consul"));
-        assert_eq!(route("xsd.example"), to(Some(2), "xsd.example"));
-        assert_eq!(route("other"), to(None, "other"));
-        assert_eq!(route(&format!("{}s", "abcd.".repeat(50))), None);
+        wire::suffixes(name)
+            .filter(|suffix| self.lengths >> (suffix.len() % 64) & 1 == 1)
+            .filter_map(|suffix| self.suffixes.get(suffix))
     }
 }

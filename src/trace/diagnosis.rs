@@ -32,7 +32,7 @@ pub(super) fn of_answers(
     }
     let route = &inquiry.route;
     findings.extend(route.findings(trace, inquiry.client()));
-    if route.is_fixed() {
+    if route.is_fixed(trace) {
         return findings;
     }
     let report_of = |zone: Option<&ZoneConfig>| {

@@ -30,10 +30,11 @@ use crate::{
     control::{
         Gateway,
         health::{self, ZoneReport},
+        snapshot,
     },
     engine::{Freshness, Transport},
     observe::{Finding, Snapshot},
-    policy::{AccessList, DomainName, FixedRecords, ZoneKind},
+    policy::{AccessList, DomainName, Policy, ZoneKind},
     text::{name_text, parse_name, type_text, wire_name},
     wire,
 };
@@ -105,7 +106,7 @@ impl Trace {
     pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
         let snapshot = Snapshot::take(gateway).await;
         let policy = gateway.policy.borrow().clone();
-        let inquiry = Inquiry::new(&snapshot.config, &policy.fixed, question)?;
+        let inquiry = Inquiry::new(&snapshot.config, &policy, question)?;
         let store = timeout(GATEWAY_GRACE, gateway.workers.store())
             .await
             .ok()
@@ -148,8 +149,8 @@ impl Trace {
 
     /// Probes the configured backends itself, and asks whatever listens at the gateway's address.
     pub async fn outside(config: &Config, question: &Question) -> anyhow::Result<Self> {
-        let inquiry = Inquiry::new(config, &FixedRecords::new(config.record_sets()), question)
-            .map_err(anyhow::Error::msg)?;
+        let policy = snapshot::policy(config, &[]);
+        let inquiry = Inquiry::new(config, &policy, question).map_err(anyhow::Error::msg)?;
         let mut surveyed = Config {
             zones: inquiry.route.zone.cloned().into_iter().collect(),
             ..config.clone()
@@ -217,12 +218,9 @@ struct Inquiry<'a> {
 }
 
 impl<'a> Inquiry<'a> {
-    fn new(
-        config: &'a Config,
-        fixed: &FixedRecords,
-        question: &'a Question,
-    ) -> Result<Self, String> {
-        let route = NameRoute::of(wire_name(&parse_name(&question.name)?), config, fixed)?;
+    fn new(config: &'a Config, policy: &'a Policy, question: &'a Question) -> Result<Self, String> {
+        let name = wire_name(&parse_name(&question.name)?);
+        let route = NameRoute::of(&name, question.qtype, config, policy)?;
         Ok(Self {
             config,
             question,

@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use super::{Finding, Trace};
 use crate::{
     config::{Config, ZoneConfig},
-    policy::{AccessList, DomainName, FixedName, FixedOrigin, FixedRecords, Routes},
+    policy::{
+        AccessList, DomainName, FixedAnswer, FixedContent, FixedOrigin, FixedRecords, Policy,
+        Routes,
+    },
     text::name_text,
     wire,
 };
@@ -15,37 +18,52 @@ pub struct NameRoute<'a> {
     pub name: Vec<u8>,
     pub zone: Option<&'a ZoneConfig>,
     alias: Option<DomainName>,
-    fixed: Option<FixedName>,
+    /// The answer that the gateway gives without asking the zone.
+    fixed: Option<FixedAnswer<'a>>,
+    /// The answer that it gives if Consul denies the name.
+    wildcard: Option<FixedAnswer<'a>>,
+    /// The gateway has an override, a record or a zone at or below the name.
+    is_known_to_exist: bool,
     fallback: Option<&'a ZoneConfig>,
 }
 
 impl<'a> NameRoute<'a> {
-    pub fn of(name: Vec<u8>, config: &'a Config, fixed: &FixedRecords) -> Result<Self, String> {
-        let routes = Routes::new(
-            config
-                .zones
-                .iter()
-                .map(|zone| (&zone.name, &zone.aliases[..])),
-        );
+    pub fn of(
+        name: &[u8],
+        qtype: u16,
+        config: &'a Config,
+        policy: &'a Policy,
+    ) -> Result<Self, String> {
+        let routes = Routes::new(&policy.zones);
         let route = routes
-            .route(&name, fixed)
+            .route(name)
             .map_err(|_| "under its zone's own suffix the name is over 255 bytes")?;
-        let zone = route.zone.map(|position| &config.zones[position]);
-        let fallback = zone.and_then(|zone| routes.zone_named(zone.fallback.as_ref()?));
-        let (alias, name) = route.alias.map_or((None, name), |(alias, name)| {
-            (Some(alias.name.clone()), name.to_vec())
-        });
+        // By name, since a reload may have come between the two.
+        let zone_named = |name: &DomainName| config.zones.iter().find(|zone| zone.name == *name);
+        let zone = route
+            .zone
+            .and_then(|zone| zone_named(&policy.zones[zone.position].name));
         Ok(Self {
-            name,
+            name: route.zone_spelling().to_vec(),
             zone,
-            alias,
-            fixed: route.fixed.cloned(),
-            fallback: fallback.map(|at| &config.zones[at]),
+            alias: route.alias.map(|alias| alias.name.clone()),
+            fixed: policy.fixed.answer(&route, qtype),
+            wildcard: policy.fixed.answer_after_nxdomain(&route, qtype),
+            is_known_to_exist: policy.fixed.is_known_to_exist(&route, &routes),
+            fallback: zone.and_then(|zone| zone_named(zone.fallback.as_ref()?)),
         })
     }
 
-    pub fn is_fixed(&self) -> bool {
-        self.fixed.is_some()
+    /// The gateway's own answer, given what the zone's backends say.
+    fn fixed_in_use(&self, trace: &Trace) -> Option<FixedAnswer<'a>> {
+        match self.fixed {
+            None if is_denied(trace) => self.wildcard,
+            fixed => fixed,
+        }
+    }
+
+    pub fn is_fixed(&self, trace: &Trace) -> bool {
+        self.fixed_in_use(trace).is_some()
     }
 
     /// The zone that answers in this one's place, given what its backends say.
@@ -58,12 +76,19 @@ impl<'a> NameRoute<'a> {
             .as_ref()
             .is_some_and(|stored| stored.answer.rcode == "NOERROR");
         self.fallback
-            .filter(|_| !is_answered && !is_last_good && !self.is_fixed())
+            .filter(|_| !is_answered && !is_last_good && !self.is_fixed(trace))
     }
 
     /// Whether the gateway's answer is meant to differ from the backends'.
     pub fn changes_answer(&self, trace: &Trace) -> bool {
-        self.alias.is_some() || self.is_fixed() || self.fallback_in_use(trace).is_some()
+        let is_cname = |record: &String| record.starts_with("CNAME ");
+        self.alias.is_some()
+            || self.is_fixed(trace)
+            || self.fallback_in_use(trace).is_some()
+            || self.is_known_to_exist && is_denied(trace)
+            || trace
+                .consensus()
+                .is_some_and(|answer| answer.records.iter().any(is_cname))
     }
 
     pub fn findings(&self, trace: &Trace, client: IpAddr) -> Vec<Finding> {
@@ -74,7 +99,13 @@ impl<'a> NameRoute<'a> {
                 "{alias} is an alias, so the name stands for {name}."
             )));
         }
-        findings.extend(self.fixed.as_ref().map(fixed_finding));
+        if let Some(fixed) = self.fixed_in_use(trace) {
+            findings.push(fixed_finding(fixed));
+        } else if self.is_known_to_exist && is_denied(trace) {
+            findings.push(Finding::note(
+                "The gateway has records or zones at or below this name, so it gives no NXDOMAIN for it.",
+            ));
+        }
         let fallback = self.fallback_in_use(trace);
         if let Some((zone, fallback)) = self.zone.zip(fallback) {
             let text = format!(
@@ -85,7 +116,7 @@ impl<'a> NameRoute<'a> {
         }
         let guard = self
             .zone
-            .filter(|zone| !self.is_fixed() || FixedRecords::are_guarded_by(&zone.name));
+            .filter(|zone| self.fixed.is_none() || FixedRecords::are_guarded_by(&zone.name));
         for zone in guard.into_iter().chain(fallback) {
             if zone
                 .allow
@@ -105,27 +136,33 @@ impl<'a> NameRoute<'a> {
     }
 }
 
-fn fixed_finding(fixed: &FixedName) -> Finding {
-    let records = fixed.sets.iter().flat_map(|set| {
-        set.data()
-            .iter()
-            .map(move |data| format!("{} {data}", set.rtype()))
-    });
-    let records = records
-        .map(|record| record.escape_debug().to_string())
-        .collect::<Vec<_>>();
-    let first = records.first().map_or("", String::as_str);
-    let more = if records.len() > 1 {
-        format!(" and {} more", records.len() - 1)
-    } else {
-        String::new()
-    };
+fn is_denied(trace: &Trace) -> bool {
+    trace
+        .consensus()
+        .is_some_and(|answer| answer.rcode == "NXDOMAIN" && answer.records.is_empty())
+}
+
+fn fixed_finding(fixed: FixedAnswer<'_>) -> Finding {
+    let mut records = String::from("with no record of this type");
+    if let FixedContent::Records { set, .. } = fixed.content
+        && let [first, rest @ ..] = &set.data()[..]
+    {
+        records = format!(
+            "{} {} {}",
+            set.name(),
+            set.rtype(),
+            first.to_string().escape_debug()
+        );
+        if !rest.is_empty() {
+            records += &format!(" and {} more", rest.len());
+        }
+    }
     match fixed.origin {
-        FixedOrigin::Record => Finding::note(format!(
-            "The name is in [[records]] ({first}{more}), so no backend is asked."
-        )),
+        FixedOrigin::Record => {
+            Finding::note(format!("The gateway answers from [[records]] ({records})."))
+        }
         FixedOrigin::Override => Finding::warning(format!(
-            "An override answers this name ({first}{more}), whatever the backends say."
+            "An override answers this name ({records}), whatever the backends say."
         ))
         .remedy(
             "dnsgate override list shows when it ends, and dnsgate override remove ends it now",

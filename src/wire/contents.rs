@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hasher};
 
 use foldhash::quality::FixedState;
 
-use super::{Answer, HEADER_LEN, name, record::Record, rtype};
+use super::{Answer, RecordView, Section, name, record::Record, rtype};
 
 /// The priority and the weight, which lead an SRV record's data.
 const SRV_RANKING_LEN: usize = 4;
@@ -29,57 +29,37 @@ impl Answer<'_> {
             digest: self.shape.rcode.into(),
             addresses: 0,
         };
-        for (record, is_answer) in self.telling_records() {
-            let hash = hash_data(self.bytes, &record, 0);
+        for record in self.telling_records() {
+            let hash = hash_data(self.bytes, &record.bounds, 0);
             contents.digest = contents.digest.wrapping_add(hash);
-            contents.addresses += u16::from(is_answer && is_address(&record));
+            contents.addresses +=
+                u16::from(record.section == Section::Answer && rtype::is_address(record.rtype()));
         }
         contents
     }
 
     /// An instance stays the same member when only its weight changes.
     pub fn members(&self) -> impl Iterator<Item = Member> {
-        self.telling_records().map(|(record, _)| {
-            let skipped = match record.rtype {
+        self.telling_records().map(|record| {
+            let skipped = match record.rtype() {
                 rtype::SRV => SRV_RANKING_LEN,
                 _ => 0,
             };
             Member {
-                rtype: record.rtype,
-                hash: hash_data(self.bytes, &record, skipped) as u32,
+                rtype: record.rtype(),
+                hash: hash_data(self.bytes, &record.bounds, skipped) as u32,
             }
         })
     }
 
-    /// The targets of its CNAMEs, in wire form and lower case.
-    pub fn cname_targets(&self) -> impl Iterator<Item = Vec<u8>> {
-        let cnames = self
-            .telling_records()
-            .filter(|(record, _)| record.rtype == rtype::CNAME);
-        cnames.map(|(record, _)| {
-            let mut target = Vec::new();
-            name::walk(self.bytes, record.data, |label| target.extend(label));
-            target.make_ascii_lowercase();
-            target
+    /// The answer section, and the addresses that come with SRV records.
+    fn telling_records(&self) -> impl Iterator<Item = RecordView<'_>> {
+        self.records().filter(|record| match record.section {
+            Section::Answer => record.rtype() != rtype::SOA,
+            Section::Authority => false,
+            Section::Additional => rtype::is_address(record.rtype()),
         })
     }
-
-    /// The answer section, marked `true`, and the addresses that come with SRV records.
-    fn telling_records(&self) -> impl Iterator<Item = (Record, bool)> {
-        let [answers, authorities, _] = self.shape.counts.map(usize::from);
-        let records = Record::all_from(self.bytes, HEADER_LEN + self.question().len());
-        records.enumerate().filter_map(move |(index, record)| {
-            let is_answer = index < answers;
-            let is_additional = index >= answers + authorities;
-            let tells =
-                is_answer && record.rtype != rtype::SOA || is_additional && is_address(&record);
-            tells.then_some((record, is_answer))
-        })
-    }
-}
-
-fn is_address(record: &Record) -> bool {
-    matches!(record.rtype, rtype::A | rtype::AAAA)
 }
 
 /// Hashes a record's type and data, less its first `skipped` bytes.
@@ -88,13 +68,7 @@ fn hash_data(message: &[u8], record: &Record, skipped: usize) -> u64 {
     let name_start = record.names(message).nth(1);
     hasher.write(&message[record.data + skipped..name_start.unwrap_or(record.end)]);
     if let Some(start) = name_start {
-        let (mut lowered, mut length) = ([0; name::MAX_NAME_LEN], 0);
-        name::walk(message, start, |label| {
-            lowered[length..][..label.len()].copy_from_slice(label);
-            length += label.len();
-        });
-        lowered[..length].make_ascii_lowercase();
-        hasher.write(&lowered[..length]);
+        hasher.write(&name::expand_in_lower_case(message, start));
     }
     hasher.finish()
 }

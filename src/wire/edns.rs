@@ -101,7 +101,10 @@ impl Subnet {
         let mut address = [0; 16];
         address[..given.len()].copy_from_slice(given);
         let beyond_prefix = u128::from_be_bytes(address).unbounded_shl(prefix.into());
-        (beyond_prefix == 0).then_some(Self {
+        if beyond_prefix != 0 {
+            return None;
+        }
+        Some(Self {
             family,
             prefix,
             address,
@@ -169,12 +172,13 @@ impl ExtendedError {
 pub struct Trail(ArrayVec<[u8; 4], 8>);
 
 impl Trail {
-    /// The received trail with `mark` added. `None` if it was there already, or the trail is full.
+    /// The received trail with `mark` added. `None` if the mark was there already, or the trail is full.
     pub fn extended(received: &[u8], mark: [u8; 4]) -> Option<Self> {
         let (marks, _) = received.as_chunks();
-        let mut trail = ArrayVec::try_from(marks)
-            .ok()
-            .filter(|trail| !trail.contains(&mark))?;
+        if marks.contains(&mark) {
+            return None;
+        }
+        let mut trail = ArrayVec::try_from(marks).ok()?;
         trail.try_push(mark).ok()?;
         Some(Self(trail))
     }

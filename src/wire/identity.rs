@@ -55,9 +55,13 @@ impl Identity {
     pub fn answer_to(&self, question: &[u8]) -> Option<Answer<'_>> {
         let (name, qtype) = Question::split(question);
         let is_chaos = read_u16(question, name.len() + 2) == Some(CLASS_CHAOS);
-        let is_asked = is_chaos
+        if is_chaos
             && matches!(qtype, rtype::TXT | rtype::ANY)
-            && name.eq_ignore_ascii_case(ID_SERVER);
-        is_asked.then(|| self.id_server.view())
+            && name.eq_ignore_ascii_case(ID_SERVER)
+        {
+            Some(self.id_server.view())
+        } else {
+            None
+        }
     }
 }

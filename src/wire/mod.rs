@@ -1,5 +1,7 @@
-//! Reads and edits DNS messages in place. Only [`rebuild`] and [`rewrite`] write records anew, off the fast path.
+//! Reads and edits DNS messages in place. Only [`compose`], [`rebuild`] and [`rewrite`] write records anew, off the
+//! fast path.
 
+mod compose;
 mod contents;
 mod edns;
 mod identity;
@@ -12,19 +14,22 @@ mod reply;
 mod respond;
 mod rewrite;
 mod rotation;
+mod sections;
 mod signature;
 
+pub use compose::{Denial, compose, compose_denial};
 pub use contents::{Contents, Member};
 pub use edns::{ExtendedError, Subnet, Trail};
 pub use identity::Identity;
-pub use name::{MAX_NAME_LEN, labels, suffixes};
+pub use name::{MAX_NAME_LEN, NameBytes, is_within, labels, suffixes};
 pub use query::{Fault, Query, Question, QuestionBytes, Request};
 pub use rebuild::{Subset, scan};
 pub use reply::{
     Answer, OwnedAnswer, Shape, answers_question, is_bare_error, mark_truncated, rejects_edns,
 };
 pub use respond::{Edits, Opt, Summary, Ttl, write_answer, write_error};
-pub use rewrite::{NameBytes, Part, Renaming, RewriteError, Rewriter, compose};
+pub use rewrite::{Part, RecordEdit, Renaming, RewriteError, Rewriter};
+pub use sections::{MAX_CHAIN_LEN, RecordView, Section};
 pub use signature::append_bad_key;
 
 pub const HEADER_LEN: usize = 12;
@@ -46,12 +51,19 @@ pub mod rtype {
     pub const SIG: u16 = 24;
     pub const AAAA: u16 = 28;
     pub const SRV: u16 = 33;
+    pub const NAPTR: u16 = 35;
+    pub const DNAME: u16 = 39;
     pub const OPT: u16 = 41;
+    pub const RRSIG: u16 = 46;
     pub const HTTPS: u16 = 65;
     pub const TSIG: u16 = 250;
     pub const IXFR: u16 = 251;
     pub const AXFR: u16 = 252;
     pub const ANY: u16 = 255;
+
+    pub fn is_address(rtype: u16) -> bool {
+        matches!(rtype, A | AAAA)
+    }
 }
 
 pub mod rcode {
@@ -65,7 +77,7 @@ pub mod rcode {
     pub const NOTAUTH: u16 = 9;
     pub const BADVERS: u16 = 16;
 
-    /// Whether it is what a server says that does not know EDNS, or one of its options.
+    /// Whether a server that does not know EDNS, or one of its options, would give this rcode.
     pub fn rejects_the_form(rcode: u16) -> bool {
         matches!(rcode, FORMERR | NOTIMP)
     }
@@ -109,6 +121,11 @@ impl Header {
         })
     }
 
+    /// Whether the message is the reply to an ordinary query.
+    fn is_reply(self) -> bool {
+        self.flags & (flag::QR | flag::OPCODE) == flag::QR
+    }
+
     fn to_bytes(self) -> [u8; HEADER_LEN] {
         let [answers, authorities, additionals] = self.counts;
         let words = [
@@ -125,7 +142,7 @@ impl Header {
     }
 }
 
-/// A message's id, if it is long enough to have one.
+/// `None` if the message is too short to have an id.
 pub fn message_id(message: &[u8]) -> Option<u16> {
     read_u16(message, 0)
 }

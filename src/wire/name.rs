@@ -1,4 +1,11 @@
+//! Domain names in wire form: whole ones, and the compressed ones inside a message.
+
+use arrayvec::ArrayVec;
+
 use super::{HEADER_LEN, read_u16};
+
+/// An uncompressed name.
+pub type NameBytes = ArrayVec<u8, MAX_NAME_LEN>;
 
 pub const MAX_NAME_LEN: usize = 255;
 /// One for each label of the longest name. Without a cap, chains of pointers would cost quadratic time.
@@ -22,6 +29,24 @@ pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     std::iter::successors(non_empty(name), |name| {
         non_empty(name.get(1 + usize::from(name[0])..)?)
     })
+}
+
+/// Whether an uncompressed name is `ancestor` or lies below it, whatever the letter case.
+pub fn is_within(name: &[u8], ancestor: &[u8]) -> bool {
+    suffixes(name).any(|suffix| suffix.eq_ignore_ascii_case(ancestor))
+}
+
+/// The checked name at `start` of a message, without compression.
+pub(super) fn expand(message: &[u8], start: usize) -> NameBytes {
+    let mut name = NameBytes::new();
+    walk(message, start, |label| name.extend(label.iter().copied()));
+    name
+}
+
+pub(super) fn expand_in_lower_case(message: &[u8], start: usize) -> NameBytes {
+    let mut name = expand(message, start);
+    name.make_ascii_lowercase();
+    name
 }
 
 /// Follows the possibly compressed name at `start`, passing each label with its length byte to `visit`.
@@ -92,8 +117,8 @@ pub(super) fn final_pointer(message: &[u8], mut at: usize) -> Option<(usize, usi
     Some((at, pointer(message, at)?))
 }
 
-pub(super) fn write_pointer(place: &mut [u8], target: usize) {
-    place[..2].copy_from_slice(&(POINTER_TAG | target as u16).to_be_bytes());
+pub(super) fn pointer_to(target: usize) -> [u8; 2] {
+    (POINTER_TAG | target as u16).to_be_bytes()
 }
 
 /// Whether two checked names of one message are the same, whatever their compression and letter case.

@@ -21,8 +21,9 @@ pub fn is_requested(query: &[u8]) -> bool {
 
 /// Pads a reply that ends in its OPT record to a whole number of blocks, or as far as a message can go.
 pub fn pad(reply: &mut Vec<u8>) {
-    let Some(opt) = find_opt(reply).filter(|opt| opt.end == reply.len()) else {
-        return;
+    let opt = match find_opt(reply) {
+        Some(opt) if opt.end == reply.len() => opt,
+        _ => return,
     };
     let unpadded = reply.len() + OPTION_HEADER_LEN;
     let padded = unpadded.next_multiple_of(REPLY_BLOCK).min(u16::MAX.into());
@@ -35,8 +36,9 @@ pub fn pad(reply: &mut Vec<u8>) {
 }
 
 fn find_opt(message: &[u8]) -> Option<Record> {
-    let questions = Header::read(message)?.questions;
-    let records =
-        (0..questions).try_fold(HEADER_LEN, |at, _| Some(name::skip(message, at)? + 4))?;
+    let mut records = HEADER_LEN;
+    for _ in 0..Header::read(message)?.questions {
+        records = name::skip(message, records)? + 4;
+    }
     Record::all_from(message, records).find(|record| record.rtype == rtype::OPT)
 }

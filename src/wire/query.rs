@@ -30,6 +30,11 @@ impl Request {
     pub fn udp_limit(&self, ours: u16) -> usize {
         usize::from(self.udp_size.unwrap_or(0).min(ours).max(MIN_UDP_SIZE))
     }
+
+    fn question_bits(&self) -> u16 {
+        let dnssec_ok = if self.dnssec_ok { DNSSEC_OK as u16 } else { 0 };
+        self.flags & (flag::RD | flag::CD) | dnssec_ok
+    }
 }
 
 /// Why a query cannot be forwarded.
@@ -47,7 +52,7 @@ pub enum Fault {
 #[derive(Debug, Clone, Copy)]
 pub struct Query<'a> {
     pub request: Request,
-    /// As the client spelled it. Empty if it could not be read, and then there is a fault.
+    /// In the client's spelling. Empty if the question could not be read, and then there is a fault.
     pub question: &'a [u8],
     pub trail: &'a [u8],
     pub fault: Option<Fault>,
@@ -56,7 +61,10 @@ pub struct Query<'a> {
 impl<'a> Query<'a> {
     /// `None` if the packet deserves no reply at all.
     pub fn parse(packet: &'a [u8]) -> Option<Self> {
-        let header = Header::read(packet).filter(|header| header.flags & flag::QR == 0)?;
+        let header = Header::read(packet)?;
+        if header.flags & flag::QR != 0 {
+            return None;
+        }
         let request = Request {
             id: header.id,
             flags: header.flags,
@@ -110,7 +118,11 @@ impl<'a> Query<'a> {
                 at = record.end;
             }
         }
-        (header.questions == 1).then_some(())
+        if header.questions == 1 {
+            Some(())
+        } else {
+            None
+        }
     }
 
     fn read_opt(&mut self, opt: Record, options: &'a [u8]) -> Option<()> {
@@ -145,19 +157,16 @@ pub struct Question {
 impl Question {
     /// The question of a query that has no fault, in lower case, in class IN and without a subnet.
     pub fn of(query: &Query<'_>) -> Self {
-        let dnssec_ok = if query.request.dnssec_ok {
-            DNSSEC_OK as u16
-        } else {
-            0
-        };
         let mut bytes = QuestionBytes::from_slice(query.question);
         if let Some(class) = bytes.last_chunk_mut() {
             *class = CLASS_IN.to_be_bytes();
         }
-        Self::lowered(
-            bytes,
-            query.request.flags & (flag::RD | flag::CD) | dnssec_ok,
-        )
+        Self::lowered(bytes, query.request.question_bits())
+    }
+
+    /// The question that `request` would have for this name and type, without a subnet.
+    pub fn on_behalf_of(request: &Request, name: &[u8], qtype: u16) -> Self {
+        Self::new(name, qtype).with_flags(request.question_bits(), None)
     }
 
     /// An ordinary recursive question for a name in wire form.

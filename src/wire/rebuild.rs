@@ -41,7 +41,7 @@ fn decode(answer: Answer<'_>) -> Option<Message> {
     Message::from_vec(&answer.to_message()).ok()
 }
 
-/// Drops an OPT record that is not last. Cutting it out would move the names that later ones point to.
+/// Drops an OPT record that is not last. Cutting the record out would move the names that later ones point to.
 fn without_opt(message: &[u8]) -> Option<OwnedAnswer> {
     let mut message = Message::from_vec(message).ok()?;
     message.edns = None;
@@ -84,8 +84,10 @@ pub(super) fn subset(answer: Answer<'_>, room: usize, which: Subset) -> Option<O
         message.additionals = targets.flatten().cloned().collect();
         encode(&message).filter(|candidate| candidate.view().size() <= room)
     };
-    let (mut fits, mut too_many, mut best) =
-        (0, answers.len().min(room / MIN_RECORD_LEN) + 1, None);
+    // A binary search for the most answers that fit.
+    let mut fits = 0;
+    let mut too_many = answers.len().min(room / MIN_RECORD_LEN) + 1;
+    let mut best = None;
     while too_many - fits > 1 {
         let count = fits.midpoint(too_many);
         match encode_within_room(&answers[..count]) {

@@ -1,3 +1,5 @@
+//! The bounds and the checks of one resource record.
+
 use super::{CLASS_IN, name, read_u16, read_u32, rtype};
 
 /// Where one resource record lies in a message.
@@ -20,7 +22,10 @@ impl Record {
         let end = data + usize::from(read_u16(message, fields + 8)?);
         let (rtype, class) = (read_u16(message, fields)?, read_u16(message, fields + 2)?);
         let ttl = read_u32(message, fields + 4)?;
-        (end <= message.len()).then_some(Self {
+        if end > message.len() {
+            return None;
+        }
+        Some(Self {
             start,
             rtype,
             class,
@@ -44,17 +49,21 @@ impl Record {
             rtype::SOA => name::check(message, name::check(message, record.data)?)? + 20,
             _ => record.end,
         };
-        (data_end == record.end).then_some(record)
+        if data_end == record.end {
+            Some(record)
+        } else {
+            None
+        }
     }
 
     /// The record at `start` and those after it, up to the first that is not whole.
-    pub fn all_from(message: &[u8], start: usize) -> impl Iterator<Item = Self> {
+    pub fn all_from(message: &[u8], start: usize) -> impl Iterator<Item = Self> + Clone {
         std::iter::successors(Self::at(message, start), |record| {
             Self::at(message, record.end)
         })
     }
 
-    /// Where its names start: the owner, and those in the data that [`Record::checked`] checks.
+    /// Where the record's names start: the owner, and those in the data that [`Record::checked`] checks.
     pub fn names(&self, message: &[u8]) -> impl Iterator<Item = usize> + use<> {
         let in_data = match self.rtype {
             rtype::NS | rtype::CNAME | rtype::PTR => [Some(self.data), None],

@@ -5,10 +5,7 @@ use super::{
     rotation::Run, rtype,
 };
 
-/// BIND follows 11 CNAMEs, and Unbound as many. A longer chain is taken for a loop.
-const MAX_CHAIN_LEN: usize = 16;
-
-/// What one pass over a reply learned. It stands in for the header, which is rewritten for each client.
+/// What one pass over a reply learned. The shape stands in for the header, which is rewritten for each client.
 #[derive(Debug, Clone, Copy)]
 pub struct Shape {
     pub(super) flags: u16,
@@ -18,16 +15,16 @@ pub struct Shape {
     pub(super) counts: [u16; 3],
     /// The message's length, leaving out the OPT.
     pub(super) len: u16,
-    /// For how many seconds it may be reused: its lowest TTL, or RFC 2308's rule for a negative answer.
+    /// For how many seconds the answer may be reused: its lowest TTL, or RFC 2308's rule for a negative answer.
     pub ttl: u32,
     pub(super) run: Run,
     has_cname: bool,
-    /// Some owner is spelled out rather than compressed, so it may need the client's letter case.
+    /// Some owner is spelled out rather than compressed, and may need the client's letter case.
     pub(super) spelled_owner: bool,
     pub(super) extended_error: Option<u16>,
-    /// What its OPT advertises.
+    /// What the OPT record advertises.
     pub udp_size: Option<u16>,
-    /// An OPT has records after it, so it cannot simply be cut off.
+    /// Records follow the OPT, which therefore cannot simply be cut off.
     pub(super) opt_inside: bool,
 }
 
@@ -36,11 +33,15 @@ impl Shape {
         self.counts[0]
     }
 
+    pub fn has_authorities(&self) -> bool {
+        self.counts[1] > 0
+    }
+
     pub fn has_additionals(&self) -> bool {
         self.counts[2] > 0
     }
 
-    /// Whether it proves that the name exists and has records.
+    /// Whether the answer proves that the name exists and has records.
     pub fn has_data(&self) -> bool {
         self.rcode == rcode::NOERROR && self.answer_count() > 0
     }
@@ -57,6 +58,13 @@ impl Shape {
         self.flags |= flag::TC;
     }
 
+    /// For an answer that has been cut back to its first CNAMEs, which are whole whatever came after them.
+    pub fn end_at_cname(&mut self) {
+        self.flags &= !flag::TC;
+        self.rcode = rcode::NOERROR;
+        self.extended_error = None;
+    }
+
     /// Whether the backend reported an error instead of saying anything about the name.
     pub fn is_error(&self) -> bool {
         is_error(self.rcode)
@@ -69,12 +77,11 @@ fn is_error(code: u16) -> bool {
 
 /// Whether `message` is an error reply without a question, as some servers send for REFUSED and FORMERR.
 pub fn is_bare_error(message: &[u8]) -> bool {
-    Header::read(message).is_some_and(|header| {
-        let lacks_question = header.questions == 0 || message.len() == HEADER_LEN;
-        lacks_question
-            && header.flags & (flag::QR | flag::OPCODE) == flag::QR
-            && is_error(header.flags & flag::RCODE)
-    })
+    let Some(header) = Header::read(message) else {
+        return false;
+    };
+    let lacks_question = header.questions == 0 || message.len() == HEADER_LEN;
+    lacks_question && header.is_reply() && is_error(header.flags & flag::RCODE)
 }
 
 /// Whether an error reply to a query with EDNS suggests asking without (RFC 6891 section 7).
@@ -94,45 +101,15 @@ impl<'a> Answer<'a> {
         self.bytes.len()
     }
 
-    /// Its question section, in the backend's letter case.
+    /// The question section, in the backend's letter case.
     pub fn question(&self) -> &'a [u8] {
         let end = name::skip(self.bytes, HEADER_LEN).map_or(HEADER_LEN, |name_end| name_end + 4);
         &self.bytes[HEADER_LEN..end]
     }
 
-    /// Whether its question section is this question's, whatever the letter case.
+    /// Whether the question section is this question's, whatever the letter case.
     pub fn is_for(&self, question: &Question) -> bool {
         has_question(self.bytes, question)
-    }
-
-    /// Where the CNAME chain from the question's name ends, if the answer has no record of the asked type there.
-    /// The chain's records may come in any order, and among others such as DNAME, RRSIG and TXT.
-    pub fn dangling_target(&self) -> Option<Vec<u8>> {
-        if !self.shape.has_cname {
-            return None;
-        }
-        let name_end = name::skip(self.bytes, HEADER_LEN)?;
-        let qtype = read_u16(self.bytes, name_end)?;
-        let find = |rtype: u16, owner: usize| {
-            let mut answers =
-                Record::all_from(self.bytes, name_end + 4).take(self.shape.answer_count().into());
-            answers.find(|record| {
-                record.rtype == rtype && name::are_equal(self.bytes, record.start, owner)
-            })
-        };
-        let mut end = find(rtype::CNAME, HEADER_LEN)?.data;
-        for _ in 0..MAX_CHAIN_LEN {
-            match find(rtype::CNAME, end) {
-                Some(next) => end = next.data,
-                None if find(qtype, end).is_some() => return None,
-                None => {
-                    let mut target = Vec::new();
-                    name::walk(self.bytes, end, |label| target.extend_from_slice(label))?;
-                    return Some(target);
-                }
-            }
-        }
-        None
     }
 
     /// A complete message, with a header that agrees with the contents.
@@ -206,12 +183,15 @@ impl OwnedAnswer {
 
 /// Whether `message` is a reply to exactly this question. One about another subnet is not (RFC 7871 section 7.3).
 pub fn answers_question(message: &[u8], question: &Question) -> bool {
-    Header::read(message).is_some_and(|header| {
-        header.flags & (flag::QR | flag::OPCODE) == flag::QR && header.questions == 1
-    }) && has_question(message, question)
-        && question.subnet.is_none_or(|sent| {
-            echoed_subnet(message, question).is_none_or(|echo| sent.is_echoed_by(echo))
-        })
+    let has_one_question =
+        Header::read(message).is_some_and(|header| header.is_reply() && header.questions == 1);
+    if !has_one_question || !has_question(message, question) {
+        return false;
+    }
+    match question.subnet {
+        Some(sent) => echoed_subnet(message, question).is_none_or(|echo| sent.is_echoed_by(echo)),
+        None => true,
+    }
 }
 
 /// The data of the reply's client subnet option.
@@ -220,7 +200,9 @@ fn echoed_subnet<'a>(message: &'a [u8], question: &Question) -> Option<&'a [u8]>
     let opt = records.find(|record| record.rtype == rtype::OPT)?;
     let mut echo = None;
     edns::read_options(&message[opt.data..opt.end], |code, data| {
-        echo = echo.or((code == edns::SUBNET).then_some(data));
+        if code == edns::SUBNET {
+            echo.get_or_insert(data);
+        }
         Some(())
     })?;
     echo
@@ -229,13 +211,12 @@ fn echoed_subnet<'a>(message: &'a [u8], question: &Question) -> Option<&'a [u8]>
 fn has_question(message: &[u8], question: &Question) -> bool {
     let ours = question.bytes();
     let name_len = question.name().len();
-    message
-        .get(HEADER_LEN..HEADER_LEN + ours.len())
-        .is_some_and(|theirs| {
-            theirs == ours
-                || theirs[..name_len].eq_ignore_ascii_case(&ours[..name_len])
-                    && theirs[name_len..] == ours[name_len..]
-        })
+    let Some(theirs) = message.get(HEADER_LEN..HEADER_LEN + ours.len()) else {
+        return false;
+    };
+    theirs == ours
+        || theirs[..name_len].eq_ignore_ascii_case(&ours[..name_len])
+            && theirs[name_len..] == ours[name_len..]
 }
 
 /// Sets TC on a datagram that the receive buffer cut short.
@@ -247,8 +228,10 @@ pub fn mark_truncated(message: &mut [u8]) {
 
 /// Checks every record of a reply.
 pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
-    let header =
-        Header::read(message).filter(|header| header.questions == 1 && message.len() <= 0xffff)?;
+    let header = Header::read(message)?;
+    if header.questions != 1 || message.len() > u16::MAX.into() {
+        return None;
+    }
     let mut at = name::check(message, HEADER_LEN)? + 4;
     message.get(..at)?;
     let mut shape = Shape {

@@ -22,9 +22,10 @@ impl Ttl {
         Self::Aged(age.as_secs() as u32)
     }
 
-    pub(super) fn of(self, record: &Record) -> u32 {
+    /// What a client is told of a TTL that the backend gave.
+    pub fn of(self, given: u32) -> u32 {
         match self {
-            Self::Aged(age) => record.lifetime().saturating_sub(age),
+            Self::Aged(age) => given.saturating_sub(age),
             Self::Fixed(seconds) => seconds,
         }
     }
@@ -80,10 +81,10 @@ pub fn write_answer(
     let opt = opt.fitted(request, edits.limit.saturating_sub(answer.size()));
     let room = edits.limit - opt.len(request);
 
-    let subset = edits
-        .subset
-        .filter(|_| answer.size() > room)
-        .and_then(|which| rebuild::subset(answer, room, which));
+    let subset = match edits.subset {
+        Some(which) if answer.size() > room => rebuild::subset(answer, room, which),
+        _ => None,
+    };
     let Answer { bytes, shape } = subset.as_ref().map_or(answer, |subset| subset.view());
 
     let start = out.len();
@@ -106,12 +107,16 @@ pub fn write_answer(
         (counts, end) = edit_records(reply, records, shape.counts, edits.ttl, moved_names);
     }
 
-    let truncated = shape.is_truncated()
-        || counts != shape.counts && !(edits.subset.is_some() && counts[0] > 0);
-    let wants_ad = request.flags & flag::AD != 0 || request.dnssec_ok;
-    let backends_flags = shape.flags & (flag::AA | if wants_ad { flag::AD } else { 0 });
+    let is_subset = edits.subset.is_some() && counts[0] > 0;
+    let truncated = shape.is_truncated() || counts != shape.counts && !is_subset;
     // Consul leaves RA clear unless it has recursors, and nslookup then passes over the server.
-    let flags = backends_flags | flag::RA | if truncated { flag::TC } else { 0 };
+    let mut flags = shape.flags & flag::AA | flag::RA;
+    if request.flags & flag::AD != 0 || request.dnssec_ok {
+        flags |= shape.flags & flag::AD;
+    }
+    if truncated {
+        flags |= flag::TC;
+    }
     reply[..HEADER_LEN].copy_from_slice(&header(request, flags, shape.rcode, 1, counts));
     out.truncate(start + end);
     opt.write(out, request, shape.rcode);
@@ -167,7 +172,8 @@ fn edit_records(
             let Some(record) = Record::at(reply, at) else {
                 return (kept, at);
             };
-            reply[record.ttl_offset()..][..4].copy_from_slice(&ttl.of(&record).to_be_bytes());
+            reply[record.ttl_offset()..][..4]
+                .copy_from_slice(&ttl.of(record.lifetime()).to_be_bytes());
             if reply[at..record.owner_end()].eq_ignore_ascii_case(&reply[name.clone()]) {
                 reply.copy_within(name.clone(), at);
             }
@@ -213,22 +219,25 @@ impl Opt<'_> {
         }
     }
 
-    /// What only informs goes before any record does (RFC 8914 section 3).
+    /// Drops the options that only inform, so that no record has to make room for them (RFC 8914 section 3).
     fn fitted(mut self, request: &Request, room: usize) -> Self {
-        self.nsid = self
-            .nsid
-            .filter(|_| request.wants_nsid && self.len(request) <= room);
-        self.extended_error = self.extended_error.filter(|_| self.len(request) <= room);
+        if !request.wants_nsid || self.len(request) > room {
+            self.nsid = None;
+        }
+        if self.extended_error.is_some() && self.len(request) > room {
+            self.extended_error = None;
+        }
         self
     }
 
     fn len(&self, request: &Request) -> usize {
-        request.udp_size.map_or(0, |_| {
-            OPT_LEN
-                + request.subnet.map_or(0, |subnet| subnet.option_len())
-                + self.extended_error.map_or(0, |error| error.option_len())
-                + self.nsid.map_or(0, |nsid| 4 + nsid.len())
-        })
+        if request.udp_size.is_none() {
+            return 0;
+        }
+        OPT_LEN
+            + request.subnet.map_or(0, |subnet| subnet.option_len())
+            + self.extended_error.map_or(0, |error| error.option_len())
+            + self.nsid.map_or(0, |nsid| 4 + nsid.len())
     }
 
     fn write(&self, out: &mut Vec<u8>, request: &Request, rcode: u16) {

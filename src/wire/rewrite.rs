@@ -1,27 +1,20 @@
-//! Writes an answer anew, for the queries whose answer is not one backend's as it came: under an alias, after a CNAME,
-//! or from fixed records. Names are compressed as they are written, so a large answer grows little.
+//! Writes an answer anew, when it is not one backend's as it came: under an alias, after a CNAME, or with records
+//! left out. Names are compressed as they are written, so a large answer grows little.
 
 use std::{hash::BuildHasher, ops::Range};
 
-use arrayvec::ArrayVec;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use super::{
-    Answer, CLASS_IN, HEADER_LEN, Header, Question, Ttl, flag,
-    name::{self, MAX_NAME_LEN, POINTER_REACH},
-    rcode,
-    record::Record,
+    Answer, HEADER_LEN, Header, NameBytes, Question, RecordView, Shape, Ttl, edns, flag,
+    name::{self, POINTER_REACH},
     reply::scan_in_place,
     rtype,
 };
 
 /// Leaves room for an OPT record with every option.
 const MAX_MESSAGE_LEN: usize = 65_100;
-/// Its one name is never compressed (RFC 3403 section 4.1).
-const NAPTR: u16 = 35;
-
-pub type NameBytes = ArrayVec<u8, MAX_NAME_LEN>;
 
 /// Moves the names at and below one suffix to another. Both are in wire form.
 #[derive(Debug, Clone, Copy)]
@@ -33,14 +26,11 @@ pub struct Renaming<'a> {
 impl Renaming<'_> {
     /// `None` if the name would become too long.
     pub fn apply(&self, name: &[u8]) -> Option<NameBytes> {
-        let is_below = name::suffixes(name).any(|suffix| suffix.eq_ignore_ascii_case(self.from));
-        let (kept, suffix) = if is_below {
-            (&name[..name.len() - self.from.len()], self.to)
-        } else {
-            (name, &[][..])
-        };
-        let mut renamed = NameBytes::try_from(kept).ok()?;
-        renamed.try_extend_from_slice(suffix).ok()?;
+        if !name::is_within(name, self.from) {
+            return NameBytes::try_from(name).ok();
+        }
+        let mut renamed = NameBytes::try_from(&name[..name.len() - self.from.len()]).ok()?;
+        renamed.try_extend_from_slice(self.to).ok()?;
         Some(renamed)
     }
 }
@@ -53,12 +43,72 @@ pub struct Part<'a> {
     pub renaming: Option<Renaming<'a>>,
 }
 
-/// Why parts could not be joined.
+impl Part<'_> {
+    fn renamed(&self, name: NameBytes) -> Result<NameBytes, RewriteError> {
+        match self.renaming {
+            Some(renaming) => renaming.apply(&name).ok_or(RewriteError::NameTooLong),
+            None => Ok(name),
+        }
+    }
+
+    fn owner_of(&self, record: RecordView<'_>) -> Result<NameBytes, RewriteError> {
+        let owner = name::expand(self.answer.bytes, record.bounds.start);
+        // The SOA of `dc1.consul` is owned by `consul`, which a resolver would discard as no part of the alias.
+        if record.rtype() == rtype::SOA
+            && let Some(Renaming { from, to }) = self.renaming
+            && name::is_within(from, &owner)
+            && name::is_within(&self.answer.last_name(), from)
+        {
+            return NameBytes::try_from(to).map_err(|_| RewriteError::NameTooLong);
+        }
+        self.renamed(owner)
+    }
+}
+
+/// What becomes of one record in [`Rewriter::edit`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RecordEdit<'a> {
+    Keep,
+    Drop,
+    /// Records of the same owner and type take its place. Their data holds no name.
+    Replace {
+        ttl: u32,
+        data: &'a [Box<[u8]>],
+    },
+}
+
+/// Why an answer could not be written anew.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RewriteError {
     NameTooLong,
     /// A record of an obsolete type may hold a compressed name in a place that is not known here.
     UnknownNames,
+}
+
+/// One record of the new answer.
+#[derive(Clone, Copy)]
+struct Output<'a> {
+    part: Part<'a>,
+    record: RecordView<'a>,
+    ttl: u32,
+    /// In place of the record's own.
+    data: Option<&'a [u8]>,
+}
+
+impl<'a> Output<'a> {
+    fn copy(part: Part<'a>, record: RecordView<'a>) -> Self {
+        Self {
+            part,
+            record,
+            ttl: part.ttl.of(record.bounds.lifetime()),
+            data: None,
+        }
+    }
+}
+
+struct Written {
+    counts: [u16; 3],
+    is_whole: bool,
 }
 
 /// Keeps its buffers from one answer to the next.
@@ -79,50 +129,88 @@ impl Rewriter {
         cnames: impl Iterator<Item = Part<'p>> + Clone,
         last: Part<'p>,
     ) -> Result<Answer<'_>, RewriteError> {
-        let parts = cnames.map(|part| (part, 1)).chain([(last, 3)]);
-        // RFC 2782 forbids compressed targets, but every client reads them, and that is better than losing records.
-        let mut written = self.write_records(question, parts.clone(), false)?;
-        if !written.is_whole {
-            written = self.write_records(question, parts.clone(), true)?;
-        }
-        let mut flags = flag::QR
-            | flag::AD
-            | last.answer.shape.flags & flag::AA
-            | last.answer.shape.rcode & flag::RCODE;
-        for (
-            Part {
-                answer, renaming, ..
-            },
-            _,
-        ) in parts
-        {
-            flags |= answer.shape.flags & flag::TC;
-            flags &= if renaming.is_some() {
-                !flag::AD
-            } else {
-                answer.shape.flags | !flag::AD
-            };
-        }
-        flags |= if written.is_whole { 0 } else { flag::TC };
-        self.message[..HEADER_LEN].copy_from_slice(
-            &Header {
-                id: 0,
-                flags,
-                questions: 1,
-                counts: written.counts,
+        let mut shape = last.answer.shape;
+        for part in cnames.clone().chain([last]) {
+            shape.flags |= part.answer.shape.flags & flag::TC;
+            if part.renaming.is_some() || part.answer.shape.flags & flag::AD == 0 {
+                shape.flags &= !flag::AD;
             }
-            .to_bytes(),
-        );
+        }
+        let earlier = cnames.flat_map(|part| {
+            part.answer
+                .answers()
+                .map(move |record| Output::copy(part, record))
+        });
+        let rest = last
+            .answer
+            .records()
+            .map(|record| Output::copy(last, record));
+        self.write(question, earlier.chain(rest), &shape)
+    }
+
+    /// `answer` with one edit for each of its records, in their order.
+    pub fn edit(
+        &mut self,
+        answer: Answer<'_>,
+        ttl: Ttl,
+        edits: &[RecordEdit<'_>],
+    ) -> Result<Answer<'_>, RewriteError> {
+        let part = Part {
+            answer,
+            ttl,
+            renaming: None,
+        };
+        let mut outputs = Vec::new();
+        for (record, &edit) in answer.records().zip(edits) {
+            match edit {
+                RecordEdit::Keep => outputs.push(Output::copy(part, record)),
+                RecordEdit::Drop => {}
+                RecordEdit::Replace { ttl, data } => {
+                    outputs.extend(data.iter().map(|data| Output {
+                        part,
+                        record,
+                        ttl,
+                        data: Some(data),
+                    }))
+                }
+            }
+        }
+        self.write(answer.question(), outputs.iter().copied(), &answer.shape)
+    }
+
+    /// The new answer takes its flags, its rcode and its extended error from `model`.
+    fn write<'p>(
+        &mut self,
+        question: &[u8],
+        outputs: impl Iterator<Item = Output<'p>> + Clone,
+        model: &Shape,
+    ) -> Result<Answer<'_>, RewriteError> {
+        // RFC 2782 forbids compressed targets, but every client reads them, and that is better than losing records.
+        let mut written = self.write_records(question, outputs.clone(), false)?;
+        if !written.is_whole {
+            written = self.write_records(question, outputs, true)?;
+        }
+        let mut flags =
+            flag::QR | model.flags & (flag::AA | flag::AD | flag::TC) | model.rcode & flag::RCODE;
+        if !written.is_whole {
+            flags |= flag::TC;
+        }
+        let header = Header {
+            id: 0,
+            flags,
+            questions: 1,
+            counts: written.counts,
+        };
+        self.message[..HEADER_LEN].copy_from_slice(&header.to_bytes());
         let mut answer = scan_in_place(&self.message).ok_or(RewriteError::UnknownNames)?;
-        answer.shape.extended_error = last.answer.shape.extended_error;
+        answer.shape.extended_error = model.extended_error;
         Ok(answer)
     }
 
-    /// Each part comes with the number of its sections that are wanted.
     fn write_records<'p>(
         &mut self,
         question: &[u8],
-        parts: impl Iterator<Item = (Part<'p>, usize)>,
+        outputs: impl Iterator<Item = Output<'p>>,
         compresses_targets: bool,
     ) -> Result<Written, RewriteError> {
         self.written.clear();
@@ -133,78 +221,55 @@ impl Rewriter {
         self.write_name(name, false);
         self.message.extend_from_slice(&question[name.len()..]);
 
-        let mut counts = [0; 3];
-        for (part, sections) in parts {
-            let Answer { bytes, shape } = part.answer;
-            let mut records = Record::all_from(bytes, HEADER_LEN + part.answer.question().len());
-            for (section, &count) in shape.counts.iter().enumerate().take(sections) {
-                for record in records.by_ref().take(count.into()) {
-                    let start = self.message.len();
-                    self.write_record(&part, &record, compresses_targets)?;
-                    if self.message.len() > MAX_MESSAGE_LEN {
-                        self.message.truncate(start);
-                        return Ok(Written {
-                            counts,
-                            is_whole: false,
-                        });
-                    }
-                    counts[section] += 1;
-                }
-            }
-        }
-        Ok(Written {
-            counts,
+        let mut written = Written {
+            counts: [0; 3],
             is_whole: true,
-        })
+        };
+        for output in outputs {
+            let start = self.message.len();
+            self.write_record(&output, compresses_targets)?;
+            if self.message.len() > MAX_MESSAGE_LEN {
+                self.message.truncate(start);
+                written.is_whole = false;
+                break;
+            }
+            written.counts[output.record.section as usize] += 1;
+        }
+        Ok(written)
     }
 
     fn write_record(
         &mut self,
-        part: &Part<'_>,
-        record: &Record,
+        output: &Output<'_>,
         compresses_targets: bool,
     ) -> Result<(), RewriteError> {
-        let source = part.answer.bytes;
-        if !record.has_known_names() && record.rtype != NAPTR {
+        let Output { part, record, .. } = output;
+        let (source, bounds) = (part.answer.bytes, record.bounds);
+        // The one name of a NAPTR record is never compressed (RFC 3403 section 4.1).
+        if !bounds.has_known_names() && bounds.rtype != rtype::NAPTR {
             return Err(RewriteError::UnknownNames);
         }
-        self.copy_name(part, record.start, true)?;
+        self.write_name(&part.owner_of(*record)?, true);
         self.message
-            .extend_from_slice(&source[record.owner_end()..record.ttl_offset()]);
-        self.message
-            .extend_from_slice(&part.ttl.of(record).to_be_bytes());
-        self.message.extend_from_slice(&[0; 2]);
-        let (data_start, mut at) = (self.message.len(), record.data);
-        for name_start in record.names(source).skip(1) {
-            self.message.extend_from_slice(&source[at..name_start]);
-            at = self.copy_name(
-                part,
-                name_start,
-                record.rtype != rtype::SRV || compresses_targets,
-            )?;
+            .extend_from_slice(&source[bounds.owner_end()..bounds.ttl_offset()]);
+        self.message.extend_from_slice(&output.ttl.to_be_bytes());
+        if let Some(data) = output.data {
+            edns::with_length(&mut self.message, |out| out.extend_from_slice(data));
+            return Ok(());
         }
-        self.message.extend_from_slice(&source[at..record.end]);
+        self.message.extend_from_slice(&[0; 2]);
+        let data_start = self.message.len();
+        let mut at = bounds.data;
+        for name_start in bounds.names(source).skip(1) {
+            self.message.extend_from_slice(&source[at..name_start]);
+            let name = part.renamed(name::expand(source, name_start))?;
+            self.write_name(&name, bounds.rtype != rtype::SRV || compresses_targets);
+            at = name::skip(source, name_start).ok_or(RewriteError::UnknownNames)?;
+        }
+        self.message.extend_from_slice(&source[at..bounds.end]);
         let data_len = (self.message.len() - data_start) as u16;
         self.message[data_start - 2..data_start].copy_from_slice(&data_len.to_be_bytes());
         Ok(())
-    }
-
-    /// Returns where the name ends in the part.
-    fn copy_name(
-        &mut self,
-        part: &Part<'_>,
-        start: usize,
-        compress: bool,
-    ) -> Result<usize, RewriteError> {
-        let mut name = NameBytes::new();
-        let end = name::walk(part.answer.bytes, start, |label| {
-            name.extend(label.iter().copied())
-        });
-        if let Some(renaming) = part.renaming {
-            name = renaming.apply(&name).ok_or(RewriteError::NameTooLong)?;
-        }
-        self.write_name(&name, compress);
-        end.ok_or(RewriteError::UnknownNames)
     }
 
     fn write_name(&mut self, name: &[u8], compress: bool) {
@@ -216,69 +281,35 @@ impl Rewriter {
         } = self;
         let start = spellings.len();
         spellings.extend(name.iter().map(u8::to_ascii_lowercase));
-        let (end, known_before) = (spellings.len(), written.len());
-        let mut rest: &[u8] = &[0];
-        let mut pointer = [0; 2];
-        for suffix in name::suffixes(name).filter(|suffix| suffix.len() > 1) {
+        let end = spellings.len();
+        let known_before = written.len();
+        for suffix in name::suffixes(name) {
+            if suffix == [0] {
+                message.push(0);
+                break;
+            }
             let spelling = end - suffix.len()..end;
             let hash = hasher.hash_one(&spellings[spelling.clone()]);
-            match written.find(hash, |(other, _)| {
+            let is_same = |(other, _): &(Range<usize>, usize)| {
                 spellings[other.clone()] == spellings[spelling.clone()]
-            }) {
-                Some(&(_, place)) => {
-                    name::write_pointer(&mut pointer, place);
-                    rest = if compress { &pointer } else { suffix };
-                    break;
+            };
+            if let Some(&(_, place)) = written.find(hash, is_same) {
+                if compress {
+                    message.extend(name::pointer_to(place));
+                } else {
+                    message.extend_from_slice(suffix);
                 }
-                None if message.len() < POINTER_REACH => {
-                    let rehash = |(other, _): &(Range<usize>, usize)| {
-                        hasher.hash_one(&spellings[other.clone()])
-                    };
-                    written.insert_unique(hash, (spelling, message.len()), rehash);
-                }
-                None => {}
+                break;
+            }
+            if message.len() < POINTER_REACH {
+                let rehash =
+                    |(other, _): &(Range<usize>, usize)| hasher.hash_one(&spellings[other.clone()]);
+                written.insert_unique(hash, (spelling, message.len()), rehash);
             }
             message.extend_from_slice(&suffix[..=usize::from(suffix[0])]);
         }
-        message.extend_from_slice(rest);
         if written.len() == known_before {
             spellings.truncate(start);
         }
     }
-}
-
-struct Written {
-    counts: [u16; 3],
-    is_whole: bool,
-}
-
-/// An authoritative answer to `question`, written into `buffer`. `data` holds one record each, all of one type.
-pub fn compose<'b>(
-    buffer: &'b mut Vec<u8>,
-    question: &Question,
-    (rtype, ttl): (u16, u32),
-    data: &[Box<[u8]>],
-) -> Option<Answer<'b>> {
-    let counts = [data.len().try_into().ok()?, 0, 0];
-    buffer.clear();
-    buffer.extend(
-        Header {
-            id: 0,
-            flags: flag::QR | flag::AA | rcode::NOERROR,
-            questions: 1,
-            counts,
-        }
-        .to_bytes(),
-    );
-    buffer.extend_from_slice(question.bytes());
-    let mut owner = [0; 2];
-    name::write_pointer(&mut owner, HEADER_LEN);
-    for data in data {
-        buffer
-            .extend_from_slice([owner, rtype.to_be_bytes(), CLASS_IN.to_be_bytes()].as_flattened());
-        buffer.extend(ttl.to_be_bytes());
-        buffer.extend(u16::try_from(data.len()).ok()?.to_be_bytes());
-        buffer.extend_from_slice(data);
-    }
-    scan_in_place(buffer)
 }

@@ -128,15 +128,14 @@ impl Run {
 
     /// `None` if rotating by so many places changes nothing.
     pub fn rotated(&self, message: &[u8], places: usize) -> Option<Rotation> {
-        let places = places
-            .checked_rem(self.count.into())
-            .filter(|&places| places > 0)?;
+        let places = places.checked_rem(self.count.into())?;
+        if places == 0 {
+            return None;
+        }
         let new_first = self.bodies(message).nth(places)?.start;
-        let (first_body, end, len) = (
-            usize::from(self.first_body),
-            usize::from(self.end),
-            message.len(),
-        );
+        let first_body = usize::from(self.first_body);
+        let end = usize::from(self.end);
+        let len = message.len();
         let head = new_first - usize::from(self.head_len)..new_first;
         let (additionals, new_first_additional) = match self.additional_for(message, new_first) {
             Some(start) => (self.additionals.into(), start),
@@ -196,7 +195,7 @@ impl Rotation {
     pub fn repoint(&self, reply: &mut [u8], record: &Record) {
         for start in record.names(reply) {
             if let Some((at, target)) = name::final_pointer(reply, start) {
-                name::write_pointer(&mut reply[at..], self.new_position(target));
+                reply[at..at + 2].copy_from_slice(&name::pointer_to(self.new_position(target)));
             }
         }
     }

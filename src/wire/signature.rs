@@ -14,11 +14,13 @@ pub(super) fn is_signature(message: &[u8], record: &Record) -> bool {
         || record.rtype == rtype::SIG && message[record.data..record.end].starts_with(&[0, 0])
 }
 
-/// Adds the unsigned TSIG that says "unknown key" (RFC 8945 section 5.2.1) to the error reply at `start`. It is left
-/// out if `query` has no readable TSIG, or the names are too long for every client to take.
+/// Adds the unsigned TSIG that says "unknown key" (RFC 8945 section 5.2.1) to the error reply at `start`. The record
+/// is left out if `query` has no readable TSIG, or the names are too long for every client to take.
 pub fn append_bad_key(out: &mut Vec<u8>, start: usize, query: &[u8], question: &[u8]) {
-    let Some((record, mut header)) = bad_key(query, question).zip(Header::read(&out[start..]))
-    else {
+    let Some(record) = bad_key(query, question) else {
+        return;
+    };
+    let Some(mut header) = Header::read(&out[start..]) else {
         return;
     };
     if out.len() - start + record.len() <= MIN_UDP_SIZE.into() {
@@ -31,7 +33,8 @@ pub fn append_bad_key(out: &mut Vec<u8>, start: usize, query: &[u8], question: &
 fn bad_key(query: &[u8], question: &[u8]) -> Option<Vec<u8>> {
     let tsig = Record::all_from(query, HEADER_LEN + question.len())
         .find(|record| record.rtype == rtype::TSIG)?;
-    let (query, mut record, mut data) = (&query[..tsig.end], Vec::new(), Vec::new());
+    let query = &query[..tsig.end];
+    let mut data = Vec::new();
     let algorithm_end = name::walk(query, tsig.data, |label| data.extend_from_slice(label))?;
     data.extend_from_slice(query.get(algorithm_end..algorithm_end + TIME_FIELDS_LEN)?);
     let (mac_len, id, other_len) = (0, read_u16(query, 0)?, 0);
@@ -41,6 +44,7 @@ fn bad_key(query: &[u8], question: &[u8]) -> Option<Vec<u8>> {
             .as_flattened(),
     );
 
+    let mut record = Vec::new();
     name::walk(query, tsig.start, |label| record.extend_from_slice(label))?;
     record.extend_from_slice(
         [rtype::TSIG, CLASS_ANY]

@@ -141,6 +141,41 @@ fn unbound() {
     });
 }
 
+/// Unbound asks for each name on the way down, and gives up on all that lies below an NXDOMAIN.
+#[test]
+fn unbound_reaches_fixed_records_in_a_delegated_domain() {
+    at_site(&["unbound"], |site| {
+        let record = |name, rtype, value| {
+            format!("[[records]]\nname = '{name}'\ntype = '{rtype}'\nvalues = '{value}'\n")
+        };
+        let records = [
+            record("consul", "NS", "gw.consul"),
+            record("gw.consul", "A", &GATEWAY.to_string()),
+            record("master.pg.service.consul", "A", "192.0.2.1"),
+            record("*.apps.consul", "A", "192.0.2.2"),
+        ];
+        site.gateway
+            .write_config(&Site::gateway_config(&records.concat()));
+        assert!(site.gateway.cli(&["reload"]).success());
+        let config = format!(
+            " qname-minimisation-strict: yes\n private-domain: consul\n module-config: iterator\n\
+             stub-zone:\n name: consul\n stub-addr: {GATEWAY}\n stub-prime: yes\n"
+        );
+        let _unbound = start(site, unbound_with(site, &config));
+        for (qname, qtype, expected) in [
+            ("consul", RecordType::NS, &["gw.consul."][..]),
+            ("master.pg.service.consul", RecordType::A, &["192.0.2.1"]),
+            ("master.pg.service.consul", RecordType::AAAA, &[]),
+            ("a.b.apps.consul", RecordType::A, &["192.0.2.2"]),
+            ("primary.db.service.consul", RecordType::A, &["10.1.0.1"]),
+        ] {
+            let (rcode, records) = result(Transport::Udp, qname, qtype);
+            assert_eq!(rcode, ResponseCode::NoError, "{qname}");
+            assert_eq!(records, expected, "{qname}");
+        }
+    });
+}
+
 #[test]
 fn coredns() {
     at_site(&["coredns"], |site| {

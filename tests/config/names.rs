@@ -65,6 +65,21 @@ fn values_are_read_as_people_type_them() {
 }
 
 #[test]
+fn wildcards_and_unusual_names_print_as_they_are_read() {
+    let file = record(
+        "*.Apps.example.",
+        "CNAME",
+        "\"orders:admin.service.consul\"",
+    ) + &record("orders:admin.service.consul", "A", "\"192.0.2.1\"")
+        + &record("consul", "ns", "\"gw.example\"");
+    let setup = Setup::new(file);
+    let config = setup.source().load().unwrap();
+    assert!(setup.printed().contains("\"*.apps.example\""));
+    let again = Setup::new(setup.printed()).source().load().unwrap();
+    assert_eq!(again.records, config.records);
+}
+
+#[test]
 fn bad_records_are_refused_at_their_line() {
     let cname = |name, target| record(name, "CNAME", &format!("\"{target}\""));
     let many = format!(
@@ -73,7 +88,20 @@ fn bad_records_are_refused_at_their_line() {
             .map(|n| format!("10.0.{}.{}", n / 256, n % 256))
             .collect::<Vec<_>>()
     );
-    let cases: [(String, &[&str]); 13] = [
+    let cases: [(String, &[&str]); 17] = [
+        (
+            record("web-*.a", "A", "\"192.0.2.1\""),
+            &["line 2", "whole first label"],
+        ),
+        (
+            record("b.*.a", "A", "\"192.0.2.1\""),
+            &["line 2", "whole first label"],
+        ),
+        (record("*.a", "NS", "\"b\""), &["line 2", "cannot have NS"]),
+        (
+            cname("a", "db.example.com:5432"),
+            &["line 4", "one domain name"],
+        ),
         (
             record("a", "A", "[\"192.0.2.1\",\n\"::1\"]"),
             &["line 5", "records[0].values[1] = \"::1\"", "AAAA"],

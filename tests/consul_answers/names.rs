@@ -1,6 +1,6 @@
 //! Aliases, fixed records, access by zone and fallbacks, before a real agent.
 
-use hickory_proto::rr::rdata::{CNAME, PTR};
+use hickory_proto::rr::rdata::{CNAME, PTR, TXT};
 use serde_json::json;
 
 use crate::gateway_and_consul;
@@ -304,4 +304,275 @@ fn reverse_names_fall_back_and_a_zone_stays_closed_to_other_clients() {
     );
     let text = traced(&gateway, &["db.corp.test", "--client", "127.0.0.1"]);
     assert!(text.contains("outside the allow list of zone ."), "{text}");
+}
+
+/// The rcode, and then the data of each answer.
+fn summary(client: Client, qname: &str, qtype: RecordType) -> String {
+    let reply = client.ask(qname, qtype);
+    let data = reply
+        .answers
+        .iter()
+        .map(|record| format!(" {}", record.data));
+    format!("{:?}{}", reply.rcode(), data.collect::<String>())
+}
+
+/// The owner and the TTL of a denial's SOA.
+fn soa(client: Client, qname: &str, qtype: RecordType) -> (String, u32) {
+    let reply = client.ask(qname, qtype);
+    let [soa] = &reply.authorities[..] else {
+        panic!("{reply:?}")
+    };
+    (soa.name.to_ascii(), soa.ttl)
+}
+
+/// Returns the command's warnings.
+fn set_override(gateway: &Gateway, words: &str) -> String {
+    let line = format!("override set {words} --for 1h");
+    let finished = gateway.cli(&line.split(' ').collect::<Vec<_>>());
+    assert!(finished.success(), "{finished}");
+    finished.stderr
+}
+
+#[test]
+fn an_override_pins_every_spelling_and_leaves_the_other_types_to_consul() {
+    use RecordType::{A, AAAA, SRV, TXT};
+    if !require(&["consul", "dig"]) {
+        return;
+    }
+    let in_alias = fixed("master.pg.service.sd.example.com", "A", "'192.0.2.99'");
+    let (mut gateway, mut consul) = gateway_and_consul(&format!("{ALIAS}{in_alias}"));
+    consul.register("pg", "pg-1", "10.3.0.1", &["master"]);
+    consul.register("orders:admin", "orders-1", "10.3.0.2", &[]);
+    let spellings = [
+        "master.pg.service.consul",
+        "Master.PG.service.dc1.consul",
+        "master.pg.service.dc1.dc.consul",
+        "_pg._master.service.consul",
+        "master.pg.service.sd.example.com",
+        "master.pg.service.dc1.sd.example.com",
+    ];
+    let master = spellings[0];
+    for (qname, qtype) in [("pg.service.consul", A), (spellings[1], A), (master, SRV)] {
+        gateway.udp().ask(qname, qtype);
+    }
+
+    let warnings = set_override(&gateway, &format!("{master} A 192.0.2.1"));
+    assert!(
+        warnings.ends_with(": master.pg.service.consul SRV, pg.service.consul A\n"),
+        "{warnings}"
+    );
+    let assert_pinned = |gateway: &Gateway, expected: &str| {
+        for qname in spellings {
+            assert_eq!(summary(gateway.udp(), qname, A), expected, "{qname}");
+            assert_eq!(summary(gateway.udp(), qname, AAAA), "NoError", "{qname}");
+        }
+    };
+    assert_pinned(&gateway, "NoError 192.0.2.1");
+    assert_eq!(
+        summary(gateway.udp(), master, SRV),
+        "NoError 1 1 8080 pg-1.node.dc1.consul."
+    );
+    // Consul answers TXT with the addresses.
+    assert_eq!(summary(gateway.udp(), master, TXT), "NoError");
+    assert_eq!(
+        summary(gateway.udp(), "pg.service.consul", A),
+        "NoError 10.3.0.1"
+    );
+
+    set_override(&gateway, "pg-1.node.consul A 192.0.2.3");
+    assert_eq!(
+        gateway.udp().ask(master, SRV).additionals[0],
+        a_record("pg-1.node.dc1.consul", 0, [192, 0, 2, 3].into())
+    );
+    set_override(&gateway, "orders:admin.service.consul A 192.0.2.4");
+
+    consul.deregister("pg-1");
+    for (qname, qtype) in [(master, SRV), ("pg.service.dc1.consul", A)] {
+        wait_until("NODATA", || {
+            summary(gateway.udp(), qname, qtype) == "NoError"
+        });
+    }
+
+    set_override(&gateway, &format!("{} A 192.0.2.2", spellings[5]));
+    consul.kill();
+    gateway.signal("TERM");
+    gateway.wait_exit();
+    gateway.spawn();
+    wait_until("the gateway", || gateway.udp().try_ask(master, A).is_ok());
+    assert_pinned(&gateway, "NoError 192.0.2.2");
+    let printed = dig(
+        &[],
+        gateway.addr,
+        &["+short", "orders:admin.service.consul"],
+    );
+    assert_eq!(printed.trim(), "192.0.2.4");
+    assert!(gateway.cli(&["override", "remove", master]).success());
+    assert_eq!(
+        summary(gateway.udp(), spellings[4], A),
+        "NoError 192.0.2.99"
+    );
+}
+
+#[test]
+fn a_chain_that_consul_completes_obeys_overrides_records_and_access() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (consul, insider) = (Consul::dev(json!({})), Loopback::reserve());
+    let gateway = Gateway::start(&format!(
+        "{}{ALIAS}{}allow = ['{}/32']\n{}",
+        zone("consul", &[consul.dns()]),
+        zone("node.dc1.consul", &[consul.dns()]),
+        insider.ip,
+        fixed("cache.service.consul", "A", "'192.0.2.8'"),
+    ));
+    gateway.wait_all_good();
+    consul.register("db", "db-1", "10.3.0.1", &[]);
+    consul.register("cache", "cache-1", "10.3.0.2", &[]);
+    consul.register("orders", "orders-1", "db.service.consul", &[]);
+    consul.register("sessions", "sessions-1", "cache.service.consul", &[]);
+    consul.register("admin", "admin-1", "db-1.node.dc1.consul", &[]);
+    let (inside, outside) = (gateway.udp().source(insider.ip), gateway.udp());
+    assert_eq!(
+        summary(outside, "orders.service.consul", RecordType::A),
+        "NoError db.service.consul. 10.3.0.1"
+    );
+
+    set_override(&gateway, "db.service.consul A 192.0.2.1");
+    for suffix in ["consul", "sd.example.com"] {
+        for (client, service, target, address) in [
+            (outside, "orders", "db.service", " 192.0.2.1"),
+            (outside, "sessions", "cache.service", " 192.0.2.8"),
+            (inside, "admin", "db-1.node.dc1", " 10.3.0.1"),
+            (outside, "admin", "db-1.node.dc1", ""),
+        ] {
+            assert_eq!(
+                summary(
+                    client,
+                    &format!("{service}.service.{suffix}"),
+                    RecordType::A
+                ),
+                format!("NoError {target}.{suffix}.{address}")
+            );
+        }
+    }
+    let addresses_of_targets = |client: Client| {
+        client
+            .ask("db.service.consul", RecordType::SRV)
+            .additionals
+            .len()
+    };
+    assert_eq!([inside, outside].map(addresses_of_targets), [1, 0]);
+}
+
+#[test]
+fn consul_can_share_its_domain_with_a_resolver() {
+    use RecordType::{A, AAAA, TXT as TEXT};
+    if !require(&["consul"]) {
+        return;
+    }
+    let (consul, resolver) = (
+        Consul::dev(json!({ "domain": "example.com" })),
+        Backend::start(),
+    );
+    let gateway = Gateway::start(&format!(
+        "{}kind = 'consul'\naliases = ['sd.test']\nfallback = '.'\n{}kind = 'dns'\nprobe = 'probe.test'\n{}",
+        zone("example.com", &[consul.dns()]),
+        zone(".", &[resolver.addr]),
+        fixed("gone.test", "CNAME", "'broken.test'"),
+    ));
+    gateway.wait_all_good();
+    resolver.script(|request| {
+        let denial = |rcode| {
+            let mut reply = request.reply(rcode);
+            reply.add_authority(soa_record(".", 3600));
+            reply
+        };
+        match (request.name.as_str(), request.qtype) {
+            ("broken.test", _) => request.reply(ResponseCode::ServFail),
+            ("_dmarc.example.com", TEXT) => {
+                let text = TXT::try_new(["v=DMARC1".as_bytes()].into_iter()).unwrap();
+                request.answer([record(&request.name, 300, RData::TXT(text))])
+            }
+            ("example.com" | "ns.example.com" | "legacy.service.sd.test", A) => {
+                request.addresses(300, [[192, 0, 2, 1].into()])
+            }
+            ("legacy.service.sd.test", _) => denial(ResponseCode::NoError),
+            _ => denial(ResponseCode::NXDomain),
+        }
+    });
+    // Twice, so that the second round meets stored answers.
+    for _ in 0..2 {
+        for (qname, qtype, expected) in [
+            ("example.com", A, "NoError 192.0.2.1"),
+            ("ns.example.com", A, "NoError 192.0.2.1"),
+            ("_dmarc.example.com", TEXT, "NoError v=DMARC1"),
+            ("legacy.service.sd.test", A, "NoError 192.0.2.1"),
+            ("gone.test", A, "ServFail"),
+        ] {
+            assert_eq!(summary(gateway.udp(), qname, qtype), expected, "{qname}");
+        }
+        // A service that is registered a moment later must not stay hidden for the resolver's hour.
+        for (qname, qtype, expected, owner) in [
+            ("service.example.com", A, "NoError", "example.com."),
+            ("new.service.example.com", A, "NXDomain", "example.com."),
+            ("legacy.service.sd.test", AAAA, "NoError", "sd.test."),
+        ] {
+            assert_eq!(summary(gateway.udp(), qname, qtype), expected, "{qname}");
+            assert_eq!(
+                soa(gateway.udp(), qname, qtype),
+                (owner.into(), 0),
+                "{qname}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_delegated_alias_has_its_own_name_servers_soa_and_wildcard() {
+    use RecordType::{A, NS, SOA};
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({}));
+    let settings = [
+        zone("dc1.consul", &[consul.dns()]),
+        ALIAS.to_owned(),
+        fixed("sd.example.com", "NS", "'gw.example.com'"),
+        fixed("*.example.com", "A", "'192.0.2.1'"),
+        fixed("*.service.dc1.consul", "A", "'192.0.2.2'"),
+        fixed("master.pg.service.dc1.consul", "A", "'192.0.2.3'"),
+    ];
+    let gateway = Gateway::start(&settings.concat());
+    gateway.wait_all_good();
+    consul.register("web", "web-1", "10.3.0.1", &[]);
+    for (qname, qtype, expected) in [
+        ("sd.example.com", NS, "NoError gw.example.com."),
+        // Consul names its servers for any name.
+        ("service.sd.example.com", NS, "NoError"),
+        ("a.b.example.com", A, "NoError 192.0.2.1"),
+        ("web.service.sd.example.com", A, "NoError 10.3.0.1"),
+        ("nothing.service.sd.example.com", A, "NoError 192.0.2.2"),
+        ("nothing.node.sd.example.com", A, "NXDomain"),
+        ("pg.service.sd.example.com", A, "NoError"),
+        ("replica.pg.service.dc1.consul", A, "NXDomain"),
+    ] {
+        assert_eq!(summary(gateway.udp(), qname, qtype), expected, "{qname}");
+    }
+    assert_eq!(
+        soa(gateway.udp(), "nothing.node.sd.example.com", A).0,
+        "sd.example.com."
+    );
+    let reply = gateway.udp().ask("sd.example.com", SOA);
+    assert_eq!(reply.answers[0].name, name("sd.example.com"));
+    assert!(
+        reply.authorities.is_empty() && reply.additionals.is_empty(),
+        "{reply:?}"
+    );
+
+    let text = traced(&gateway, &["nothing.service.dc1.consul"]);
+    assert!(
+        text.contains("*.service.dc1.consul A 192.0.2.2") && !text.contains("problem"),
+        "{text}"
+    );
 }

@@ -3,6 +3,7 @@
 mod allocation;
 mod fixture;
 mod names;
+mod resolution;
 mod simulation;
 mod spreading;
 mod subjects;

@@ -103,8 +103,8 @@ fn a_second_lookup_does_not_extend_the_deadline_nor_shorten_anothers() {
     assert!(resolve_inside(&mut world, "web0.example").is_right());
     let chained = world.wait_for(chained);
     assert_eq!(
-        (chained.reply.answers.len(), chained.took),
-        (1, millis(1990))
+        (chained.rcode(), chained.took),
+        (ResponseCode::ServFail, millis(1990))
     );
 }
 

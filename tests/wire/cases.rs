@@ -76,20 +76,20 @@ fn a_chain_is_followed_in_any_order_and_among_other_records() {
         ),
         (vec![address("a", 1), cname("web", "a")], None),
         (vec![address("web", 1), cname("other", "a")], None),
-        (vec![cname("web", "a"), cname("a", "web")], None),
+        // A loop is followed for an even number of links.
+        (
+            vec![cname("web", "a"), cname("a", "web")],
+            Some(b"\x03web\0"),
+        ),
     ] {
         let (bytes, mut scratch) = (
             reply(RecordType::A, answers.clone()).to_vec().unwrap(),
             None,
         );
-        assert_eq!(
-            wire::scan(&bytes, &mut scratch)
-                .unwrap()
-                .dangling_target()
-                .as_deref(),
-            end,
-            "{answers:?}"
-        );
+        let answer = wire::scan(&bytes, &mut scratch).unwrap();
+        let last = answer.cname_targets().last();
+        let dangling = last.filter(|last| !answer.has_data_for(last));
+        assert_eq!(dangling.as_deref(), end, "{answers:?}");
     }
 }
 

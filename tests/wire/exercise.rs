@@ -54,7 +54,16 @@ pub fn reply(packet: &[u8]) {
     let mut asking = vec![0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     asking.extend_from_slice(&packet[HEADER_LEN..]);
     let query = Query::parse(&asking).expect("QR is clear");
-    answer.dangling_target();
+    if let Some(target) = answer.cname_targets().last() {
+        answer.has_data_for(&target);
+    }
+    let edit = |record: wire::RecordView<'_>| match (record.target(), record.covered_type()) {
+        (Some(target), _) if target == record.owner() => wire::RecordEdit::Drop,
+        (_, wire::rtype::TXT) => wire::RecordEdit::Replace { ttl: 1, data: &[] },
+        _ => wire::RecordEdit::Keep,
+    };
+    let edits: Vec<_> = answer.records().map(edit).collect();
+    let _ = Rewriter::default().edit(answer, Ttl::Fixed(1), &edits);
     let part = Part {
         answer,
         ttl: Ttl::Aged(1),

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     config::{Config, LogLevel},
     control::health::ZoneReport,
-    policy::{DomainName, FixedType},
+    policy::{DomainName, FixedType, Policy},
 };
 
 /// Anything longer is a typing mistake, or belongs in the configuration.
@@ -28,6 +28,7 @@ pub enum Action {
         address: BackendAddress,
     },
     SetOverride {
+        #[serde(deserialize_with = "DomainName::deserialize_any")]
         name: DomainName,
         rtype: FixedType,
         values: Vec<String>,
@@ -35,6 +36,7 @@ pub enum Action {
         duration: Duration,
     },
     RemoveOverride {
+        #[serde(deserialize_with = "DomainName::deserialize_any")]
         name: DomainName,
         rtype: Option<FixedType>,
     },
@@ -92,13 +94,14 @@ impl Action {
         !matches!(self, Self::SetLogLevel { .. })
     }
 
-    /// What would be in force after this action.
+    /// What would be in force after this action. `policy` has no overrides in it.
     pub(super) fn apply(
         &self,
         before: &Interventions,
         uid: u32,
         now: SystemTime,
         config: &Config,
+        policy: &Policy,
         zones: &[ZoneReport],
     ) -> Result<(Interventions, Receipt), String> {
         let term = |duration: Option<Duration>| -> Result<Term, String> {
@@ -132,10 +135,10 @@ impl Action {
                     *ttl,
                     term(Some(*duration))?,
                 )?;
-                overrides::set(&mut after.overrides, new, config)?
+                overrides::set(&mut after.overrides, new, policy)?
             }
             Self::RemoveOverride { name, rtype } => {
-                overrides::remove(&mut after.overrides, name, *rtype)?
+                overrides::remove(&mut after.overrides, name, *rtype, policy)?
             }
             Self::SetLogLevel {
                 level,

@@ -8,7 +8,7 @@ use super::{Override, Term};
 use crate::{
     backend::BackendReport,
     config::{Config, LogLevel},
-    policy::Policy,
+    policy::{Policy, Routes},
 };
 
 /// It outlasts the backend's place in a zone, since a server that restarts may leave the catalog and come back.
@@ -86,9 +86,10 @@ impl Interventions {
 
     /// The policy with the overrides in it. The drains reach it through the backends' reports.
     pub fn applied_to(&self, mut policy: Policy) -> Arc<Policy> {
-        policy
-            .fixed
-            .add_overrides(self.overrides.iter().map(|it| it.records.clone()));
+        let routes = Routes::new(&policy.zones);
+        for entry in &self.overrides {
+            entry.add_to(&mut policy.fixed, &routes);
+        }
         Arc::new(policy)
     }
 

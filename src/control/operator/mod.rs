@@ -5,6 +5,7 @@ mod drain;
 mod interventions;
 mod overrides;
 mod receipt;
+mod spellings;
 mod term;
 
 use std::{
@@ -30,7 +31,7 @@ pub use self::{
     term::Term,
 };
 use super::{health::ZoneReport, logging::AUDIT};
-use crate::{config::Config, host::StateFile, worker::Handle};
+use crate::{config::Config, host::StateFile, policy::Policy, worker::Handle};
 
 const FILE_VERSION: u32 = 1;
 /// How long a command waits for the disk. The change is in force meanwhile.
@@ -99,11 +100,17 @@ impl Operator {
         action: Action,
         uid: u32,
         config: &Config,
+        mut policy: Policy,
         zones: &[ZoneReport],
         workers: &Handle,
     ) -> Result<Receipt, String> {
+        policy.fixed.clear_overrides();
+        if let Action::SetOverride { name, .. } = &action {
+            spellings::learn_datacenter(name, &mut policy).await;
+        }
         let before = self.in_force();
-        let (after, mut receipt) = action.apply(&before, uid, SystemTime::now(), config, zones)?;
+        let (after, mut receipt) =
+            action.apply(&before, uid, SystemTime::now(), config, &policy, zones)?;
         let after = Arc::new(after);
         self.wanted.send_replace(after.clone());
         receipt.log(uid);
@@ -130,6 +137,13 @@ impl Operator {
         }
         if matches!(action, Action::Drain { .. }) && receipt.warnings.is_empty() {
             wait_for_last_answers(&after, workers).await;
+        }
+        if let Action::SetOverride { name, .. } = action
+            && let Some(store) = workers.store().await
+        {
+            let policy = after.applied_to(policy);
+            let uncovered = spawn_blocking(move || spellings::uncovered(&name, &policy, &store));
+            receipt.warnings.extend(uncovered.await.unwrap_or_default());
         }
         Ok(receipt)
     }

@@ -4,11 +4,11 @@ use std::{collections::HashSet, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Receipt, Term};
+use super::{Receipt, Term, spellings};
 use crate::{
-    config::Config,
-    policy::{DomainName, FixedRecords, FixedType, RecordSet},
+    policy::{DomainName, FixedContent, FixedRecords, FixedType, Policy, RecordSet, Routes},
     text::printable,
+    wire::rtype,
 };
 
 /// Each change copies and saves the whole list. More than this belongs in `[[records]]`.
@@ -20,17 +20,22 @@ pub struct Override {
     pub records: RecordSet,
     /// As the operator typed them.
     values: Vec<String>,
+    /// The local datacenter when the override was set. After a restart in an outage, nothing else tells it.
+    datacenter: Option<String>,
     pub term: Term,
 }
 
 /// An override in the file and in `status`.
 #[derive(Serialize, Deserialize)]
 struct Written {
+    #[serde(deserialize_with = "DomainName::deserialize_any")]
     name: DomainName,
     #[serde(rename = "type")]
     rtype: FixedType,
     values: Vec<String>,
     ttl_seconds: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    datacenter: Option<String>,
     #[serde(flatten)]
     term: Term,
 }
@@ -51,6 +56,7 @@ impl Override {
         Ok(Self {
             records,
             values,
+            datacenter: None,
             term,
         })
     }
@@ -60,47 +66,45 @@ impl Override {
         printable(&self.values.join(", "))
     }
 
-    fn is_for(&self, name: &DomainName, rtype: Option<FixedType>) -> bool {
-        self.records.name() == name && rtype.is_none_or(|rtype| rtype == self.records.rtype())
+    pub(super) fn add_to(&self, fixed: &mut FixedRecords, routes: &Routes) {
+        fixed.add_override(&self.records, self.datacenter.as_deref(), routes);
+    }
+
+    /// Whether `name` is one of the spellings that this override pins.
+    fn pins(&self, name: &DomainName, routes: &Routes) -> bool {
+        let own = routes.canonical_names(self.records.name(), self.datacenter.as_deref());
+        let given = routes.canonical_names(name, self.datacenter.as_deref());
+        self.records.name() == name || given.iter().any(|name| own.contains(name))
     }
 }
 
 impl TryFrom<Written> for Override {
     type Error = String;
 
-    fn try_from(
-        Written {
-            name,
-            rtype,
-            values,
-            ttl_seconds,
-            term,
-        }: Written,
-    ) -> Result<Self, String> {
-        Self::new(
-            name,
-            rtype,
-            values,
-            Duration::from_secs(ttl_seconds.into()),
-            term,
-        )
+    fn try_from(written: Written) -> Result<Self, String> {
+        let ttl = Duration::from_secs(written.ttl_seconds.into());
+        Ok(Self {
+            datacenter: written.datacenter,
+            ..Self::new(
+                written.name,
+                written.rtype,
+                written.values,
+                ttl,
+                written.term,
+            )?
+        })
     }
 }
 
 impl From<Override> for Written {
-    fn from(
-        Override {
-            records,
-            values,
-            term,
-        }: Override,
-    ) -> Self {
+    fn from(entry: Override) -> Self {
         Self {
-            name: records.name().clone(),
-            rtype: records.rtype(),
-            values,
-            ttl_seconds: records.ttl(),
-            term,
+            name: entry.records.name().clone(),
+            rtype: entry.records.rtype(),
+            values: entry.values,
+            ttl_seconds: entry.records.ttl(),
+            datacenter: entry.datacenter,
+            term: entry.term,
         }
     }
 }
@@ -118,26 +122,35 @@ impl fmt::Display for Override {
     }
 }
 
-/// Replaces an override of the same name and type.
+/// Replaces an override of the same type and name, in any spelling. `policy` has no overrides in it.
 pub(super) fn set(
     overrides: &mut Vec<Override>,
-    new: Override,
-    config: &Config,
+    mut new: Override,
+    policy: &Policy,
 ) -> Result<Receipt, String> {
-    let (name, rtype) = (new.records.name(), new.records.rtype());
-    check_zone(name, config)?;
-    overrides.retain(|old| !old.is_for(name, Some(rtype)));
-    let mut other_types = overrides
-        .iter()
-        .filter(|old| old.is_for(name, None))
-        .map(|old| old.records.rtype());
-    // RFC 1034 section 3.6.2.
-    if let Some(other) =
-        other_types.find(|&other| other == FixedType::Cname || rtype == FixedType::Cname)
-    {
+    let routes = Routes::new(&policy.zones);
+    let (name, rtype) = (new.records.name().clone(), new.records.rtype());
+    check_name(&name, policy, &routes)?;
+    let mut receipt = Receipt::of(format!("set the {new}"));
+    if let Some(zone) = spellings::local_zone(&name, &routes) {
+        new.datacenter.clone_from(&policy.zones[zone].datacenter);
+        if new.datacenter.is_none() {
+            receipt.warnings.push(
+                "Consul has not said which datacenter is the local one, so the name with it and the name without it \
+                 need an override each"
+                    .into(),
+            );
+        }
+    }
+
+    overrides.retain(|old| !(old.records.rtype() == rtype && old.pins(&name, &routes)));
+    let is_in_the_way =
+        |old: &&Override| old.records.rtype().excludes(rtype) && old.pins(&name, &routes);
+    if let Some(other) = overrides.iter().find(is_in_the_way) {
         return Err(format!(
-            "{name} has an override of type {other}, and a CNAME can have no other record beside it; \
-             run `dnsgate override remove {name}` first"
+            "{name} has an override of type {}, and a CNAME can have no other record beside it; \
+             run `dnsgate override remove {name}` first",
+            other.records.rtype()
         ));
     }
     if overrides.len() >= MAX_OVERRIDES {
@@ -145,46 +158,64 @@ pub(super) fn set(
             "{MAX_OVERRIDES} overrides are in force; remove some, or use [[records]]"
         ));
     }
-    let receipt = Receipt::of(format!("set the {new}"));
-    let name = name.clone();
     overrides.push(new);
-    let mut fixed = FixedRecords::new(config.record_sets());
-    fixed.add_overrides(overrides.iter().map(|it| it.records.clone()));
-    check_chain(&name, &fixed)?;
+
+    let mut fixed = policy.fixed.clone();
+    for entry in overrides {
+        entry.add_to(&mut fixed, &routes);
+    }
+    check_chain(&name, &fixed, &routes)?;
     Ok(receipt)
 }
 
-fn check_chain(start: &DomainName, fixed: &FixedRecords) -> Result<(), String> {
-    let target = |name: &DomainName| {
-        fixed
-            .get(name.wire())?
-            .sets
-            .iter()
-            .find_map(RecordSet::target)
+fn check_chain(start: &DomainName, fixed: &FixedRecords, routes: &Routes) -> Result<(), String> {
+    let target_of = |name: &DomainName| {
+        let route = routes.route(name.wire()).ok()?;
+        let FixedContent::Records {
+            set,
+            in_zone_spelling,
+        } = fixed.answer(&route, rtype::CNAME)?.content
+        else {
+            return None;
+        };
+        let target = set.target()?;
+        match route.alias {
+            Some(alias) if in_zone_spelling => Some(DomainName::from_wire(
+                &alias.renaming().apply(target.wire())?,
+            )),
+            _ => Some(target),
+        }
     };
     let mut seen = HashSet::new();
-    match std::iter::successors(Some(start.clone()), target).find(|name| !seen.insert(name.clone()))
-    {
-        Some(name) => Err(format!(
-            "the CNAME of {start} leads back to {name}; point it elsewhere"
-        )),
-        None => Ok(()),
+    for name in std::iter::successors(Some(start.clone()), target_of) {
+        if !seen.insert(name.clone()) {
+            return Err(format!(
+                "the CNAME of {start} leads back to {name}; point it elsewhere"
+            ));
+        }
     }
+    Ok(())
 }
 
 /// A name that the gateway is never asked for is a typing mistake.
-fn check_zone(name: &DomainName, config: &Config) -> Result<(), String> {
-    let suffixes = config
+fn check_name(name: &DomainName, policy: &Policy, routes: &Routes) -> Result<(), String> {
+    if name.wildcard_parent().is_some() {
+        return Err(format!(
+            "an override is for one name, and {name} is a wildcard; put that in [[records]]"
+        ));
+    }
+    let Ok(route) = routes.route(name.wire()) else {
+        return Err(format!(
+            "under its zone's own suffix, {name} is over 255 bytes"
+        ));
+    };
+    if route.zone.is_some() || policy.fixed.answer(&route, rtype::A).is_some() {
+        return Ok(());
+    }
+    let suffixes = policy
         .zones
         .iter()
         .flat_map(|zone| zone.aliases.iter().chain([&zone.name]));
-    let is_fixed = config
-        .records
-        .iter()
-        .any(|record| record.name.as_ref() == Some(name));
-    if is_fixed || suffixes.clone().any(|suffix| suffix.covers(name)) {
-        return Ok(());
-    }
     let listed: Vec<_> = suffixes.map(DomainName::as_str).collect();
     Err(format!(
         "{name} is in no zone; the zones are {}",
@@ -192,14 +223,26 @@ fn check_zone(name: &DomainName, config: &Config) -> Result<(), String> {
     ))
 }
 
+/// Takes any spelling of the name.
 pub(super) fn remove(
     overrides: &mut Vec<Override>,
     name: &DomainName,
     rtype: Option<FixedType>,
+    policy: &Policy,
 ) -> Result<Receipt, String> {
-    let removed = overrides.extract_if(.., |old| old.is_for(name, rtype));
-    let done: Vec<_> = removed
-        .map(|old| format!("removed the override {name} {}", old.records.rtype()))
+    let routes = Routes::new(&policy.zones);
+    let is_meant = |old: &mut Override| {
+        rtype.is_none_or(|rtype| rtype == old.records.rtype()) && old.pins(name, &routes)
+    };
+    let done: Vec<_> = overrides
+        .extract_if(.., is_meant)
+        .map(|old| {
+            format!(
+                "removed the override {} {}",
+                old.records.name(),
+                old.records.rtype()
+            )
+        })
         .collect();
     if done.is_empty() {
         let of_type = rtype

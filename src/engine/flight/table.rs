@@ -14,9 +14,9 @@ use super::step::{Flight, Purpose, RESPONSE_TIMEOUT};
 use crate::{
     engine::{
         client::{Client, ClientQuery},
-        indirection::Indirection,
         keys::FlightKey,
         lookup::Lookup,
+        router::Indirection,
         upstream::{AttemptLog, Request},
         zone::{NameGroup, Outlook, Zone},
         zones::Zones,

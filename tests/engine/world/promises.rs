@@ -232,6 +232,7 @@ impl World {
         ended: &Ended,
         then: &Circumstances,
     ) -> Option<Exception> {
+        let client_spelling = &ended.name;
         let ended = &Ended {
             name: then.name.clone(),
             ..ended.clone()
@@ -262,13 +263,17 @@ impl World {
             .zone
             .as_ref()
             .filter(|_| Catalog::cname_target(&ended.name).is_none())?;
-        assert!(
-            ended
-                .given
-                .as_ref()
-                .is_none_or(|given| given.name == ended.name),
-            "another name's: {ended:?}"
-        );
+        if let Some(given) = &ended.given {
+            let is_own = |address| agent_at(address) == given.backend;
+            let is_from_fallback = zone.fallback.is_some()
+                && !zone.backends.iter().any(|backend| is_own(backend.address));
+            let asked = if is_from_fallback {
+                client_spelling
+            } else {
+                &ended.name
+            };
+            assert_eq!(&given.name, asked, "another name's: {ended:?}");
+        }
         if ended.qtype != rtype::A {
             return None;
         }
