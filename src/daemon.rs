@@ -21,9 +21,7 @@ use crate::{
     config::{AdminConfig, Config, LogLevel, Source},
     control::{
         Gateway, Lifecycle, Reload, ReloadRequest,
-        connections::Connections,
         health::{self, Monitor, ZoneReport, ZoneReports},
-        listening::Listening,
         logging,
         operator::{Interventions, Operator},
         refresh, reload,
@@ -34,6 +32,7 @@ use crate::{
     encrypted::{self, Credentials},
     firewall::{Ability, Manager},
     host::{self, LocalAddresses, VipStatus},
+    listen::{Connections, Listening},
     observe::{certificates, readiness, services::ServiceCounter},
     policy::{Policy, RoundResult},
     query_log::QueryLog,

@@ -22,6 +22,7 @@ pub mod encrypted;
 pub mod engine;
 pub mod firewall;
 pub mod host;
+pub mod listen;
 pub mod net;
 pub mod observe;
 pub mod policy;

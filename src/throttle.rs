@@ -21,7 +21,7 @@ impl<const LINES: u32> LogThrottle<LINES> {
 
     /// Whether a line may be written now. If so, the line is counted.
     pub fn allows(&mut self, now: Instant) -> bool {
-        if self.window_start.is_none_or(|start| now >= start + WINDOW) {
+        if self.is_over(now) {
             (self.window_start, self.used) = (Some(now), 0);
         }
         if self.is_spent() {
@@ -29,6 +29,11 @@ impl<const LINES: u32> LogThrottle<LINES> {
         }
         self.used += 1;
         true
+    }
+
+    /// Whether the minute has ended, so that a new throttle would do the same.
+    pub fn is_over(&self, now: Instant) -> bool {
+        self.window_start.is_none_or(|start| now >= start + WINDOW)
     }
 
     /// Whether the last line that was allowed is the last of its minute.

@@ -21,7 +21,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::error;
 
 use super::pages::{self, Page};
-use crate::{control::Gateway, net::connections::Permit, observe::metrics};
+use crate::{control::Gateway, listen::connections::Permit, observe::metrics};
 
 /// For sending a request and taking the reply. Longer than a load balancer's usual 5 s between checks.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    connections::Connections,
     health::ZoneReports,
     operator::{Action, Operator, Receipt},
     saved_answers::SavedAnswers,
@@ -14,6 +13,7 @@ use crate::{
     config::Config,
     firewall::TableStatus,
     host::VipStatus,
+    listen::Connections,
     observe::{certificates::CertificateExpiry, readiness::Readiness, services::ServiceCounter},
     policy::Policy,
     query_log::Progress,

@@ -7,15 +7,18 @@ use std::{
 };
 
 use rustls::ServerConfig;
-use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::{CLOSING_GRACE, TLS_RECORD_BYTES, TlsStream, https, tls};
+use super::{CLOSING_GRACE, TLS_RECORD_BYTES, https};
 use crate::{
     engine::Transport,
-    net::connections::{ClientSocket, Permit, turn_for_large_write},
+    listen::{
+        Accepted, ClientStream, TlsStream,
+        connections::{ClientSocket, Permit, turn_for_large_write},
+    },
     wire::padding,
     worker::{self, Reply},
 };
@@ -27,7 +30,7 @@ pub(super) struct Client {
     pub workers: worker::Handle,
     pub https_path: Arc<str>,
     pub idle_timeout: Duration,
-    /// For the handshake, and for taking a reply.
+    /// For the handshake.
     pub frame_timeout: Duration,
 }
 
@@ -57,44 +60,62 @@ impl Client {
         tls: Arc<ServerConfig>,
         stopping: CancellationToken,
     ) {
-        let mut established = None;
-        let serve = async {
-            tokio::select! {
-                result = self.serve_client(stream, tls, &mut established) => if let Err(error) = result {
-                    debug!("{} connection from {} ended: {error}", self.transport.as_str(), self.address);
-                },
-                () = self.close_when_due(&stopping) => {}
-            }
-            // close_notify tells the client that nothing was cut off.
-            if let Some(stream) = &mut established
-                && timeout(CLOSING_GRACE, stream.shutdown()).await.is_ok()
-            {
-                stream.get_mut().0.close().await;
-            }
+        let Some(mut stream) = self
+            .until_closed(self.handshake(stream, tls), &stopping)
+            .await
+        else {
+            return;
         };
+        if self.transport == Transport::Tls {
+            return self
+                .workers
+                .serve(Accepted::Tls(stream), self.address, self.permit)
+                .await;
+        }
+        self.until_closed(https::serve_client(&mut stream, &self), &stopping)
+            .await;
+        let mut stream = ClientStream::Tls(stream);
         tokio::select! {
             biased;
-            () = serve => {}
             () = self.permit.aborted() => {}
+            () = stream.close() => {}
         }
     }
 
-    async fn serve_client(
+    async fn handshake(
         &self,
         stream: TcpStream,
         tls: Arc<ServerConfig>,
-        established: &mut Option<TlsStream>,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Box<TlsStream>> {
         let handshake = TlsAcceptor::from(tls).accept(ClientSocket::new(stream, &self.permit));
-        let stream = established.insert(timeout(self.frame_timeout, handshake).await??);
+        let mut stream = timeout(self.frame_timeout, handshake).await??;
         stream
             .get_mut()
             .1
             .set_buffer_limit(Some(2 * TLS_RECORD_BYTES));
-        match self.transport {
-            Transport::Https => https::serve_client(stream, self).await,
-            _ => tls::serve_client(stream, self).await,
+        Ok(Box::new(stream))
+    }
+
+    /// `None` if `work` fails, or if the connection must close first.
+    async fn until_closed<T>(
+        &self,
+        work: impl Future<Output = anyhow::Result<T>>,
+        stopping: &CancellationToken,
+    ) -> Option<T> {
+        let result = tokio::select! {
+            biased;
+            result = work => result,
+            () = self.close_when_due(stopping) => return None,
+            () = self.permit.aborted() => return None,
+        };
+        if let Err(error) = &result {
+            debug!(
+                "{} connection from {} ended: {error}",
+                self.transport.as_str(),
+                self.address
+            );
         }
+        result.ok()
     }
 
     /// Asks the conversation to end, and returns when it has had the time to.

@@ -16,8 +16,11 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncBufReadExt;
 
-use super::{CLOSING_GRACE, Client, QUERIES_PER_CONNECTION, TlsStream};
-use crate::{net::connections::Charge, worker::Reply};
+use super::{CLOSING_GRACE, Client, QUERIES_PER_CONNECTION};
+use crate::{
+    listen::{TlsStream, connections::Charge},
+    worker::Reply,
+};
 
 const DNS_MESSAGE: &str = "application/dns-message";
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";

@@ -1,4 +1,5 @@
-//! DNS over TLS and over HTTPS, feeding the workers.
+//! DNS over TLS and over HTTPS. The handshakes and HTTPS run on a thread of their own. A TLS client then goes to a
+//! worker, which serves it as it does a TCP client.
 //!
 //! The TLS setup and the reading of HTTPS requests are hickory-server's. The accept loop and the framing are not,
 //! since its `Server` can neither cap connections and their memory nor relay an answer's bytes.
@@ -6,7 +7,6 @@
 mod client;
 mod credentials;
 mod https;
-mod tls;
 
 use std::{sync::Arc, thread, time::Duration};
 
@@ -20,17 +20,15 @@ pub use self::credentials::Credentials;
 use crate::{
     config::Config,
     engine::Transport,
-    net::connections::{ClientSocket, Limiter},
+    listen::connections::{ClientSocket, Limiter},
     worker,
 };
 
-/// Unanswered queries on one connection. Further ones wait their turn.
+/// Unanswered queries on one HTTPS connection. Further ones wait their turn.
 const QUERIES_PER_CONNECTION: usize = 32;
 /// How long a closing connection waits for its client, which is a round trip across the world.
 const CLOSING_GRACE: Duration = Duration::from_millis(300);
 const TLS_RECORD_BYTES: usize = 16 << 10;
-
-type TlsStream = tokio_rustls::server::TlsStream<ClientSocket>;
 
 /// The running listeners. Dropping this stops them.
 pub struct Listeners {

@@ -11,8 +11,8 @@ use std::{
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// A shortage fails every query or connection alike, and one line a minute says as much as thousands.
-const LOG_INTERVAL: Duration = Duration::from_secs(60);
+use crate::throttle::LogThrottle;
+
 /// Long enough to still be in `status` when someone follows up an alert.
 const SHOWN_FOR: Duration = Duration::from_secs(15 * 60);
 
@@ -197,27 +197,22 @@ static RECORDS: Mutex<[Record; Resource::ALL.len()]> =
 struct Record {
     count: u64,
     last: Option<(&'static str, Instant)>,
-    logged: Option<Instant>,
+    /// A shortage fails every query or connection alike, and one line says as much as thousands.
+    lines: LogThrottle,
 }
 
 impl Record {
     const NEVER: Self = Self {
         count: 0,
         last: None,
-        logged: None,
+        lines: LogThrottle::new(),
     };
 
     /// True if it is time for a log line.
     fn note(&mut self, action: &'static str, now: Instant) -> bool {
         self.count += 1;
         self.last = Some((action, now));
-        let is_due = self
-            .logged
-            .is_none_or(|logged| now >= logged + LOG_INTERVAL);
-        if is_due {
-            self.logged = Some(now);
-        }
-        is_due
+        self.lines.allows(now)
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::{
 use super::{state::SharedState, upstream::culprit_of_opening};
 use crate::{
     engine::{Culprit, Fetch},
-    net::framing,
+    listen::framing,
 };
 
 /// For each backend and worker.

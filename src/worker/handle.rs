@@ -2,7 +2,7 @@
 
 use std::{
     hash::BuildHasher,
-    net::{SocketAddr, TcpStream},
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -20,7 +20,10 @@ use super::{
 };
 use crate::{
     engine::{EventDetail, Overdue, Stats, StoreView, Transport},
-    net::connections::{Charge, Permit},
+    listen::{
+        Accepted,
+        connections::{Charge, Permit},
+    },
     policy::{DomainName, Policy, RoundRequest, RoundResult, ServiceNews, Watch},
 };
 
@@ -39,7 +42,7 @@ pub(super) enum WorkerCommand {
     Round(RoundResult),
     Listen(Arc<Socket>),
     Unlisten(Arc<Socket>),
-    Serve(TcpStream, SocketAddr, Permit),
+    Serve(Accepted, SocketAddr, Permit),
     Finish(oneshot::Sender<()>),
     Stats(oneshot::Sender<Stats>),
     Resolve {
@@ -121,8 +124,8 @@ impl Handle {
             .await;
     }
 
-    /// Gives a TCP client to the next worker.
-    pub async fn serve(&self, stream: TcpStream, client: SocketAddr, permit: Permit) {
+    /// Gives a TCP or TLS client to the next worker.
+    pub async fn serve(&self, stream: Accepted, client: SocketAddr, permit: Permit) {
         tell(self.next(), WorkerCommand::Serve(stream, client, permit)).await;
     }
 

@@ -1,6 +1,6 @@
 //! A reply that crosses threads, as one for DoT or DoH does.
 
-use crate::{engine::DeferredReply, net::connections::Charge};
+use crate::{engine::DeferredReply, listen::connections::Charge};
 
 /// Stays charged to its connection until it is dropped.
 pub struct Reply {

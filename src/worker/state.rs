@@ -10,21 +10,59 @@ use tokio::sync::{Notify, oneshot};
 use super::Reply;
 use crate::{
     engine::{Client, DeferredReply, Engine, SocketCounters, Transport},
-    net::{connections::Charge, framing},
+    listen::{connections::Charge, framing},
+    wire::{self, padding},
 };
+
+/// More than a connection can have unanswered, so the oldest id is that of a message that deserved no reply.
+const MAX_PADDED: usize = 256;
 
 pub(super) type SharedState = Rc<RefCell<WorkerState>>;
 
-/// Where the replies for one TCP connection wait for its task.
+/// Where the replies for one connection wait for its task.
 pub(super) struct ReplyQueue {
     /// Framed and ready to write.
     pub replies: Vec<u8>,
     pub large: VecDeque<DeferredReply>,
     /// Queries that the engine has not finished.
     pub pending: usize,
+    pub padding: Padding,
     pub wake: Rc<Notify>,
     /// For all that the connection holds.
     pub charge: Charge,
+}
+
+/// The ids of a TLS client's unanswered queries that asked for a padded reply.
+#[derive(Default)]
+pub(super) struct Padding(Vec<u16>);
+
+impl Padding {
+    pub fn note_query(&mut self, query: &[u8]) {
+        if padding::is_requested(query) {
+            if self.0.len() >= MAX_PADDED {
+                self.0.remove(0);
+            }
+            self.0.extend(wire::message_id(query));
+        }
+    }
+
+    /// Appends the reply that `write` appends, behind its length, and padded if its query asked for that.
+    pub fn frame(&mut self, out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+        framing::append(out, |out| {
+            let start = out.len();
+            write(out);
+            if let Some(place) = self
+                .0
+                .iter()
+                .position(|&id| Some(id) == wire::message_id(&out[start..]))
+            {
+                self.0.remove(place);
+                let mut reply = out.split_off(start);
+                padding::pad(&mut reply);
+                out.append(&mut reply);
+            }
+        });
+    }
 }
 
 /// Where replies go that do not leave by UDP.
@@ -37,7 +75,7 @@ pub(super) enum Recipient {
 #[derive(Default)]
 pub(super) struct Recipients {
     pub by_key: SlotMap<DefaultKey, Recipient>,
-    /// Over all TCP connections: queries that the engine has not finished.
+    /// Over all connections: queries that the engine has not finished.
     pub tcp_pending: usize,
 }
 
@@ -63,7 +101,9 @@ impl Recipients {
                 queue.large.push_back(large);
             } else if !reply.is_empty() {
                 queue.charge.add(reply.len());
-                framing::append(&mut queue.replies, |out| out.extend_from_slice(reply));
+                queue
+                    .padding
+                    .frame(&mut queue.replies, |out| out.extend_from_slice(reply));
             }
         } else if let Some(Recipient::Caller(caller, charge)) = self.by_key.remove(key)
             && (large.is_some() || !reply.is_empty())

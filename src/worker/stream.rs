@@ -1,21 +1,24 @@
-//! One TCP client. It may send many queries without waiting, and gets each answer when that is ready.
+//! One client over TCP or TLS. It may send many queries without waiting, and gets each answer when that is ready.
 
 use std::{
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::pin,
     rc::Rc,
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use slotmap::DefaultKey;
-use tokio::{net::TcpStream, sync::Notify, time};
+use tokio::{io::ReadBuf, sync::Notify, task::coop, time};
 
 use super::state::{Recipient, ReplyQueue, SharedState};
 use crate::{
     engine::{DeferredReply, Transport},
-    net::{
-        connections::{ClientSocket, Permit, turn_for_large_write},
+    listen::{
+        ClientStream,
+        connections::{Permit, turn_for_large_write},
         framing::{self, Frame},
     },
 };
@@ -35,28 +38,29 @@ const FINISHING_TIMEOUT: Duration = Duration::from_millis(500);
 struct Connection<'a> {
     state: SharedState,
     key: DefaultKey,
-    socket: ClientSocket,
+    stream: ClientStream,
     peer: SocketAddr,
     permit: &'a Permit,
     input: Vec<u8>,
-    /// What the kernel has not yet taken.
+    /// What the stream has not yet taken.
     output: Vec<u8>,
     /// The client has shut its side, or we are about to shut ours.
     input_ended: bool,
     /// When the last query came or the last reply went.
     last_active: Instant,
-    /// Since when a query has been half read, or a reply half written.
+    /// Since when a query has been half read.
     reading_since: Option<Instant>,
+    /// While replies wait for the client to read: when it last took any.
     writing_since: Option<Instant>,
 }
 
-pub(super) fn spawn(state: SharedState, stream: TcpStream, peer: SocketAddr, permit: Permit) {
+pub(super) fn spawn(state: SharedState, stream: ClientStream, peer: SocketAddr, permit: Permit) {
     tokio::task::spawn_local(async move {
         let wake = Rc::<Notify>::default();
         let mut connection = Connection::new(state, stream, peer, &permit, wake.clone());
         let talk = async {
             if connection.serve_client(&wake).await.is_ok() {
-                connection.socket.close().await;
+                connection.stream.close().await;
             }
         };
         // In this order, so that a connection that has just outgrown the budget frees its memory in the same poll.
@@ -71,20 +75,23 @@ pub(super) fn spawn(state: SharedState, stream: TcpStream, peer: SocketAddr, per
 impl<'a> Connection<'a> {
     fn new(
         state: SharedState,
-        stream: TcpStream,
+        stream: ClientStream,
         peer: SocketAddr,
         permit: &'a Permit,
         wake: Rc<Notify>,
     ) -> Self {
-        let (replies, large, input, output) = Default::default();
+        let (replies, large, padding, input, output) = Default::default();
         let key = {
             let mut state = state.borrow_mut();
-            state.counters.tcp_accepted += 1;
-            state.counters.tcp_active += 1;
+            if stream.transport() == Transport::Tcp {
+                state.counters.tcp_accepted += 1;
+                state.counters.tcp_active += 1;
+            }
             let queue = ReplyQueue {
                 replies,
                 large,
                 pending: 0,
+                padding,
                 wake,
                 charge: permit.charge(),
             };
@@ -93,7 +100,7 @@ impl<'a> Connection<'a> {
         Self {
             state,
             key,
-            socket: ClientSocket::new(stream, permit),
+            stream,
             peer,
             permit,
             input,
@@ -108,50 +115,58 @@ impl<'a> Connection<'a> {
     async fn serve_client(&mut self, wake: &Notify) -> io::Result<()> {
         let mut closing = pin!(self.permit.closing());
         loop {
-            self.write(Instant::now())?;
-            while self.output.is_empty() && self.has_large_replies() {
+            self.write().await?;
+            while self.writing_since.is_none() && self.has_large_replies() {
                 self.charge();
                 turn_for_large_write(self.peer.ip()).await;
                 self.take_large_replies();
-                self.write(Instant::now())?;
+                self.write().await?;
             }
             let now = Instant::now();
             let (pending, has_room) = self.submit_queries(now);
-            if self.input_ended
-                && has_room
-                && pending == 0
-                && self.output.is_empty()
-                && !self.has_large_replies()
-            {
+            let is_all_sent =
+                pending == 0 && self.writing_since.is_none() && !self.has_large_replies();
+            if self.input_ended && has_room && is_all_sent {
                 return Ok(());
             }
             self.charge();
-            let (deadline, stream) = (self.deadline(pending, now), self.socket.stream());
+            let (deadline, is_open) = (self.deadline(pending, now), !self.input_ended);
             tokio::select! {
                 biased;
-                () = &mut closing, if !self.input_ended => self.input_ended = true,
-                ready = stream.readable(), if has_room && !self.input_ended => ready.and_then(|()| self.read())?,
+                () = &mut closing, if is_open => self.input_ended = true,
+                result = poll_fn(|cx| self.poll_progress(cx, has_room && is_open)) => result?,
                 () = wake.notified() => {}
-                ready = stream.writable(), if !self.output.is_empty() => ready?,
-                () = time::sleep_until(deadline.into()) => {
-                    self.state.borrow_mut().counters.tcp_timeouts += 1;
-                    return Err(io::ErrorKind::TimedOut.into());
-                }
+                () = time::sleep_until(deadline.into()) => return self.time_out(),
             }
-            // Readiness is free of tokio's budget, so a client that never pauses could otherwise keep the thread.
-            tokio::task::coop::consume_budget().await;
+            // A client that never pauses could otherwise keep the thread.
+            coop::consume_budget().await;
         }
     }
 
-    fn read(&mut self) -> io::Result<()> {
-        let mut buffer = [0; READ_SIZE];
-        match self.socket.stream().try_read(&mut buffer) {
-            Ok(0) => self.input_ended = true,
-            Ok(count) => self.input.extend_from_slice(&buffer[..count]),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error),
+    /// Only a connection with nothing left to send can be closed in good order.
+    fn time_out(&self) -> io::Result<()> {
+        self.state.borrow_mut().counters.tcp_timeouts +=
+            u64::from(self.stream.transport() == Transport::Tcp);
+        match self.writing_since {
+            Some(_) => Err(io::ErrorKind::TimedOut.into()),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Ready once the client has taken more of the output, or has sent more.
+    fn poll_progress(&mut self, cx: &mut Context<'_>, wants_input: bool) -> Poll<io::Result<()>> {
+        if self.writing_since.is_some() && self.send_output(cx)? {
+            return Poll::Ready(Ok(()));
+        }
+        if !wants_input {
+            return Poll::Pending;
+        }
+        let mut bytes = [0; READ_SIZE];
+        let mut buffer = ReadBuf::new(&mut bytes);
+        ready!(self.stream.poll_read(cx, &mut buffer))?;
+        self.input_ended = buffer.filled().is_empty();
+        self.input.extend_from_slice(buffer.filled());
+        Poll::Ready(Ok(()))
     }
 
     fn has_large_replies(&self) -> bool {
@@ -166,15 +181,16 @@ impl<'a> Connection<'a> {
 
     fn take_large_replies(&mut self) {
         let mut state = self.state.borrow_mut();
-        let large = &mut state.recipients.queue(self.key).large;
+        let ReplyQueue { large, padding, .. } = state.recipients.queue(self.key);
         while self.output.len() < WRITE_SIZE
             && let Some(reply) = large.pop_front()
         {
-            framing::append(&mut self.output, |out| reply.write(out));
+            padding.frame(&mut self.output, |out| reply.write(out));
         }
     }
 
-    fn write(&mut self, now: Instant) -> io::Result<()> {
+    /// Sends as much of the replies as the client has room for, and does not wait.
+    async fn write(&mut self) -> io::Result<()> {
         let replies =
             std::mem::take(&mut self.state.borrow_mut().recipients.queue(self.key).replies);
         if self.output.is_empty() {
@@ -185,14 +201,36 @@ impl<'a> Connection<'a> {
         if self.output.is_empty() {
             return Ok(());
         }
-        let written = self.socket.try_write(&self.output)?;
-        self.output.drain(..written);
-        if self.output.is_empty() {
-            self.permit.touch(now);
+        // Tokio's budget would pass for a client that does not read.
+        let sending = poll_fn(|cx| Poll::Ready(self.send_output(cx)));
+        coop::unconstrained(sending).await.map(drop)
+    }
+
+    /// Returns whether the client took anything. One that does has the whole time limit again, however much is left.
+    fn send_output(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let (now, mut written) = (Instant::now(), 0);
+        while written < self.output.len()
+            && let Poll::Ready(count) = self
+                .stream
+                .writer()
+                .poll_write(cx, &self.output[written..])?
+        {
+            if count == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            written += count;
         }
+        self.output.drain(..written);
         self.last_active = now;
-        self.writing_since = (!self.output.is_empty()).then(|| self.writing_since.unwrap_or(now));
-        Ok(())
+        if self.output.is_empty() && self.stream.writer().poll_flush(cx)?.is_ready() {
+            self.permit.touch(now);
+            self.writing_since = None;
+            return Ok(true);
+        }
+        if written > 0 || self.writing_since.is_none() {
+            self.writing_since = Some(now);
+        }
+        Ok(written > 0)
     }
 
     /// Frees what is not in use, and charges the rest to the budget.
@@ -209,7 +247,7 @@ impl<'a> Connection<'a> {
         if large.is_empty() {
             large.shrink_to_fit();
         }
-        let answers = if self.output.is_empty() {
+        let answers = if self.writing_since.is_none() {
             large.iter().map(DeferredReply::share_of_size).sum()
         } else {
             // It may hold them long after all who shared them have read theirs.
@@ -243,8 +281,12 @@ impl<'a> Connection<'a> {
             };
             *pending += 1;
             state.recipients.tcp_pending += 1;
+            let transport = self.stream.transport();
+            if transport == Transport::Tls {
+                state.recipients.queue(self.key).padding.note_query(query);
+            }
             let queued_before = state.engine.outbox.replies.bytes.len();
-            state.submit(query, self.peer, Transport::Tcp, self.key, now);
+            state.submit(query, self.peer, transport, self.key, now);
             unsent += state.engine.outbox.replies.bytes.len() - queued_before
                 + state.post_large_replies();
         };
@@ -287,8 +329,10 @@ impl Drop for Connection<'_> {
         let mut state = self.state.borrow_mut();
         state.recipients.tcp_pending -= state.recipients.queue(self.key).pending;
         state.recipients.by_key.remove(self.key);
-        state.counters.tcp_active -= 1;
-        state.counters.tcp_evicted += u64::from(self.permit.is_closing());
+        if self.stream.transport() == Transport::Tcp {
+            state.counters.tcp_active -= 1;
+            state.counters.tcp_evicted += u64::from(self.permit.is_closing());
+        }
         if state.finishing {
             state.wake();
         }

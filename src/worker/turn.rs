@@ -1,17 +1,15 @@
 //! A worker's loop. Each turn reads a batch from every socket that has one, runs the timers, and sends.
 
 use std::{
-    collections::hash_map::Entry,
     future::poll_fn,
     io,
     net::SocketAddr,
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use foldhash::HashMap;
 use tokio::{
-    net::TcpStream,
     sync::{mpsc, oneshot},
     task::{self, coop},
 };
@@ -28,13 +26,13 @@ use super::{
 use crate::{
     engine::{Blame, Engine, Notice},
     host::shortage,
+    listen::ClientStream,
     policy::RoundRequest,
     sys::timer::Timer,
+    throttle::LogThrottle,
 };
 
 const COMMANDS_PER_TURN: usize = 64;
-/// The same blame on the same backend is logged no more often than this.
-const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
 struct Worker {
     state: SharedState,
@@ -47,7 +45,7 @@ struct Worker {
     close_unused_at: Option<Instant>,
     feeds: Feeds,
     monitor: Option<mpsc::Sender<RoundRequest>>,
-    blames_logged: HashMap<(SocketAddr, Blame), Instant>,
+    blames_logged: HashMap<(SocketAddr, Blame), LogThrottle>,
     /// Told when the last query has been answered, once the process is ending.
     finished: Option<oneshot::Sender<()>>,
 }
@@ -176,10 +174,10 @@ impl Worker {
             }
             WorkerCommand::Serve(stream, peer, permit) => {
                 drop(state);
-                match TcpStream::from_std(stream) {
+                match ClientStream::adopt(stream, &permit) {
                     Ok(stream) => stream::spawn(self.state.clone(), stream, peer, permit),
                     Err(error) => {
-                        shortage::report_opening("serve a TCP client", &error);
+                        shortage::report_opening("serve a TCP or TLS client", &error);
                     }
                 }
             }
@@ -221,9 +219,9 @@ impl Worker {
 
     fn log(&mut self, Notice { backend, blame }: Notice, now: Instant) {
         self.blames_logged
-            .retain(|_, then| now < *then + NOTICE_INTERVAL);
-        if let Entry::Vacant(entry) = self.blames_logged.entry((backend, blame)) {
-            entry.insert(now);
+            .retain(|_, throttle| !throttle.is_over(now));
+        let throttle = self.blames_logged.entry((backend, blame)).or_default();
+        if throttle.allows(now) {
             tracing::info!(
                 "avoiding backend {backend} for a moment: {}",
                 blame.reason()

@@ -133,6 +133,27 @@ fn a_trickle_of_bytes_does_not_keep_a_connection() {
 }
 
 #[test]
+fn a_slow_but_steady_client_gets_every_answer() {
+    const QUERIES: usize = 8000;
+    let (gateway, [backend]) = Gateway::with_backends("[limits]\ntcp_frame_timeout = '2s'");
+    backend.script(|request| request.opaque(300, 1000));
+    let mut stream = open(gateway.tcp());
+    socket2::SockRef::from(&stream)
+        .set_recv_buffer_size(32 << 10)
+        .unwrap();
+    let mut connection = Connection::Tcp(stream.try_clone().unwrap());
+    let queries = frame(&query("big.service.consul", OPAQUE).to_vec().unwrap()).repeat(QUERIES);
+    std::thread::spawn(move || stream.write_all(&queries));
+    // The gateway always has more to send, for twice its time limit.
+    for count in 0..QUERIES {
+        assert!(connection.receive_bytes().unwrap().len() > 1000);
+        if count % 20 == 0 {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+}
+
+#[test]
 fn a_client_that_never_reads_is_dropped_and_delays_nobody() {
     let (gateway, [backend]) =
         Gateway::with_backends("[limits]\ntcp_idle_timeout = '60s'\ntcp_frame_timeout = '1s'");

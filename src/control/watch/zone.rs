@@ -19,6 +19,7 @@ use crate::{
     engine::{DoubtCause, WatchDoubt},
     policy::{Watch, WatchedServer, consul_name::ConsulName},
     text::counted,
+    throttle::LogThrottle,
 };
 
 /// With unexplained changes in this many subjects at once, the cause is the server's, as `use_cache` is.
@@ -26,8 +27,6 @@ const UNEXPLAINED_FOR_A_SERVER: usize = 3;
 /// A server whose API fails keeps its services this long, and they are forwarded meanwhile. Dealing them out again at
 /// each hiccup would add to the overload that caused it.
 const SERVICES_STAY_FOR: Duration = Duration::from_secs(5);
-/// A watch that comes and goes gets one line in this time.
-const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A good backend that is in use.
 pub struct Candidate {
@@ -57,7 +56,8 @@ pub struct WatchedZone {
     pub report: WatchReport,
     /// What the workers have.
     pub watch: Option<Arc<Watch>>,
-    logged: Option<(&'static str, Instant)>,
+    logged_cause: &'static str,
+    log_throttle: LogThrottle<12>,
 }
 
 impl WatchedZone {
@@ -81,7 +81,8 @@ impl WatchedZone {
             },
             why_none: starting,
             watch: None,
-            logged: None,
+            logged_cause: "",
+            log_throttle: LogThrottle::new(),
         }
     }
 
@@ -231,10 +232,8 @@ impl WatchedZone {
             remedy,
             ..
         } = &self.report;
-        let is_due = self
-            .logged
-            .is_none_or(|(logged, at)| logged != *cause && now >= at + LOG_INTERVAL);
-        if !is_due || *cause == Obstacle::Starting.cause() {
+        let is_news = *cause != self.logged_cause && *cause != Obstacle::Starting.cause();
+        if !is_news || !self.log_throttle.allows(now) {
             return;
         }
         let remedy = remedy.map(|it| format!("; {it}")).unwrap_or_default();
@@ -243,6 +242,6 @@ impl WatchedZone {
         } else {
             info!("zone {zone}: {reason}{remedy}");
         }
-        self.logged = Some((cause, now));
+        self.logged_cause = cause;
     }
 }

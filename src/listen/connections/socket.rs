@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, IoSlice},
+    os::fd::AsFd,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -48,19 +49,17 @@ impl ClientSocket {
         }
     }
 
-    /// For readiness, and for reading into a buffer that the caller charges.
-    pub fn stream(&self) -> &TcpStream {
-        &self.stream
+    /// For reading into a buffer that the caller charges.
+    pub fn uncharged(&mut self) -> &mut TcpStream {
+        &mut self.stream
     }
 
-    /// Returns how much the kernel took, which may be nothing.
-    pub fn try_write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = match self.stream.try_write(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            result => result?,
-        };
-        self.note_write(written == bytes.len());
-        Ok(written)
+    /// Has this thread's runtime poll the socket, in place of the one that accepted it.
+    pub fn move_to_this_thread(&mut self) -> io::Result<()> {
+        // TLS lends the socket but never gives it up, so a second descriptor replaces the first.
+        let copy = self.stream.as_fd().try_clone_to_owned()?;
+        self.stream = TcpStream::from_std(copy.into())?;
+        Ok(())
     }
 
     /// Ends the output, and waits a moment for the client to end its own.
@@ -72,10 +71,6 @@ impl ClientSocket {
             tokio::io::copy(&mut self.stream, &mut tokio::io::sink()),
         )
         .await;
-    }
-
-    fn note_write(&mut self, is_whole: bool) {
-        self.unsent.set(if is_whole { 0 } else { KERNEL_UNSENT });
     }
 }
 
@@ -121,7 +116,8 @@ impl AsyncWrite for ClientSocket {
     ) -> Poll<io::Result<usize>> {
         let result = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
-        self.note_write(matches!(result, Poll::Ready(Ok(written)) if written == length));
+        let is_whole = matches!(result, Poll::Ready(Ok(written)) if written == length);
+        self.unsent.set(if is_whole { 0 } else { KERNEL_UNSENT });
         result
     }
 

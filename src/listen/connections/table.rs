@@ -7,7 +7,7 @@ use std::{
     collections::{HashMap, VecDeque},
     net::IpAddr,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -15,13 +15,12 @@ use tokio::sync::Notify;
 use tracing::warn;
 
 use super::{StreamMemory, connection::Connection};
-use crate::policy::AccessList;
+use crate::{policy::AccessList, throttle::LogThrottle};
 
 /// Clients outside the allow list are kept only to be refused. They share this cap, and displace nobody else.
 const UNLISTED_CONNECTIONS: usize = 16;
 /// Accepting waits while this many aborted connections still hold their descriptors.
 const MAX_ABORTED: usize = 8;
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Caps {
@@ -48,7 +47,7 @@ struct Table {
     listed: usize,
     closing: VecDeque<Arc<Connection>>,
     aborted: usize,
-    warned: Option<Instant>,
+    warnings: LogThrottle,
 }
 
 impl Table {
@@ -129,11 +128,7 @@ impl Table {
     }
 
     fn warn(&mut self, name: &str, message: std::fmt::Arguments) {
-        if self
-            .warned
-            .is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
-        {
-            self.warned = Some(Instant::now());
+        if self.warnings.allows(Instant::now()) {
             warn!("{name} listener: {message}");
         }
     }

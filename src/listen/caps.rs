@@ -7,7 +7,7 @@ use tracing::warn;
 
 use crate::{
     config::Config,
-    net::connections::{Caps, Limiter, StreamMemory},
+    listen::connections::{Caps, Limiter, StreamMemory},
     policy::AccessList,
 };
 

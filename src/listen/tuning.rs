@@ -4,7 +4,7 @@ use std::{os::fd::AsFd, sync::Arc};
 
 use socket2::Socket;
 
-use super::socket::Endpoint;
+use super::bind::Endpoint;
 use crate::{
     config::ServerConfig,
     sys::{steering, udp},

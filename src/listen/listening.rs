@@ -15,13 +15,14 @@ use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use super::{
-    socket::{Endpoint, inode},
+    Accepted,
+    bind::{Endpoint, inode},
     tuning::Tuning,
 };
 use crate::{
     config::ServerConfig,
     host::{LocalAddresses, RESOLVED_STUBS, shortage, sockets::Protocol},
-    net::connections::{ClientSocket, Limiter},
+    listen::connections::{ClientSocket, Limiter},
     sys::{steering, systemd},
     worker::Handle,
 };
@@ -392,7 +393,7 @@ async fn accept(listener: tokio::net::TcpListener, limiter: Limiter, workers: Ha
     loop {
         let (stream, client, permit) = limiter.accept(&listener).await;
         match stream.into_std() {
-            Ok(stream) => workers.serve(stream, client, permit).await,
+            Ok(stream) => workers.serve(Accepted::Tcp(stream), client, permit).await,
             Err(error) => _ = shortage::report("serve a TCP client", &error),
         }
     }
