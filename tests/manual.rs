@@ -305,6 +305,11 @@ fn the_install_page_leads_from_nothing_to_three_servers_with_tls_and_acls() {
             wait_web(&format!("@{server} -p 8600"));
         }
         wait_web("@10.0.0.11");
+        let doctor = run_ok(&mut site.shell("dnsgate doctor"));
+        assert!(
+            doctor.ends_with("\n0 failures, 0 warnings\n") && !doctor.contains("cloud"),
+            "{doctor}"
+        );
         let trace = run_ok(&mut site.shell("dnsgate trace web.service.consul"));
         assert!(
             trace.contains("1 instance") && !trace.contains("problem:"),

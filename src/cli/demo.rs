@@ -307,14 +307,9 @@ fn input_lines(on_terminal: bool) -> mpsc::Receiver<String> {
 }
 
 fn in_background() -> bool {
-    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
-    let fields: Vec<_> = stat
-        .rsplit(')')
-        .next()
-        .unwrap_or_default()
-        .split_whitespace()
-        .collect();
-    matches!(fields[..], [_, _, group, _, _, foreground, ..] if foreground != "-1" && foreground != group)
+    let stat = procfs::process::Process::myself().and_then(|process| process.stat());
+    // With no terminal, the foreground group is -1.
+    stat.is_ok_and(|stat| stat.tpgid != -1 && stat.tpgid != stat.pgrp)
 }
 
 fn shell_word(text: &str) -> String {

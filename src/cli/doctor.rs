@@ -8,7 +8,9 @@ use serde_json::json;
 
 use crate::{
     config::Source,
-    doctor::{self, Finding, Level},
+    doctor::{self, StepFinding, status_word},
+    observe::Severity,
+    text::counted,
 };
 
 const LEVEL_WIDTH: usize = 9;
@@ -29,27 +31,13 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
             .filter(|finding| finding.status == level)
             .count()
     };
-    let (failures, warnings) = (count(Level::Failure), count(Level::Warning));
+    let (failures, warnings) = (count(Severity::Problem), count(Severity::Warning));
     let mut out = anstream::stdout().lock();
     let printed = if args.json {
-        writeln!(
-            out,
-            "{:#}",
-            json!({ "failures": failures, "warnings": warnings, "findings": findings })
-        )
+        let report = json!({ "failures": failures, "warnings": warnings, "findings": findings });
+        writeln!(out, "{report:#}")
     } else {
-        findings
-            .iter()
-            .try_for_each(|finding| print(&mut out, finding))
-            .and_then(|()| {
-                let plural = |count| if count == 1 { "" } else { "s" };
-                writeln!(
-                    out,
-                    "\n{failures} failure{}, {warnings} warning{}",
-                    plural(failures),
-                    plural(warnings)
-                )
-            })
+        print_all(&mut out, &findings, failures, warnings)
     };
     // The verdict stands even if nobody read it all.
     if failures > 0 {
@@ -59,13 +47,26 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn print(out: &mut impl Write, finding: &Finding) -> io::Result<()> {
+fn print_all(
+    out: &mut impl Write,
+    findings: &[StepFinding],
+    failures: usize,
+    warnings: usize,
+) -> io::Result<()> {
+    for finding in findings {
+        print(out, finding)?;
+    }
+    let (failures, warnings) = (counted(failures, "failure"), counted(warnings, "warning"));
+    writeln!(out, "\n{failures}, {warnings}")
+}
+
+fn print(out: &mut impl Write, finding: &StepFinding) -> io::Result<()> {
     let style: Style = match finding.status {
-        Level::Ok => AnsiColor::Green.on_default(),
-        Level::Warning => AnsiColor::Yellow.on_default(),
-        Level::Failure => AnsiColor::Red.on_default().bold(),
+        Severity::Note => AnsiColor::Green.on_default(),
+        Severity::Warning => AnsiColor::Yellow.on_default(),
+        Severity::Problem => AnsiColor::Red.on_default().bold(),
     };
-    let (level, step) = (finding.status.name(), finding.step);
+    let (level, step) = (status_word(finding.status), finding.step);
     writeln!(
         out,
         "{style}{level:LEVEL_WIDTH$}{style:#}{step:STEP_WIDTH$}{}",

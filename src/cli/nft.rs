@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use crate::{
     admin::socket,
     config::{BackendSpec, Config, Source},
-    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Plan, Surroundings, flows},
+    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Surroundings, TablePlan, flows},
     host::{
         LocalAddresses,
         sockets::{self, Listener},
@@ -67,7 +67,7 @@ async fn show(config: &Config, nft: &Nft, bypass: bool, json: bool) -> anyhow::R
     } else {
         // Without root, other tables cannot be read.
         let surroundings = Surroundings::read(nft, config).await.unwrap_or_default();
-        Plan::new(config, &surroundings).serving
+        TablePlan::new(config, &surroundings).serving
     };
     if !config.nftables.enabled && !bypass {
         eprintln!("note: nftables.enabled is false, so `dnsgate run` does not install this table");
@@ -81,7 +81,7 @@ async fn show(config: &Config, nft: &Nft, bypass: bool, json: bool) -> anyhow::R
 
 async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let surroundings = Surroundings::read(nft, config).await?;
-    let plan = Plan::new(config, &surroundings);
+    let plan = TablePlan::new(config, &surroundings);
     let old = nft.ours().await?;
     let is_bypassed = old.as_ref().is_some_and(|old| old.mode() == Mode::Bypass);
     if is_bypassed || surroundings.has_other_server && plan.serving != plan.standby {

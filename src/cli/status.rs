@@ -157,6 +157,11 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
     let mut advice = Table::default();
     if let Some(watch) = &zone.watch {
         add_watch(&mut advice, watch);
+        if let Some(remedy) = &watch.remedy
+            && !zone.repeats_a_remedy(remedy)
+        {
+            advice.row(PLAIN, ["to do:", remedy]);
+        }
     }
     for note in &zone.notes {
         let style = if zone.quiet_notes.contains(note) {
@@ -164,7 +169,11 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
         } else {
             WARNING
         };
-        advice.row(style, ["note:", note]);
+        let text = match note.split_once("; ") {
+            Some((trouble, remedy)) if zone.repeats_a_remedy(remedy) => trouble,
+            _ => note,
+        };
+        advice.row(style, ["note:", text]);
     }
     for (index, backend) in zone.backends.iter().enumerate() {
         let same = |other: &&BackendStatus| other.report.remedy == backend.report.remedy;
@@ -213,10 +222,6 @@ fn add_watch(table: &mut Table, watch: &WatchStatus) {
             );
         }
     }
-    watch
-        .remedy
-        .iter()
-        .for_each(|remedy| table.row(PLAIN, ["to do:", remedy]));
 }
 
 fn summary(status: &Status) -> Table {

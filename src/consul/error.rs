@@ -16,8 +16,8 @@ pub enum ApiError {
     Timeout,
     #[error("cannot be reached ({0})")]
     Unreachable(String),
-    #[error("failed the TLS handshake ({0})")]
-    Tls(String),
+    #[error("failed the TLS handshake{0}")]
+    Tls(TlsFault),
     #[error("refused the request ({0})")]
     Denied(String),
     #[error("is over its rate limit, or says that it is unavailable ({0})")]
@@ -28,6 +28,78 @@ pub enum ApiError {
     Status { code: u16, text: String },
     #[error("sent a reply that is not Consul's ({0})")]
     Malformed(String),
+}
+
+/// A fault that has a name is explained by its remedy alone, which is shown once however many agents and readers meet it.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum TlsFault {
+    #[error("")]
+    UnknownAuthority,
+    #[error("")]
+    OtherName,
+    #[error("")]
+    OutOfDate,
+    #[error("")]
+    ClientCertificate,
+    #[error("")]
+    PortWithoutTls,
+    #[error("")]
+    PortWithTls,
+    #[error(" ({0})")]
+    Other(String),
+}
+
+impl TlsFault {
+    fn of(error: &rustls::Error) -> Self {
+        use rustls::{AlertDescription as Alert, CertificateError as Flaw, Error::*};
+        match error {
+            InvalidCertificate(Flaw::UnknownIssuer | Flaw::BadSignature) => Self::UnknownAuthority,
+            InvalidCertificate(Flaw::NotValidForName | Flaw::NotValidForNameContext { .. }) => {
+                Self::OtherName
+            }
+            InvalidCertificate(
+                Flaw::Expired
+                | Flaw::ExpiredContext { .. }
+                | Flaw::NotValidYet
+                | Flaw::NotValidYetContext { .. },
+            ) => Self::OutOfDate,
+            AlertReceived(
+                Alert::BadCertificate
+                | Alert::CertificateRequired
+                | Alert::CertificateExpired
+                | Alert::UnknownCA,
+            ) => Self::ClientCertificate,
+            InvalidMessage(rustls::InvalidMessage::InvalidContentType) => Self::PortWithoutTls,
+            other => Self::Other(excerpt(&other.to_string())),
+        }
+    }
+
+    fn remedy(&self) -> &'static str {
+        match self {
+            Self::UnknownAuthority => {
+                "Consul's certificate comes from an authority that the gateway does not trust: set \
+                 zones.consul.ca_file to that authority's certificate, usually consul-agent-ca.pem"
+            }
+            Self::OtherName => {
+                "Consul's certificate is made out to another name: set zones.consul.tls_server_name to that name, \
+                 usually server.DATACENTER.consul"
+            }
+            Self::OutOfDate => {
+                "Consul's certificate has expired or is not valid yet: renew it, or correct this host's clock"
+            }
+            Self::ClientCertificate => {
+                "Consul wants a current client certificate from its own authority: set zones.consul.cert_file, with \
+                 its key, to one from `consul tls cert create -cli`"
+            }
+            Self::PortWithoutTls => {
+                "that port does not speak TLS: give zones.consul.http Consul's HTTPS port, usually 8501, or http://"
+            }
+            Self::PortWithTls => "that port speaks only TLS: begin zones.consul.http with https://",
+            Self::Other(_) => {
+                "read the agent's log, and check that zones.consul.http names its HTTPS port"
+            }
+        }
+    }
 }
 
 impl ApiError {
@@ -42,9 +114,7 @@ impl ApiError {
             Self::Closed | Self::Timeout | Self::Unreachable(_) => {
                 "check the port in zones.consul.http, the agent's client_addr, and firewalls on that port"
             }
-            Self::Tls(_) => {
-                "check the scheme in zones.consul.http, ca_file, tls_server_name, cert_file and key_file"
-            }
+            Self::Tls(fault) => fault.remedy(),
             Self::Denied(_) => {
                 "put a valid token with node:read and service:read in zones.consul.token_file"
             }
@@ -67,6 +137,9 @@ impl ApiError {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Self::RateLimited(format!("{} {text}", status.as_u16()).trim_end().into())
             }
+            StatusCode::BAD_REQUEST if text.contains("HTTP request to an HTTPS server") => {
+                Self::Tls(TlsFault::PortWithTls)
+            }
             _ => Self::Status {
                 code: status.as_u16(),
                 text,
@@ -87,11 +160,12 @@ impl From<reqwest::Error> for ApiError {
         let root = iter::successors(Some(outermost), |&error| cause(error))
             .last()
             .unwrap_or(outermost);
-        let text = excerpt(&root.to_string());
+        if let Some(error) = root.downcast_ref() {
+            return Self::Tls(TlsFault::of(error));
+        }
         match root.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => Self::Closed,
-            _ if root.is::<rustls::Error>() => Self::Tls(text),
-            _ => Self::Unreachable(text),
+            _ => Self::Unreachable(excerpt(&root.to_string())),
         }
     }
 }

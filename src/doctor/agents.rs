@@ -1,13 +1,13 @@
-//! Finds the agents to ask about what only Consul's HTTP API shows.
+//! Asks Consul's agents about what only their HTTP API shows.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::future::join_all;
 
 use super::{
-    Scene, Step,
+    DoctorStep, Scene,
     catalog::{self, REQUEST_TIMEOUT},
-    recursors::{self, Agent},
+    recursors::{self, AgentSelf},
 };
 use crate::{
     config::{ConsulConfig, ZoneConfig},
@@ -21,60 +21,57 @@ use crate::{
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The `recursors` and `catalog` steps.
-pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (Step, Step) {
-    let (mut recursors, mut catalog) = (Step::new("recursors"), Step::new("catalog"));
+pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (DoctorStep, DoctorStep) {
+    let (mut recursors, mut catalog) = (DoctorStep::new("recursors"), DoctorStep::new("catalog"));
     let mut examined = BTreeSet::new();
-    for config in scene
-        .config
-        .zones
-        .iter()
-        .filter(|zone| zone.kind == ZoneKind::Consul)
-    {
+    for config in &scene.config.zones {
+        if config.kind != ZoneKind::Consul {
+            continue;
+        }
         let zone = zones.iter().find(|zone| zone.name == config.name);
         let clients = clients(scene, config, zone.map_or(&[], |zone| &zone.backends));
+        let mut failures = ApiFailures {
+            config,
+            zone,
+            remedies_given: BTreeSet::new(),
+        };
         if clients.is_empty() {
-            let remedy = match config.api() {
-                Some(_) => "see the configuration step",
-                None => "give that zone a [zones.consul] table with `http`",
-            };
-            for step in [&mut recursors, &mut catalog] {
-                step.warn(
-                    format!(
-                        "not checked for zone {}, which has no usable HTTP API",
-                        config.name
-                    ),
-                    remedy,
-                );
-            }
+            failures.no_api(&mut recursors);
+            failures.no_api(&mut catalog);
+            continue;
         }
-        let agents = join_all(
-            clients
-                .iter()
-                .map(|client| client.get::<Agent>("/v1/agent/self", REQUEST_TIMEOUT)),
-        )
-        .await;
-        for (client, agent) in clients.iter().zip(&agents) {
-            match agent {
-                Ok(agent) => recursors::judge(&mut recursors, scene, config, client, &agent.body),
-                Err(error @ ApiError::Denied(_)) => {
-                    recursors.warn(
-                        unchecked(client, error),
-                        "give the token agent:read, or read `recursors` there",
-                    );
-                }
-                Err(error) => recursors.warn(unchecked(client, error), error.remedy()),
-            }
-        }
-        // Any agent has the whole catalog, and one that denies agent:read is at least there.
-        let first_alive = agents
+
+        let requests = clients
             .iter()
-            .position(|agent| matches!(agent, Ok(_) | Err(ApiError::Denied(_))));
-        if let Some(client) = clients
-            .get(first_alive.unwrap_or(0))
-            .filter(|client| examined.insert(client.to_string()))
-            && let Err(error) = catalog::judge(&mut catalog, client, CATALOG_TIMEOUT).await
-        {
-            catalog.warn(unchecked(client, &error), error.remedy());
+            .map(|client| client.get::<AgentSelf>("/v1/agent/self", REQUEST_TIMEOUT));
+        let mut first_alive = None;
+        for (client, reply) in clients.iter().zip(join_all(requests).await) {
+            match reply {
+                Ok(reply) => recursors::judge(&mut recursors, scene, config, client, &reply.body),
+                Err(ApiError::Denied(_)) => {
+                    recursors
+                        .ok("not checked: that takes agent:read, which the gateway can do without");
+                }
+                Err(error) => {
+                    failures.report(&mut recursors, client, &error);
+                    continue;
+                }
+            }
+            first_alive.get_or_insert(client);
+        }
+
+        // Any agent has the whole catalog.
+        let client = first_alive.unwrap_or(&clients[0]);
+        if examined.insert(client.to_string()) {
+            let mut found = DoctorStep::new("catalog");
+            if let Err(error) = catalog::judge(&mut found, client, CATALOG_TIMEOUT).await {
+                failures.report(&mut found, client, &error);
+            }
+            if !failures.is_api_wanted() {
+                // Each of its warnings says that something could not be read.
+                found.turn_warnings_into_notes();
+            }
+            catalog.findings.extend(found.findings);
         }
     }
     (
@@ -83,19 +80,66 @@ pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (Step, Step) {
     )
 }
 
-fn unchecked(client: &Client, error: &ApiError) -> String {
-    format!("not checked: the HTTP API at {client} {error}")
+/// Reports each fault of one zone's API once, however many agents and steps meet it.
+struct ApiFailures<'a> {
+    config: &'a ZoneConfig,
+    zone: Option<&'a ZoneStatus>,
+    remedies_given: BTreeSet<&'static str>,
+}
+
+impl ApiFailures<'_> {
+    /// Whether the operator asked for the API. Otherwise nothing is amiss without it.
+    fn is_api_wanted(&self) -> bool {
+        self.config.consul.as_ref().is_some_and(|api| api.enabled)
+    }
+
+    fn no_api(&self, step: &mut DoctorStep) {
+        let name = &self.config.name;
+        let message = format!("not checked for zone {name}, which has no usable HTTP API");
+        if self.is_api_wanted() {
+            step.warn(message, "see the configuration step");
+        } else {
+            step.ok(message);
+        }
+    }
+
+    fn report(&mut self, step: &mut DoctorStep, client: &Client, error: &ApiError) {
+        let (message, remedy) = (
+            format!("not checked: the HTTP API at {client} {error}"),
+            error.remedy(),
+        );
+        let is_known = self.zone.is_some_and(|zone| zone.repeats_a_remedy(remedy));
+        if !self.is_api_wanted() {
+            step.ok(message);
+        } else if !is_known && self.remedies_given.insert(remedy) {
+            step.warn(message, remedy);
+        } else {
+            step.ok(format!(
+                "not checked wherever the HTTP API of zone {} fails; see above",
+                self.config.name
+            ));
+        }
+    }
 }
 
 /// The configured API, then each backend's. With none configured, only an agent on this host is tried.
 fn clients(scene: &Scene, zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
-    let Ok(api) = Client::new(zone.api().unwrap_or(&ConsulConfig::default())) else {
-        return Vec::new();
+    let default = ConsulConfig::default();
+    let settings = zone.consul.as_ref().unwrap_or(&default);
+    let api = match Client::new(settings) {
+        Ok(api) if settings.enabled => api,
+        _ => return Vec::new(),
     };
-    let mut clients = Vec::from_iter(zone.api().map(|_| api.clone()));
+    let mut clients = Vec::new();
+    if zone.consul.is_some() {
+        clients.push(api.clone());
+    }
     for BackendStatus { report, .. } in backends {
-        if zone.api().is_some() || scene.local.contains(report.address.ip()) {
-            clients.extend(agent_of(&api, report).filter(|agent| !clients.contains(agent)));
+        if (zone.consul.is_some() || scene.local.contains(report.address.ip()))
+            && let Some(agent) = agent_of(&api, report)
+            && !clients.contains(&agent)
+        {
+            clients.push(agent);
         }
     }
     clients

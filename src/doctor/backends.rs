@@ -1,7 +1,10 @@
 //! Each backend's state, from the running gateway or else from one round of probes.
 
-use super::{Scene, Step};
+use std::collections::BTreeMap;
+
+use super::{DoctorStep, Scene, finding::a_few};
 use crate::{
+    backend::Cause,
     control::health,
     engine::ZoneStats,
     observe::{
@@ -24,8 +27,8 @@ pub async fn survey(scene: &Scene, plan: Option<health::Plan>) -> Vec<ZoneStatus
     }
 }
 
-pub fn examine(zones: &[ZoneStatus]) -> Step {
-    let mut step = Step::new("backends");
+pub fn examine(zones: &[ZoneStatus]) -> DoctorStep {
+    let mut step = DoctorStep::new("backends");
     if zones.is_empty() {
         step.warn("they cannot be probed", "see the configuration step");
     }
@@ -37,7 +40,15 @@ pub fn examine(zones: &[ZoneStatus]) -> Step {
                 "check its `backends` in the configuration",
             );
         }
+        let mut lacking_api: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         for BackendStatus { report, blamed, .. } in &zone.backends {
+            if report.cause == Cause::ApiUnavailable
+                && blamed.is_none()
+                && let Some(remedy) = &report.remedy
+            {
+                lacking_api.entry(remedy).or_default().push(report);
+                continue;
+            }
             let address = report.address;
             let subject = format!("{address} of zone {name}");
             let Finding {
@@ -58,10 +69,21 @@ pub fn examine(zones: &[ZoneStatus]) -> Step {
                 (Severity::Problem, _) => step.fail(text, remedy),
             }
         }
+        for (remedy, alike) in lacking_api {
+            let subject = format!("{} of zone {name}", alike[0].address);
+            let mut text = Finding::of_backend(&subject, alike[0]).text;
+            if alike.len() > 1 {
+                text += &format!(
+                    "; likewise {}",
+                    a_few(alike[1..].iter().map(|report| report.address))
+                );
+            }
+            step.warn(text, remedy);
+        }
         for note in &zone.notes {
             if zone.quiet_notes.contains(note) {
                 step.ok(format!("zone {name}: {note}"));
-            } else {
+            } else if !zone.repeats_a_remedy(note) {
                 step.warn(
                     format!("zone {name}: {note}"),
                     "fix that, then look at `dnsgate status`",

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
-use super::{Step, finding::a_few};
+use super::{DoctorStep, finding::a_few};
 use crate::consul::{ApiError, Client};
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -19,7 +19,7 @@ const PARALLEL_REQUESTS: usize = 8;
 /// A node, or an instance of a service on one.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Entry {
+struct AddressEntry {
     node: String,
     address: String,
     #[serde(default)]
@@ -27,8 +27,12 @@ struct Entry {
 }
 
 /// Reads services for as long as `time_limit`.
-pub async fn judge(step: &mut Step, client: &Client, time_limit: Duration) -> Result<(), ApiError> {
-    let nodes: Vec<Entry> = client
+pub async fn judge(
+    step: &mut DoctorStep,
+    client: &Client,
+    time_limit: Duration,
+) -> Result<(), ApiError> {
+    let nodes: Vec<AddressEntry> = client
         .get("/v1/catalog/nodes?stale", REQUEST_TIMEOUT)
         .await?
         .body;
@@ -36,21 +40,21 @@ pub async fn judge(step: &mut Step, client: &Client, time_limit: Duration) -> Re
         .get("/v1/catalog/services?stale", REQUEST_TIMEOUT)
         .await?
         .body;
-    let unusable = nodes.iter().filter(|node| is_unspecified(&node.address));
-    let mut culprits: BTreeSet<_> = unusable
-        .map(|node| format!("node {:?} ({})", node.node, node.address))
-        .collect();
+    let mut culprits = BTreeSet::new();
+    for node in &nodes {
+        if is_unspecified(&node.address) {
+            culprits.insert(format!("node {:?} ({})", node.node, node.address));
+        }
+    }
     let instances = stream::iter(services.keys()).map(async |service| {
         let segment = byte_serialize(service.as_bytes())
             .collect::<String>()
             .replace('+', "%20");
+        let path = format!("/v1/catalog/service/{segment}?stale");
         (
             service,
             client
-                .get::<Vec<Entry>>(
-                    &format!("/v1/catalog/service/{segment}?stale"),
-                    REQUEST_TIMEOUT,
-                )
+                .get::<Vec<AddressEntry>>(&path, REQUEST_TIMEOUT)
                 .await,
         )
     });

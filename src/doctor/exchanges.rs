@@ -21,7 +21,7 @@ use crate::{
 const FUTURE_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub enum ClientKind {
     CloudForwarder,
     /// Another VM in this host's subnet.
     Neighbour,
@@ -29,13 +29,13 @@ pub enum Origin {
     HealthCheck,
 }
 
-pub struct Exchange {
-    pub origin: Origin,
+pub struct SampleExchange {
+    pub origin: ClientKind,
     /// The client's first packet, as the listener gets it.
     pub packet: Packet,
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for ClientKind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::CloudForwarder => "DNS from a cloud forwarder",
@@ -47,7 +47,7 @@ impl fmt::Display for Origin {
 }
 
 /// To the address at which each listener is most likely asked.
-pub fn dns(scene: &Scene) -> Vec<Exchange> {
+pub fn dns(scene: &Scene) -> Vec<SampleExchange> {
     let mut all = Vec::new();
     for &listener in &scene.config.server.listen {
         let Some(server) = likeliest_address(scene, listener) else {
@@ -100,7 +100,7 @@ pub fn local_dns(scene: &Scene) -> Vec<Packet> {
 }
 
 /// The probe of Google's load balancer. Those of other clouds come from addresses that cannot be told from here.
-pub fn health_check(scene: &Scene) -> Option<Exchange> {
+pub fn health_check(scene: &Scene) -> Option<SampleExchange> {
     let server = likeliest_address(scene, scene.config.admin.listen)?;
     if server.ip().is_loopback() || !scene.is_behind_cloud_dns() {
         return None;
@@ -111,8 +111,8 @@ pub fn health_check(scene: &Scene) -> Option<Exchange> {
         .filter_map(|range| range.parse().ok());
     let mut sources = ranges.map(|range| address_in(&range));
     let source = sources.find(|source| source.is_ipv4() == server.is_ipv4())?;
-    Some(Exchange::new(
-        Origin::HealthCheck,
+    Some(SampleExchange::new(
+        ClientKind::HealthCheck,
         Protocol::Tcp,
         source,
         server,
@@ -120,32 +120,32 @@ pub fn health_check(scene: &Scene) -> Option<Exchange> {
 }
 
 /// One query over each protocol from each kind of client that may ask.
-fn queries_to(scene: &Scene, server: SocketAddr) -> Vec<Exchange> {
+fn queries_to(scene: &Scene, server: SocketAddr) -> Vec<SampleExchange> {
     let mut clients = Vec::new();
     if server.ip().is_loopback() {
-        clients.push((Origin::ThisHost, server.ip()));
+        clients.push((ClientKind::ThisHost, server.ip()));
     } else {
         for range in &scene.config.server.cloud_ranges {
-            clients.push((Origin::CloudForwarder, address_in(range)));
+            clients.push((ClientKind::CloudForwarder, address_in(range)));
         }
-        clients.push((Origin::Neighbour, neighbour_of(server.ip())));
+        clients.push((ClientKind::Neighbour, neighbour_of(server.ip())));
     }
     let allow = AccessList::new(&scene.config.server.allow);
     let mut exchanges = Vec::new();
     for (origin, source) in clients {
         if source.is_ipv4() == server.is_ipv4() && allow.contains(source) {
             exchanges.extend(
-                Protocol::ALL.map(|protocol| Exchange::new(origin, protocol, source, server)),
+                Protocol::ALL.map(|protocol| SampleExchange::new(origin, protocol, source, server)),
             );
         }
     }
     exchanges
 }
 
-impl Exchange {
-    fn new(origin: Origin, protocol: Protocol, source: IpAddr, server: SocketAddr) -> Self {
+impl SampleExchange {
+    fn new(origin: ClientKind, protocol: Protocol, source: IpAddr, server: SocketAddr) -> Self {
         let interface = match origin {
-            Origin::ThisHost => Some("lo".into()),
+            ClientKind::ThisHost => Some("lo".into()),
             _ => interface_towards(source),
         };
         Self {

@@ -1,41 +1,40 @@
-use serde::Serialize;
+//! What `doctor` reports, step by step.
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Level {
-    Ok,
-    Warning,
-    Failure,
+use serde::{Serialize, Serializer};
+
+use crate::observe::Severity;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct StepFinding {
+    pub step: &'static str,
+    #[serde(serialize_with = "as_status_word")]
+    pub status: Severity,
+    pub message: String,
+    pub remedy: Option<String>,
 }
 
-impl Level {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Warning => "warning",
-            Self::Failure => "failure",
-        }
+pub fn status_word(severity: Severity) -> &'static str {
+    match severity {
+        Severity::Note => "ok",
+        Severity::Warning => "warning",
+        Severity::Problem => "failure",
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Finding {
-    pub step: &'static str,
-    pub status: Level,
-    pub message: String,
-    pub remedy: Option<String>,
+fn as_status_word<S: Serializer>(severity: &Severity, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(status_word(*severity))
 }
 
 /// The remedy for whatever an ordinary user may not see.
 pub(super) const AS_ROOT: &str = "sudo dnsgate doctor";
 
 /// One step on a query's path, and what was found there.
-pub(super) struct Step {
+pub(super) struct DoctorStep {
     name: &'static str,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<StepFinding>,
 }
 
-impl Step {
+impl DoctorStep {
     pub fn new(name: &'static str) -> Self {
         Self {
             name,
@@ -44,7 +43,7 @@ impl Step {
     }
 
     pub fn ok(&mut self, message: impl ToString) {
-        self.add(Level::Ok, message.to_string(), None);
+        self.add(Severity::Note, message.to_string(), None);
     }
 
     /// The verdict of a step that found nothing else to say.
@@ -56,19 +55,27 @@ impl Step {
     }
 
     pub fn warn(&mut self, message: impl ToString, remedy: impl ToString) {
-        self.report(Level::Warning, message, remedy);
+        self.report(Severity::Warning, message, remedy);
     }
 
     pub fn fail(&mut self, message: impl ToString, remedy: impl ToString) {
-        self.report(Level::Failure, message, remedy);
+        self.report(Severity::Problem, message, remedy);
     }
 
-    pub fn report(&mut self, level: Level, message: impl ToString, remedy: impl ToString) {
+    pub fn report(&mut self, level: Severity, message: impl ToString, remedy: impl ToString) {
         self.add(level, message.to_string(), Some(remedy.to_string()));
     }
 
-    fn add(&mut self, status: Level, message: String, remedy: Option<String>) {
-        let finding = Finding {
+    pub fn turn_warnings_into_notes(&mut self) {
+        for finding in &mut self.findings {
+            if finding.status == Severity::Warning {
+                (finding.status, finding.remedy) = (Severity::Note, None);
+            }
+        }
+    }
+
+    fn add(&mut self, status: Severity, message: String, remedy: Option<String>) {
+        let finding = StepFinding {
             step: self.name,
             status,
             message,

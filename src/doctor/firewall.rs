@@ -3,21 +3,21 @@
 use std::net::IpAddr;
 
 use super::{
-    Level, Scene, Step,
-    exchanges::{self, Exchange, Origin},
+    DoctorStep, Scene, Severity,
+    exchanges::{self, ClientKind, SampleExchange},
     finding::shell_word,
     tables::{self, Ruleset},
 };
 use crate::{
     firewall::{
-        Listing, NftError,
-        foreign::{Fate, ForeignTable, Place},
+        NftError, TableListing,
+        foreign::{Fate, ForeignTable, RulePlace},
     },
     policy::AccessList,
 };
 
-pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
-    let mut step = Step::new("firewall");
+pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
+    let mut step = DoctorStep::new("firewall");
     let health_check = exchanges::health_check(scene);
     admin_settings(&mut step, scene, health_check.as_ref());
     tables::warn_of_legacy(&mut step, "filter");
@@ -30,10 +30,10 @@ pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
         || ruleset
             .ours
             .as_ref()
-            .is_some_and(Listing::untracks_dns_port);
+            .is_some_and(TableListing::untracks_dns_port);
 
     let mut all = exchanges::dns(scene);
-    let is_from_cloud = |exchange: &Exchange| exchange.origin == Origin::CloudForwarder;
+    let is_from_cloud = |exchange: &SampleExchange| exchange.origin == ClientKind::CloudForwarder;
     // A firewall that admits only the forwarders is a choice, not a fault.
     let admits_forwarders = all.iter().any(|exchange| {
         is_from_cloud(exchange)
@@ -45,8 +45,8 @@ pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
         tables::warn_if_unlisted(&mut step, table);
         for exchange in &all {
             let level = match exchange.origin {
-                Origin::Neighbour if admits_forwarders => Level::Warning,
-                _ => Level::Failure,
+                ClientKind::Neighbour if admits_forwarders => Severity::Warning,
+                _ => Severity::Problem,
             };
             let is_untracked = has_notrack && can_be_untracked(exchange);
             judge(&mut step, table, exchange, is_untracked, level);
@@ -65,7 +65,7 @@ pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
     step
 }
 
-fn admin_settings(step: &mut Step, scene: &Scene, health_check: Option<&Exchange>) {
+fn admin_settings(step: &mut DoctorStep, scene: &Scene, health_check: Option<&SampleExchange>) {
     let listen = scene.config.admin.listen;
     // A listener takes one family only.
     let is_reached_at =
@@ -93,16 +93,16 @@ fn admin_settings(step: &mut Step, scene: &Scene, health_check: Option<&Exchange
     }
 }
 
-fn can_be_untracked(exchange: &Exchange) -> bool {
-    exchange.origin != Origin::HealthCheck && exchange.packet.port_before_nat.is_none()
+fn can_be_untracked(exchange: &SampleExchange) -> bool {
+    exchange.origin != ClientKind::HealthCheck && exchange.packet.port_before_nat.is_none()
 }
 
-fn is_blocked(tables: &[ForeignTable], exchange: &Exchange) -> bool {
+fn is_blocked(tables: &[ForeignTable], exchange: &SampleExchange) -> bool {
     tables.iter().any(|table| table.drops(&exchange.packet))
 }
 
 /// The first rule that may drop untracked DNS, in tables that are known to pass it while it is tracked.
-fn clash_with_notrack(tables: &[ForeignTable], all: &[Exchange]) -> Option<Place> {
+fn clash_with_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
     for exchange in all.iter().filter(|exchange| can_be_untracked(exchange)) {
         let untracked = exchange.packet.untracked();
         for fate in tables.iter().flat_map(|table| table.obstacles(&untracked)) {
@@ -115,13 +115,13 @@ fn clash_with_notrack(tables: &[ForeignTable], all: &[Exchange]) -> Option<Place
 }
 
 fn judge(
-    step: &mut Step,
+    step: &mut DoctorStep,
     table: &ForeignTable,
-    exchange: &Exchange,
+    exchange: &SampleExchange,
     is_untracked: bool,
-    level: Level,
+    level: Severity,
 ) {
-    let Exchange { origin, packet } = exchange;
+    let SampleExchange { origin, packet } = exchange;
     let actual = if is_untracked {
         packet.untracked()
     } else {
@@ -155,8 +155,8 @@ fn judge(
 }
 
 /// The command that lets the packets through at this place, whatever their state.
-fn opening(place: &Place) -> String {
-    let Place {
+fn opening(place: &RulePlace) -> String {
+    let RulePlace {
         family,
         table,
         chain,

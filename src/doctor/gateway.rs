@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use humantime::format_duration;
 
-use super::{AS_ROOT, Scene, Step, finding::a_few};
+use super::{AS_ROOT, DoctorStep, Scene, finding::a_few};
 use crate::{
     admin::socket::ClientError, firewall::listener_for, host::interface_towards, policy::AccessList,
 };
@@ -12,8 +12,8 @@ use crate::{
 /// Cloud DNS caches for a minute at most, so a zone in use is heard from more often than this.
 const LONG_SILENCE: Duration = Duration::from_secs(600);
 
-pub fn forwarder(scene: &Scene) -> Step {
-    let mut step = Step::new("forwarder");
+pub fn forwarder(scene: &Scene) -> DoctorStep {
+    let mut step = DoctorStep::new("forwarder");
     if !scene.expects_forwarder() {
         return step;
     }
@@ -57,8 +57,8 @@ pub fn forwarder(scene: &Scene) -> Step {
     step
 }
 
-pub fn vips(scene: &Scene, unreadable: Option<io::Error>) -> Step {
-    let mut step = Step::new("vip");
+pub fn vips(scene: &Scene, unreadable: Option<io::Error>) -> DoctorStep {
+    let mut step = DoctorStep::new("vip");
     if let Some(error) = unreadable {
         step.warn(
             format!("cannot read the local routes: {error}"),
@@ -95,8 +95,8 @@ pub fn vips(scene: &Scene, unreadable: Option<io::Error>) -> Step {
     )
 }
 
-pub fn process(scene: &Scene) -> Step {
-    let mut step = Step::new("gateway");
+pub fn process(scene: &Scene) -> DoctorStep {
+    let mut step = DoctorStep::new("gateway");
     let status = match &scene.status {
         Ok(status) => status,
         Err(error) => {

@@ -3,13 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::{
-    Scene, Step, exchanges,
+    DoctorStep, Scene, exchanges,
     tables::{self, Ruleset},
 };
 use crate::{
     firewall::{
         DNS_PORT, NftError,
-        foreign::{Diversion, ForeignTable, Packet, Place, Target},
+        foreign::{Diversion, ForeignTable, NatTarget, Packet, RulePlace},
         listener_for,
     },
     host::sockets::{Listener, Protocol},
@@ -29,20 +29,24 @@ struct NatRule<'a> {
     taken: Vec<&'a Packet>,
 }
 
-struct Judge<'a> {
+struct NatJudge<'a> {
     scene: &'a Scene,
     ruleset: &'a Ruleset,
     sockets: &'a [Listener],
 }
 
-pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>, sockets: &[Listener]) -> Step {
-    let mut step = Step::new("leftovers");
+pub fn examine(
+    scene: &Scene,
+    ruleset: &Result<Ruleset, NftError>,
+    sockets: &[Listener],
+) -> DoctorStep {
+    let mut step = DoctorStep::new("leftovers");
     tables::warn_of_legacy(&mut step, "nat");
     let ruleset = match ruleset {
         Ok(ruleset) => ruleset,
         Err(error) => return tables::unreadable(step, scene, error),
     };
-    let judge = Judge {
+    let judge = NatJudge {
         scene,
         ruleset,
         sockets,
@@ -105,8 +109,8 @@ fn nat_rules<'a>(
     rules
 }
 
-impl Judge<'_> {
-    fn remote(&self, step: &mut Step, rule: &NatRule) {
+impl NatJudge<'_> {
+    fn remote(&self, step: &mut DoctorStep, rule: &NatRule) {
         let Diversion {
             place,
             target,
@@ -122,7 +126,7 @@ impl Judge<'_> {
         let listeners = &self.scene.config.server.listen;
         if listeners
             .iter()
-            .any(|listener| *target == Target::OwnPort(Some(listener.port())))
+            .any(|listener| *target == NatTarget::OwnPort(Some(listener.port())))
         {
             return step.ok(format!("{name} sends port 53 to the gateway"));
         }
@@ -155,7 +159,7 @@ impl Judge<'_> {
                 format!("{name} may redirect remote DNS: the table has conditions that cannot be judged here"),
                 format!("read `{}`", tables::listing_command(rule.table)),
             );
-        } else if let Target::OwnPort(Some(port)) = *target
+        } else if let NatTarget::OwnPort(Some(port)) = *target
             && !self
                 .sockets
                 .iter()
@@ -170,11 +174,11 @@ impl Judge<'_> {
                 _ if can_override => {
                     "to have the gateway take over, set nftables.enabled = true and reload"
                 }
-                Target::OwnPort(_) => {
+                NatTarget::OwnPort(_) => {
                     "open port 53 as the firewall step says, and set nftables.enabled = true; if another rule sends \
                      port 53 to a container, only nftables.notrack = true overrides both"
                 }
-                Target::Elsewhere => {
+                NatTarget::Elsewhere => {
                     "to keep that, give server.listen another address or port; to have the gateway take over, set \
                      nftables.enabled and nftables.notrack to true"
                 }
@@ -186,7 +190,7 @@ impl Judge<'_> {
         }
     }
 
-    fn overridden(&self, step: &mut Step, rule: &NatRule, name: &str) {
+    fn overridden(&self, step: &mut DoctorStep, rule: &NatRule, name: &str) {
         let Diversion {
             place,
             target,
@@ -203,7 +207,7 @@ impl Judge<'_> {
                 format!("{name} would serve DNS while the gateway is stopped, but table inet dnsgate overrides it"),
                 "sudo systemctl start dnsgate, or: sudo dnsgate nft remove",
             );
-        } else if *target == Target::Elsewhere {
+        } else if *target == NatTarget::Elsewhere {
             step.warn(
                 format!("table inet dnsgate overrides {name}, which therefore gets no remote query"),
                 "if it should, give server.listen another address, or turn off nftables.notrack and nftables.redirect",
@@ -222,7 +226,7 @@ impl Judge<'_> {
 
     fn local(
         &self,
-        step: &mut Step,
+        step: &mut DoctorStep,
         Diversion {
             place, is_certain, ..
         }: &Diversion,
@@ -278,7 +282,7 @@ impl Judge<'_> {
     }
 }
 
-fn removal(place: &Place) -> String {
+fn removal(place: &RulePlace) -> String {
     if place.table == REDIRECT_TABLE {
         return format!(
             "sudo nft delete table {} {REDIRECT_TABLE}{FOR_GOOD}",

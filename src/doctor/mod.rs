@@ -16,8 +16,8 @@ mod tests;
 
 use std::{io, net::IpAddr, path::Path};
 
-use finding::{AS_ROOT, Step};
-pub use finding::{Finding, Level};
+use finding::{AS_ROOT, DoctorStep};
+pub use finding::{StepFinding, status_word};
 
 use crate::{
     admin::socket,
@@ -25,6 +25,7 @@ use crate::{
     control::health,
     encrypted::Credentials,
     host::LocalAddresses,
+    observe::Severity,
     observe::status::Status,
 };
 
@@ -72,8 +73,8 @@ impl Scene {
     }
 }
 
-pub async fn examine(source: &Source) -> Vec<Finding> {
-    let mut setup = Step::new("configuration");
+pub async fn examine(source: &Source) -> Vec<StepFinding> {
+    let mut setup = DoctorStep::new("configuration");
     let config = match source.load() {
         Ok(config) => config,
         Err(error) => {
@@ -136,11 +137,11 @@ pub async fn examine(source: &Source) -> Vec<Finding> {
 
 /// `unusable` is the trouble with a token or certificate that the configuration names.
 fn configuration(
-    mut step: Step,
+    mut step: DoctorStep,
     path: Option<&Path>,
     config: &Config,
     unusable: Option<&anyhow::Error>,
-) -> Step {
+) -> DoctorStep {
     if let Some(error) = unusable {
         let mut causes = error
             .chain()

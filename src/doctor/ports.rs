@@ -9,20 +9,20 @@ use std::{
 use bytesize::ByteSize;
 
 use super::{
-    AS_ROOT, Level, Scene, Step,
+    AS_ROOT, DoctorStep, Scene, Severity,
     finding::{a_few, shell_word},
 };
 use crate::{
     config::AdminConfig,
     firewall::DNS_PORT,
-    host::sockets::{self, Listener, Owner, Protocol},
+    host::sockets::{self, Listener, Owner, Protocol, ReceiveBuffer},
 };
 
 /// What the kernel shows of this host's sockets. The maps are by inode.
 pub struct HostSockets {
     pub listeners: io::Result<Vec<Listener>>,
     pub owners: HashMap<u64, Owner>,
-    pub receive_buffers: HashMap<u64, u64>,
+    pub receive_buffers: HashMap<u64, ReceiveBuffer>,
     pub rmem_max: Option<u64>,
 }
 
@@ -54,7 +54,7 @@ impl HostSockets {
     }
 
     /// `key` is the setting that names the address.
-    fn report_holder(&self, step: &mut Step, level: Level, socket: &Listener, key: &str) {
+    fn report_holder(&self, step: &mut DoctorStep, level: Severity, socket: &Listener, key: &str) {
         let address = socket.address;
         match self.owners.get(&socket.inode) {
             Some(Owner { name, pid }) => step.report(
@@ -75,8 +75,8 @@ impl HostSockets {
 }
 
 /// `is_diverted` says that another table may send port 53 somewhere.
-pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> Step {
-    let mut step = Step::new("port");
+pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> DoctorStep {
+    let mut step = DoctorStep::new("port");
     if let Err(error) = &sockets.listeners {
         step.warn(
             format!("cannot list this host's sockets: {error}"),
@@ -105,7 +105,7 @@ pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> Step 
     step
 }
 
-fn dns_listener(step: &mut Step, scene: &Scene, sockets: &HostSockets, wanted: SocketAddr) {
+fn dns_listener(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets, wanted: SocketAddr) {
     let (own, foreign): (Vec<_>, Vec<_>) = sockets
         .overlapping(wanted)
         .partition(|socket| sockets.is_gateways(socket, scene));
@@ -121,9 +121,9 @@ fn dns_listener(step: &mut Step, scene: &Scene, sockets: &HostSockets, wanted: S
         let held = socket.address.ip();
         let is_needed = held.is_unspecified() || held.is_loopback() || scene.vips().contains(&held);
         let level = if is_beside_resolved && !is_needed {
-            Level::Warning
+            Severity::Warning
         } else {
-            Level::Failure
+            Severity::Problem
         };
         sockets.report_holder(step, level, socket, "server.listen");
     }
@@ -143,7 +143,7 @@ fn dns_listener(step: &mut Step, scene: &Scene, sockets: &HostSockets, wanted: S
     }
 }
 
-fn other_listeners(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
+fn other_listeners(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets) {
     let (admin, encrypted) = (scene.config.admin.listen, &scene.config.encrypted);
     for (key, addresses) in [
         ("admin.listen", &[admin][..]),
@@ -154,9 +154,9 @@ fn other_listeners(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
             // The gateway starts without an admin listener that nobody asked for.
             let is_optional = wanted == admin && admin == AdminConfig::default().listen;
             let level = if is_optional {
-                Level::Warning
+                Severity::Warning
             } else {
-                Level::Failure
+                Severity::Problem
             };
             for socket in sockets.overlapping(wanted) {
                 if socket.protocol == Protocol::Tcp && !sockets.is_gateways(socket, scene) {
@@ -168,7 +168,7 @@ fn other_listeners(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
 }
 
 /// A passthrough load balancer and a cloud forwarder use no port but 53.
-fn unserved_dns_port(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
+fn unserved_dns_port(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets) {
     let (server, nftables) = (&scene.config.server, &scene.config.nftables);
     let is_gateways = nftables.enabled && nftables.redirect
         || server
@@ -201,21 +201,20 @@ fn unserved_dns_port(step: &mut Step, scene: &Scene, sockets: &HostSockets) {
     }
 }
 
-pub fn buffers(scene: &Scene, sockets: &HostSockets) -> Step {
-    let mut step = Step::new("buffers");
+pub fn buffers(scene: &Scene, sockets: &HostSockets) -> DoctorStep {
+    let mut step = DoctorStep::new("buffers");
     let mut ours = Vec::new();
     for &address in &scene.config.server.listen {
-        let udp = sockets
-            .overlapping(address)
-            .filter(|socket| socket.protocol == Protocol::Udp);
-        ours.extend(udp.filter(|socket| sockets.is_gateways(socket, scene)));
+        for socket in sockets.overlapping(address) {
+            if socket.protocol == Protocol::Udp && sockets.is_gateways(socket, scene) {
+                ours.extend(sockets.receive_buffers.get(&socket.inode).copied());
+            }
+        }
     }
     let wanted = scene.config.server.receive_buffer;
     let raise = format!("sudo sysctl -w net.core.rmem_max={}", wanted.as_u64());
-    let sizes = ours
-        .iter()
-        .filter_map(|socket| sockets.receive_buffers.get(&socket.inode));
-    match (sizes.min().copied().map(ByteSize), sockets.rmem_max.map(ByteSize)) {
+    let smallest = ours.iter().map(|buffer| ByteSize(buffer.bytes)).min();
+    match (smallest, sockets.rmem_max.map(ByteSize)) {
         (Some(granted), _) if granted >= wanted => step.ok(format!("each UDP socket can queue {granted}")),
         (Some(granted), _) => step.warn(
             format!("the UDP receive buffers are clamped to {granted}, below server.receive_buffer ({wanted})"),
@@ -224,7 +223,7 @@ pub fn buffers(scene: &Scene, sockets: &HostSockets) -> Step {
         (None, Some(limit)) if limit >= wanted => step.ok(format!("net.core.rmem_max allows buffers of {wanted}")),
         (None, _) => step.ok(format!("buffers of {wanted} need CAP_NET_ADMIN, which the packaged unit grants")),
     }
-    let drops: u64 = ours.iter().map(|socket| socket.drops).sum();
+    let drops: u64 = ours.iter().map(|buffer| buffer.drops).sum();
     if drops > 0 {
         step.warn(
             format!("the kernel dropped {drops} datagrams that the gateway did not read in time"),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::Deserialize;
 
-use super::{Scene, Step, finding::a_few};
+use super::{DoctorStep, Scene, finding::a_few};
 use crate::{
     config::ZoneConfig,
     consul::Client,
@@ -24,11 +24,11 @@ const CLOUD_RESOLVERS: [Ipv4Addr; 5] = [
 
 /// The reply to `/v1/agent/self`.
 #[derive(Deserialize)]
-pub struct Agent {
+pub struct AgentSelf {
     #[serde(rename = "DebugConfig")]
     dns: AgentDns,
     #[serde(rename = "Member")]
-    member: Member,
+    member: GossipMember,
 }
 
 #[derive(Deserialize)]
@@ -42,27 +42,28 @@ struct AgentDns {
 }
 
 #[derive(Deserialize)]
-struct Member {
+struct GossipMember {
     #[serde(rename = "Addr")]
     address: IpAddr,
 }
 
 pub fn judge(
-    step: &mut Step,
+    step: &mut DoctorStep,
     scene: &Scene,
     zone: &ZoneConfig,
     api: &Client,
-    Agent { dns, member }: &Agent,
+    AgentSelf { dns, member }: &AgentSelf,
 ) {
     let name = &zone.name;
     let recursors = dns.recursors.as_deref().unwrap_or_default();
-    let domains = [&dns.domain, &dns.alt_domain]
-        .into_iter()
-        .filter(|domain| !domain.is_empty());
+    let is_within = |domain: &str| {
+        !domain.is_empty()
+            && domain
+                .parse::<DomainName>()
+                .is_ok_and(|own| own.covers(name))
+    };
     // Consul passes on only the names outside its own domains.
-    let passes_on = !domains
-        .filter_map(|domain| domain.parse::<DomainName>().ok())
-        .any(|own| own.covers(name));
+    let passes_on = !is_within(&dns.domain) && !is_within(&dns.alt_domain);
     let has_way_out = scene
         .config
         .zones

@@ -1,15 +1,15 @@
 //! The kernel's nftables tables, and the state of ours.
 
-use super::{AS_ROOT, Scene, Step, finding::shell_word};
+use super::{AS_ROOT, DoctorStep, Scene, finding::shell_word};
 use crate::firewall::{
-    Listing, Mode, Nft, NftError, Plan, Surroundings, TableState,
-    foreign::{ForeignTable, Place},
+    Mode, Nft, NftError, Surroundings, TableListing, TablePlan, TableState,
+    foreign::{ForeignTable, RulePlace},
     legacy_tables,
 };
 
 #[derive(Default)]
 pub struct Ruleset {
-    pub ours: Option<Listing>,
+    pub ours: Option<TableListing>,
     pub others: Vec<ForeignTable>,
     pub surroundings: Surroundings,
 }
@@ -25,17 +25,17 @@ impl Ruleset {
     }
 
     pub fn is_bypassed(&self) -> bool {
-        self.ours.as_ref().map(Listing::mode) == Some(Mode::Bypass)
+        self.ours.as_ref().map(TableListing::mode) == Some(Mode::Bypass)
     }
 
-    fn is_as_planned(&self, ours: &Listing, scene: &Scene) -> bool {
+    fn is_as_planned(&self, ours: &TableListing, scene: &Scene) -> bool {
         // An unprivileged gateway sees less of iptables-legacy than root does, so it may have chosen either.
         [false, true].into_iter().any(|has_local_nat| {
             let surroundings = Surroundings {
                 has_local_nat,
                 ..self.surroundings.clone()
             };
-            let plan = Plan::new(&scene.config, &surroundings);
+            let plan = TablePlan::new(&scene.config, &surroundings);
             ours.has_outline_of(&plan.serving)
                 || !scene.is_ready() && ours.has_outline_of(&plan.standby)
         })
@@ -43,7 +43,7 @@ impl Ruleset {
 }
 
 /// The verdict of a step that needs the ruleset and cannot have it.
-pub fn unreadable(mut step: Step, scene: &Scene, error: &NftError) -> Step {
+pub fn unreadable(mut step: DoctorStep, scene: &Scene, error: &NftError) -> DoctorStep {
     let settings = &scene.config.nftables;
     match error {
         NftError::Denied => step.warn(format!("not checked: {error}"), AS_ROOT),
@@ -59,7 +59,7 @@ pub fn unreadable(mut step: Step, scene: &Scene, error: &NftError) -> Step {
     step
 }
 
-pub fn warn_if_unlisted(step: &mut Step, table: &ForeignTable) {
+pub fn warn_if_unlisted(step: &mut DoctorStep, table: &ForeignTable) {
     if !table.is_readable() {
         step.warn(
             format!("nft cannot list {table} as JSON, so it is not checked"),
@@ -69,7 +69,7 @@ pub fn warn_if_unlisted(step: &mut Step, table: &ForeignTable) {
 }
 
 /// Warns if the kernel's older packet filter, which nft does not show, has this table.
-pub fn warn_of_legacy(step: &mut Step, table: &str) {
+pub fn warn_of_legacy(step: &mut DoctorStep, table: &str) {
     for family in ["ip", "ip6"] {
         if legacy_tables(family).is_ok_and(|names| names.iter().any(|name| name == table)) {
             step.warn(
@@ -86,13 +86,13 @@ pub fn listing_command(table: &ForeignTable) -> String {
 }
 
 /// The place's chain, as nft's commands name it.
-pub fn chain_path(place: &Place) -> String {
+pub fn chain_path(place: &RulePlace) -> String {
     let (table, chain) = (shell_word(&place.table), shell_word(&place.chain));
     format!("{} {table} {chain}", place.family)
 }
 
-pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> Step {
-    let mut step = Step::new("table");
+pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
+    let mut step = DoctorStep::new("table");
     let is_enabled = scene.config.nftables.enabled;
     let mut is_kept = false;
     if let Ok(status) = &scene.status {

@@ -13,7 +13,7 @@ use axum::{
 use serde_json::json;
 
 use super::{
-    Level::{Failure, Ok as Fine, Warning},
+    Severity::{Note as Fine, Problem as Failure, Warning},
     *,
 };
 use crate::{
@@ -83,8 +83,8 @@ fn api(url: &str) -> Client {
 
 /// Checks every finding of a step, in order: its level, and words of the line `message => remedy`.
 #[track_caller]
-fn assert_finds(step: Step, expected: &[(Level, &str)]) {
-    let fits = |(finding, (level, words)): (&Finding, &(Level, &str))| {
+fn assert_finds(step: DoctorStep, expected: &[(Severity, &str)]) {
+    let fits = |(finding, (level, words)): (&StepFinding, &(Severity, &str))| {
         let line = format!(
             "{} => {}",
             finding.message,
@@ -103,11 +103,16 @@ fn assert_finds(step: Step, expected: &[(Level, &str)]) {
 fn a_sound_configuration_is_named_by_its_file_or_the_lack_of_one() {
     let config = Config::default();
     assert_finds(
-        configuration(Step::new(""), Some(Path::new("my.toml")), &config, None),
+        configuration(
+            DoctorStep::new(""),
+            Some(Path::new("my.toml")),
+            &config,
+            None,
+        ),
         &[(Fine, "my.toml is valid")],
     );
     assert_finds(
-        configuration(Step::new(""), None, &config, None),
+        configuration(DoctorStep::new(""), None, &config, None),
         &[(Fine, "the defaults apply")],
     );
 }
@@ -334,7 +339,10 @@ fn a_recursor_is_this_gateway_only_if_the_agent_would_reach_it_there() {
         let reply =
             serde_json::from_value(json!({ "DebugConfig": dns, "Member": { "Addr": agent } }))
                 .unwrap();
-        let (mut step, api) = (Step::new("recursors"), api(&format!("http://{agent}:8500")));
+        let (mut step, api) = (
+            DoctorStep::new("recursors"),
+            api(&format!("http://{agent}:8500")),
+        );
         recursors::judge(
             &mut step,
             &stopped(config),
@@ -355,7 +363,7 @@ async fn consul_is_not_asked_about_an_ordinary_resolver() {
 }
 
 /// Judges a catalog of one node and one service, whose instances `service` gives.
-async fn judge_catalog(service: MethodRouter, time_limit: Duration) -> Step {
+async fn judge_catalog(service: MethodRouter, time_limit: Duration) -> DoctorStep {
     let routes = Router::new()
         .route(
             "/v1/catalog/nodes",
@@ -369,7 +377,7 @@ async fn judge_catalog(service: MethodRouter, time_limit: Duration) -> Step {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let client = api(&format!("http://{}", listener.local_addr().unwrap()));
     tokio::spawn(axum::serve(listener, routes).into_future());
-    let mut step = Step::new("catalog");
+    let mut step = DoctorStep::new("catalog");
     catalog::judge(&mut step, &client, time_limit)
         .await
         .unwrap();

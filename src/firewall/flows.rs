@@ -8,7 +8,7 @@ use std::{net::SocketAddr, time::Duration};
 use tokio::{task::spawn_blocking, time::Instant};
 use tracing::warn;
 
-use super::{DNS_PORT, HANDOVER, Listing, Surroundings, is_redirected, listener_for};
+use super::{DNS_PORT, HANDOVER, Surroundings, TableListing, is_redirected, listener_for};
 use crate::{
     config::Config,
     host::{LocalAddresses, conntrack},
@@ -22,16 +22,16 @@ const ROUND_PAUSE: Duration = Duration::from_millis(50);
 pub async fn follow_serving_table(
     config: &Config,
     surroundings: &Surroundings,
-    old: Option<&Listing>,
+    old: Option<&TableListing>,
 ) {
     let listeners = config.server.listen.iter().copied();
     let redirected: Vec<_> = listeners.filter(|&at| is_redirected(config, at)).collect();
     if redirected.is_empty() {
         // While another table's redirect stands, its clients are served, and moving one could cost it a query.
-        if old.is_some_and(Listing::has_nat) && !surroundings.has_other_server {
+        if old.is_some_and(TableListing::has_nat) && !surroundings.has_other_server {
             forget(|_, server| server.port() != DNS_PORT).await;
         }
-    } else if !old.is_some_and(Listing::redirects) {
+    } else if !old.is_some_and(TableListing::redirects) {
         let is_astray = move |asked: SocketAddr, server: SocketAddr| {
             listener_for(&redirected, asked.ip()).is_some_and(|own| own.port() != server.port())
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{
-    DNS_PORT, Expected, Table,
+    DNS_PORT, Expected, NftTable,
     plan::{BYPASS, HANDOVER_PIN, INBOUND, OVERRIDE, REDIRECT},
     table::Chain,
 };
@@ -26,7 +26,7 @@ pub struct TableCounter {
 
 /// Kept as plain JSON, since an edit may add anything, including what the nftables crate cannot express.
 #[derive(Debug, Clone, Default)]
-pub struct Listing {
+pub struct TableListing {
     /// nft's version, on which the form of a listing depends.
     pub(super) version: Json,
     handle: Option<u32>,
@@ -35,8 +35,8 @@ pub struct Listing {
     pub(super) counters: BTreeMap<String, TableCounter>,
 }
 
-impl From<Option<&Listing>> for Expected {
-    fn from(found: Option<&Listing>) -> Self {
+impl From<Option<&TableListing>> for Expected {
+    fn from(found: Option<&TableListing>) -> Self {
         match found.map(|listing| listing.handle) {
             None => Self::Nothing,
             Some(None) => Self::Anything,
@@ -45,7 +45,7 @@ impl From<Option<&Listing>> for Expected {
     }
 }
 
-impl Listing {
+impl TableListing {
     pub(super) fn new(objects: Vec<Json>) -> Self {
         let mut listing = Self::default();
         for mut object in objects {
@@ -131,7 +131,7 @@ impl Listing {
     }
 
     /// Whether it has `table`'s chains and rules, going by names and comments. nft rewords the rules themselves.
-    pub fn has_outline_of(&self, table: &Table) -> bool {
+    pub fn has_outline_of(&self, table: &NftTable) -> bool {
         let mut found: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for object in &self.objects {
             if let Some(name) = object["chain"]["name"].as_str() {

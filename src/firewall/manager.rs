@@ -17,8 +17,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Expected, HANDOVER, Listing, Mode, Nft, NftError, Plan, Surroundings, Table, TableCounter,
-    flows,
+    Expected, HANDOVER, Mode, Nft, NftError, NftTable, Surroundings, TableCounter, TableListing,
+    TablePlan, flows,
 };
 use crate::{
     config::{Config, NftablesConfig},
@@ -160,7 +160,7 @@ async fn withdraw(config: &Config, done: Option<oneshot::Sender<()>>) {
         && let Ok(surroundings) = Surroundings::read(&nft, config).await
         && surroundings.has_other_server
     {
-        let leaving = Plan::new(config, &surroundings).leaving;
+        let leaving = TablePlan::new(config, &surroundings).leaving;
         if nft.install(&leaving, Some(table).into()).await.is_ok() {
             drop(done);
             tokio::join!(
@@ -242,7 +242,7 @@ async fn keep(
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum TablePhase {
     /// Nothing of this run's is installed yet.
     Starting,
     HandingOver {
@@ -257,8 +257,8 @@ struct Guard {
     nft: Nft,
     surroundings: Surroundings,
     next_survey: Instant,
-    plan: Plan,
-    phase: Phase,
+    plan: TablePlan,
+    phase: TablePhase,
     /// The bypass that was there at the start. The gateway ends that one, and leaves any later one alone.
     first_bypass: Option<Expected>,
     /// The plan's standby table is the one wanted, and not its serving one.
@@ -266,7 +266,7 @@ struct Guard {
     /// The table has taken port 53 from whatever else would serve it.
     has_traffic: bool,
     /// How nft listed the wanted table just after it was installed.
-    reference: Option<Listing>,
+    reference: Option<TableListing>,
     /// The kernel's counters at the last look. They restart with each replacement; the reported ones do not.
     counted: BTreeMap<String, TableCounter>,
     /// When the present minute of logging repairs began.
@@ -283,8 +283,8 @@ impl Guard {
             nft: Nft::new(&config.nftables),
             surroundings: Surroundings::default(),
             next_survey: Instant::now(),
-            plan: Plan::default(),
-            phase: Phase::Starting,
+            plan: TablePlan::default(),
+            phase: TablePhase::Starting,
             first_bypass: None,
             is_on_standby: false,
             has_traffic: false,
@@ -303,7 +303,7 @@ impl Guard {
         self.next_survey = Instant::now();
     }
 
-    fn wanted(&self) -> &Table {
+    fn wanted(&self) -> &NftTable {
         if self.is_on_standby {
             &self.plan.standby
         } else {
@@ -314,7 +314,7 @@ impl Guard {
     async fn wait(&self) {
         let failed = self.status.borrow().state == TableState::Failed;
         let poll = match self.phase {
-            Phase::HandingOver { until } if !failed => {
+            TablePhase::HandingOver { until } if !failed => {
                 until.saturating_duration_since(Instant::now())
             }
             _ => POLL,
@@ -334,7 +334,7 @@ impl Guard {
         };
         let state = match self.phase {
             _ if error.is_some() => TableState::Failed,
-            Phase::Bypassed => TableState::Bypassed,
+            TablePhase::Bypassed => TableState::Bypassed,
             _ => TableState::Installed,
         };
         self.status.send_if_modified(|status| {
@@ -357,9 +357,9 @@ impl Guard {
     async fn reconcile(&mut self, ability: Ability) -> Result<(), NftError> {
         let found = self.nft.ours().await?;
         let found = found.as_ref();
-        let (old, mode) = (Expected::from(found), found.map(Listing::mode));
-        if self.phase == Phase::Starting {
-            self.has_traffic = found.is_some_and(Listing::takes_traffic);
+        let (old, mode) = (Expected::from(found), found.map(TableListing::mode));
+        if self.phase == TablePhase::Starting {
+            self.has_traffic = found.is_some_and(TableListing::takes_traffic);
             self.first_bypass = Some(old);
         } else if let Some(found) = found {
             self.count(&found.counters);
@@ -375,18 +375,18 @@ impl Guard {
                 if self.first_bypass.is_some() && ability == Ability::Backends {
                     return self.hand_over(old).await;
                 }
-                self.phase = Phase::Bypassed;
+                self.phase = TablePhase::Bypassed;
                 return Ok(());
             }
-            (Some(Mode::Handover), Phase::HandingOver { until }) => {
+            (Some(Mode::Handover), TablePhase::HandingOver { until }) => {
                 if now < until {
                     return Ok(());
                 }
                 return self.install_wanted(found).await;
             }
             // `dnsgate nft apply` is ending the bypass.
-            (Some(Mode::Handover), Phase::Bypassed) => {
-                self.phase = Phase::HandingOver {
+            (Some(Mode::Handover), TablePhase::Bypassed) => {
+                self.phase = TablePhase::HandingOver {
                     until: now + HANDOVER,
                 };
                 return Ok(());
@@ -395,9 +395,11 @@ impl Guard {
         }
 
         match (found, &self.reference) {
-            (None, _) if self.phase != Phase::Starting => self.repair(None, "had vanished").await,
+            (None, _) if self.phase != TablePhase::Starting => {
+                self.repair(None, "had vanished").await
+            }
             (Some(found), Some(reference)) if found.objects == reference.objects => {
-                self.phase = Phase::Installed;
+                self.phase = TablePhase::Installed;
                 Ok(())
             }
             // A new version of nft may list the same table in other words.
@@ -422,7 +424,7 @@ impl Guard {
         if began >= self.next_survey {
             self.surroundings = Surroundings::read(&self.nft, &self.config).await?;
             self.next_survey = Instant::now() + began.elapsed() * SURVEY_REST;
-            let plan = Plan::new(&self.config, &self.surroundings);
+            let plan = TablePlan::new(&self.config, &self.surroundings);
             if plan != self.plan {
                 (self.plan, self.reference) = (plan, None);
             }
@@ -446,14 +448,14 @@ impl Guard {
         self.nft.install(&self.plan.handover, old).await?;
         self.counted.clear();
         self.has_traffic = true;
-        self.phase = Phase::HandingOver {
+        self.phase = TablePhase::HandingOver {
             until: Instant::now() + HANDOVER,
         };
         Ok(())
     }
 
-    async fn repair(&mut self, found: Option<&Listing>, damage: &str) -> Result<(), NftError> {
-        let was_bypassed = self.phase == Phase::Bypassed;
+    async fn repair(&mut self, found: Option<&TableListing>, damage: &str) -> Result<(), NftError> {
+        let was_bypassed = self.phase == TablePhase::Bypassed;
         self.install_wanted(found).await?;
         if was_bypassed {
             return Ok(());
@@ -473,10 +475,10 @@ impl Guard {
         Ok(())
     }
 
-    async fn install_wanted(&mut self, old: Option<&Listing>) -> Result<(), NftError> {
+    async fn install_wanted(&mut self, old: Option<&TableListing>) -> Result<(), NftError> {
         self.nft.install(self.wanted(), old.into()).await?;
         self.counted.clear();
-        self.phase = Phase::Installed;
+        self.phase = TablePhase::Installed;
         if !self.is_on_standby {
             flows::follow_serving_table(&self.config, &self.surroundings, old).await;
         } else if self.has_traffic {
@@ -485,7 +487,10 @@ impl Guard {
         if self.reference.is_none() {
             self.take_reference().await?;
         }
-        self.has_traffic = self.reference.as_ref().is_some_and(Listing::takes_traffic);
+        self.has_traffic = self
+            .reference
+            .as_ref()
+            .is_some_and(TableListing::takes_traffic);
         Ok(())
     }
 
@@ -494,7 +499,7 @@ impl Guard {
         for _ in 0..3 {
             match self.nft.ours().await? {
                 Some(found) if found.mode() == Mode::Bypass => {
-                    self.phase = Phase::Bypassed;
+                    self.phase = TablePhase::Bypassed;
                     return Ok(());
                 }
                 Some(found) if found.has_outline_of(self.wanted()) => {

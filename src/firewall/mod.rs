@@ -11,9 +11,9 @@ mod table;
 mod terms;
 mod text;
 
-pub use listing::{Listing, Mode, TableCounter};
+pub use listing::{Mode, TableCounter, TableListing};
 pub use manager::{Ability, Manager, TableState, TableStatus, remove_abandoned_table};
 pub use nft::{Nft, NftError, legacy_tables};
-pub use plan::{DNS_PORT, HANDOVER, Plan, bypass, is_redirected, listener_for};
+pub use plan::{DNS_PORT, HANDOVER, TablePlan, bypass, is_redirected, listener_for};
 pub use surroundings::{Surroundings, asked_addresses};
-pub use table::{Expected, NAME, Table};
+pub use table::{Expected, NAME, NftTable};

@@ -15,7 +15,7 @@ use tokio::{
     task::{JoinError, spawn_blocking},
 };
 
-use super::{Expected, Listing, NAME, Table, foreign::ForeignTable};
+use super::{Expected, NAME, NftTable, TableListing, foreign::ForeignTable};
 use crate::config::NftablesConfig;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -78,17 +78,17 @@ impl Nft {
         }
     }
 
-    pub async fn install(&self, table: &Table, old: Expected) -> Result<(), NftError> {
+    pub async fn install(&self, table: &NftTable, old: Expected) -> Result<(), NftError> {
         self.commit(&table.replacement(old), old).await
     }
 
     pub async fn remove(&self, old: Expected) -> Result<(), NftError> {
-        self.commit(&Table::removal(old), old).await
+        self.commit(&NftTable::removal(old), old).await
     }
 
     /// Our table, if it exists. Other tables are not listed, so nothing in them can get in the way.
-    pub async fn ours(&self) -> Result<Option<Listing>, NftError> {
-        Ok(self.objects("inet", NAME).await?.map(Listing::new))
+    pub async fn ours(&self) -> Result<Option<TableListing>, NftError> {
+        Ok(self.objects("inet", NAME).await?.map(TableListing::new))
     }
 
     /// The other tables that see IP packets. This reads text, since nft 1.0.6 garbles the JSON of a table with flags.

@@ -12,9 +12,9 @@ use nftables::{
 };
 
 use super::{
-    Listing, Mode, Surroundings,
-    table::{Chain, Table},
-    terms::{self, Family, Term, Transports, count, is, is_not, word},
+    Mode, Surroundings, TableListing,
+    table::{Chain, NftTable},
+    terms::{self, IpFamily, RuleTerm, Transports, count, is, is_not, word},
 };
 use crate::{
     config::Config,
@@ -78,22 +78,22 @@ const fn nat_chain(name: &'static str, hook: NfHook) -> Chain {
 
 /// The tables of a running gateway, in the order of their use.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Plan {
+pub struct TablePlan {
     /// Leaves port 53 to whatever else serves it, while the gateway cannot answer.
-    pub standby: Table,
+    pub standby: NftTable,
     /// Installed for [`HANDOVER`] when a redirect had the traffic. `notrack` would cut its TCP connections, and
     /// without any NAT rule the kernel would stop translating its last replies.
-    pub handover: Table,
-    pub serving: Table,
+    pub handover: NftTable,
+    pub serving: NftTable,
     /// Installed for [`HANDOVER`] when something else gets the traffic back.
-    pub leaving: Table,
+    pub leaving: NftTable,
     /// Whether `serving` has the rules of `nftables.redirect`.
     redirects: bool,
     /// Whether `serving` takes port 53 from something else by `notrack`.
     cuts_connections: bool,
 }
 
-impl Plan {
+impl TablePlan {
     pub fn new(config: &Config, surroundings: &Surroundings) -> Self {
         let standby = rules_that_move_no_query(config);
         let mut plan = Self {
@@ -139,7 +139,7 @@ impl Plan {
     }
 
     /// Whether going straight from the table `old` to the serving one would lose the exchanges under way.
-    pub fn needs_handover(&self, old: Option<&Listing>) -> bool {
+    pub fn needs_handover(&self, old: Option<&TableListing>) -> bool {
         match old {
             None => self.cuts_connections,
             Some(old) => {
@@ -152,10 +152,10 @@ impl Plan {
 }
 
 /// Sends allowed clients straight to the Consul agent on this host.
-pub fn bypass(config: &Config, consul_port: u16) -> Table {
-    let mut table = Table::default();
+pub fn bypass(config: &Config, consul_port: u16) -> NftTable {
+    let mut table = NftTable::default();
     for listener in listeners(config) {
-        let family = Family::of(listener.ip());
+        let family = IpFamily::of(listener.ip());
         let allowed = table.set("allow", family, &config.server.allow);
         let action = [
             is(family.address("saddr"), allowed),
@@ -178,13 +178,13 @@ pub fn bypass(config: &Config, consul_port: u16) -> Table {
 }
 
 /// Translating to the same port keeps any later redirect off, and may end in mid-connection.
-fn pin(listener: SocketAddr, transports: Transports) -> Vec<Term> {
+fn pin(listener: SocketAddr, transports: Transports) -> Vec<RuleTerm> {
     let mut rule = queries(listener, transports);
     rule.push(terms::change_port(listener.port()));
     rule
 }
 
-fn redirect(table: &mut Table, listener: SocketAddr) {
+fn redirect(table: &mut NftTable, listener: SocketAddr) {
     let translation = if listener.ip().is_unspecified() {
         terms::redirect(listener.port())
     } else {
@@ -200,11 +200,11 @@ fn redirect(table: &mut Table, listener: SocketAddr) {
 }
 
 /// Those of `drop_unlisted` and `rewrite_source`.
-fn rules_that_move_no_query(config: &Config) -> Table {
+fn rules_that_move_no_query(config: &Config) -> NftTable {
     let settings = &config.nftables;
-    let mut table = Table::default();
+    let mut table = NftTable::default();
     for listener in listeners(config) {
-        let family = Family::of(listener.ip());
+        let family = IpFamily::of(listener.ip());
         let (source, destination) = (family.address("saddr"), family.address("daddr"));
         let mut fronts = vec![listener];
         if is_redirected(config, listener) {
@@ -225,7 +225,7 @@ fn rules_that_move_no_query(config: &Config) -> Table {
                 table.add(INBOUND, rule, "outside server.allow");
             }
             if let Some(vip) = settings.rewrite_source
-                && Family::of(vip) == family
+                && IpFamily::of(vip) == family
             {
                 let clients = table.set("rewrite_clients", family, &settings.rewrite_clients);
                 let mut rule = replies(front, Transports::Udp);
@@ -283,7 +283,7 @@ impl Untracked {
         })
     }
 
-    fn add(&self, table: &mut Table, transports: Transports, surroundings: &Surroundings) {
+    fn add(&self, table: &mut NftTable, transports: Transports, surroundings: &Surroundings) {
         let mut rule = queries(self.listener, transports);
         rule.extend([
             count("untracked_in"),
@@ -307,7 +307,7 @@ impl Untracked {
     }
 
     /// A tracked reply would open an entry that keeps its client's port away from a redirect.
-    fn add_last_replies(&self, table: &mut Table) {
+    fn add_last_replies(&self, table: &mut NftTable) {
         let mut rule = self.untranslated_replies(table, Transports::Both);
         rule.push(Statement::Notrack);
         table.add(OUTBOUND, rule, "the gateway's last replies");
@@ -320,8 +320,8 @@ impl Untracked {
     /// Matches the replies that can do without connection tracking. A query that arrives without our label was tracked,
     /// and may have been translated, as from a Kubernetes service's address. Only a tracked reply is translated back.
     /// Asking `ct status` instead would turn connection tracking on for the whole host.
-    fn untranslated_replies(&self, table: &mut Table, transports: Transports) -> Vec<Term> {
-        let family = Family::of(self.listener.ip());
+    fn untranslated_replies(&self, table: &mut NftTable, transports: Transports) -> Vec<RuleTerm> {
+        let family = IpFamily::of(self.listener.ip());
         let clients = table.dynamic_set("tracked", family, self.tracked_for);
 
         let mut rule = vec![is_not(terms::priority(), word(UNTRANSLATED))];
@@ -336,7 +336,7 @@ impl Untracked {
     }
 }
 
-fn label() -> Term {
+fn label() -> RuleTerm {
     terms::assign(terms::priority(), word(UNTRANSLATED))
 }
 
@@ -366,7 +366,7 @@ fn with_dns_port(listener: SocketAddr) -> SocketAddr {
     SocketAddr::new(listener.ip(), DNS_PORT)
 }
 
-fn queries(listener: SocketAddr, transports: Transports) -> Vec<Term> {
+fn queries(listener: SocketAddr, transports: Transports) -> Vec<RuleTerm> {
     let mut terms = transports.port("dport", listener.port());
     terms.push(address_match(listener, "daddr"));
     if listener.ip().is_unspecified() {
@@ -375,17 +375,17 @@ fn queries(listener: SocketAddr, transports: Transports) -> Vec<Term> {
     terms
 }
 
-fn replies(listener: SocketAddr, transports: Transports) -> Vec<Term> {
+fn replies(listener: SocketAddr, transports: Transports) -> Vec<RuleTerm> {
     let mut terms = transports.port("sport", listener.port());
     terms.push(address_match(listener, "saddr"));
     terms
 }
 
-fn address_match(listener: SocketAddr, field: &'static str) -> Term {
-    let family = Family::of(listener.ip());
+fn address_match(listener: SocketAddr, field: &'static str) -> RuleTerm {
+    let family = IpFamily::of(listener.ip());
     if !listener.ip().is_unspecified() {
         is(family.address(field), word(listener.ip()))
-    } else if family == Family::IPV4 && listener.port() == DNS_PORT {
+    } else if family == IpFamily::IPV4 && listener.port() == DNS_PORT {
         is_not(family.address(field), terms::any_of(RESOLVED_STUBS))
     } else {
         family.matches()

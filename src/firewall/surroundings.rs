@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     DNS_PORT, Nft, NftError,
-    foreign::{ForeignTable, Packet, Target, address_in},
+    foreign::{ForeignTable, NatTarget, Packet, address_in},
     is_redirected, legacy_tables, listener_for,
 };
 use crate::{
@@ -63,7 +63,7 @@ impl Surroundings {
         let mut listeners = config.server.listen.clone();
         listeners.retain(|listener| listener.port() == DNS_PORT);
         redirects.retain(|diverted| {
-            !diverted.targets.contains(&Target::Elsewhere)
+            !diverted.targets.contains(&NatTarget::Elsewhere)
                 && listener_for(&listeners, diverted.address).is_some()
         });
         if redirects.is_empty() {
@@ -126,7 +126,7 @@ fn sample_clients(config: &Config) -> Vec<IpAddr> {
 struct DivertedPort {
     protocol: Protocol,
     address: IpAddr,
-    targets: BTreeSet<Target>,
+    targets: BTreeSet<NatTarget>,
 }
 
 fn diversions(
@@ -141,7 +141,7 @@ fn diversions(
             let mut targets = BTreeSet::new();
             for table in tables {
                 if !table.is_readable() {
-                    targets.insert(Target::Elsewhere);
+                    targets.insert(NatTarget::Elsewhere);
                 }
                 targets.extend(table.diversions(&query, local).iter().map(|one| one.target));
             }
@@ -170,7 +170,7 @@ impl DivertedPort {
         };
         let gets_through_redirect = |client: IpAddr| {
             self.targets.iter().any(|target| match *target {
-                Target::OwnPort(Some(port)) => !is_dropped(client, port),
+                NatTarget::OwnPort(Some(port)) => !is_dropped(client, port),
                 _ => false,
             })
         };

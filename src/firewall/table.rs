@@ -14,7 +14,7 @@ use nftables::{
 };
 use serde_json::{Value as Json, json};
 
-use super::terms::{self, Family, Term, Value};
+use super::terms::{self, IpFamily, RuleTerm, Value};
 
 pub const NAME: &str = "dnsgate";
 /// nft's own default.
@@ -30,7 +30,7 @@ pub enum Expected {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Table {
+pub struct NftTable {
     pub(super) sets: BTreeMap<String, Set>,
     pub(super) chains: Vec<(Chain, Vec<Rule>)>,
 }
@@ -53,12 +53,12 @@ pub(super) struct Chain {
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Rule {
-    pub terms: Vec<Term>,
+    pub terms: Vec<RuleTerm>,
     pub comment: &'static str,
 }
 
-impl Table {
-    pub(super) fn add(&mut self, chain: Chain, terms: Vec<Term>, comment: &'static str) {
+impl NftTable {
+    pub(super) fn add(&mut self, chain: Chain, terms: Vec<RuleTerm>, comment: &'static str) {
         let rule = Rule { terms, comment };
         match self.chains.iter_mut().find(|(known, _)| *known == chain) {
             Some((_, rules)) if rules.contains(&rule) => {}
@@ -68,12 +68,12 @@ impl Table {
     }
 
     /// Declares a set of the `networks` that are in `family`, and returns a reference to it.
-    pub(super) fn set(&mut self, stem: &str, family: Family, networks: &[IpNet]) -> Value {
+    pub(super) fn set(&mut self, stem: &str, family: IpFamily, networks: &[IpNet]) -> Value {
         let name = format!("{stem}_{}", family.name);
         // nft refuses intervals that overlap.
         let disjoint = IpNet::aggregate(&networks.to_vec()).into_iter();
         let elements = disjoint
-            .filter(|net| Family::of(net.addr()) == family)
+            .filter(|net| IpFamily::of(net.addr()) == family)
             .map(terms::network)
             .collect();
         self.sets.insert(
@@ -88,7 +88,12 @@ impl Table {
     }
 
     /// Declares a set of addresses that the rules fill, and returns its name.
-    pub(super) fn dynamic_set(&mut self, stem: &str, family: Family, timeout: Duration) -> String {
+    pub(super) fn dynamic_set(
+        &mut self,
+        stem: &str,
+        family: IpFamily,
+        timeout: Duration,
+    ) -> String {
         let name = format!("{stem}_{}", family.name);
         let timeout = Some(timeout.as_secs() as u32);
         self.sets.insert(
@@ -187,8 +192,8 @@ impl Table {
     }
 }
 
-fn address_type(family: Family) -> SetType {
-    if family == Family::IPV4 {
+fn address_type(family: IpFamily) -> SetType {
+    if family == IpFamily::IPV4 {
         SetType::Ipv4Addr
     } else {
         SetType::Ipv6Addr

@@ -11,17 +11,17 @@ use nftables::{
     stmt::{Counter, Mangle, Match, NAT, Operator, Set, SetOp, Statement},
 };
 
-pub type Term = Statement<'static>;
+pub type RuleTerm = Statement<'static>;
 pub type Value = Expression<'static>;
 
 /// An address family, under the names that nftables has for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Family {
+pub struct IpFamily {
     header: &'static str,
     pub name: &'static str,
 }
 
-impl Family {
+impl IpFamily {
     pub const IPV4: Self = Self {
         header: "ip",
         name: "ipv4",
@@ -44,7 +44,7 @@ impl Family {
         field(self.header, name)
     }
 
-    pub fn matches(self) -> Term {
+    pub fn matches(self) -> RuleTerm {
         is(meta(MetaKey::Nfproto), word(self.name))
     }
 }
@@ -82,7 +82,7 @@ fn meta(key: MetaKey) -> Value {
     Expression::Named(NamedExpression::Meta(Meta { key }))
 }
 
-pub fn is(left: Value, right: Value) -> Term {
+pub fn is(left: Value, right: Value) -> RuleTerm {
     Statement::Match(Match {
         left,
         right,
@@ -90,7 +90,7 @@ pub fn is(left: Value, right: Value) -> Term {
     })
 }
 
-pub fn is_not(left: Value, right: Value) -> Term {
+pub fn is_not(left: Value, right: Value) -> RuleTerm {
     Statement::Match(Match {
         left,
         right,
@@ -111,7 +111,7 @@ pub enum Transports {
 
 impl Transports {
     /// `name` is `sport` or `dport`.
-    pub fn port(self, name: &'static str, port: u16) -> Vec<Term> {
+    pub fn port(self, name: &'static str, port: u16) -> Vec<RuleTerm> {
         let on = |header| is(field(header, name), Expression::Number(port.into()));
         let syn_flag = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
         let syn_flag = Expression::BinaryOperation(Box::new(syn_flag));
@@ -126,7 +126,7 @@ impl Transports {
 }
 
 /// Spares traffic that the host only routes, such as a container's.
-pub fn bound_for_this_host() -> Term {
+pub fn bound_for_this_host() -> RuleTerm {
     let lookup = Fib {
         result: FibResult::Type,
         flags: [FibFlag::Daddr].into(),
@@ -137,7 +137,7 @@ pub fn bound_for_this_host() -> Term {
     )
 }
 
-pub fn not_from_this_host() -> Term {
+pub fn not_from_this_host() -> RuleTerm {
     is_not(meta(MetaKey::Iif), word("lo"))
 }
 
@@ -147,7 +147,7 @@ pub fn priority() -> Value {
 }
 
 /// Adds `element` to a set with timeouts, or renews it.
-pub fn remember(set: &str, element: Value) -> Term {
+pub fn remember(set: &str, element: Value) -> RuleTerm {
     Statement::Set(Set {
         op: SetOp::Update,
         elem: element,
@@ -155,21 +155,21 @@ pub fn remember(set: &str, element: Value) -> Term {
     })
 }
 
-pub fn count(name: &'static str) -> Term {
+pub fn count(name: &'static str) -> RuleTerm {
     Statement::Counter(Counter::Named(name.into()))
 }
 
-pub fn assign(key: Value, value: Value) -> Term {
+pub fn assign(key: Value, value: Value) -> RuleTerm {
     Statement::Mangle(Mangle { key, value })
 }
 
 /// Sends the packet to `port` on the incoming interface's first address, which is where a plain socket replies from.
-pub fn redirect(port: u16) -> Term {
+pub fn redirect(port: u16) -> RuleTerm {
     Statement::Redirect(Some(to_port(port)))
 }
 
 /// Changes the port and keeps the address.
-pub fn change_port(port: u16) -> Term {
+pub fn change_port(port: u16) -> RuleTerm {
     Statement::DNAT(Some(to_port(port)))
 }
 

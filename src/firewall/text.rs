@@ -9,9 +9,9 @@ use nftables::{
 use serde::Serialize;
 use serde_json::json;
 
-use super::{NAME, Table, table::DYNAMIC_SET_SIZE};
+use super::{NAME, NftTable, table::DYNAMIC_SET_SIZE};
 
-impl Display for Table {
+impl Display for NftTable {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "table inet {NAME} {{")?;
         for name in self.counters() {

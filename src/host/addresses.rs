@@ -1,3 +1,5 @@
+//! This host's addresses and routes.
+
 use std::{
     collections::BTreeSet,
     io,
@@ -6,7 +8,6 @@ use std::{
 };
 
 use ipnet::IpNet;
-use netlink_packet_core::NlasIterator;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use tokio::sync::watch;
 
@@ -68,7 +69,7 @@ impl FromIterator<IpNet> for LocalAddresses {
     }
 }
 
-/// Follows the local routes for as long as a receiver lives. It holds the present ones on return.
+/// Follows the local routes for as long as a receiver lives, beginning with the present ones.
 pub fn watch_addresses() -> watch::Receiver<LocalAddresses> {
     let kernel_changes = KernelChanges::routes();
     let (sender, mut receiver) = watch::channel(LocalAddresses::default());
@@ -85,7 +86,7 @@ pub fn watch_addresses() -> watch::Receiver<LocalAddresses> {
     receiver
 }
 
-/// Returns whether it failed, so that a lasting failure is logged once.
+/// Returns whether the reading failed, so that a lasting failure is logged once.
 fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
     match LocalAddresses::read() {
         Ok(now) => {
@@ -103,24 +104,15 @@ fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
 
 /// By the main IPv4 table. IPv6 is taken to share the default route's interface.
 pub fn interface_towards(address: IpAddr) -> Option<String> {
-    let table = std::fs::read_to_string("/proc/self/net/route").ok()?;
-    let word = |hex: &str| {
-        Some(Ipv4Addr::from(
-            u32::from_str_radix(hex, 16).ok()?.to_ne_bytes(),
-        ))
-    };
-    let mut best: Option<(u8, &str)> = None;
-    for line in table.lines().skip(1) {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let network =
-            ipnet::Ipv4Net::with_netmask(word(fields.get(1)?)?, word(fields.get(7)?)?).ok()?;
-        let length = network.prefix_len();
-        let applies = length == 0 || IpNet::from(network).contains(&address);
-        if applies && best.is_none_or(|(longest, _)| length > longest) {
-            best = Some((length, fields[0]));
-        }
-    }
-    best.map(|(_, interface)| interface.to_owned())
+    let mut routes = procfs::net::route().ok()?;
+    routes.retain(|route| match address {
+        IpAddr::V4(address) => address & route.mask == route.destination,
+        IpAddr::V6(_) => route.mask.is_unspecified(),
+    });
+    let best = routes
+        .into_iter()
+        .min_by_key(|route| (!route.mask, route.metrics))?;
+    Some(best.iface)
 }
 
 fn local_network(route: &[u8]) -> Option<IpNet> {
@@ -132,14 +124,10 @@ fn local_network(route: &[u8]) -> Option<IpNet> {
         return None;
     }
     // A default route has no destination.
-    let destination = NlasIterator::new(attributes)
-        .flatten()
-        .find(|attribute| attribute.kind() == libc::RTA_DST);
+    let destination = netlink::attribute(attributes, libc::RTA_DST);
     let address: IpAddr = match (i32::from(header[rtmsg::FAMILY]), destination) {
-        (libc::AF_INET, Some(destination)) => <[u8; 4]>::try_from(destination.value()).ok()?.into(),
-        (libc::AF_INET6, Some(destination)) => {
-            <[u8; 16]>::try_from(destination.value()).ok()?.into()
-        }
+        (libc::AF_INET, Some(octets)) => (*octets.first_chunk::<4>()?).into(),
+        (libc::AF_INET6, Some(octets)) => (*octets.first_chunk::<16>()?).into(),
         (libc::AF_INET, None) => Ipv4Addr::UNSPECIFIED.into(),
         (libc::AF_INET6, None) => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,

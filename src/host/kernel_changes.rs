@@ -1,3 +1,5 @@
+//! The kernel's announcements that routes or nftables have changed.
+
 use std::{future, io, os::fd::AsFd, time::Duration};
 
 use netlink_sys::{Socket, protocols};
@@ -7,7 +9,7 @@ use tokio::net::UdpSocket;
 const SETTLE: Duration = Duration::from_millis(25);
 
 /// Wakes when the kernel announces a change. The messages are not read: the caller looks at the state itself, and
-/// also polls, so one that could not subscribe is merely silent.
+/// also polls, so a failure to subscribe only makes it slower.
 pub struct KernelChanges(Option<UdpSocket>);
 
 impl KernelChanges {
@@ -39,17 +41,19 @@ impl KernelChanges {
             let mut socket = Socket::new(protocol)?;
             socket.bind_auto()?;
             socket.set_non_blocking(true)?;
-            groups
-                .iter()
-                .try_for_each(|&group| socket.add_membership(group))?;
+            for &group in groups {
+                socket.add_membership(group)?;
+            }
             // Only `recv` is used, which is the same for any datagram socket.
             UdpSocket::from_std(socket.as_fd().try_clone_to_owned()?.into())
         };
-        Self(
-            subscribe()
-                .inspect_err(|error| tracing::debug!(%error, protocol, "no netlink notifications"))
-                .ok(),
-        )
+        match subscribe() {
+            Ok(socket) => Self(Some(socket)),
+            Err(error) => {
+                tracing::debug!(%error, protocol, "no netlink notifications");
+                Self(None)
+            }
+        }
     }
 
     /// Waits for a change, or for `poll` at most.

@@ -28,7 +28,7 @@ pub struct StateFile {
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct VersionField {
     version: u32,
 }
 
@@ -96,7 +96,7 @@ impl StateFile {
     /// Parses an object that [`StateFile::write_json_line`] wrote, if it has this file's version.
     pub fn parse_json<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         let text = text.trim_start_matches('\u{feff}');
-        let Header { version } = serde_json::from_str(text).context("it is damaged")?;
+        let VersionField { version } = serde_json::from_str(text).context("it is damaged")?;
         ensure!(
             version == self.version,
             "it has version {version}, and this release reads version {}",
@@ -121,7 +121,7 @@ impl StateFile {
         let replace = || -> io::Result<()> {
             fs::create_dir_all(&self.folder)?;
             self.remove_abandoned();
-            // Its mode is 0600. Only the kind of error is kept, since the text holds a random name.
+            // A temporary file has the mode 0600. Only the kind of error is kept, since the text holds a random name.
             let temporary = tempfile::Builder::new()
                 .prefix(&self.temporary_prefix())
                 .tempfile_in(&self.folder);
@@ -135,7 +135,9 @@ impl StateFile {
             File::open(&self.folder)?.sync_all()
         };
         let result = replace();
-        if let Some(resource) = result.as_ref().err().and_then(Resource::of) {
+        if let Err(error) = &result
+            && let Some(resource) = Resource::of(error)
+        {
             resource.record("save a file in server.state_dir");
         }
         result.with_context(|| {
@@ -187,7 +189,7 @@ impl StateFile {
             if entry.file_name().to_string_lossy().starts_with(&prefix)
                 && untouched_for() > Some(ABANDONED_AFTER)
             {
-                // It only wastes space.
+                // A file that cannot be removed only wastes space.
                 let _ = fs::remove_file(entry.path());
             }
         }

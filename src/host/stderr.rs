@@ -17,14 +17,14 @@ const QUEUE_BYTES: usize = 1 << 20;
 /// How long the end of the process waits for the last lines. A reader that works takes milliseconds.
 const FLUSH_LIMIT: Duration = Duration::from_millis(500);
 
-struct Queue {
+struct LineQueue {
     lines: VecDeque<Vec<u8>>,
     /// Of the lines that wait, and the one being written.
     bytes: usize,
     dropped: u64,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+static QUEUE: Mutex<LineQueue> = Mutex::new(LineQueue {
     lines: VecDeque::new(),
     bytes: 0,
     dropped: 0,
@@ -70,7 +70,7 @@ pub fn dropped_lines() -> u64 {
     QUEUE.lock().dropped
 }
 
-/// Waits a moment for the queue to empty. It runs by itself when the process exits, but not when it aborts.
+/// Waits a moment for the queue to empty. An exit calls this by itself, but an abort does not.
 pub extern "C" fn flush() {
     EMPTIED.wait_while_until(
         &mut QUEUE.lock(),

@@ -8,14 +8,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use der::{
-    Decode, Reader, SliceReader, Tag, Tagged,
-    asn1::{AnyRef, GeneralizedTime, UtcTime},
-};
 use futures_util::future::join_all;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
+use x509_cert::{
+    Certificate,
+    der::{self, Decode},
+};
 
 use crate::{
     config::Config,
@@ -191,33 +191,17 @@ async fn look_at(url: &str, agent: &Client) -> Option<CertificateExpiry> {
     .ok()
 }
 
-/// Reads two fields of the structure in RFC 5280 section 4.1.
 fn expiry(role: Role, source: String, certificate: &[u8]) -> der::Result<CertificateExpiry> {
-    let to_be_signed: AnyRef =
-        SliceReader::new(AnyRef::from_der(certificate)?.value())?.decode()?;
-    let mut fields = SliceReader::new(to_be_signed.value())?;
-    let mut serial: AnyRef = fields.decode()?;
-    if serial.tag() != Tag::Integer {
-        // That was the version, which is optional.
-        serial = fields.decode()?;
-    }
-    let (_algorithm, _issuer, validity): (AnyRef, AnyRef, AnyRef) =
-        (fields.decode()?, fields.decode()?, fields.decode()?);
-    let mut times = SliceReader::new(validity.value())?;
-    let (_not_before, not_after): (AnyRef, AnyRef) = (times.decode()?, times.decode()?);
-    let since_epoch = match not_after.tag() {
-        Tag::UtcTime => not_after.decode_as::<UtcTime>()?.to_unix_duration(),
-        _ => not_after.decode_as::<GeneralizedTime>()?.to_unix_duration(),
-    };
+    let certificate = Certificate::from_der(certificate)?;
+    let fields = certificate.tbs_certificate();
     // A leading zero only keeps the number positive.
-    let digits = serial
-        .value()
-        .strip_prefix(&[0])
-        .filter(|rest| !rest.is_empty())
-        .unwrap_or(serial.value());
+    let digits = match fields.serial_number().as_bytes() {
+        [0, rest @ ..] if !rest.is_empty() => rest,
+        all => all,
+    };
     let serial = digits.iter().map(|byte| format!("{byte:02X}")).collect();
     Ok(CertificateExpiry {
-        expires: SystemTime::UNIX_EPOCH + since_epoch,
+        expires: SystemTime::UNIX_EPOCH + fields.validity().not_after.to_unix_duration(),
         role,
         source,
         serial,

@@ -191,6 +191,15 @@ impl Status {
 }
 
 impl ZoneStatus {
+    /// Whether `text` ends in a remedy that a backend has too, and so tells of the same fault.
+    pub fn repeats_a_remedy(&self, text: &str) -> bool {
+        let mut remedies = self
+            .backends
+            .iter()
+            .filter_map(|backend| backend.report.remedy.as_deref());
+        remedies.any(|remedy| text.ends_with(remedy))
+    }
+
     pub fn new(report: &ZoneReport, watch: Option<&WatchReport>, stats: &ZoneStats) -> Self {
         let unused = BackendStats::default();
         let backends = report.backends.iter().map(|report| {

@@ -162,19 +162,39 @@ fn tls_with_a_client_certificate_reaches_discovered_agents_too() {
             .iter()
             .for_each(|server| drop(wait_healthy(&gateway, server.dns())));
     }
-    for (keys, words) in [
-        (format!("{url}{trust}{identity}"), "not valid for name"),
-        (format!("{url}{trust}{name}"), "TLS handshake"),
+    let plain = servers[0].http();
+    for (keys, remedy) in [
+        (
+            format!("{url}{trust}{identity}"),
+            "set zones.consul.tls_server_name",
+        ),
+        (format!("{url}{trust}{name}"), "set zones.consul.cert_file"),
         (
             format!("{url}ca_file = {cert:?}\n{name}{identity}"),
-            "UnknownIssuer",
+            "set zones.consul.ca_file",
         ),
+        (
+            format!("http = \"https://{plain}\"\n{trust}{name}"),
+            "does not speak TLS",
+        ),
+        (format!("http = \"http://{address}\"\n"), "speaks only TLS"),
     ] {
-        wait_reason(
-            &live(with_keys(first, &keys)),
-            first,
-            ("good", "api_unavailable"),
-            words,
-        );
+        let both = zone("consul", &[first, servers[1].dns()]);
+        let gateway = live(Gateway::new(&format!("{both}[zones.consul]\n{keys}")));
+        for server in &servers {
+            wait_reason(
+                &gateway,
+                server.dns(),
+                ("good", "api_unavailable"),
+                "TLS handshake",
+            );
+        }
+        for command in ["status", "doctor"] {
+            wait_until(&format!("{command} to say {remedy:?} once"), || {
+                let printed = gateway.cli(&[command]).stdout;
+                printed.matches(remedy).count() == 1
+                    && printed.matches("zones.consul.").count() == 1
+            });
+        }
     }
 }

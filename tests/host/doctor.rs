@@ -167,7 +167,7 @@ fn faults_in_the_configuration_are_named() {
         );
         report.expect("configuration", "warning", "drop_unlisted makes no rule");
         report.expect("firewall", "warning", "health probes cannot reach /ready");
-        report.expect("recursors", "warning", "not checked");
+        report.expect("recursors", "ok", "not checked");
 
         let other_family = Report::of(&vm.gateway(&format!("vips = ['{VIP6}']\n{zone}")));
         assert!(
@@ -389,7 +389,9 @@ fn catalog_entries_that_advertise_no_address_are_found() {
         assert!(!gateway.cli(&["doctor"]).stdout.contains('\u{1b}'));
 
         consul.kill();
-        Report::of(&gateway).expect("catalog", "warning", "is closed");
+        let report = Report::of(&gateway);
+        report.expect("recursors", "warning", "is closed");
+        report.expect("catalog", "ok", "see above");
     });
 }
 
@@ -446,11 +448,7 @@ fn what_a_token_may_not_read_is_called_unchecked() {
         );
         let usual = report(&["node", "service"]);
         usual.expect_clean("catalog");
-        assert!(
-            usual
-                .expect("recursors", "warning", "refused the request")
-                .contains("agent:read")
-        );
+        usual.expect("recursors", "ok", "takes agent:read");
         report(&["agent"]).expect("recursors", "ok", "has none");
     });
 }

@@ -10,7 +10,7 @@ use std::{collections::HashMap, fmt};
 
 pub use packet::{Packet, address_in, neighbour_of};
 use serde_json::Value as Json;
-use walk::{Origin, Verdict, Walk};
+use walk::{RuleId, RuleVerdict, Walk};
 
 use crate::host::LocalAddresses;
 
@@ -18,20 +18,20 @@ use crate::host::LocalAddresses;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fate {
     Never,
-    Possible(Place),
-    Certain(Place),
+    Possible(RulePlace),
+    Certain(RulePlace),
 }
 
 /// A rule that gives a packet another destination.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Diversion {
-    pub place: Place,
-    pub target: Target,
+    pub place: RulePlace,
+    pub target: NatTarget,
     pub is_certain: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
+pub enum NatTarget {
     /// Another port of this host. nft does not show which in a rule that iptables made.
     OwnPort(Option<u16>),
     /// A container or another host, or a place that cannot be told.
@@ -40,7 +40,7 @@ pub enum Target {
 
 /// A rule, or a chain's policy.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Place {
+pub struct RulePlace {
     pub family: String,
     pub table: String,
     pub chain: String,
@@ -53,14 +53,14 @@ pub struct Place {
     pub is_iptables: bool,
 }
 
-impl Place {
+impl RulePlace {
     /// Whether it is where Docker publishes a container's ports, with iptables or with nftables.
     pub fn is_dockers(&self) -> bool {
         self.chain == "DOCKER" || self.table.starts_with("docker")
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for RulePlace {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.handle {
             Some(handle) => write!(f, "the rule with handle {handle}")?,
@@ -138,7 +138,7 @@ impl ForeignTable {
                 let verdicts = Walk::new(self, &seen).base_chain(chain);
                 let mut drops = Vec::new();
                 for verdict in &verdicts {
-                    if let Verdict::Drop(origin) = verdict {
+                    if let RuleVerdict::Drop(origin) = verdict {
                         drops.push(*origin);
                     }
                 }
@@ -166,7 +166,7 @@ impl ForeignTable {
         for chain in self.chains_met("nat", query) {
             let verdicts = Walk::new(self, query).base_chain(chain);
             for &verdict in &verdicts {
-                let Verdict::Divert {
+                let RuleVerdict::Divert {
                     origin,
                     address,
                     port,
@@ -177,9 +177,9 @@ impl ForeignTable {
                 let asked = query.destination;
                 let stays_here = address.is_some_and(|ip| ip == asked.ip() || local.contains(ip));
                 let target = if !stays_here {
-                    Target::Elsewhere
+                    NatTarget::Elsewhere
                 } else if port != Some(asked.port()) {
-                    Target::OwnPort(port)
+                    NatTarget::OwnPort(port)
                 } else {
                     continue;
                 };
@@ -209,9 +209,9 @@ impl ForeignTable {
         self.base_chains.iter().filter(is_met).collect()
     }
 
-    fn place(&self, base_chain: &Json, origin: Origin, packet: &Packet) -> Place {
+    fn place(&self, base_chain: &Json, origin: RuleId, packet: &Packet) -> RulePlace {
         let hook = base_chain["hook"].as_str().unwrap_or_default();
-        Place {
+        RulePlace {
             family: self.family.clone(),
             table: self.name.clone(),
             chain: origin.chain.to_owned(),

@@ -15,19 +15,19 @@ use super::{
 
 /// The rule that gave a verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Origin<'a> {
+pub struct RuleId<'a> {
     pub chain: &'a str,
     /// `None` for the chain's policy.
     pub handle: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict<'a> {
+pub enum RuleVerdict<'a> {
     Accept,
-    Drop(Origin<'a>),
+    Drop(RuleId<'a>),
     /// A new destination. `None` stands for a part that cannot be told.
     Divert {
-        origin: Origin<'a>,
+        origin: RuleId<'a>,
         address: Option<IpAddr>,
         port: Option<u16>,
     },
@@ -38,13 +38,13 @@ pub enum Verdict<'a> {
 }
 
 /// Every way that something can end.
-type Verdicts<'a> = BTreeSet<Verdict<'a>>;
+type RuleVerdicts<'a> = BTreeSet<RuleVerdict<'a>>;
 
 pub struct Walk<'a, 'p> {
     table: &'a ForeignTable,
     conditions: Conditions<'a, 'p>,
     /// Each chain is walked once, however many rules lead to it.
-    walked: HashMap<&'a str, Verdicts<'a>>,
+    walked: HashMap<&'a str, RuleVerdicts<'a>>,
 }
 
 impl<'a, 'p> Walk<'a, 'p> {
@@ -59,43 +59,43 @@ impl<'a, 'p> Walk<'a, 'p> {
         }
     }
 
-    pub fn base_chain(mut self, chain: &'a Json) -> Verdicts<'a> {
+    pub fn base_chain(mut self, chain: &'a Json) -> RuleVerdicts<'a> {
         let name = chain["name"].as_str().unwrap_or_default();
         let policy = if chain["policy"] == "drop" {
-            Verdict::Drop(Origin {
+            RuleVerdict::Drop(RuleId {
                 chain: name,
                 handle: None,
             })
         } else {
-            Verdict::Accept
+            RuleVerdict::Accept
         };
-        replace(self.chain(name), Verdict::Return, policy)
+        replace(self.chain(name), RuleVerdict::Return, policy)
     }
 
-    fn chain(&mut self, name: &'a str) -> Verdicts<'a> {
+    fn chain(&mut self, name: &'a str) -> RuleVerdicts<'a> {
         if let Some(known) = self.walked.get(name) {
             return known.clone();
         }
         // The kernel refuses loops and deep nesting. This entry ends one all the same.
-        self.walked.insert(name, [Verdict::Return].into());
-        let mut verdicts = Verdicts::from([Verdict::Continue]);
+        self.walked.insert(name, [RuleVerdict::Return].into());
+        let mut verdicts = RuleVerdicts::from([RuleVerdict::Continue]);
         for rule in self.table.rules.get(name).into_iter().flatten() {
-            if !verdicts.remove(&Verdict::Continue) {
+            if !verdicts.remove(&RuleVerdict::Continue) {
                 break;
             }
-            let origin = Origin {
+            let origin = RuleId {
                 chain: name,
                 handle: rule["handle"].as_u64(),
             };
             verdicts.extend(self.rule(rule, origin));
         }
-        let verdicts = replace(verdicts, Verdict::Continue, Verdict::Return);
+        let verdicts = replace(verdicts, RuleVerdict::Continue, RuleVerdict::Return);
         self.walked.insert(name, verdicts.clone());
         verdicts
     }
 
-    fn rule(&mut self, rule: &'a Json, origin: Origin<'a>) -> Verdicts<'a> {
-        let mut verdicts = Verdicts::new();
+    fn rule(&mut self, rule: &'a Json, origin: RuleId<'a>) -> RuleVerdicts<'a> {
+        let mut verdicts = RuleVerdicts::new();
         for (kind, body) in rule["expr"]
             .as_array()
             .into_iter()
@@ -109,16 +109,21 @@ impl<'a, 'p> Walk<'a, 'p> {
                 Some(true) => {}
                 Some(false) => break,
                 None => {
-                    verdicts.insert(Verdict::Continue);
+                    verdicts.insert(RuleVerdict::Continue);
                 }
             }
         }
-        verdicts.insert(Verdict::Continue);
+        verdicts.insert(RuleVerdict::Continue);
         verdicts
     }
 
     /// `None` for a statement that does not end its rule.
-    fn verdict(&mut self, kind: &str, body: &'a Json, origin: Origin<'a>) -> Option<Verdicts<'a>> {
+    fn verdict(
+        &mut self,
+        kind: &str,
+        body: &'a Json,
+        origin: RuleId<'a>,
+    ) -> Option<RuleVerdicts<'a>> {
         // iptables keeps its own targets opaque, but for the name.
         let kind = if kind == "xt" && body["type"] == "target" {
             body["name"].as_str()?
@@ -127,9 +132,9 @@ impl<'a, 'p> Walk<'a, 'p> {
         };
         let asked = self.conditions.packet.destination;
         let verdict = match kind {
-            "accept" | "snat" | "masquerade" | "SNAT" | "MASQUERADE" => Verdict::Accept,
-            "drop" | "reject" | "REJECT" => Verdict::Drop(origin),
-            "redirect" | "dnat" => Verdict::Divert {
+            "accept" | "snat" | "masquerade" | "SNAT" | "MASQUERADE" => RuleVerdict::Accept,
+            "drop" | "reject" | "REJECT" => RuleVerdict::Drop(origin),
+            "redirect" | "dnat" => RuleVerdict::Divert {
                 origin,
                 address: match &body["addr"] {
                     Json::Null => Some(asked.ip()),
@@ -140,25 +145,27 @@ impl<'a, 'p> Walk<'a, 'p> {
                     port => u16::deserialize(port).ok(),
                 },
             },
-            "REDIRECT" => Verdict::Divert {
+            "REDIRECT" => RuleVerdict::Divert {
                 origin,
                 address: Some(asked.ip()),
                 port: None,
             },
-            "DNAT" => Verdict::Divert {
+            "DNAT" => RuleVerdict::Divert {
                 origin,
                 address: None,
                 port: None,
             },
-            "return" => Verdict::Return,
-            "continue" => Verdict::Continue,
-            "queue" | "NFQUEUE" => return Some([Verdict::Accept, Verdict::Drop(origin)].into()),
+            "return" => RuleVerdict::Return,
+            "continue" => RuleVerdict::Continue,
+            "queue" | "NFQUEUE" => {
+                return Some([RuleVerdict::Accept, RuleVerdict::Drop(origin)].into());
+            }
             "goto" => return Some(self.chain(body["target"].as_str()?)),
             "jump" => {
                 return Some(replace(
                     self.chain(body["target"].as_str()?),
-                    Verdict::Return,
-                    Verdict::Continue,
+                    RuleVerdict::Return,
+                    RuleVerdict::Continue,
                 ));
             }
             "vmap" => return Some(self.verdict_map(body, origin)),
@@ -167,25 +174,29 @@ impl<'a, 'p> Walk<'a, 'p> {
         Some([verdict].into())
     }
 
-    fn verdict_map(&mut self, map: &'a Json, origin: Origin<'a>) -> Verdicts<'a> {
-        let mut verdicts = Verdicts::new();
+    fn verdict_map(&mut self, map: &'a Json, origin: RuleId<'a>) -> RuleVerdicts<'a> {
+        let mut verdicts = RuleVerdicts::new();
         for entry in self.conditions.elements(&map["data"]).unwrap_or_default() {
             let is_chosen = self.conditions.equals(&map["key"], &entry[0]);
             if is_chosen != Some(false) {
                 let ends =
                     tagged(&entry[1]).and_then(|(kind, body)| self.verdict(kind, body, origin));
-                verdicts.extend(ends.unwrap_or_else(|| [Verdict::Continue].into()));
+                verdicts.extend(ends.unwrap_or_else(|| [RuleVerdict::Continue].into()));
             }
             if is_chosen == Some(true) {
                 return verdicts;
             }
         }
-        verdicts.insert(Verdict::Continue);
+        verdicts.insert(RuleVerdict::Continue);
         verdicts
     }
 }
 
-fn replace<'a>(mut verdicts: Verdicts<'a>, old: Verdict<'a>, new: Verdict<'a>) -> Verdicts<'a> {
+fn replace<'a>(
+    mut verdicts: RuleVerdicts<'a>,
+    old: RuleVerdict<'a>,
+    new: RuleVerdict<'a>,
+) -> RuleVerdicts<'a> {
     if verdicts.remove(&old) {
         verdicts.insert(new);
     }

@@ -1,7 +1,6 @@
 //! What this process takes of the host.
 
-use std::fs;
-
+use procfs::process::Process;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Page;
@@ -16,24 +15,30 @@ pub fn write(page: &mut Page) {
     )
     .set(cpu_seconds);
 
-    let status = read("/proc/self/status");
-    let bytes = |label| number_after(&status, label).map(|kibibytes| kibibytes * 1024);
+    let process = Process::myself().ok();
+    let stat = process.as_ref().and_then(|process| process.stat().ok());
+    let stat = stat.as_ref();
+    let open_fds = process.and_then(|process| process.fd_count().ok());
     let max_fds = rlimit::Resource::NOFILE.get_soft().ok();
+    let start_time = match (stat, procfs::boot_time_secs()) {
+        (Some(stat), Ok(boot)) => Some(boot + stat.starttime / procfs::ticks_per_second()),
+        _ => None,
+    };
     for (name, help, value) in [
         (
             "dnsgate_process_resident_memory_bytes",
             "Resident memory.",
-            bytes("VmRSS:"),
+            stat.map(|stat| stat.rss * procfs::page_size()),
         ),
         (
             "dnsgate_process_virtual_memory_bytes",
             "Virtual memory.",
-            bytes("VmSize:"),
+            stat.map(|stat| stat.vsize),
         ),
         (
             "dnsgate_process_open_fds",
             "Open file descriptors.",
-            open_fds(),
+            open_fds.map(|count| count as u64),
         ),
         (
             "dnsgate_process_max_fds",
@@ -43,55 +48,18 @@ pub fn write(page: &mut Page) {
         (
             "dnsgate_process_threads",
             "Threads.",
-            number_after(&status, "Threads:"),
+            stat.map(|stat| stat.num_threads.cast_unsigned()),
         ),
         (
             "dnsgate_process_start_time_seconds",
             "When the process started.",
-            start_time(),
+            start_time,
         ),
     ] {
         if let Some(value) = value {
             page.gauge(name, help).set(value);
         }
     }
-}
-
-/// The program's name is in these files, and need not be UTF-8.
-fn read(path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
-}
-
-fn number_after(text: &str, label: &str) -> Option<u64> {
-    text.lines()
-        .find_map(|line| line.strip_prefix(label))?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()
-}
-
-fn open_fds() -> Option<u64> {
-    // From Linux 6.2 the folder's size is the count, which saves listing thousands of connections.
-    match fs::metadata("/proc/self/fd").ok()?.len() {
-        0 => Some(fs::read_dir("/proc/self/fd").ok()?.count() as u64),
-        count => Some(count),
-    }
-}
-
-/// In seconds since 1970.
-fn start_time() -> Option<u64> {
-    // proc_pid_stat(5) numbers it 22, and the program's name, which ends at the last ")", 2.
-    const START_FIELD_AFTER_NAME: usize = 19;
-    let stat = read("/proc/self/stat");
-    let after_name = stat.rsplit_once(')')?.1;
-    let ticks_since_boot: u64 = after_name
-        .split_whitespace()
-        .nth(START_FIELD_AFTER_NAME)?
-        .parse()
-        .ok()?;
-    let boot = number_after(&read("/proc/stat"), "btime")?;
-    Some(boot + ticks_since_boot / rustix::param::clock_ticks_per_second())
 }
 
 #[cfg(test)]
@@ -105,7 +73,11 @@ mod tests {
         let mut page = Page::default();
         write(&mut page);
         let text = page.finish();
-        let value = |name| number_after(&text, &format!("dnsgate_process_{name} ")).expect(name);
+        let value = |name| -> u64 {
+            let label = format!("dnsgate_process_{name} ");
+            let number = text.lines().find_map(|line| line.strip_prefix(&label));
+            number.expect(name).parse().unwrap()
+        };
         assert!(
             (1 << 20..value("virtual_memory_bytes")).contains(&value("resident_memory_bytes")),
             "{text}"
