@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use hickory_proto::rr::RecordType;
+use ring::digest::{SHA256, digest};
 
 const RCODES: [(u16, &str); 9] = [
     (0, "NOERROR"),
@@ -165,6 +166,13 @@ pub fn excerpt(text: &str) -> String {
 /// "1 record", "2 records".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Twelve hexadecimal digits by which people tell contents apart, like the short name of a Git commit.
+pub fn short_digest(content: &[u8]) -> String {
+    let hash = digest(&SHA256, content);
+    let shown = hash.as_ref().iter().take(6);
+    shown.map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

@@ -235,7 +235,7 @@ fn prometheus_finds_data_for_every_alert_and_panel_and_the_reference_is_exact() 
         );
         consul.register("web", "node1", "10.1.0.1", &[]);
         let gateway = Gateway::new(&format!(
-            "[server]\nvips = [\"127.0.0.100\"]\ncloud_ranges = [\"127.0.0.0/8\"]\n[nftables]\nenabled = true\n\
+            "[server]\nvips = [\"127.0.0.100\"]\ncloud_ranges = [\"127.0.0.0/8\"]\n[nftables]\nenabled = true\nnotrack = true\n\
              [metrics]\nservices = 5\n[query_log]\nfile = \"{{dir}}/queries.jsonl\"\n[encrypted]\n\
              tls_listen = [\"{{ip}}:853\"]\ncert_file = \"{{dir}}/cert.pem\"\nkey_file = \"{{dir}}/key.pem\"\n\
              {}[zones.consul]\nhttp = \"http://{}\"\ndiscover = false\nwatch = true",
@@ -499,4 +499,32 @@ fn a_reload_keeps_counts_and_drops_the_series_of_what_it_removes() {
             1.0
         );
     }
+}
+
+#[test]
+fn the_digest_of_overrides_follows_their_answers_alone() {
+    let backend = Backend::start();
+    let gateway = Gateway::start(&zone("consul", &[backend.addr]));
+    let digest_after = |commands: &[&str]| {
+        for command in commands {
+            let words: Vec<_> = ["override"].into_iter().chain(command.split(' ')).collect();
+            run_ok(&mut gateway.command(&words));
+        }
+        let page = gateway.get("/metrics").body;
+        let digest = series(&page).find(|series| series.starts_with("dnsgate_overrides_info"));
+        digest.unwrap().to_owned()
+    };
+    let none = digest_after(&[]);
+    let first = digest_after(&[
+        "set web.service.consul A 192.0.2.1 192.0.2.2 --for 1h",
+        "set www.service.consul CNAME web.service.consul --for 1h",
+    ]);
+    let retyped = digest_after(&[
+        "set www.service.consul CNAME WEB.service.consul. --for 2h",
+        "set Web.Service.Consul. A 192.0.2.2,192.0.2.1 --for 2h",
+    ]);
+    let mistyped = digest_after(&["set web.service.consul A 192.0.2.1 192.0.2.3 --for 1h"]);
+    let removed = digest_after(&["remove web.service.consul", "remove www.service.consul"]);
+    assert_eq!((&first, &none), (&retyped, &removed));
+    assert_eq!(BTreeSet::from([none, first, mistyped]).len(), 3);
 }

@@ -474,9 +474,10 @@ tests:
   - name: an override reaches all gateways in turn, and then is removed from one; another fleet has none
     interval: 1m
     input_series:
-      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="eu",instance="a"}', values: 0 1x70}
-      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="eu",instance="b"}', values: 0x5 1x30 0x35}
-      - {series: 'dnsgate_overrides_active{job="dnsgate",fleet="us",instance="c"}', values: 0x70}
+      - {series: 'dnsgate_overrides_info{job="dnsgate",fleet="eu",instance="a",digest="web"}', values: 1x70}
+      - {series: 'dnsgate_overrides_info{job="dnsgate",fleet="eu",instance="b",digest="none"}', values: 1x5 stale _x29 1x35}
+      - {series: 'dnsgate_overrides_info{job="dnsgate",fleet="eu",instance="b",digest="web"}', values: _x6 1x29 stale}
+      - {series: 'dnsgate_overrides_info{job="dnsgate",fleet="us",instance="c",digest="none"}', values: 1x70}
     alert_rule_test:
       - {alertname: DnsgateGatewaysDiffer, eval_time: 30m}
       - alertname: DnsgateGatewaysDiffer

@@ -33,7 +33,7 @@ groups:
 
       - alert: DnsgateGatewaysDiffer
         expr: >-
-          label_replace(count by (job, fleet) (count_values by (job, fleet) ("overrides", dnsgate_overrides_active)), "what", "overrides", "", "") > 1
+          label_replace(count by (job, fleet) (group by (job, fleet, digest) (dnsgate_overrides_info)), "what", "overrides", "", "") > 1
         # Longer than a rollout.
         for: 20m
         labels: {severity: warning}

@@ -2,12 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use ring::digest::{SHA256, digest};
-
 use super::Config;
-
-/// As long as the short name of a Git commit.
-const SHOWN_BYTES: usize = 6;
+use crate::text::short_digest;
 
 impl Config {
     /// Covers the settings in effect, however they were written, less those that differ from host to host.
@@ -27,8 +23,6 @@ impl Config {
             }
         }
         let text = serde_json::to_vec(&shared).expect("every path was read from text");
-        let hash = digest(&SHA256, &text);
-        let shown = hash.as_ref().iter().take(SHOWN_BYTES);
-        shown.map(|byte| format!("{byte:02x}")).collect()
+        short_digest(&text)
     }
 }
