@@ -22,7 +22,7 @@ use crate::{
     control::{
         Gateway, Lifecycle, Reload, ReloadRequest,
         health::{self, Monitor, ZoneReport, ZoneReports},
-        logging,
+        hidden_services, logging,
         operator::{Interventions, Operator},
         refresh, reload,
         saved_answers::SavedAnswers,
@@ -156,11 +156,12 @@ impl Daemon {
         let policy = policy_of(&settings, &zones.borrow(), &saved);
         let workers =
             worker::spawn(worker_count, policy.clone()).context("cannot start the workers")?;
+        let policy = watch::Sender::new(policy);
         monitor.take_requests_from(workers.round_requests().await);
         let watcher = Watcher::start(workers.clone());
         // Before the workers listen, so that the log and the counts miss no query.
-        let query_log = QueryLog::start(&config, workers.clone()).await;
-        let services = ServiceCounter::default();
+        let query_log = QueryLog::start(&config, workers.clone(), policy.subscribe()).await;
+        let services = ServiceCounter::new(policy.subscribe());
         services.configure(&config, &workers).await;
 
         let addresses = host::watch_addresses();
@@ -223,7 +224,7 @@ impl Daemon {
             .as_ref()
             .map_or(Ok(config.admin.listen), TcpListener::local_addr)?;
         let log_level = config.log.level;
-        let (config, policy) = (watch::Sender::new(config), watch::Sender::new(policy));
+        let config = watch::Sender::new(config);
         let (expiries, certificates) = watch::channel(Vec::new());
         let mut tasks = JoinSet::new();
         tasks.spawn(operator.clone().run(config.subscribe()));
@@ -235,10 +236,12 @@ impl Daemon {
         ));
         let interventions = operator.subscribe();
         let (requests, reloads) = mpsc::channel(8);
+        let hidden_services = watch::Sender::default();
         let gateway = Gateway {
             workers,
             config: config.subscribe(),
             zones,
+            hidden_services: hidden_services.subscribe(),
             watches: watcher.reports(),
             policy: policy.subscribe(),
             operator,
@@ -281,6 +284,10 @@ impl Daemon {
         daemon
             .tasks
             .spawn(refresh::run(daemon.gateway.workers.clone()));
+        let (workers, zones) = (daemon.gateway.workers.clone(), daemon.gateway.zones.clone());
+        daemon
+            .tasks
+            .spawn(hidden_services::run(workers, zones, hidden_services));
         daemon.serve_admin(http, control);
         info!(
             "dnsgate {} is answering, with {} workers",
@@ -510,7 +517,7 @@ impl Daemon {
             warnings,
         } = prepared;
         let running = self.config.borrow().clone();
-        QueryLog::check(&running, &config).await?;
+        self.query_log.check(&running, &config).await?;
         let local = self.addresses.borrow().clone();
         let change = self.listening.prepare(&config.server, &local).await?;
 

@@ -8,7 +8,8 @@ use crate::{
     admin::socket::Client,
     backend::Health,
     config::Source,
-    control::operator::{Action, BackendAddress, parse_duration},
+    control::operator::{Action, BackendChoice, parse_duration},
+    observe::status::Status,
     text::printable,
 };
 
@@ -17,25 +18,25 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: BackendCommand,
     #[command(flatten)]
     remote: Remote,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum BackendCommand {
     /// Send a backend no more queries. It is still probed, and is asked if no other is usable
     Drain {
-        /// As `dnsgate status` shows it. Without the port, every backend at that address
-        address: BackendAddress,
+        /// An address or a node name, as `dnsgate status` shows them. Without a port, every backend at the address
+        backend: BackendChoice,
         /// Resume by itself after this long, such as 30m [default: never]
         #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
         duration: Option<Duration>,
     },
     /// End a drain
     Resume {
-        /// As `dnsgate status` shows it. Without the port, every backend at that address
-        address: BackendAddress,
+        /// An address or a node name, as `dnsgate status` shows them. Without a port, every backend at the address
+        backend: BackendChoice,
         /// First wait up to this long for it to be good, and change nothing if it is not
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         wait: Option<Duration>,
@@ -45,58 +46,58 @@ enum Command {
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let action = match args.command {
-        Command::Drain { address, duration } => Action::Drain { address, duration },
-        Command::Resume { address, wait } => {
+        BackendCommand::Drain { backend, duration } => Action::Drain { backend, duration },
+        BackendCommand::Resume { backend, wait } => {
             if let Some(limit) = wait {
-                wait_until_good(&client, address, limit).await?;
+                wait_until_good(&client, &backend, limit).await?;
             }
-            Action::Resume { address }
+            Action::Resume { backend }
         }
     };
     write_receipt(&client.act(action).await?)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// A server that restarts may leave the catalog for a while, so a drained address that is no backend is waited for.
 async fn wait_until_good(
     client: &Client,
-    address: BackendAddress,
+    choice: &BackendChoice,
     limit: Duration,
 ) -> anyhow::Result<()> {
     let deadline = Instant::now() + limit;
-    loop {
-        let status = client.status().await?;
-        let backends = status
-            .zones
-            .iter()
-            .flat_map(|zone| &zone.backends)
-            .map(|backend| &backend.report);
-        let backends: Vec<_> = backends
-            .filter(|backend| address.matches(backend.address))
-            .collect();
-        let is_drained = status
-            .operation
-            .drains
-            .iter()
-            .any(|drain| address.matches(drain.address));
-        let trouble = match backends
-            .iter()
-            .find(|backend| backend.health != Health::Good)
-        {
-            Some(it) => format!(
-                "{} is still {}: {}",
-                it.address,
-                it.state(),
-                printable(&it.reason)
-            ),
-            None if backends.is_empty() && is_drained => {
-                format!("{address} is not among the backends")
-            }
-            None => return Ok(()),
-        };
+    while let Some(trouble) = why_not_good(&client.status().await?, choice) {
         if Instant::now() >= deadline {
             bail!("{trouble}; nothing changed");
         }
         sleep(POLL_INTERVAL).await;
     }
+    Ok(())
+}
+
+/// A server that restarts may leave the catalog for a while, so a drained one that is no backend is waited for.
+fn why_not_good(status: &Status, choice: &BackendChoice) -> Option<String> {
+    let drains = status.operation.drains.iter();
+    let drained: Vec<_> = drains
+        .filter(|drain| choice.matches_drain(drain))
+        .map(|drain| drain.address)
+        .collect();
+    let mut is_backend = false;
+    for backend in status.zones.iter().flat_map(|zone| &zone.backends) {
+        let report = &backend.report;
+        if !choice.matches(report) && !drained.contains(&report.address) {
+            continue;
+        }
+        if report.health != Health::Good {
+            return Some(format!(
+                "{} is still {}: {}",
+                report.address,
+                report.state(),
+                printable(&report.reason)
+            ));
+        }
+        is_backend = true;
+    }
+    if !is_backend && !drained.is_empty() {
+        return Some(format!("{choice} is not among the backends"));
+    }
+    None
 }

@@ -45,7 +45,8 @@ const EXAMPLES: [(&str, &[&str]); 5] = [
         "Change the running gateway",
         &[
             "backend drain 10.0.0.11 --for 1h",
-            "backend resume 10.0.0.11 --wait 2m",
+            "backend drain server-1",
+            "backend resume server-1 --wait 2m",
             "override set web.service.consul A 10.0.1.5 --for 30m",
             "override list",
             "override remove web.service.consul",

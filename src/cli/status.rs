@@ -1,17 +1,16 @@
-mod operation;
+mod summary;
 
 use std::{
     io::{self, Write},
     net::SocketAddr,
     process::ExitCode,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anstyle::Style;
 use anyhow::anyhow;
-use bytesize::ByteSize;
 
-use self::operation::operation_rows;
+use self::summary::summary;
 use super::{
     remote::Remote,
     terminal::{
@@ -21,10 +20,8 @@ use super::{
 use crate::{
     backend::BackendState,
     config::Source,
-    engine::Outcome,
-    firewall::{TableState, TableStatus},
-    observe::status::{BackendStatus, Status, Traffic, WatchStatus, ZoneStatus},
-    text::{counted, printable},
+    observe::status::{BackendStatus, Status, WatchStatus, ZoneStatus},
+    text::printable,
     trace::reachable,
 };
 
@@ -136,21 +133,37 @@ fn write_text(out: &mut impl Write, status: &Status) -> io::Result<()> {
 }
 
 fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
+    let has_nodes = zone
+        .backends
+        .iter()
+        .any(|backend| backend.report.node.is_some());
     let mut table = Table::default();
-    table.row(
+    let mut row = |style, cells: [&str; 7]| {
+        let mut cells = cells.to_vec();
+        if !has_nodes {
+            cells.remove(1);
+        }
+        table.row(style, cells);
+    };
+    row(
         BOLD,
-        ["BACKEND", "STATE", "FOR", "LATENCY", "SHARE", "REASON"],
+        [
+            "BACKEND", "NODE", "STATE", "FOR", "LATENCY", "SHARE", "REASON",
+        ],
     );
     for backend in &zone.backends {
-        let cells = [
-            backend.report.address.to_string(),
-            state_text(backend.state, backend.report.drained),
-            age(Duration::from_secs(backend.seconds_in_state)),
-            or_dash(backend.latency_seconds.map(latency)),
-            or_dash(backend.share.map(percent)),
-            backend_reason(backend),
-        ];
-        table.row(backend_style(backend), cells);
+        row(
+            backend_style(backend),
+            [
+                &backend.report.address.to_string(),
+                backend.report.node.as_deref().unwrap_or("-"),
+                &state_text(backend.state, backend.report.drained),
+                &age(Duration::from_secs(backend.seconds_in_state)),
+                &or_dash(backend.latency_seconds.map(latency)),
+                &or_dash(backend.share.map(percent)),
+                &backend_reason(backend),
+            ],
+        );
     }
     table.write(out)?;
 
@@ -175,176 +188,39 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
         };
         advice.row(style, ["note:", text]);
     }
-    for (index, backend) in zone.backends.iter().enumerate() {
-        let same = |other: &&BackendStatus| other.report.remedy == backend.report.remedy;
-        if let Some(remedy) = backend
-            .report
-            .remedy
-            .as_ref()
-            .filter(|_| !zone.backends[..index].iter().any(|b| same(&b)))
-        {
-            let addresses: Vec<_> = zone
-                .backends
-                .iter()
-                .filter(same)
-                .map(|b| b.report.address.to_string())
-                .collect();
-            advice.row(
-                PLAIN,
-                ["to do:", &format!("{}: {remedy}", addresses.join(", "))],
-            );
-        }
-    }
+    add_remedies(&mut advice, &zone.backends);
     advice.write(out)
 }
 
-fn add_watch(table: &mut Table, watch: &WatchStatus) {
-    match (watch.server, watch.spared_last_minute) {
-        (None, _) => table.row(
-            WARNING,
-            [
-                "watch:",
-                &format!("OFF, so queries are forwarded: {}", watch.reason),
-            ],
-        ),
-        (Some(_), None) => table.row(PLAIN, ["watch:", &watch.reason]),
-        (Some(_), Some(spared)) => {
-            table.row(
-                PLAIN,
-                [
-                    "watch:",
-                    &format!(
-                        "{}; {} of the last minute's queries spared",
-                        watch.reason,
-                        percent(spared)
-                    ),
-                ],
-            );
-        }
-    }
-}
-
-fn summary(status: &Status) -> Table {
-    let ago = |time: SystemTime| format!("{} ago", age(time.elapsed().unwrap_or_default()));
-    let mut table = Table::default();
-    let mut row = |label: &str, (style, text): (Style, String)| table.row(style, [label, &text]);
-
-    let uptime = age(Duration::try_from_secs_f64(status.uptime_seconds).unwrap_or_default());
-    row(
-        "gateway",
-        (
-            PLAIN,
-            format!(
-                "version {}, up {uptime}, {}",
-                status.version,
-                counted(status.workers, "worker")
-            ),
-        ),
-    );
-    row("queries", (PLAIN, queries(&status.traffic)));
-    let cache = status.cache;
-    let (names, used, room) = (
-        counted(cache.names as usize, "name"),
-        ByteSize(cache.bytes),
-        ByteSize(cache.capacity_bytes),
-    );
-    row(
-        "cache",
-        (
-            PLAIN,
-            if cache.enabled {
-                format!("{names}, {used} of {room}")
-            } else {
-                "disabled".into()
-            },
-        ),
-    );
-    status
-        .host
-        .problems()
-        .into_iter()
-        .for_each(|problem| row("this host", (BAD, problem)));
-    operation_rows(status)
-        .into_iter()
-        .for_each(|(label, cell)| row(label, cell));
-    row("nftables", nftables(&status.nftables));
-    for vip in &status.vips {
-        let absent =
-            "has no local route, so the load balancer's queries do not arrive: run dnsgate doctor";
-        let (style, state) = if vip.present {
-            (PLAIN, "is present")
-        } else {
-            (BAD, absent)
+/// Each remedy once, with all the backends that need it.
+fn add_remedies(table: &mut Table, backends: &[BackendStatus]) {
+    let mut remedies: Vec<(&str, Vec<String>)> = Vec::new();
+    for BackendStatus { report, .. } in backends {
+        let Some(remedy) = &report.remedy else {
+            continue;
         };
-        row("vip", (style, format!("{} {state}", vip.address)));
-    }
-    let heard = status
-        .last_cloud_query
-        .map(|time| format!("last query {}", ago(time)));
-    row(
-        "cloud dns",
-        (PLAIN, heard.unwrap_or_else(|| "no query yet".into())),
-    );
-    match status
-        .last_reload
-        .as_ref()
-        .map(|reload| (ago(reload.at), &reload.error))
-    {
-        None => row("reload", (PLAIN, "none yet".into())),
-        Some((when, None)) => row("reload", (PLAIN, format!("succeeded {when}"))),
-        Some((when, Some(error))) => {
-            row(
-                "reload",
-                (
-                    BAD,
-                    format!("FAILED {when}; the configuration from before is in force"),
-                ),
-            );
-            error.lines().for_each(|line| row("", (BAD, line.into())));
+        match remedies.iter_mut().find(|(known, _)| known == remedy) {
+            Some((_, addresses)) => addresses.push(report.address.to_string()),
+            None => remedies.push((remedy, vec![report.address.to_string()])),
         }
     }
-    table
-}
-
-fn queries(traffic: &Traffic) -> String {
-    let rcodes = traffic
-        .rcodes
-        .iter()
-        .map(|(rcode, &count)| (rcode.as_str(), count));
-    let outcomes = [
-        ("from the cache", Outcome::Cached),
-        ("watched answers", Outcome::Watched),
-        ("last good answers", Outcome::Stale),
-    ];
-    let counts = rcodes.chain(outcomes.map(|(words, outcome)| (words, traffic.outcome(outcome))));
-    let parts: Vec<_> = counts
-        .filter(|(_, count)| *count > 0)
-        .map(|(what, count)| format!("{count} {what}"))
-        .collect();
-    match traffic.queries {
-        0 => "none yet".into(),
-        total if parts.is_empty() => format!("{total} since the start"),
-        total => format!("{total} since the start: {}", parts.join(", ")),
-    }
-}
-
-fn nftables(table: &TableStatus) -> (Style, String) {
-    match table.state {
-        TableState::Disabled => (PLAIN, "disabled".into()),
-        TableState::Installed => (
+    for (remedy, addresses) in remedies {
+        table.row(
             PLAIN,
-            format!("installed, {}", counted(table.repairs as usize, "repair")),
-        ),
-        TableState::Bypassed => (
-            WARNING,
-            "BYPASSED: port 53 goes straight to Consul; `dnsgate nft apply` ends that".into(),
-        ),
-        TableState::Failed => (
-            BAD,
-            format!(
-                "FAILED: {}",
-                table.error.as_deref().unwrap_or("see the log")
-            ),
-        ),
+            ["to do:", &format!("{}: {remedy}", addresses.join(", "))],
+        );
     }
+}
+
+fn add_watch(table: &mut Table, watch: &WatchStatus) {
+    let reason = &watch.reason;
+    let (style, text) = match (watch.server, watch.spared_last_minute.map(percent)) {
+        (None, _) => (WARNING, format!("OFF, so queries are forwarded: {reason}")),
+        (Some(_), None) => (PLAIN, reason.clone()),
+        (Some(_), Some(spared)) => (
+            PLAIN,
+            format!("{reason}; {spared} of the last minute's queries spared"),
+        ),
+    };
+    table.row(style, ["watch:", &text]);
 }

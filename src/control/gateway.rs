@@ -5,6 +5,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     health::ZoneReports,
+    hidden_services::HiddenServiceNotes,
     operator::{Action, Operator, Receipt},
     saved_answers::SavedAnswers,
     watch::WatchReports,
@@ -29,6 +30,7 @@ pub struct Gateway {
     pub zones: watch::Receiver<ZoneReports>,
     /// What the workers were last given.
     pub policy: watch::Receiver<Arc<Policy>>,
+    pub hidden_services: watch::Receiver<HiddenServiceNotes>,
     pub watches: watch::Receiver<WatchReports>,
     pub operator: Operator,
     pub services: ServiceCounter,

@@ -3,6 +3,7 @@
 pub mod discovery;
 mod gateway;
 pub mod health;
+pub mod hidden_services;
 pub mod logging;
 pub mod operator;
 pub mod refresh;

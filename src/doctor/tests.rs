@@ -48,6 +48,7 @@ fn stopped(config: &str) -> Scene {
 
 fn healthy() -> Status {
     Status {
+        identity: None,
         version: "1.2.3".into(),
         started: SystemTime::now(),
         uptime_seconds: 0.0,

@@ -62,7 +62,7 @@ pub struct OperationStatus {
 impl Snapshot {
     pub async fn take(gateway: &Gateway) -> Self {
         let stats = gateway.workers.stats().await;
-        let (zones, interventions) = (gateway.zones.borrow().clone(), gateway.operator.in_force());
+        let (zones, interventions) = (zones_with_all_notes(gateway), gateway.operator.in_force());
         let datacenters = zones.iter().flat_map(|zone| &zone.datacenters);
         Self {
             taken: SystemTime::now(),
@@ -96,6 +96,20 @@ impl Snapshot {
             },
         }
     }
+}
+
+/// The health checks never see a hidden service, so its note joins theirs here.
+fn zones_with_all_notes(gateway: &Gateway) -> ZoneReports {
+    let mut zones = gateway.zones.borrow().clone();
+    for (name, note) in gateway.hidden_services.borrow().iter() {
+        if let Some(zone) = Arc::make_mut(&mut zones)
+            .iter_mut()
+            .find(|zone| zone.name == *name)
+        {
+            zone.notes.push(note.clone());
+        }
+    }
+    zones
 }
 
 impl HostStatus {

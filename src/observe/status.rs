@@ -25,6 +25,8 @@ use crate::{
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
+    /// `server.identity`.
+    pub identity: Option<String>,
     #[serde(with = "humantime_serde")]
     pub started: SystemTime,
     /// Also the clock for rates between two readings.
@@ -162,6 +164,7 @@ impl Status {
         };
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
+            identity: snapshot.config.server.identity.clone(),
             started: lifecycle.started,
             uptime_seconds: now
                 .duration_since(lifecycle.started)

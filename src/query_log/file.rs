@@ -44,12 +44,12 @@ impl FileId {
 }
 
 impl LogFile {
-    pub fn new(path: PathBuf, config: &Config) -> Self {
+    pub fn new(path: PathBuf, services: ServiceReader) -> Self {
         Self {
             path,
             open: None,
             encoder: LineEncoder::default(),
-            services: ServiceReader::new(config),
+            services,
         }
     }
 
@@ -126,8 +126,7 @@ impl LogDestination for LogFile {
         file.write(bytes)
     }
 
-    fn reload(&mut self, config: &Config) {
-        self.services = ServiceReader::new(config);
+    fn reload(&mut self, _: &Config) {
         self.open = None;
     }
 }

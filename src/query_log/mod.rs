@@ -6,7 +6,7 @@ mod frame_stream;
 mod json;
 mod writer;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
@@ -18,22 +18,28 @@ use self::{
     file::LogFile,
     writer::{LogDestination, LogWriter},
 };
-use crate::{config::Config, worker::Handle};
+use crate::{config::Config, observe::services::ServiceReader, policy::Policy, worker::Handle};
 
 /// How long a reload waits for a disk or a collector. The writer goes on by itself afterwards.
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 pub struct QueryLog {
     workers: Handle,
+    policies: watch::Receiver<Arc<Policy>>,
     writers: Vec<LogWriter>,
     progress: watch::Sender<Vec<Arc<Progress>>>,
 }
 
 impl QueryLog {
     /// A destination that cannot be opened is reported and tried again, since DNS matters more.
-    pub async fn start(config: &Arc<Config>, workers: Handle) -> Self {
+    pub async fn start(
+        config: &Arc<Config>,
+        workers: Handle,
+        policies: watch::Receiver<Arc<Policy>>,
+    ) -> Self {
         let mut log = Self {
             workers,
+            policies,
             writers: Vec::new(),
             progress: watch::Sender::default(),
         };
@@ -46,7 +52,7 @@ impl QueryLog {
     }
 
     /// Refuses a reload that would give up the file in use for one that cannot be opened.
-    pub async fn check(running: &Config, new: &Config) -> anyhow::Result<()> {
+    pub async fn check(&self, running: &Config, new: &Config) -> anyhow::Result<()> {
         let Some(path) = &new.query_log.file else {
             return Ok(());
         };
@@ -54,7 +60,7 @@ impl QueryLog {
             return Ok(());
         }
         let setting = format!("query_log.file = {path:?}");
-        let mut file = LogFile::new(path.clone(), new);
+        let mut file = self.file_at(path);
         let opening = timeout(RELOAD_WAIT, spawn_blocking(move || file.prepare()));
         let opened = opening
             .await
@@ -66,7 +72,7 @@ impl QueryLog {
     pub async fn apply(&mut self, config: &Arc<Config>) {
         let mut unwanted = std::mem::take(&mut self.writers);
         let mut kept = Vec::new();
-        for destination in destinations(config) {
+        for destination in self.destinations(config) {
             match unwanted
                 .iter()
                 .position(|writer| writer.writes_to(&*destination))
@@ -93,15 +99,19 @@ impl QueryLog {
     pub async fn stop(self, limit: Duration) {
         join_all(self.writers.into_iter().map(|writer| writer.stop(limit))).await;
     }
-}
 
-fn destinations(config: &Config) -> Vec<Box<dyn LogDestination>> {
-    let mut destinations: Vec<Box<dyn LogDestination>> = Vec::new();
-    if let Some(path) = &config.query_log.file {
-        destinations.push(Box::new(LogFile::new(path.clone(), config)));
+    fn file_at(&self, path: &Path) -> LogFile {
+        LogFile::new(path.to_owned(), ServiceReader::new(self.policies.clone()))
     }
-    if let Some(url) = &config.query_log.dnstap {
-        destinations.push(Box::new(Collector::new(url.clone(), config)));
+
+    fn destinations(&self, config: &Config) -> Vec<Box<dyn LogDestination>> {
+        let mut destinations: Vec<Box<dyn LogDestination>> = Vec::new();
+        if let Some(path) = &config.query_log.file {
+            destinations.push(Box::new(self.file_at(path)));
+        }
+        if let Some(url) = &config.query_log.dnstap {
+            destinations.push(Box::new(Collector::new(url.clone(), config)));
+        }
+        destinations
     }
-    destinations
 }

@@ -5,6 +5,22 @@ use serde_json::{Value, json};
 use super::*;
 
 const WEB: &str = "web.service.consul";
+const TOKEN: &str = "5b1f2a90-7c1e-4d55-9d0a-3f6e8c2b7a41";
+/// The token that DNS uses when it is given no other.
+const ANONYMOUS: &str = "/v1/acl/token/00000000-0000-0000-0000-000000000002";
+
+fn consul_with_acls() -> Consul {
+    let tokens = json!({ "master": TOKEN, "agent": TOKEN });
+    let acl = json!({ "enabled": true, "default_policy": "deny", "tokens": tokens });
+    Consul::new(json!({ "bootstrap_expect": 1, "primary_datacenter": "dc1", "acl": acl })).spawned()
+}
+
+fn put_as_master(consul: &Consul, path: &str, body: Value) {
+    let request = || consul.request("PUT", &format!("{path}?token={TOKEN}"), &body.to_string());
+    wait_until(path, || {
+        request().is_ok_and(|response| response.status == 200)
+    });
+}
 
 fn config_for(agents: &[Consul], keys: &str) -> String {
     let addresses: Vec<_> = agents.iter().map(Consul::dns).collect();
@@ -138,21 +154,8 @@ fn acls_that_hide_a_service_from_dns_are_named() {
     if !require(&["consul"]) {
         return;
     }
-    const TOKEN: &str = "5b1f2a90-7c1e-4d55-9d0a-3f6e8c2b7a41";
-    let tokens = json!({ "master": TOKEN, "agent": TOKEN });
-    let acl = json!({ "enabled": true, "default_policy": "deny", "tokens": tokens });
-    let agents =
-        [
-            Consul::new(json!({ "bootstrap_expect": 1, "primary_datacenter": "dc1", "acl": acl }))
-                .spawned(),
-        ];
-    let put = |path: &str, body: Value| {
-        let request =
-            || agents[0].request("PUT", &format!("{path}?token={TOKEN}"), &body.to_string());
-        wait_until(path, || {
-            request().is_ok_and(|response| response.status == 200)
-        });
-    };
+    let agents = [consul_with_acls()];
+    let put = |path: &str, body: Value| put_as_master(&agents[0], path, body);
     put("/v1/catalog/register", instance(1, "passing", ""));
     let blind = Gateway::new(&config_for(&agents, "")).spawned();
     let sighted = Gateway::new(&config_for(&agents, ""))
@@ -169,10 +172,7 @@ fn acls_that_hide_a_service_from_dns_are_named() {
         "/v1/acl/policy",
         json!({ "Name": "narrow", "Rules": rules }),
     );
-    put(
-        "/v1/acl/token/00000000-0000-0000-0000-000000000002",
-        json!({ "Policies": [{ "Name": "narrow" }] }),
-    );
+    put(ANONYMOUS, json!({ "Policies": [{ "Name": "narrow" }] }));
     sighted.wait_ready();
     // The command has no token: the gateway uses its own.
     let text = run_ok(
@@ -192,6 +192,122 @@ fn acls_that_hide_a_service_from_dns_are_named() {
         &output(&blind, &["trace", WEB]),
         &["token lacks service:read on web"],
     );
+}
+
+#[test]
+fn status_names_the_dns_token_when_it_is_narrowed_and_not_when_a_service_goes() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let agents = [consul_with_acls()];
+    let put = |path: &str, body: Value| put_as_master(&agents[0], path, body);
+    let let_dns_read = |policy: &str| put(ANONYMOUS, json!({ "Policies": [{ "Name": policy }] }));
+    for (name, services) in [
+        ("wide", "service_prefix \"\""),
+        ("narrow", "service \"consul\""),
+    ] {
+        let rules =
+            format!(r#"{services} {{ policy = "read" }} node_prefix "" {{ policy = "read" }}"#);
+        put("/v1/acl/policy", json!({ "Name": name, "Rules": rules }));
+    }
+    let_dns_read("wide");
+    let register = |service: &str, status: &str| {
+        let check = json!({ "Name": "alive", "ServiceID": service, "Status": status });
+        let entry = json!({ "Node": service, "Address": "10.1.0.1", "Service": { "Service": service }, "Check": check });
+        put("/v1/catalog/register", entry);
+    };
+    let services = ["gone", "failing", "web"];
+    services
+        .iter()
+        .for_each(|service| register(service, "passing"));
+    // No watch wakes for a change of ACLs.
+    let gateway = Gateway::new(&config_for(&agents, "watch = false"))
+        .env("CONSUL_HTTP_TOKEN", TOKEN)
+        .spawned();
+    gateway.wait_ready();
+    gateway.wait_all_good();
+    let wait_rcode = |service: &str, rcode| {
+        let name = format!("{service}.service.consul");
+        wait_until(&format!("{rcode} for {name}"), || {
+            gateway.udp().ask(&name, RecordType::A).rcode() == rcode
+        });
+    };
+    services
+        .iter()
+        .for_each(|service| wait_rcode(service, ResponseCode::NoError));
+
+    put("/v1/catalog/deregister", json!({ "Node": "gone" }));
+    register("failing", "critical");
+    let_dns_read("narrow");
+    services
+        .iter()
+        .for_each(|service| wait_rcode(service, ResponseCode::NXDomain));
+    let is_noted = || output(&gateway, &["status"]).contains("DNS token");
+    wait_until("the note", is_noted);
+    assert_line(
+        &output(&gateway, &["status"]),
+        &["note:", "NXDOMAIN for 1 service ", "acl.tokens.dns"],
+    );
+    assert_eq!(gateway.metric("dnsgate_zone_notes", &[]), 1.0);
+    assert!(!gateway.get("/status").body.contains("web"));
+    gateway.wait_log("service web has passing instances");
+
+    let_dns_read("wide");
+    wait_until("the note to go", || !is_noted());
+    assert_eq!(gateway.log().matches("has passing instances").count(), 1);
+}
+
+#[test]
+fn servers_are_shown_drained_and_resumed_by_node_name() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let mut agents = [Consul::dev(json!({ "node_name": "Server-1" }))];
+    let address = agents[0].dns().to_string();
+    let mut gateway = Gateway::start(&format!(
+        "[server]\nidentity = 'gw-a'\n{}",
+        config_for(&agents, "")
+    ));
+    wait_until("the server's name", || {
+        has_line(
+            &output(&gateway, &["status"]),
+            &[&address, " Server-1 ", "good"],
+        )
+    });
+    assert_eq!(gateway.status()["identity"], "gw-a");
+    assert_line(
+        &output(&gateway, &["status"]),
+        &["gateway", "gw-a, version"],
+    );
+
+    let named = format!("{address} (Server-1)");
+    assert_line(
+        &complaint(&gateway, &["backend", "drain", "server-2"]),
+        &["not a backend", &named],
+    );
+    assert_line(
+        &output(&gateway, &["backend", "drain", "server-1"]),
+        &["drained", &named],
+    );
+    assert_eq!(gateway.backends()[0]["drained"], true);
+
+    // Now only the saved drain knows the name.
+    agents[0].kill();
+    gateway.spawn();
+    gateway.wait_live();
+    gateway.wait_state(agents[0].dns(), "down");
+    assert_line(
+        &complaint(
+            &gateway,
+            &["backend", "resume", "server-1", "--wait", "100ms"],
+        ),
+        &["is still down"],
+    );
+    assert_line(
+        &output(&gateway, &["backend", "resume", "server-1"]),
+        &["resumed", &named],
+    );
+    assert_eq!(gateway.status()["drains"], json!([]));
 }
 
 #[test]

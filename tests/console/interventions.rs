@@ -206,7 +206,7 @@ fn a_mistake_is_named_and_changes_nothing() {
             &*format!("not a backend; the backends are {}", backend.addr),
         ),
         (&format!("backend drain {ip}:53"), "not a backend"),
-        ("backend drain 10.0.0", "expected a backend's address"),
+        ("backend drain 10.0.0", "10.0.0 is not a backend"),
         ("backend resume 192.0.2.1", "not a backend"),
         (&format!("backend drain {ip} --for 10"), "write it like 90s"),
         (&format!("backend drain {ip} --for 30M"), "months"),

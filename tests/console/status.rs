@@ -9,7 +9,11 @@ fn status_gives_each_backends_state_reason_and_remedy() {
     let [alive, dead] = [tolerant_backend(), Backend::start()];
     let gateway = gateway_before(&[&alive, &dead]);
     dead.kill();
-    let entry = gateway.wait_state(dead.addr, "down");
+    let entry = wait_for("the closed port", || {
+        gateway
+            .backend(dead.addr)
+            .filter(|entry| entry["cause"] == "port_closed")
+    });
     gateway.udp().send(&hostile_query());
     gateway.udp().ask("missing.service.consul", RecordType::A);
 

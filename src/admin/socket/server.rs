@@ -21,7 +21,7 @@ use super::{
 use crate::{
     control::{Gateway, operator::Receipt},
     engine::EventDetail,
-    observe::{Snapshot, status::Status},
+    observe::{Snapshot, services::ServiceReader, status::Status},
     trace::Trace,
 };
 
@@ -152,7 +152,13 @@ async fn watch(
     let streaming = async {
         match view {
             LiveView::Tail(filter) => {
-                tail::stream(events, filter, gateway.config.clone(), &mut output).await
+                tail::stream(
+                    events,
+                    filter,
+                    ServiceReader::new(gateway.policy.clone()),
+                    &mut output,
+                )
+                .await
             }
             LiveView::Top => top::stream(events, gateway, &mut output).await,
         }

@@ -3,17 +3,15 @@
 use std::{
     io,
     net::SocketAddr,
-    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWrite, sync::watch, time::sleep};
+use tokio::{io::AsyncWrite, time::sleep};
 
 use super::protocol::write_line;
 use crate::{
-    config::Config,
     engine::{Outcome, QueryEvent},
     observe::services::ServiceReader,
     policy::DomainName,
@@ -72,7 +70,7 @@ pub struct QueryRecord {
 }
 
 impl TailFilter {
-    fn passes(&self, event: QueryEvent<'_>, reader: &ServiceReader) -> bool {
+    fn passes(&self, event: QueryEvent<'_>, reader: &mut ServiceReader) -> bool {
         let QueryEvent { query, name, .. } = event;
         let got_reply = query.outcome != Outcome::Ignored;
         let client = query.client.ip().to_canonical();
@@ -84,7 +82,7 @@ impl TailFilter {
             && self.allows_service_of(name, reader)
     }
 
-    fn allows_service_of(&self, name: &[u8], reader: &ServiceReader) -> bool {
+    fn allows_service_of(&self, name: &[u8], reader: &mut ServiceReader) -> bool {
         if self.services.is_empty() {
             return true;
         }
@@ -136,19 +134,15 @@ impl QueryRecord {
 pub async fn stream(
     mut events: Subscription,
     filter: TailFilter,
-    mut config: watch::Receiver<Arc<Config>>,
+    mut reader: ServiceReader,
     out: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
-    let mut reader = ServiceReader::new(&config.borrow_and_update());
     loop {
         sleep(TURN).await;
-        if config.has_changed().unwrap_or(false) {
-            reader = ServiceReader::new(&config.borrow_and_update());
-        }
         let (now, wall_clock) = (Instant::now(), SystemTime::now());
         let (mut queries, mut passed_over) = (Vec::new(), 0);
         let dropped = events.drain(|event| {
-            if !filter.passes(event, &reader) {
+            if !filter.passes(event, &mut reader) {
                 return;
             }
             if queries.len() == BATCH {

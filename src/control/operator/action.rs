@@ -4,9 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    BackendAddress, Interventions, LevelChange, Override, Receipt, Term, drain, overrides,
-};
+use super::{BackendChoice, Interventions, LevelChange, Override, Receipt, Term, drain, overrides};
 use crate::{
     config::{Config, LogLevel},
     control::health::ZoneReport,
@@ -21,11 +19,11 @@ const LONGEST_TTL: Duration = Duration::from_secs(86_400);
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
     Drain {
-        address: BackendAddress,
+        backend: BackendChoice,
         duration: Option<Duration>,
     },
     Resume {
-        address: BackendAddress,
+        backend: BackendChoice,
     },
     SetOverride {
         #[serde(deserialize_with = "DomainName::deserialize_any")]
@@ -117,10 +115,10 @@ impl Action {
         };
         let mut after = before.successor();
         let receipt = match self {
-            Self::Drain { address, duration } => {
-                drain::drain(&mut after, *address, term(*duration)?, zones)?
+            Self::Drain { backend, duration } => {
+                drain::drain(&mut after, backend, term(*duration)?, zones)?
             }
-            Self::Resume { address } => drain::resume(&mut after, *address, zones)?,
+            Self::Resume { backend } => drain::resume(&mut after, backend, zones)?,
             Self::SetOverride {
                 name,
                 rtype,

@@ -1,7 +1,7 @@
 //! Taking a backend out of use, and putting it back.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     net::{IpAddr, SocketAddr},
     str::FromStr,
@@ -14,65 +14,110 @@ use crate::{
     backend::{BackendReport, BackendState},
     config::BackendSpec,
     control::health::ZoneReport,
+    text::printable,
 };
 
-/// Without a port, it stands for every backend at that address.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct BackendAddress {
-    ip: IpAddr,
-    port: Option<u16>,
+/// How an operator names backends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum BackendChoice {
+    /// Without a port, every backend at the address.
+    Address { ip: IpAddr, port: Option<u16> },
+    /// A server's name in Consul's catalog, in any letter case.
+    Node(String),
 }
 
-impl BackendAddress {
-    pub fn matches(self, backend: SocketAddr) -> bool {
-        self.ip == backend.ip() && self.port.is_none_or(|port| port == backend.port())
+impl BackendChoice {
+    pub fn matches(&self, backend: &BackendReport) -> bool {
+        self.is(backend.address, backend.node.as_deref())
     }
 
-    /// The backends that it stands for, each once.
-    fn find(self, zones: &[ZoneReport]) -> Result<BTreeSet<SocketAddr>, String> {
-        let all: BTreeSet<_> = backends(zones).map(|backend| backend.address).collect();
-        let found: BTreeSet<_> = all
-            .iter()
-            .copied()
-            .filter(|&address| self.matches(address))
-            .collect();
-        let listed = || {
-            all.iter()
-                .map(SocketAddr::to_string)
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        match (found.is_empty(), all.is_empty()) {
-            (false, _) => Ok(found),
-            (true, false) => Err(format!(
-                "{self} is not a backend; the backends are {}",
-                listed()
-            )),
-            (true, true) => Err(format!("{self} is not a backend; no zone has any yet")),
+    /// A drain keeps its server's name, which the catalog may lose while the server restarts.
+    pub fn matches_drain(&self, drain: &Drain) -> bool {
+        self.is(drain.address, drain.node.as_deref())
+    }
+
+    fn is(&self, address: SocketAddr, node: Option<&str>) -> bool {
+        match self {
+            Self::Address { ip, port } => {
+                *ip == address.ip() && port.is_none_or(|port| port == address.port())
+            }
+            Self::Node(name) => node.is_some_and(|node| node.eq_ignore_ascii_case(name)),
         }
     }
+
+    /// The chosen backends by address, since several zones may share one.
+    fn find<'a>(&self, zones: &'a [ZoneReport]) -> Result<ByAddress<'a>, String> {
+        let found = by_address(backends(zones).filter(|backend| self.matches(backend)));
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let all = by_address(backends(zones));
+        if all.is_empty() {
+            return Err(format!("{self} is not a backend; no zone has any yet"));
+        }
+        let listed: Vec<_> = all
+            .values()
+            .map(|backend| with_node(backend.address, backend.node.as_deref()))
+            .collect();
+        let mut why = format!(
+            "{self} is not a backend; the backends are {}",
+            listed.join(", ")
+        );
+        if matches!(self, Self::Node(_)) && all.values().all(|backend| backend.node.is_none()) {
+            why += ". Only servers that Consul's API shows are known by name";
+        }
+        Err(why)
+    }
 }
 
-impl FromStr for BackendAddress {
+impl FromStr for BackendChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
-            Ok(BackendSpec::Address { ip, port, .. }) => Ok(Self { ip, port }),
-            _ => Err("expected a backend's address as `dnsgate status` shows it, with or without the port".into()),
+            Ok(BackendSpec::Address { ip, port, .. }) => Ok(Self::Address { ip, port }),
+            _ if text.is_empty() => {
+                Err("expected an address or a node name, as `dnsgate status` shows them".into())
+            }
+            _ => Ok(Self::Node(text.into())),
         }
     }
 }
 
-impl fmt::Display for BackendAddress {
+impl fmt::Display for BackendChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        BackendSpec::Address {
-            ip: self.ip,
-            interface: None,
-            port: self.port,
+        match *self {
+            Self::Address { ip, port } => BackendSpec::Address {
+                ip,
+                interface: None,
+                port,
+            }
+            .fmt(f),
+            Self::Node(ref name) => f.write_str(&printable(name)),
         }
-        .fmt(f)
     }
+}
+
+/// "10.0.0.11:8600 (server-1)".
+pub fn with_node(address: SocketAddr, node: Option<&str>) -> String {
+    match node {
+        Some(node) => format!("{address} ({})", printable(node)),
+        None => address.to_string(),
+    }
+}
+
+type ByAddress<'a> = BTreeMap<SocketAddr, &'a BackendReport>;
+
+/// Of a backend that several zones share, keeps a report that knows the node.
+fn by_address<'a>(backends: impl Iterator<Item = &'a BackendReport>) -> ByAddress<'a> {
+    let mut found = ByAddress::new();
+    for backend in backends {
+        let known = found.entry(backend.address).or_insert(backend);
+        if known.node.is_none() {
+            *known = backend;
+        }
+    }
+    found
 }
 
 fn backends(zones: &[ZoneReport]) -> impl Iterator<Item = &BackendReport> {
@@ -82,81 +127,90 @@ fn backends(zones: &[ZoneReport]) -> impl Iterator<Item = &BackendReport> {
 /// Draining a backend again gives its drain the new end.
 pub(super) fn drain(
     interventions: &mut Interventions,
-    address: BackendAddress,
+    choice: &BackendChoice,
     term: Term,
     zones: &[ZoneReport],
 ) -> Result<Receipt, String> {
-    let addresses = address.find(zones)?;
-    interventions
-        .drains
-        .retain(|drain| !addresses.contains(&drain.address));
-    interventions
-        .drains
-        .extend(addresses.iter().map(|&address| Drain { address, term }));
-
-    let is_affected = |zone: &&ZoneReport| {
-        zone.backends
-            .iter()
-            .any(|backend| addresses.contains(&backend.address))
+    let chosen = choice.find(zones)?;
+    let mut receipt = Receipt {
+        done: Vec::new(),
+        warnings: Vec::new(),
     };
+    for (&address, backend) in &chosen {
+        let drain = Drain {
+            address,
+            node: backend.node.clone(),
+            term,
+        };
+        receipt
+            .done
+            .push(format!("drained {} {term}", drain.backend()));
+        interventions
+            .drains
+            .retain(|earlier| earlier.address != address);
+        interventions.drains.push(drain);
+    }
+
+    let is_chosen = |backend: &BackendReport| chosen.contains_key(&backend.address);
     let is_left =
         |backend: &BackendReport| backend.health.is_usable() && !interventions.takes_out(backend);
-    let exhausted = zones
-        .iter()
-        .filter(is_affected)
-        .filter(|zone| !zone.backends.iter().any(is_left));
-    let warning = |zone: &ZoneReport| {
-        format!(
-            "that was the last usable backend of zone {}, so drained ones are still asked as a last resort; \
-             stopping them now causes an outage",
-            zone.name
-        )
-    };
-    Ok(Receipt {
-        done: addresses
-            .iter()
-            .map(|address| format!("drained {address} {term}"))
-            .collect(),
-        warnings: exhausted.map(warning).collect(),
-    })
+    for zone in zones {
+        if zone.backends.iter().any(is_chosen) && !zone.backends.iter().any(is_left) {
+            receipt.warnings.push(format!(
+                "that was the last usable backend of zone {}, so drained ones are still asked as a last resort; \
+                 stopping them now causes an outage",
+                zone.name
+            ));
+        }
+    }
+    Ok(receipt)
 }
 
 pub(super) fn resume(
     interventions: &mut Interventions,
-    address: BackendAddress,
+    choice: &BackendChoice,
     zones: &[ZoneReport],
 ) -> Result<Receipt, String> {
-    let ended = interventions
-        .drains
-        .extract_if(.., |drain| address.matches(drain.address));
+    let chosen = choice.find(zones);
+    let is_chosen = |address| {
+        chosen
+            .as_ref()
+            .is_ok_and(|chosen| chosen.contains_key(&address))
+    };
+    let ended = interventions.drains.extract_if(.., |drain| {
+        choice.matches_drain(drain) || is_chosen(drain.address)
+    });
     let mut done: Vec<_> = ended
-        .map(|drain| format!("resumed {}", drain.address))
+        .map(|drain| format!("resumed {}", drain.backend()))
         .collect();
     if done.is_empty() {
         done.extend(
-            address
-                .find(zones)?
-                .iter()
+            chosen?
+                .keys()
                 .map(|address| format!("{address} was not drained")),
         );
     }
-    let warning = |backend: &BackendReport| match backend.state() {
-        _ if backend.maintenance => Some(format!(
-            "{} stays out of use while it is in Consul's maintenance mode; run `consul maint -disable` there",
-            backend.address
-        )),
-        BackendState::Good => None,
-        state => Some(format!(
-            "{} is {state}, so others are asked first: {}",
-            backend.address, backend.reason
-        )),
-    };
     let warnings: BTreeSet<_> = backends(zones)
-        .filter(|it| address.matches(it.address))
-        .filter_map(warning)
+        .filter(|backend| choice.matches(backend))
+        .filter_map(why_still_unused)
         .collect();
     Ok(Receipt {
         done,
         warnings: warnings.into_iter().collect(),
     })
+}
+
+fn why_still_unused(backend: &BackendReport) -> Option<String> {
+    let BackendReport {
+        address, reason, ..
+    } = backend;
+    match backend.state() {
+        _ if backend.maintenance => Some(format!(
+            "{address} stays out of use while it is in Consul's maintenance mode; run `consul maint -disable` there"
+        )),
+        BackendState::Good => None,
+        state => Some(format!(
+            "{address} is {state}, so others are asked first: {reason}"
+        )),
+    }
 }

@@ -4,24 +4,33 @@ use std::{fmt, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Override, Term};
+use super::{Override, Term, drain::with_node};
 use crate::{
     backend::BackendReport,
     config::{Config, LogLevel},
     policy::{Policy, Routes},
 };
 
-/// It outlasts the backend's place in a zone, since a server that restarts may leave the catalog and come back.
+/// A drain outlasts the backend's place in a zone, since a server that restarts may leave the catalog and come back.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Drain {
     pub address: SocketAddr,
+    /// The server's name when the drain began.
+    #[serde(default)]
+    pub node: Option<String>,
     #[serde(flatten)]
     pub term: Term,
 }
 
+impl Drain {
+    pub fn backend(&self) -> String {
+        with_node(self.address, self.node.as_deref())
+    }
+}
+
 impl fmt::Display for Drain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "drain of {} {}", self.address, self.term)
+        write!(f, "drain of {} {}", self.backend(), self.term)
     }
 }
 

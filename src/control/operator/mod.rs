@@ -24,7 +24,7 @@ use tracing::{info, warn};
 
 pub use self::{
     action::{Action, parse_duration, parse_ttl},
-    drain::BackendAddress,
+    drain::{BackendChoice, with_node},
     interventions::{Drain, Interventions, LevelChange},
     overrides::Override,
     receipt::Receipt,

@@ -16,6 +16,7 @@ pub use self::{busiest::Counts, reader::ServiceReader};
 use crate::{
     config::Config,
     engine::{EventDetail, QueryEvent},
+    policy::Policy,
     text::name_text,
     wire::rcode,
     worker::{Handle, Subscription},
@@ -34,8 +35,11 @@ const QUEUE: usize = 16_384;
 /// How soon the past counts half in choosing the busiest. Long, so that series seldom come and go.
 const HALF_LIFE: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Default)]
-pub struct ServiceCounter(Arc<Mutex<Option<Counting>>>);
+#[derive(Clone)]
+pub struct ServiceCounter {
+    counting: Arc<Mutex<Option<Counting>>>,
+    policies: watch::Receiver<Arc<Policy>>,
+}
 
 /// Label values with their counts since the series began.
 #[derive(Debug, Default)]
@@ -57,13 +61,20 @@ struct Tables {
 }
 
 impl ServiceCounter {
+    pub fn new(policies: watch::Receiver<Arc<Policy>>) -> Self {
+        Self {
+            counting: Arc::default(),
+            policies,
+        }
+    }
+
     /// Collects the ended queries for as long as the configuration asks for it.
     pub async fn run(self, mut config: watch::Receiver<Arc<Config>>) {
         let mut halve_at = Instant::now() + HALF_LIFE;
         loop {
             while config.borrow_and_update().metrics.services > 0 {
                 sleep(INTERVAL).await;
-                let Some(counting) = &mut *self.0.lock() else {
+                let Some(counting) = &mut *self.counting.lock() else {
                     continue;
                 };
                 counting.collect();
@@ -82,24 +93,24 @@ impl ServiceCounter {
     /// While `metrics.services` is 0, the workers record nothing for this.
     pub async fn configure(&self, config: &Config, workers: &Handle) {
         if config.metrics.services == 0 {
-            *self.0.lock() = None;
-        } else if self.0.lock().is_none() {
+            *self.counting.lock() = None;
+        } else if self.counting.lock().is_none() {
             let events = workers
                 .subscribe(workers.queue_share(QUEUE), EventDetail::Summary)
                 .await;
-            *self.0.lock() = Some(Counting {
+            *self.counting.lock() = Some(Counting {
                 events,
-                tables: Tables::new(),
+                tables: Tables::new(ServiceReader::new(self.policies.clone())),
             });
         }
-        if let Some(counting) = &mut *self.0.lock() {
-            counting.tables.configure(config);
+        if let Some(counting) = &mut *self.counting.lock() {
+            counting.tables.services.set_limit(config.metrics.services);
         }
     }
 
     /// Covers every query that has ended. `listed` are the datacenters that Consul's API names.
     pub fn series<'a>(&self, listed: impl Iterator<Item = &'a str>) -> ServiceSeries {
-        let Some(counting) = &mut *self.0.lock() else {
+        let Some(counting) = &mut *self.counting.lock() else {
             return ServiceSeries::default();
         };
         listed.for_each(|name| {
@@ -129,18 +140,13 @@ impl Counting {
 }
 
 impl Tables {
-    fn new() -> Self {
+    fn new(reader: ServiceReader) -> Self {
         Self {
-            reader: ServiceReader::default(),
+            reader,
             services: Busiest::new(0),
             datacenters: Busiest::new(DATACENTERS),
             local: Counts::default(),
         }
-    }
-
-    fn configure(&mut self, config: &Config) {
-        self.services.set_limit(config.metrics.services);
-        self.reader = ServiceReader::new(config);
     }
 
     fn count(&mut self, event: QueryEvent<'_>) {

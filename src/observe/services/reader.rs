@@ -1,13 +1,13 @@
 //! Which service a query is about, for `tail`, the query log and the metrics by service.
 
-use arrayvec::ArrayVec;
+use std::sync::Arc;
 
-use foldhash::HashMap;
+use arrayvec::ArrayVec;
+use tokio::sync::watch;
 
 use crate::{
-    config::Config,
-    policy::{DomainName, ZoneKind, consul_name::ConsulName},
-    wire::{self, NameBytes, Renaming},
+    policy::{FixedContent, FixedType, Policy, Route, Routes, consul_name::ConsulName},
+    wire::{NameBytes, rtype},
 };
 
 /// Fixed CNAMEs may form a loop.
@@ -24,65 +24,59 @@ pub struct NamedService {
     pub datacenter: Option<Label>,
 }
 
-/// Reads names as the gateway routes them, through aliases and the CNAMEs of `[[records]]`, and allocates nothing.
-#[derive(Default)]
+/// Reads names as the gateway routes them now, through aliases and its own CNAMEs. A reading allocates nothing.
 pub struct ServiceReader {
-    /// By each zone's name and aliases, in wire form.
-    zones: HashMap<Box<[u8]>, (DomainName, ZoneKind)>,
-    cnames: HashMap<Box<[u8]>, DomainName>,
+    policies: watch::Receiver<Arc<Policy>>,
+    policy: Arc<Policy>,
+    routes: Routes,
 }
 
 impl ServiceReader {
-    pub fn new(config: &Config) -> Self {
-        let mut reader = Self::default();
-        for zone in &config.zones {
-            for suffix in zone.aliases.iter().chain([&zone.name]) {
-                reader
-                    .zones
-                    .insert(suffix.wire().into(), (zone.name.clone(), zone.kind));
-            }
+    pub fn new(mut policies: watch::Receiver<Arc<Policy>>) -> Self {
+        let policy = policies.borrow_and_update().clone();
+        Self {
+            routes: Routes::new(&policy.zones),
+            policy,
+            policies,
         }
-        for set in config.record_sets() {
-            if let Some(target) = set.target() {
-                reader.cnames.insert(set.name().wire().into(), target);
-            }
-        }
-        reader
     }
 
     /// `name` is in wire form, in any letter case.
-    pub fn service(&self, name: &[u8]) -> Option<Label> {
+    pub fn service(&mut self, name: &[u8]) -> Option<Label> {
         self.read(name)?.service
     }
 
     /// `None` if the name leads to no Consul zone.
-    pub fn read(&self, name: &[u8]) -> Option<NamedService> {
+    pub fn read(&mut self, name: &[u8]) -> Option<NamedService> {
+        if self.policies.has_changed().unwrap_or(false) {
+            *self = Self::new(self.policies.clone());
+        }
         let mut name = name;
         for _ in 0..=MAX_CNAMES {
             let mut lower_case = NameBytes::try_from(name).ok()?;
             // A label's length is below 'A', so this leaves the lengths alone.
             lower_case.make_ascii_lowercase();
-            if let Some(target) = self.cnames.get(&lower_case[..]) {
-                name = target.wire();
-                continue;
+            let route = self.routes.route(&lower_case).ok()?;
+            let named = route
+                .consul_name()
+                .map(NamedService::of)
+                .unwrap_or_default();
+            match self.cname_target(&route) {
+                Some(target) if named.service.is_none() => name = target,
+                _ if route.is_consul() => return Some(named),
+                _ => return None,
             }
-            let (suffix, (zone, kind)) =
-                wire::suffixes(&lower_case).find_map(|suffix| self.zones.get_key_value(suffix))?;
-            if *kind != ZoneKind::Consul {
-                return None;
-            }
-            let own_spelling = Renaming {
-                from: suffix,
-                to: zone.wire(),
-            }
-            .apply(&lower_case)?;
-            return Some(
-                ConsulName::parse(&own_spelling, zone.wire())
-                    .map(NamedService::of)
-                    .unwrap_or_default(),
-            );
         }
         None
+    }
+
+    fn cname_target(&self, route: &Route<'_>) -> Option<&[u8]> {
+        match self.policy.fixed.answer(route, rtype::CNAME)?.content {
+            FixedContent::Records { set, .. } if set.rtype() == FixedType::Cname => {
+                Some(set.wire_data().first()?)
+            }
+            _ => None,
+        }
     }
 }
 
