@@ -68,7 +68,13 @@ fn hash_data(message: &[u8], record: &Record, skipped: usize) -> u64 {
     let name_start = record.names(message).nth(1);
     hasher.write(&message[record.data + skipped..name_start.unwrap_or(record.end)]);
     if let Some(start) = name_start {
-        hasher.write(&name::expand_in_lower_case(message, start));
+        let name = &message[start..record.end];
+        // Consul's SRV targets need no copy.
+        if name::is_canonical(name) {
+            hasher.write(name);
+        } else {
+            hasher.write(&name::expand_in_lower_case(message, start));
+        }
     }
     hasher.finish()
 }

@@ -49,6 +49,16 @@ pub(super) fn expand_in_lower_case(message: &[u8], start: usize) -> NameBytes {
     name
 }
 
+/// Whether these bytes of a name have no pointer and no capital letter.
+pub(super) fn is_canonical(name: &[u8]) -> bool {
+    // With no early exit, the compiler tests many bytes at once.
+    let mut needs_work = false;
+    for byte in name {
+        needs_work |= !byte.is_ascii() | byte.is_ascii_uppercase();
+    }
+    !needs_work
+}
+
 /// Follows the possibly compressed name at `start`, passing each label with its length byte to `visit`.
 /// Returns where the name ends in place, or `None` if it is malformed.
 pub(super) fn walk(message: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option<usize> {
@@ -59,7 +69,7 @@ pub(super) fn walk(message: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -
         let first = *message.get(at)?;
         match first {
             0..=63 => {
-                let label = message.get(at..=at + usize::from(first))?;
+                let label = message.get(at..at + 1 + usize::from(first))?;
                 length += label.len();
                 if length > MAX_NAME_LEN {
                     return None;

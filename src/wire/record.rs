@@ -1,6 +1,6 @@
 //! The bounds and the checks of one resource record.
 
-use super::{CLASS_IN, name, read_u16, read_u32, rtype};
+use super::{CLASS_IN, HEADER_LEN, name, read_u16, read_u32, rtype};
 
 /// Where one resource record lies in a message.
 #[derive(Debug, Clone, Copy)]
@@ -17,29 +17,31 @@ pub(super) struct Record {
 impl Record {
     /// Finds the bounds of the record at `start`.
     pub fn at(message: &[u8], start: usize) -> Option<Self> {
-        let fields = name::skip(message, start)?;
-        let data = fields + 10;
-        let end = data + usize::from(read_u16(message, fields + 8)?);
-        let (rtype, class) = (read_u16(message, fields)?, read_u16(message, fields + 2)?);
-        let ttl = read_u32(message, fields + 4)?;
+        let owner_end = name::skip(message, start)?;
+        let data = owner_end + 10;
+        let fields = message.get(owner_end..data)?;
+        let end = data + usize::from(read_u16(fields, 8)?);
         if end > message.len() {
             return None;
         }
         Some(Self {
             start,
-            rtype,
-            class,
-            ttl,
+            rtype: read_u16(fields, 0)?,
+            class: read_u16(fields, 2)?,
+            ttl: read_u32(fields, 4)?,
             data,
             end,
         })
     }
 
-    /// Like [`Record::at`], but also checks the owner, and the data of the types that clients depend on.
+    /// Like [`Record::at`], but also checks the owner, and the data of the types that clients depend on. The
+    /// question's name must have been checked.
     pub fn checked(message: &[u8], start: usize) -> Option<Self> {
         let record = Self::at(message, start)?;
         let message = &message[..record.end];
-        name::check(message, start)?;
+        if name::pointer(message, start) != Some(HEADER_LEN) {
+            name::check(message, start)?;
+        }
         let data_end = match record.rtype {
             rtype::A if record.class == CLASS_IN => record.data + 4,
             rtype::AAAA if record.class == CLASS_IN => record.data + 16,
