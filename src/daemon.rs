@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use sd_notify::NotifyState;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -18,10 +18,12 @@ use tracing::{error, info, warn};
 
 use crate::{
     admin,
-    config::{AdminConfig, Config, LogLevel, Source},
+    config::{AdminConfig, Config, LogLevel},
     control::{
         Gateway, Lifecycle, Reload, ReloadRequest,
-        health::{self, Monitor, ZoneReport, ZoneReports},
+        config_files::ConfigFiles,
+        credential_files::{CredentialFiles, CredentialReading},
+        health::{Monitor, ZoneReport, ZoneReports},
         hidden_services, logging,
         operator::{Interventions, Operator},
         refresh, reload,
@@ -58,19 +60,22 @@ struct Prepared {
     config: Arc<Config>,
     /// The policy, less the backends and the overrides.
     settings: Policy,
-    health: health::Plan,
-    credentials: Option<Credentials>,
+    credentials: CredentialReading,
+    digest: String,
     warnings: Vec<String>,
+    /// What a reload reads. The demo has none.
+    files: Option<ConfigFiles>,
 }
 
 impl Prepared {
-    fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+    fn new(config: Config, files: Option<ConfigFiles>) -> anyhow::Result<Self> {
         Ok(Self {
+            digest: config.digest(),
             settings: snapshot::policy(&config, &[]),
-            credentials: Credentials::load(&config.encrypted)?,
-            health: health::prepare(&config)?,
+            credentials: CredentialReading::new(&config)?,
             warnings: config.warnings(),
-            config,
+            config: Arc::new(config),
+            files,
         })
     }
 }
@@ -102,7 +107,7 @@ enum Exit {
 }
 
 pub struct Daemon {
-    source: Option<Source>,
+    files: Option<ConfigFiles>,
     gateway: Gateway,
     config: watch::Sender<Arc<Config>>,
     /// As in [`Prepared`].
@@ -113,6 +118,10 @@ pub struct Daemon {
     /// Holds one task while a reload is prepared. Further reloads wait for it, and nothing else does.
     preparing: JoinSet<anyhow::Result<Prepared>>,
     reload_request: Option<ReloadRequest>,
+    /// Holds one task, which ends when a token or a certificate has been replaced.
+    renewal: JoinSet<anyhow::Result<CredentialReading>>,
+    /// Whether the health checks lack a token or a certificate that they should have.
+    lacks_credentials: bool,
     signals: Signals,
     monitor: Monitor,
     interventions: watch::Receiver<Arc<Interventions>>,
@@ -130,24 +139,31 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Binds, starts answering, and tells systemd. `source` is what a reload reads.
+    /// Binds, starts answering, and tells systemd. A token or certificate that cannot be used does not stop DNS.
     pub async fn start(
         config: Config,
-        source: Option<Source>,
+        files: Option<ConfigFiles>,
         signals: Signals,
     ) -> anyhow::Result<Self> {
         let Prepared {
             config,
             settings,
-            health,
             credentials,
+            digest,
             warnings,
-        } = Prepared::new(Arc::new(config))?;
+            files,
+        } = Prepared::new(config, files)?;
+        let fault = files.as_ref().and_then(|files| files.fault.clone());
+        let credentials_error = credentials.fault();
+        for error in fault.iter().chain(&credentials_error) {
+            error!("{error}");
+        }
+        let lacks_credentials = credentials.health.fault.is_some();
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let worker_count = config.server.workers.unwrap_or_else(cores);
         let connections = Connections::new(&config, worker_count);
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        let mut monitor = Monitor::start(health);
+        let mut monitor = Monitor::start(credentials.health);
         let mut zones = monitor.reports();
         wait_for_backends(&zones).await;
         let operator = Operator::load(&config).await;
@@ -180,10 +196,13 @@ impl Daemon {
             .await;
         let http = optional_if(config.admin.listen == defaults.listen, http)?;
         let control = admin::socket::Server::bind(&config.admin.socket);
-        let control = optional_if(config.admin.socket == defaults.socket, control)?;
+        let control = optional_if(config.admin.has_default_socket(), control)?;
         let tls = bind_all(&mut listening, tls, "encrypted.tls_listen").await?;
         let https = bind_all(&mut listening, https, "encrypted.https_listen").await?;
-        let encrypted = credentials.map(|credentials| {
+        let certificate = credentials
+            .encrypted
+            .or_else(|_| Credentials::missing().map(Some))?;
+        let encrypted = certificate.map(|credentials| {
             encrypted::Listeners::start(
                 &config,
                 credentials,
@@ -197,6 +216,8 @@ impl Daemon {
             .await
             .context("cannot start to load the saved answers")?;
         wait_for_answers(&saved_answers, &zones).await;
+        let stats = workers.stats().await;
+        let has_saved_answers = stats.is_some_and(|stats| stats.cache.names > 0);
         listening.commit(change).await;
 
         let _ = time::timeout(
@@ -205,18 +226,24 @@ impl Daemon {
         )
         .await;
         let is_ready = readiness::assess(&config, &zones.borrow(), false, false).ready;
-        let ability = match workers.stats().await {
-            _ if is_ready => Ability::Backends,
-            Some(stats) if stats.cache.names > 0 => Ability::LastGoodAnswers,
-            _ => Ability::Nothing,
+        let ability = match (is_ready, has_saved_answers) {
+            (true, _) => Ability::Backends,
+            (false, true) => Ability::LastGoodAnswers,
+            (false, false) => Ability::Nothing,
         };
         let table = Manager::start(&config, ability).await;
 
         let lifecycle = watch::Sender::new(Lifecycle {
             started: SystemTime::now(),
             readiness: readiness::assess(&config, &[], false, false),
+            has_answers: has_saved_answers,
+            config_digest: digest,
+            credentials_error,
             vips: Vec::new(),
-            last_reload: None,
+            last_reload: fault.map(|error| Reload {
+                at: SystemTime::now(),
+                error: Some(error),
+            }),
             reloads_succeeded: 0,
             reloads_failed: 0,
         });
@@ -255,7 +282,7 @@ impl Daemon {
             reloads: requests,
         };
         let mut daemon = Self {
-            source,
+            files,
             gateway,
             config,
             settings,
@@ -264,6 +291,8 @@ impl Daemon {
             reloads,
             preparing: JoinSet::new(),
             reload_request: None,
+            renewal: JoinSet::new(),
+            lacks_credentials,
             signals,
             monitor,
             interventions,
@@ -281,6 +310,8 @@ impl Daemon {
         };
         daemon.publish().await;
         daemon.check_vips();
+        daemon.follow_credentials(credentials.files);
+        daemon.save_files().await;
         daemon
             .tasks
             .spawn(refresh::run(daemon.gateway.workers.clone()));
@@ -335,6 +366,7 @@ impl Daemon {
                 Some(request) = self.reloads.recv(), if self.preparing.is_empty() => self.begin_reload(Some(request)),
                 _ = self.signals.reload.recv(), if self.preparing.is_empty() => self.begin_reload(None),
                 Some(prepared) = self.preparing.join_next() => self.finish_reload(prepared).await,
+                Some(Ok(reading)) = self.renewal.join_next() => self.renew_credentials(reading).await,
                 () = until(self.grace_ends) => {
                     self.grace_ends = None;
                     self.publish().await;
@@ -391,8 +423,10 @@ impl Daemon {
             (true, false) if !readiness.draining => warn!("{status}"),
             _ => {}
         }
-        self.lifecycle
-            .send_modify(|lifecycle| lifecycle.readiness = readiness);
+        self.lifecycle.send_modify(|lifecycle| {
+            lifecycle.has_answers |= readiness.ready;
+            lifecycle.readiness = readiness;
+        });
     }
 
     /// The workers act on a round's result by the policy, so that must hold its verdict first.
@@ -465,14 +499,13 @@ impl Daemon {
             .chain(NotifyState::monotonic_usec_now())
             .collect();
         systemd::notify(&states);
-        let (source, running) = (self.source.clone(), self.config.borrow().clone());
+        let (files, running) = (self.files.clone(), self.config.borrow().clone());
         self.reload_request = request;
         self.preparing.spawn_blocking(move || {
-            let config = source
-                .context("this gateway has no configuration to read again")?
-                .load()?;
+            let files = files.context("this gateway has no configuration to read again")?;
+            let (config, files) = files.read_again()?;
             reload::check_applicable(&running, &config)?;
-            Prepared::new(Arc::new(config))
+            Prepared::new(config, Some(files))
         });
     }
 
@@ -486,7 +519,7 @@ impl Daemon {
             .await
             .map_err(|error: anyhow::Error| format!("{error:#}"));
         match &result {
-            Ok(()) => info!("reloaded the configuration"),
+            Ok(_) => info!("reloaded the configuration"),
             Err(error) => error!("reload failed, and nothing changed: {error}"),
         }
         self.lifecycle.send_modify(|lifecycle| {
@@ -507,15 +540,19 @@ impl Daemon {
         }
     }
 
-    /// An error means that nothing changed.
-    async fn apply(&mut self, prepared: Prepared) -> anyhow::Result<()> {
+    /// Returns a warning for each kind of query that is now turned away. An error means that nothing changed.
+    async fn apply(&mut self, prepared: Prepared) -> anyhow::Result<Vec<String>> {
         let Prepared {
             config,
             settings,
-            health,
             credentials,
+            digest,
             warnings,
+            files,
         } = prepared;
+        if let Some(fault) = credentials.fault() {
+            bail!(fault);
+        }
         let running = self.config.borrow().clone();
         self.query_log.check(&running, &config).await?;
         let local = self.addresses.borrow().clone();
@@ -523,7 +560,9 @@ impl Daemon {
 
         // Nothing below can fail.
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        self.monitor.apply(health);
+        let answered = self.gateway.workers.answered().await;
+        let earlier_policy = self.policy.borrow().clone();
+        self.monitor.apply(credentials.health);
         wait_for_backends(&self.gateway.zones).await;
         self.gateway
             .services
@@ -533,9 +572,18 @@ impl Daemon {
         self.settings = settings;
         self.config.send_replace(config.clone());
         self.gateway.connections.apply(&config);
-        if let Some((listeners, credentials)) = self.encrypted.as_ref().zip(credentials) {
+        if let Some((listeners, credentials)) = self
+            .encrypted
+            .as_ref()
+            .zip(credentials.encrypted.unwrap_or_default())
+        {
             listeners.apply(&config, credentials);
         }
+        (self.files, self.lacks_credentials) = (files, false);
+        self.follow_credentials(credentials.files);
+        self.lifecycle.send_modify(|lifecycle| {
+            (lifecycle.config_digest, lifecycle.credentials_error) = (digest, None);
+        });
         self.grace_ends = self
             .lifecycle
             .borrow()
@@ -547,7 +595,51 @@ impl Daemon {
         self.listening.commit(change).await;
         self.check_vips();
         self.table.apply(&config).await;
-        Ok(())
+        self.save_files().await;
+        let losses = reload::losses(&answered, &earlier_policy, &self.policy.borrow());
+        losses.iter().for_each(|loss| warn!("{loss}"));
+        Ok(losses)
+    }
+
+    async fn save_files(&self) {
+        let state_dir = self.config.borrow().server.state_dir.clone();
+        if let Some(files) = &self.files {
+            files.save(&state_dir).await;
+        }
+    }
+
+    fn follow_credentials(&mut self, files: CredentialFiles) {
+        self.renewal = JoinSet::new();
+        self.renewal
+            .spawn(files.read_when_replaced(self.config.borrow().clone()));
+    }
+
+    /// What cannot be used leaves what was read before in place.
+    async fn renew_credentials(&mut self, reading: anyhow::Result<CredentialReading>) {
+        let reading = match reading {
+            Ok(reading) => reading,
+            Err(error) => {
+                return error!("cannot read the tokens and certificates again: {error:#}; reload");
+            }
+        };
+        let (config, fault) = (self.config.borrow().clone(), reading.fault());
+        match &fault {
+            Some(fault) => error!("{fault}; what was read before stays in use"),
+            None => info!("took up the new token or certificate"),
+        }
+        if reading.health.fault.is_none() || self.lacks_credentials {
+            self.lacks_credentials = reading.health.fault.is_some();
+            self.monitor.apply(reading.health);
+        }
+        if let (Some(listeners), Ok(Some(credentials))) = (&self.encrypted, reading.encrypted) {
+            listeners.apply(&config, credentials);
+        }
+        self.follow_credentials(reading.files);
+        self.lifecycle
+            .send_modify(|lifecycle| lifecycle.credentials_error = fault);
+        // Has the certificates' dates read again.
+        self.config.send_replace(config);
+        self.publish().await;
     }
 
     async fn begin_drain(&mut self) {

@@ -701,3 +701,29 @@ fn tls_clients_that_never_read_draw_on_the_same_budget() {
         gateway.metric("dnsgate_stream_memory_bytes", &[]) == 0.0
     });
 }
+
+#[test]
+fn plain_dns_starts_without_the_certificate_and_each_new_one_is_taken_up() {
+    if !require(&["openssl"]) {
+        return;
+    }
+    let backend = Backend::start();
+    let gateway = Gateway::start(&config(backend.addr, ""));
+    gateway.udp().assert_resolves(WEB);
+    assert!(
+        gateway
+            .cli(&["status"])
+            .stdout
+            .contains("encrypted.cert_file")
+    );
+    for count in 1..=2 {
+        certify(gateway.dir(), ECDSA);
+        wait_until("the certificate to be taken up", || {
+            gateway.log().matches("took up").count() == count
+        });
+        wait_until("the fault to be gone", || {
+            gateway.status()["credentials_error"].is_null()
+        });
+        Tls::open(&gateway).assert_resolves();
+    }
+}

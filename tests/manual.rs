@@ -130,9 +130,9 @@ fn every_dnsgate_command_has_arguments_that_the_program_takes() {
 }
 
 #[test]
-fn the_readmes_commands_resolve_a_name_through_a_real_consul() {
+fn the_readmes_commands_work_without_root() {
     in_own_network(|| {
-        if !require(&["consul", "dig"]) {
+        if !require(&["consul", "dig", "setpriv"]) {
             return;
         }
         let consul = Consul::new(json!({ "bootstrap": true, "ports": { "dns": 8600 } }));
@@ -141,29 +141,37 @@ fn the_readmes_commands_resolve_a_name_through_a_real_consul() {
             .spawned();
         consul.wait_ready();
         let folder = TempDir::new().unwrap();
+        // The build folder may be closed to other users.
+        fs::copy(PROGRAM, folder.path().join("dnsgate")).unwrap();
+        std::os::unix::fs::chown(folder.path(), Some(65534), None).unwrap();
         let as_written = |start: &str| {
             let line = blocks(README, "sh")
                 .flat_map(str::lines)
                 .find(|line| line.starts_with(start))
                 .unwrap();
+            let nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+            let line = line.replacen("dnsgate", "./dnsgate", 1);
             let mut shell = command(&[], "sh");
-            shell.args([
-                "-c",
-                &format!("exec {}", line.replacen("dnsgate", PROGRAM, 1)),
-            ]);
-            shell.env("DNSGATE_SERVER__STATE_DIR", folder.path());
-            shell.env("DNSGATE_ADMIN__SOCKET", folder.path().join("control.sock"));
+            shell.args(["-c", &format!("exec {nobody} {line}")]);
+            shell
+                .env("TMPDIR", folder.path())
+                .current_dir(folder.path());
             shell
         };
         let _gateway = Process::spawn(&mut as_written("dnsgate run"), &folder.path().join("log"));
         wait_until("dig to get an answer", || {
             run(&mut as_written("dig")).stdout.contains("ANSWER: 1")
         });
-        let trace = run_ok(&mut as_written("dnsgate trace"));
+        let log = || fs::read_to_string(folder.path().join("log")).unwrap();
+        wait_until("the start to end", || log().contains("is answering"));
+        let trace = run(&mut as_written("dnsgate trace"));
         assert!(
-            trace.contains("127.0.0.1:8600") && !trace.contains("problem:"),
+            trace.stdout.contains("127.0.0.1:8600")
+                && !trace.stdout.contains("problem:")
+                && trace.stderr.is_empty(),
             "{trace}"
         );
+        assert!(!log().contains("Permission denied"), "{}", log());
     });
 }
 

@@ -116,17 +116,16 @@ async fn ready(State(gateway): State<Gateway>) -> Response {
     }
 }
 
-/// These routes start after the workers, so any reply but during a drain means that queries are answered.
+/// Stays 200 through an outage of Consul, when last good answers are better than none.
 async fn serving(State(gateway): State<Gateway>) -> Response {
-    if gateway.lifecycle.borrow().readiness.draining {
-        (
-            StatusCode::SERVICE_UNAVAILABLE,
-            "not serving: draining before a stop\n",
-        )
-            .into_response()
-    } else {
-        "serving\n".into_response()
-    }
+    let lifecycle = gateway.lifecycle.borrow();
+    let why = match &lifecycle.readiness {
+        readiness if readiness.draining => readiness.reason.clone(),
+        _ if lifecycle.has_answers => return "serving\n".into_response(),
+        readiness => format!("never ready, and no saved answers; {}", readiness.reason),
+    };
+    let body = format!("not serving: {why}\n");
+    (StatusCode::SERVICE_UNAVAILABLE, body).into_response()
 }
 
 async fn live(State(gateway): State<Gateway>) -> Response {

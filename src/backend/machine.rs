@@ -63,6 +63,7 @@ pub struct Machine {
     /// The connection to the API has broken since the last round began.
     was_disconnected: bool,
     is_recovering: bool,
+    pub(super) has_replied: bool,
     /// The backend went down for denying a probe name that others resolved, so that name's failure does not clear it.
     lacks_canary: bool,
     failed_canaries: Vec<DomainName>,
@@ -96,6 +97,7 @@ impl Default for Machine {
             port_was_closed: false,
             was_disconnected: false,
             is_recovering: false,
+            has_replied: false,
             lacks_canary: false,
             failed_canaries: Vec::new(),
             probe_latency: None,
@@ -162,6 +164,7 @@ impl Machine {
             }
             return false;
         }
+        self.has_replied |= seen.contact == Contact::Replied;
         self.edns = seen.edns.unwrap_or(self.edns);
         self.probe_latency = seen.probes.as_ref().ok().copied();
         let mut catch_up = CatchUp::Done;

@@ -9,8 +9,8 @@ use std::{
 };
 
 use super::{
-    BackendOrigin, BackendReport, BackendState, Diagnosis, Health, Machine, Observation, Peers,
-    Round, Thresholds, Verdict,
+    BackendOrigin, BackendReport, BackendState, Cause, Diagnosis, Health, Machine, Observation,
+    Peers, Round, Thresholds, Verdict,
 };
 use crate::policy::DomainName;
 
@@ -201,6 +201,18 @@ impl Member {
     /// The machine's diagnosis, unless the comparison with the other backends overrules it.
     fn diagnosis(&self, datacenter: Option<&str>, newest: Option<Recency>) -> Diagnosis {
         let mut diagnosis = self.machine.diagnosis();
+        // By default a server's DNS listens on loopback alone, which is nobody's mistake.
+        if self.listing.origin.is_discovered()
+            && diagnosis.health == Health::Silent
+            && !self.machine.has_replied
+        {
+            diagnosis.cause = Cause::NeverAnswered;
+            diagnosis.reason = format!(
+                "it was discovered, and has never answered: {}",
+                diagnosis.reason
+            );
+            diagnosis.remedy = Some("to have it used, let its DNS listen beyond loopback (client_addr or addresses.dns)".into());
+        }
         // In an election all are stale, and one that was cut off long before must not come back into use.
         if let (Some(own), Some(newest)) = (self.recency(), newest)
             && own.leader_contact + OUTDATED < newest.leader_contact

@@ -120,6 +120,7 @@ pub enum Cause {
     Healthy,
     ApiUnavailable,
     Unprobed,
+    NeverAnswered,
     PortClosed,
     NoReply,
     Unreachable,

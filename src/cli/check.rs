@@ -45,9 +45,11 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     }
     for zone in &config.zones {
         let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();
-        let discovers = zone.api().is_some_and(|consul| consul.discover);
+        let discovers = zone
+            .api()
+            .is_some_and(|api| api.discover && !api.is_implied);
         let more = if discovers {
-            ", and the servers in Consul's catalog"
+            ", and the servers that Consul lists"
         } else {
             ""
         };

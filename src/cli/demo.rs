@@ -15,7 +15,7 @@ use tokio::{
 
 use super::terminal::{BOLD, PLAIN, Table, latency};
 use crate::{
-    config::{BackendSpec, Config, Source},
+    config::{BackendSpec, Config, ConsulConfig, Source},
     control::logging,
     daemon::{Daemon, Signals},
     demo::{Burst, Condition, DemoAgent, is_free, steady_load},
@@ -142,6 +142,11 @@ async fn configure(
         interface: None,
         port: Some(address.port()),
     };
+    // The built-in backends have no API, and a real agent on this host is not theirs.
+    config.zones[0].consul = Some(ConsulConfig {
+        enabled: false,
+        ..ConsulConfig::default()
+    });
     config.zones[0].backends = backends.iter().map(DemoAgent::address).map(spec).collect();
     Ok(config)
 }

@@ -12,11 +12,14 @@ pub struct Args {
 }
 
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    match args.remote.client(&source)?.reload().await {
+    let warnings = match args.remote.client(&source)?.reload().await {
         Err(ClientError::Refused(why)) => {
             bail!("the reload failed, and the gateway keeps its configuration: {why}")
         }
         result => result?,
+    };
+    for warning in warnings {
+        writeln!(std::io::stderr(), "warning: {warning}")?;
     }
     writeln!(std::io::stdout(), "reloaded")?;
     Ok(ExitCode::SUCCESS)

@@ -3,7 +3,7 @@ use std::{net::SocketAddr, process::ExitCode};
 use super::backoff;
 use crate::{
     config::{BackendSpec, NftablesConfig, Source},
-    control::logging,
+    control::{config_files::ConfigFiles, logging},
     daemon::{Daemon, Signals},
     firewall::remove_abandoned_table,
 };
@@ -29,8 +29,8 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         backends: args.backend,
         ..source
     };
-    let config = match source.load() {
-        Ok(config) => config,
+    let (config, files) = match ConfigFiles::open(source) {
+        Ok(opened) => opened,
         Err(error) => {
             logging::fatal(&error);
             remove_abandoned_table(&NftablesConfig::default()).await;
@@ -39,7 +39,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     };
     logging::init(&config.log);
     let nftables = config.nftables.clone();
-    match Daemon::start(config, Some(source), signals).await {
+    match Daemon::start(config, Some(files), signals).await {
         Ok(daemon) => {
             backoff::forget_failures();
             daemon.run().await.map(|()| ExitCode::SUCCESS)

@@ -76,11 +76,15 @@ impl File {
         } else {
             format!(" {}:", clip(line.trim_ascii()))
         };
+        // No key takes a fraction, so what the parser took for one is an address.
+        let cause = match error.message() {
+            message if message.starts_with("invalid float") => "an address needs quotes",
+            message => message,
+        };
         anyhow!(printable(&format!(
-            "{}, line {}:{shown} not valid TOML: {}",
+            "{}, line {}:{shown} not valid TOML: {cause}",
             self.path.display(),
             index + 1,
-            error.message()
         )))
     }
 }

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use figment::value::Value;
 use ipnet::IpNet;
 
-use super::{BackendSpec, backend::parse_ip, spelling::closest};
+use super::{BackendSpec, backend::parse_ip, is_pasted_secret, spelling::closest};
 use crate::policy::DomainName;
 
 /// As much as a TXT string, or a host name, can hold.
@@ -73,6 +73,8 @@ pub enum Kind {
     SocketUrl,
     UrlPath,
     Path,
+    /// The path of a token, a certificate or a key.
+    Credential,
     /// A path, or a bare name to search for.
     Program,
     List(&'static Kind),
@@ -132,6 +134,11 @@ impl Kind {
             Self::RecordName if matches!(value, Value::String(..)) => {
                 read_name(&text, DomainName::parse_record_name).map(|name| name.to_string().into())
             }
+            Self::Credential if is_pasted_secret(&folder.join(&text)) => Err(
+                "this looks like the secret itself; put it in a file, and write that file's path"
+                    .into(),
+            ),
+            Self::Credential => Self::Path.read(value, folder),
             Self::Path | Self::Program if !matches!(value, Value::String(..)) => Err(self.advice()),
             _ => self.read_text(&text, folder).map(Value::from),
         }
@@ -237,7 +244,7 @@ impl Kind {
                 "write an http, https or unix URL, such as \"http://127.0.0.1:8500\"".into()
             }
             Self::UrlPath => "write a path that starts with a slash, such as \"/dns-query\"".into(),
-            Self::Path | Self::Program => "write a path in quotes".into(),
+            Self::Path | Self::Credential | Self::Program => "write a path in quotes".into(),
             Self::List(item) => item.advice(),
         }
     }

@@ -45,8 +45,9 @@ impl Layer {
         (layer, reader.problems)
     }
 
-    pub fn of_flag(flag: &str, index: usize, settings: Value) -> Self {
-        Self::new(flag.into(), index, settings.into_dict().unwrap_or_default())
+    /// Settings that need no check, such as a flag's.
+    pub fn named(name: &str, index: usize, settings: Value) -> Self {
+        Self::new(name.into(), index, settings.into_dict().unwrap_or_default())
     }
 
     fn new(origin: Origin, index: usize, settings: Dict) -> Self {

@@ -15,6 +15,7 @@ use super::{
     file::{self, File},
     layer::Layer,
     merged::Merged,
+    own_folder,
     report::{Fault, Report, SHOWN},
     validate,
     variables::{self, Variable},
@@ -32,6 +33,8 @@ pub struct Source {
     pub listen: Vec<SocketAddr>,
     /// `--backend`: replaces the backends of the only zone, or else of the only Consul zone.
     pub backends: Vec<BackendSpec>,
+    /// Whether this process is the gateway, rather than a command that looks for one.
+    pub is_for_gateway: bool,
 }
 
 pub struct Loaded {
@@ -122,7 +125,7 @@ impl Source {
     fn salvage(&self, main: Option<Layer>) -> Result<Config> {
         let drop_ins = self.drop_in_paths().unwrap_or_default();
         let drop_ins = drop_ins.iter().filter_map(|path| file::salvage(path).ok());
-        let mut merged = Merged::default();
+        let mut merged = self.defaults();
         for layer in main.into_iter().chain(drop_ins) {
             merged.add_to_tables(layer);
         }
@@ -150,7 +153,7 @@ impl Source {
     }
 
     fn judge(&self, files: &[File]) -> Result<Verdict> {
-        let mut merged = Merged::default();
+        let mut merged = self.defaults();
         let mut last_good = LastGood::new(self.main_file())?;
         let mut faults = Vec::new();
         for file in files {
@@ -198,10 +201,23 @@ impl Source {
         })
     }
 
+    fn defaults(&self) -> Merged {
+        let layers = if self.is_for_gateway {
+            own_folder::defaults_for_gateway()
+        } else {
+            own_folder::defaults_for_command()
+        };
+        let mut merged = Merged::default();
+        for layer in layers {
+            merged.add_to_tables(layer);
+        }
+        merged
+    }
+
     fn add_flags(&self, merged: &mut Merged) -> Result<()> {
         if !self.listen.is_empty() {
             let settings = nest("server.listen", Value::serialize(&self.listen)?);
-            merged.add_to_tables(Layer::of_flag("--listen", 0, settings));
+            merged.add_to_tables(Layer::named("--listen", 0, settings));
         }
         if self.backends.is_empty() {
             return Ok(());
@@ -219,7 +235,7 @@ impl Source {
             );
         };
         let settings = nest("backends", Value::serialize(&self.backends)?);
-        merged.add_to_zone(index, Layer::of_flag("--backend", index, settings));
+        merged.add_to_zone(index, Layer::named("--backend", index, settings));
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ mod layer;
 mod load;
 mod merged;
 mod names;
+mod own_folder;
 mod problem;
 mod report;
 mod schema;

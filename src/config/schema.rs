@@ -152,18 +152,21 @@ table! {
         /// The datacenter that the backends must be in. Without it, it is inferred.
         datacenter: Option<String> = None => Word;
         /// Reuses answers until the catalog changes.
-        watch: bool = false => Switch;
+        watch: bool = true => Switch;
         /// Bounds the changes that move no index, such as those to ACLs.
         #[serde(with = "humantime_serde")]
         watch_max_age: Duration = seconds(5) => Time(millis(100), hours(1));
         /// Agents whose node has all of this metadata are asked first.
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
         prefer_node_meta: BTreeMap<String, String> = BTreeMap::new() => Pairs;
-        token_file: Option<PathBuf> = None => Path;
-        ca_file: Option<PathBuf> = None => Path;
-        cert_file: Option<PathBuf> = None => Path;
-        key_file: Option<PathBuf> = None => Path;
+        token_file: Option<PathBuf> = None => Credential;
+        ca_file: Option<PathBuf> = None => Credential;
+        cert_file: Option<PathBuf> = None => Credential;
+        key_file: Option<PathBuf> = None => Credential;
         tls_server_name: Option<String> = None => Word;
+        /// The zone has no such table, so the API is used only where it turns out to answer.
+        #[serde(skip)]
+        is_implied: bool = false;
     }
 }
 
@@ -265,8 +268,8 @@ table! {
         tls_listen: Vec<SocketAddr> = Vec::new() => List(&Listener(853)), needs_restart;
         https_listen: Vec<SocketAddr> = Vec::new() => List(&Listener(443)), needs_restart;
         https_path: String = "/dns-query".into() => UrlPath, needs_restart;
-        cert_file: Option<PathBuf> = None => Path;
-        key_file: Option<PathBuf> = None => Path;
+        cert_file: Option<PathBuf> = None => Credential;
+        key_file: Option<PathBuf> = None => Credential;
         max_connections: usize = 1000 => COUNT;
     }
 }

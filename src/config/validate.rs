@@ -4,6 +4,7 @@ use std::{
     cell::LazyCell,
     collections::HashMap,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::LazyLock,
 };
 
 use bytesize::ByteSize;
@@ -37,7 +38,15 @@ impl ZoneConfig {
 
     /// How to use Consul's API, if the zone does.
     pub fn api(&self) -> Option<&ConsulConfig> {
-        self.consul.as_ref().filter(|consul| consul.enabled)
+        static IMPLIED: LazyLock<ConsulConfig> = LazyLock::new(|| ConsulConfig {
+            is_implied: true,
+            ..ConsulConfig::default()
+        });
+        match &self.consul {
+            Some(written) => written.enabled.then_some(written),
+            None if self.kind == ZoneKind::Consul => Some(&IMPLIED),
+            None => None,
+        }
     }
 
     fn excludes(&self, backend: &BackendSpec) -> bool {
@@ -171,7 +180,9 @@ impl Rules<'_> {
                 let advice = "an empty list refuses every client; name networks, or remove the key to admit them all";
                 self.refuse(&format!("{key}.allow"), advice);
             }
-            let discovers = zone.api().is_some_and(|consul| consul.discover);
+            let discovers = zone
+                .api()
+                .is_some_and(|api| api.discover && !api.is_implied);
             if !discovers
                 && !zone.backends.is_empty()
                 && zone.backends.iter().all(|backend| zone.excludes(backend))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{BackendSpec, Config, HealthConfig, ZoneConfig};
+use super::{BackendSpec, Config, HealthConfig};
 use crate::policy::{AccessList, ZoneKind, is_cloud_resolver};
 
 const CONSUL_HTTP_PORTS: [u16; 2] = [8500, 8501];
@@ -25,6 +25,7 @@ impl Config {
         }
         let rules = [
             ("rewrite_source", nftables.rewrite_source.is_some()),
+            ("notrack", nftables.notrack),
             ("drop_unlisted", nftables.drop_unlisted),
             ("redirect", nftables.redirect),
         ];
@@ -67,12 +68,6 @@ impl Config {
                     zone.name
                 ));
             }
-            if zone.api().is_some_and(|consul| consul.watch) && !self.cache.enabled {
-                warnings.push(format!(
-                    "watch of zone \"{}\" has no effect while cache.enabled is false",
-                    zone.name
-                ));
-            }
             let fallback = self
                 .zones
                 .iter()
@@ -99,30 +94,6 @@ impl Config {
                     ));
                 }
             }
-        }
-        // A second zone on the same agents, such as a reverse zone, fails with them.
-        let outlives = |consul: &ZoneConfig, other: &ZoneConfig| {
-            other.kind != ZoneKind::Consul
-                || !other
-                    .backends
-                    .iter()
-                    .any(|backend| consul.backends.contains(backend))
-        };
-        let consul_zone = self
-            .zones
-            .iter()
-            .find(|zone| zone.kind == ZoneKind::Consul)
-            .filter(|consul| {
-                self.zones
-                    .iter()
-                    .any(|other| other.name != consul.name && outlives(consul, other))
-            });
-        if let Some(zone) = consul_zone.filter(|_| !self.zones.iter().any(|zone| zone.required)) {
-            warnings.push(format!(
-                "no zone is required, so /ready stays 200 with all of Consul down while another zone has a backend; \
-                 set required = true in zone \"{}\"",
-                zone.name
-            ));
         }
         let backends = self.zones.iter().map(|zone| zone.backends.len()).sum();
         let interval = self.health.stretched_interval(backends);

@@ -1,5 +1,5 @@
 use std::{
-    env, fmt,
+    fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::Path,
     sync::Arc,
@@ -14,9 +14,9 @@ use url::{Host, Url};
 use super::{
     ApiError, Reply,
     connections::{Connections, Request},
-    settings::{CertificateFiles, Settings},
+    settings::{CertificateFiles, Settings, environment},
 };
-use crate::{config::ConsulConfig, text::excerpt};
+use crate::{config::ConsulConfig, host::LocalAddresses, text::excerpt};
 
 /// How long a blocking query waits. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a response at 30 s.
 const WAIT: Duration = Duration::from_secs(25);
@@ -47,9 +47,15 @@ pub struct Client {
 impl Client {
     /// The agent at the configured URL. Reads the token and the certificates, and sends nothing.
     pub fn new(config: &ConsulConfig) -> anyhow::Result<Self> {
-        let settings = Settings::read(config, &|name| {
-            env::var(name).ok().filter(|value| !value.is_empty())
-        })?;
+        Self::with(Settings::read(config, &environment)?)
+    }
+
+    /// Stands in for a client that could not be made. Each of its requests fails with `fault`, and sends nothing.
+    pub fn unusable(config: &ConsulConfig, fault: &anyhow::Error) -> anyhow::Result<Self> {
+        Self::with(Settings::unusable(config, format!("{fault:#}")))
+    }
+
+    fn with(settings: Settings) -> anyhow::Result<Self> {
         // An error means that a provider is installed already.
         #[expect(deprecated, reason = "ring is the one provider that is built in")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -75,8 +81,16 @@ impl Client {
 
     /// The agent at `ip`, with the configured scheme and port, and the credentials that its standing allows.
     pub fn at(&self, ip: IpAddr, standing: Standing) -> Result<Self, ApiError> {
+        let settings = if self.may_have_credentials(ip, standing) {
+            self.settings.clone()
+        } else {
+            Arc::new(self.settings.without_credentials())
+        };
         if self.is_at(ip) {
-            return Ok(self.clone());
+            return Ok(Self {
+                settings,
+                ..self.clone()
+            });
         }
         let mut location = self.settings.url.clone();
         // Only URLs that cannot have a host fail here, and ours has one.
@@ -88,19 +102,35 @@ impl Client {
             tls.and(self.connections.server_name()),
             tls,
         )?;
-        let settings = match standing {
-            Standing::Named => self.settings.clone(),
-            Standing::Listed if !self.settings.is_for_this_host_only() => self.settings.clone(),
-            Standing::Listed | Standing::Unconfirmed => {
-                Arc::new(self.settings.without_credentials())
-            }
-        };
         Ok(Self {
             settings,
             connections,
             location,
             sends_token: self.sends_token,
         })
+    }
+
+    fn may_have_credentials(&self, ip: IpAddr, standing: Standing) -> bool {
+        let settings = &self.settings;
+        if settings.token.is_none() && settings.basic_auth.is_none() {
+            return true;
+        }
+        // Variables that were set for Consul's own commands are no consent to send a token to another host.
+        if settings.is_implied {
+            let is_local = || LocalAddresses::read().is_ok_and(|local| local.contains(ip));
+            return standing != Standing::Unconfirmed && (ip.is_loopback() || is_local());
+        }
+        self.is_at(ip)
+            || match standing {
+                Standing::Named => true,
+                Standing::Listed => !settings.is_for_this_host_only(),
+                Standing::Unconfirmed => false,
+            }
+    }
+
+    /// Whether the zone has no `[zones.consul]`. Only its backends are then asked, by [`Client::at`].
+    pub fn is_implied(&self) -> bool {
+        self.settings.is_implied
     }
 
     /// Whether this is the API of the agent whose DNS is at `ip`.
@@ -202,18 +232,26 @@ impl Client {
         path: String,
         timeout: Duration,
     ) -> Result<Reply<()>, ApiError> {
-        let request = self.authorized(path, timeout, false);
+        let request = self.authorized(path, timeout, false)?;
         Ok(self.connections.send(http, &request).await?.with_body(()))
     }
 
-    fn authorized(&self, path: String, timeout: Duration, blocking: bool) -> Request {
-        Request {
+    fn authorized(
+        &self,
+        path: String,
+        timeout: Duration,
+        blocking: bool,
+    ) -> Result<Request, ApiError> {
+        if let Some(fault) = &self.settings.fault {
+            return Err(ApiError::NoCredentials(fault.clone()));
+        }
+        Ok(Request {
             path,
             token: self.token().cloned(),
             basic_auth: self.settings.basic_auth.clone(),
             timeout,
             blocking,
-        }
+        })
     }
 
     async fn request<T: DeserializeOwned>(
@@ -222,7 +260,7 @@ impl Client {
         timeout: Duration,
         blocking: bool,
     ) -> Result<Reply<T>, ApiError> {
-        let request = self.authorized(path, timeout, blocking);
+        let request = self.authorized(path, timeout, blocking)?;
         let reply = self.connections.get(request).await?;
         let body = serde_json::from_slice(&reply.body);
         Ok(
@@ -236,6 +274,7 @@ impl Client {
 impl PartialEq for Client {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.connections, &other.connections)
+            && self.settings.fault == other.settings.fault
             && self.token() == other.token()
             && self.settings.basic_auth == other.settings.basic_auth
     }

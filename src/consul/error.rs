@@ -24,6 +24,8 @@ pub enum ApiError {
     RateLimited(String),
     #[error("could not be asked, as {0}")]
     NotSent(Resource),
+    #[error("is not asked ({0})")]
+    NoCredentials(String),
     #[error("answered {code} ({text})")]
     Status { code: u16, text: String },
     #[error("sent a reply that is not Consul's ({0})")]
@@ -123,6 +125,9 @@ impl ApiError {
                  health.interval, and check any proxy before the agent"
             }
             Self::NotSent(lacking) => lacking.remedy(),
+            Self::NoCredentials(_) => {
+                "mend that file, or use sudo if this user may not read it; the gateway takes it up within seconds"
+            }
             Self::Status { code: 500.., .. } => "read the agent's log",
             Self::Status { .. } | Self::Malformed(_) => {
                 "check the scheme and port in zones.consul.http"

@@ -15,3 +15,4 @@ pub use changes::{Blocking, Indexes, ScopeIndex, Table, WatchLine, WatchScope};
 pub use client::{Client, Standing};
 pub use error::ApiError;
 pub use reply::Reply;
+pub use settings::credential_paths;

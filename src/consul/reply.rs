@@ -21,7 +21,7 @@ impl<T> Reply<T> {
         self.known_leader != Some(false) && self.last_contact <= Some(max_lag)
     }
 
-    pub(super) fn required_index(&self) -> Result<u64, ApiError> {
+    pub fn required_index(&self) -> Result<u64, ApiError> {
         self.index
             .ok_or_else(|| ApiError::Malformed("it has no X-Consul-Index".into()))
     }

@@ -1,7 +1,7 @@
 //! How to reach Consul: the `[zones.consul]` keys, then the `CONSUL_*` variables.
 
 use std::{
-    fs,
+    env, fs,
     hash::{DefaultHasher, Hash, Hasher},
     net::IpAddr,
     path::{Path, PathBuf},
@@ -11,10 +11,26 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::{Certificate, Identity, header::HeaderValue};
 use url::{Host, Url};
 
-use crate::config::ConsulConfig;
+use crate::config::{ConsulConfig, is_pasted_secret};
 
 /// Looks a variable up in the environment.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub fn environment(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The files and folders that [`Settings::read`] may read.
+pub fn credential_paths(config: &ConsulConfig) -> Vec<PathBuf> {
+    let files = Credential::ALL.map(|credential| credential.file(config, &environment));
+    let mut paths: Vec<_> = files.into_iter().flatten().map(|file| file.path).collect();
+    if let Some(folder) = environment("CONSUL_CAPATH") {
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        paths.extend(entries.map(|entry| entry.path()));
+        paths.push(folder.into());
+    }
+    paths
+}
 
 #[derive(Clone)]
 pub struct Settings {
@@ -25,6 +41,10 @@ pub struct Settings {
     pub basic_auth: Option<(String, Option<String>)>,
     /// Present for `https`.
     pub tls: Option<Tls>,
+    /// As in [`ConsulConfig`].
+    pub is_implied: bool,
+    /// Why no request can be made, such as a token file that is missing.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone)]
@@ -52,26 +72,44 @@ struct NamedFile {
     path: PathBuf,
 }
 
-impl NamedFile {
-    fn find(
-        key: &str,
-        value: &Option<PathBuf>,
-        variable: &str,
-        variables: Variables,
-    ) -> Option<Self> {
+#[derive(Clone, Copy)]
+enum Credential {
+    Token,
+    Authority,
+    Certificate,
+    Key,
+}
+
+impl Credential {
+    const ALL: [Self; 4] = [Self::Token, Self::Authority, Self::Certificate, Self::Key];
+
+    fn file(self, config: &ConsulConfig, variables: Variables) -> Option<NamedFile> {
+        let (key, value, variable) = match self {
+            Self::Token => ("token_file", &config.token_file, "CONSUL_HTTP_TOKEN_FILE"),
+            Self::Authority => ("ca_file", &config.ca_file, "CONSUL_CACERT"),
+            Self::Certificate => ("cert_file", &config.cert_file, "CONSUL_CLIENT_CERT"),
+            Self::Key => ("key_file", &config.key_file, "CONSUL_CLIENT_KEY"),
+        };
         match value {
-            Some(path) => Some(Self {
+            Some(path) => Some(NamedFile {
                 setting: format!("zones.consul.{key}"),
                 path: path.clone(),
             }),
-            None => variables(variable).map(|path| Self {
+            None => variables(variable).map(|path| NamedFile {
                 setting: variable.into(),
                 path: path.into(),
             }),
         }
     }
+}
 
+impl NamedFile {
     fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        ensure!(
+            !is_pasted_secret(&self.path),
+            "{} looks like the secret itself; put that in a file, and give the file's path",
+            self.setting
+        );
         let parsed = read_text(&self.path).and_then(|text| parse(&text));
         parsed.with_context(|| format!("cannot use {} ({})", self.path.display(), self.setting))
     }
@@ -135,7 +173,27 @@ impl Settings {
             token: token(config, variables)?,
             basic_auth,
             tls,
+            is_implied: config.is_implied,
+            fault: None,
         })
+    }
+
+    /// Stands in for settings that cannot be read.
+    pub fn unusable(config: &ConsulConfig, fault: String) -> Self {
+        let written = config.http.clone().or_else(|| url_from(&environment).ok());
+        let url = match written {
+            Some(url) if url.has_host() && !url.authority().contains('@') => url,
+            _ => url_from(&|_| None).expect("the default address is valid"),
+        };
+        Self {
+            url,
+            socket: None,
+            token: None,
+            basic_auth: None,
+            tls: None,
+            is_implied: config.is_implied,
+            fault: Some(fault),
+        }
     }
 }
 
@@ -162,29 +220,40 @@ fn flag(name: &str, variables: Variables) -> Result<Option<bool>> {
 }
 
 fn token(config: &ConsulConfig, variables: Variables) -> Result<Option<HeaderValue>> {
-    let parse = |text: &str| {
-        let text = text.trim();
-        ensure!(!text.is_empty(), "it is empty");
-        ensure!(
-            text.chars().all(|c| c.is_ascii_graphic()),
-            "it must hold the token's SecretID and nothing else"
-        );
-        let mut value = HeaderValue::from_str(text)?;
-        value.set_sensitive(true);
-        Ok(value)
-    };
-    match NamedFile::find(
-        "token_file",
-        &config.token_file,
-        "CONSUL_HTTP_TOKEN_FILE",
-        variables,
-    ) {
-        Some(file) => file.parse(parse).map(Some),
+    match Credential::Token.file(config, variables) {
+        Some(file) => file.parse(parse_token).map(Some),
         None => variables("CONSUL_HTTP_TOKEN")
-            .map(|text| parse(&text))
+            .map(|text| parse_token(&text))
             .transpose()
             .context("cannot use CONSUL_HTTP_TOKEN"),
     }
+}
+
+/// Consul would reject each of these forms, and say only "ACL not found".
+fn parse_token(text: &str) -> Result<HeaderValue> {
+    /// What jq, Python, and Go's and Ansible's templates write for a value that is not there.
+    const PLACEHOLDERS: [&str; 5] = ["null", "none", "nil", "<nil>", "undefined"];
+    let text = text.trim();
+    ensure!(!text.is_empty(), "it is empty");
+    let mistake = match text {
+        _ if text.starts_with(['{', '[']) => "holds JSON or a template",
+        _ if text.starts_with('$') => "holds a variable that was not expanded",
+        // Base64 may end in its padding.
+        _ if text.trim_end_matches('=').contains('=') => "has the form KEY=value",
+        _ if text.contains(['"', '\'', '`']) => "has quotes",
+        _ if PLACEHOLDERS.contains(&&*text.to_ascii_lowercase()) => {
+            "holds a word such as null, which a script writes when it finds no token"
+        }
+        _ if !text.chars().all(|c| c.is_ascii_graphic()) => {
+            "has spaces, several lines or special characters"
+        }
+        _ => {
+            let mut value = HeaderValue::from_str(text)?;
+            value.set_sensitive(true);
+            return Ok(value);
+        }
+    };
+    bail!("it must hold the token's SecretID and nothing else, but {mistake}")
 }
 
 impl Tls {
@@ -205,12 +274,7 @@ impl Tls {
             authorities.extend(file.parse(|pem| certificates(pem, &mut digest))?);
             files.authorities.push(file.path);
         }
-        let own = NamedFile::find(
-            "cert_file",
-            &config.cert_file,
-            "CONSUL_CLIENT_CERT",
-            variables,
-        );
+        let own = Credential::Certificate.file(config, variables);
         files.own = own.as_ref().map(|file| file.path.clone());
         let identity = identity(own, config, variables, &mut digest)?;
         let verify = flag("CONSUL_HTTP_SSL_VERIFY", variables)?.unwrap_or(true);
@@ -235,7 +299,7 @@ fn certificates(pem: &str, digest: &mut impl Hasher) -> Result<Vec<Certificate>>
 }
 
 fn authority_files(config: &ConsulConfig, variables: Variables) -> Result<Vec<NamedFile>> {
-    if let Some(file) = NamedFile::find("ca_file", &config.ca_file, "CONSUL_CACERT", variables) {
+    if let Some(file) = Credential::Authority.file(config, variables) {
         return Ok(vec![file]);
     }
     let Some(folder) = variables("CONSUL_CAPATH") else {
@@ -266,7 +330,7 @@ fn identity(
     variables: Variables,
     digest: &mut impl Hasher,
 ) -> Result<Option<Identity>> {
-    let key = NamedFile::find("key_file", &config.key_file, "CONSUL_CLIENT_KEY", variables);
+    let key = Credential::Key.file(config, variables);
     match (certificate, key) {
         (None, None) => Ok(None),
         (Some(certificate), Some(key)) => {

@@ -44,7 +44,7 @@ pub struct Gateway {
     pub reloads: mpsc::Sender<ReloadRequest>,
 }
 
-pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
+pub type ReloadRequest = oneshot::Sender<Result<Vec<String>, String>>;
 
 impl Gateway {
     /// Carries out an operator's command. An error says why nothing changed.
@@ -56,8 +56,9 @@ impl Gateway {
             .await
     }
 
-    /// Reads the configuration again. An error says why, and means that nothing changed.
-    pub async fn reload(&self) -> Result<(), String> {
+    /// Reads the configuration again, and returns a warning for each kind of query that it now turns away. An error
+    /// says why, and means that nothing changed.
+    pub async fn reload(&self) -> Result<Vec<String>, String> {
         let (request, result) = oneshot::channel();
         // A refused request is dropped, which ends the wait below.
         let _ = self.reloads.send(request).await;
@@ -71,6 +72,11 @@ impl Gateway {
 pub struct Lifecycle {
     pub started: SystemTime,
     pub readiness: Readiness,
+    /// The gateway has been ready, or has loaded saved answers.
+    pub has_answers: bool,
+    pub config_digest: String,
+    /// Why a token or certificate file cannot be used as it is now.
+    pub credentials_error: Option<String>,
     pub vips: Vec<VipStatus>,
     pub last_reload: Option<Reload>,
     pub reloads_succeeded: u64,

@@ -1,5 +1,7 @@
 //! Probes, reload, and the one policy snapshot.
 
+pub mod config_files;
+pub mod credential_files;
 pub mod discovery;
 mod gateway;
 pub mod health;

@@ -10,7 +10,8 @@ use super::{
     recursors::{self, AgentSelf},
 };
 use crate::{
-    config::{ConsulConfig, ZoneConfig},
+    backend::Cause,
+    config::ZoneConfig,
     consul::{ApiError, Client},
     control::health::agent_of,
     observe::status::{BackendStatus, ZoneStatus},
@@ -29,7 +30,7 @@ pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (DoctorStep, Doctor
             continue;
         }
         let zone = zones.iter().find(|zone| zone.name == config.name);
-        let clients = clients(scene, config, zone.map_or(&[], |zone| &zone.backends));
+        let clients = clients(config, zone.map_or(&[], |zone| &zone.backends));
         let mut failures = ApiFailures {
             config,
             zone,
@@ -90,7 +91,7 @@ struct ApiFailures<'a> {
 impl ApiFailures<'_> {
     /// Whether the operator asked for the API. Otherwise nothing is amiss without it.
     fn is_api_wanted(&self) -> bool {
-        self.config.consul.as_ref().is_some_and(|api| api.enabled)
+        self.config.api().is_some_and(|api| !api.is_implied)
     }
 
     fn no_api(&self, step: &mut DoctorStep) {
@@ -122,24 +123,18 @@ impl ApiFailures<'_> {
     }
 }
 
-/// The configured API, then each backend's. With none configured, only an agent on this host is tried.
-fn clients(scene: &Scene, zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
-    let default = ConsulConfig::default();
-    let settings = zone.consul.as_ref().unwrap_or(&default);
-    let api = match Client::new(settings) {
-        Ok(api) if settings.enabled => api,
-        _ => return Vec::new(),
+/// The configured API, then each backend's. An implied one counts only where it answers.
+fn clients(zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
+    let Some(Ok(api)) = zone.api().map(Client::new) else {
+        return Vec::new();
     };
     let mut clients = Vec::new();
-    if zone.consul.is_some() {
+    if !api.is_implied() {
         clients.push(api.clone());
     }
     for BackendStatus { report, .. } in backends {
-        if (zone.consul.is_some() || scene.local.contains(report.address.ip()))
-            && let Some(agent) = agent_of(&api, report)
-            && !clients.contains(&agent)
-        {
-            clients.push(agent);
+        if report.api_answers || !api.is_implied() && report.cause != Cause::NeverAnswered {
+            clients.extend(agent_of(&api, report).filter(|agent| !clients.contains(agent)));
         }
     }
     clients

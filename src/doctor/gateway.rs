@@ -132,6 +132,12 @@ pub fn process(scene: &Scene) -> DoctorStep {
             "fix the backends below",
         );
     }
+    if let Some(error) = &status.credentials_error {
+        step.fail(
+            error.clone(),
+            "mend that file; the gateway takes it up within seconds",
+        );
+    }
     if let Some(reload) = &status.last_reload
         && let Some(error) = &reload.error
     {

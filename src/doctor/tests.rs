@@ -69,7 +69,9 @@ fn healthy() -> Status {
         operation: Default::default(),
         nftables: TableStatus::default(),
         vips: Vec::new(),
+        config_digest: String::new(),
         last_reload: None,
+        credentials_error: None,
         last_cloud_query: Some(SystemTime::now()),
     }
 }

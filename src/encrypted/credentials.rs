@@ -52,6 +52,16 @@ impl Credentials {
         }))
     }
 
+    /// Stands in until the files can be read. Every handshake fails.
+    pub fn missing() -> anyhow::Result<Self> {
+        let no_certificate = Arc::new(rustls::server::ResolvesServerCertUsingSni::new());
+        let config: Arc<_> = default_tls_server_config(b"dot", no_certificate)?.into();
+        Ok(Self {
+            tls: config.clone(),
+            https: config,
+        })
+    }
+
     pub(super) fn server_config(&self, transport: Transport) -> Arc<ServerConfig> {
         if transport == Transport::Https {
             self.https.clone()

@@ -14,6 +14,7 @@
 //! [`Engine::outbox`] and clear it.
 
 mod admit;
+mod answered;
 mod client;
 mod consul;
 mod deferred;
@@ -57,6 +58,7 @@ use self::{
     zones::Zones,
 };
 pub use self::{
+    answered::AnsweredQuery,
     client::Client,
     consul::{MAX_UPSTREAM_DATAGRAM, may_be_partial},
     deferred::DeferredReply,

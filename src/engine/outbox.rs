@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, ops::Range, time::Instant};
 use foldhash::HashMap;
 
 use super::{
+    answered::AnsweredSample,
     client::{Client, ClientQuery},
     deferred::{DeferredReply, LARGE_ANSWER, SharedAnswers},
     event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
@@ -97,6 +98,7 @@ pub struct Outbox {
     pub deferred: Vec<(Client, DeferredReply)>,
     pub datagrams: Batch<Destination>,
     pub fetches: Vec<Fetch>,
+    pub answered: AnsweredSample,
     /// Sockets to close, after the datagrams have gone.
     pub closed: Vec<SocketKey>,
     pub notices: Vec<Notice>,
@@ -414,6 +416,11 @@ impl Outbox {
         let latency = query.now - query.arrived;
         counts.latency.record(latency);
         counts.truncated += u64::from(sent.truncated);
+        let zone = counts.zone.as_ref().map_or("", DomainName::as_str);
+        if matches!(sent.rcode, rcode::NOERROR | rcode::NXDOMAIN) {
+            self.answered
+                .note(client.ip(), zone, name, qtype, query.now);
+        }
         if let Some(detail) = self.event_detail {
             let (
                 Summary {
@@ -436,7 +443,6 @@ impl Outbox {
                 backend,
                 latency,
             };
-            let zone = counts.zone.as_ref().map_or("", DomainName::as_str);
             let written = self
                 .replies
                 .items

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{BackendReport, BackendState};
+use crate::backend::{BackendReport, BackendState, Cause};
 
 /// The gravest sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,6 +47,7 @@ impl Finding {
     pub fn of_backend(subject: &str, backend: &BackendReport) -> Self {
         let severity = match backend.state() {
             BackendState::Good => Severity::Note,
+            _ if backend.cause == Cause::NeverAnswered => Severity::Note,
             BackendState::Stale => Severity::Warning,
             BackendState::Down => Severity::Problem,
         };

@@ -1,6 +1,6 @@
 //! Whether the load balancer should send queries here.
 
-use crate::{backend::Health, config::Config, control::health::ZoneReport};
+use crate::{backend::Health, config::Config, control::health::ZoneReport, policy::ZoneKind};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Readiness {
@@ -19,6 +19,10 @@ pub fn assess(
 ) -> Readiness {
     let serves = |zone: &ZoneReport| zone.usable_backends() > 0 || in_grace && is_undecided(zone);
     let mut zones = config.zones.iter().zip(reports);
+    let mut consul_zones = zones
+        .clone()
+        .filter(|(config, _)| config.kind == ZoneKind::Consul && !config.is_reverse())
+        .map(|(_, report)| report);
     let (ready, reason) = if draining {
         (false, "draining before a stop".to_owned())
     } else if let Some((_, zone)) =
@@ -32,6 +36,16 @@ pub fn assess(
                 why_not(zone)
             ),
         )
+    } else if let Some(zone) = consul_zones.clone().next()
+        && !consul_zones.any(serves)
+        && reports.iter().any(serves)
+    {
+        let reason = format!(
+            "Consul zone {} has no usable backend{}",
+            zone.name,
+            why_not(zone)
+        );
+        (false, reason)
     } else {
         let total: usize = reports.iter().map(|zone| zone.backends.len()).sum();
         let usable: usize = reports.iter().map(ZoneReport::usable_backends).sum();

@@ -27,6 +27,8 @@ pub struct Status {
     pub version: String,
     /// `server.identity`.
     pub identity: Option<String>,
+    /// The same on all gateways that have the same configuration, whatever their addresses.
+    pub config_digest: String,
     #[serde(with = "humantime_serde")]
     pub started: SystemTime,
     /// Also the clock for rates between two readings.
@@ -48,6 +50,8 @@ pub struct Status {
     pub nftables: TableStatus,
     pub vips: Vec<VipStatus>,
     pub last_reload: Option<Reload>,
+    /// Why a token or certificate file cannot be used as it is now.
+    pub credentials_error: Option<String>,
     #[serde(with = "humantime_serde")]
     pub last_cloud_query: Option<SystemTime>,
 }
@@ -61,7 +65,7 @@ pub struct ZoneStatus {
     pub quiet_notes: Vec<String>,
     pub traffic: Traffic,
     pub backends: Vec<BackendStatus>,
-    /// `None` without `watch = true`.
+    /// `None` with `watch = false`, or without the API.
     pub watch: Option<WatchStatus>,
 }
 
@@ -187,7 +191,9 @@ impl Status {
             operation: snapshot.operation,
             nftables: snapshot.table,
             vips: lifecycle.vips,
+            config_digest: lifecycle.config_digest,
             last_reload: lifecycle.last_reload,
+            credentials_error: lifecycle.credentials_error,
             last_cloud_query: stats.last_cloud_query.map(|at| now - at.elapsed()),
         }
     }

@@ -18,6 +18,12 @@ pub fn interface_index(name: &str) -> Option<u32> {
     }
 }
 
+/// The effective user of this process.
+pub fn user_id() -> u32 {
+    // SAFETY: the call takes no argument, and cannot fail.
+    unsafe { libc::geteuid() }
+}
+
 /// Runs `function` when the process exits, by whichever thread and path.
 pub fn at_exit(function: extern "C" fn()) {
     // SAFETY: `function` is a safe function that lives as long as the program, and cannot unwind into the C library.

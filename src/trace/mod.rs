@@ -151,18 +151,12 @@ impl Trace {
     pub async fn outside(config: &Config, question: &Question) -> anyhow::Result<Self> {
         let policy = snapshot::policy(config, &[]);
         let inquiry = Inquiry::new(config, &policy, question).map_err(anyhow::Error::msg)?;
-        let mut surveyed = Config {
+        let surveyed = Config {
             zones: inquiry.route.zone.cloned().into_iter().collect(),
             ..config.clone()
         };
         // A token that this user cannot read is reported by the catalog lookup; DNS can still be asked.
-        let plan = health::prepare(&surveyed).or_else(|_| {
-            surveyed
-                .zones
-                .iter_mut()
-                .for_each(|zone| zone.consul = None);
-            health::prepare(&surveyed)
-        })?;
+        let plan = health::Plan::new(&surveyed)?;
         let reports = health::survey(plan).await;
         let listener = config.server.listen.first().copied().map(reachable);
         let listener = listener.ok_or_else(|| anyhow::anyhow!("server.listen is empty"))?;

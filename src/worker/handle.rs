@@ -19,7 +19,7 @@ use super::{
     events::{Feed, Subscription},
 };
 use crate::{
-    engine::{EventDetail, Overdue, Stats, StoreView, Transport},
+    engine::{AnsweredQuery, EventDetail, Overdue, Stats, StoreView, Transport},
     listen::{
         Accepted,
         connections::{Charge, Permit},
@@ -45,6 +45,7 @@ pub(super) enum WorkerCommand {
     Serve(Accepted, SocketAddr, Permit),
     Finish(oneshot::Sender<()>),
     Stats(oneshot::Sender<Stats>),
+    Answered(oneshot::Sender<Vec<AnsweredQuery>>),
     Resolve {
         query: Vec<u8>,
         client: SocketAddr,
@@ -150,6 +151,19 @@ impl Handle {
             total.cache = stats.cache;
         }
         Some(total)
+    }
+
+    /// A sample of the queries that were answered lately.
+    pub async fn answered(&self) -> Vec<AnsweredQuery> {
+        let mut all = Vec::new();
+        for worker in self.workers.iter() {
+            if let Ok(Some(sample)) =
+                tokio::time::timeout(TIME_LIMIT, ask(worker, WorkerCommand::Answered)).await
+            {
+                all.extend(sample);
+            }
+        }
+        all
     }
 
     /// Treats `query` as if it had come from `client`, access list and all. `None` if no reply is due.

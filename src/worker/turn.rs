@@ -192,6 +192,9 @@ impl Worker {
                 stats.sockets = state.counters;
                 let _ = reply.send(stats);
             }
+            WorkerCommand::Answered(reply) => {
+                drop(reply.send(state.engine.outbox.answered.recent(now)))
+            }
             WorkerCommand::Resolve {
                 query,
                 client,

@@ -257,6 +257,10 @@ fn syntax_errors_show_the_line_and_the_cause() {
             &["line 2", "“5s”", "must be quoted"],
         ),
         ("[server]\ndrain\u{a0}= \"5s\"", &["line 2", "\\u{a0}"]),
+        (
+            "[server]\nallow = [10.0.0.0/8]",
+            &["line 2", "needs quotes"],
+        ),
         ("[server]\n[server]", &["line 2", "duplicate"]),
         ("[server]\nallow = [\"::1\" \"::2\"]", &["line 2", "comma"]),
         ("```toml\n[server]\n```", &["line 1", "```toml"]),
@@ -357,14 +361,41 @@ fn a_fallback_to_the_clouds_own_resolver_is_warned_of() {
 }
 
 #[test]
-fn a_zone_that_would_hide_consuls_outage_from_ready_is_warned_of() {
-    let resolver = "[[zones]]\nname = '.'\nkind = 'dns'\nbackends = '10.0.0.2'";
-    let warnings = |rest: &str| {
-        Setup::new(format!("[[zones]]\nname = 'consul'\n{rest}"))
-            .check(&[])
-            .stderr
+fn a_token_file_holds_a_token_and_nothing_else() {
+    const TOKEN: &str = "8f3c1d2e-5a6b-4c7d-9e0f-1a2b3c4d5e6f";
+    let holding = |text: &str| {
+        let setup = Setup::new("[[zones]]\nconsul.token_file = 'token'");
+        std::fs::write(setup.folder.path().join("token"), text.replace('@', TOKEN)).unwrap();
+        setup
     };
-    assert!(warnings(resolver).contains("set required = true in zone \"consul\""));
-    assert_eq!(warnings(&format!("required = true\n{resolver}")), "");
-    assert_eq!(warnings("[[zones]]\nname = '10.in-addr.arpa'"), "");
+    for (text, cause) in [
+        ("\"@\"", "quotes"),
+        ("CONSUL_HTTP_TOKEN=@", "KEY=value"),
+        ("{\"SecretID\":\"@\"}", "JSON"),
+        ("null\n", "null"),
+        ("${TOKEN}", "not expanded"),
+        ("@\n@\n", "several lines"),
+        ("\n", "empty"),
+    ] {
+        assert!(
+            !holding(text)
+                .refused(&["token_file", cause])
+                .contains(TOKEN)
+        );
+    }
+    for text in ["\u{feff} @\r\n", "c2VjcmV0IQ=="] {
+        holding(text).printed();
+    }
+
+    let pasted = [
+        Setup::new(format!("[[zones]]\nconsul.token_file = '{TOKEN}'")),
+        Setup::new(format!(
+            "[[zones]]\nconsul = {{ enabled = false, ca_file = '{TOKEN}' }}"
+        )),
+        Setup::new("").with("DNSGATE_ZONES__CONSUL__TOKEN_FILE", TOKEN),
+        Setup::new("").with("CONSUL_HTTP_TOKEN_FILE", TOKEN),
+    ];
+    for setup in pasted {
+        assert!(!setup.refused(&["the secret itself"]).contains(TOKEN));
+    }
 }

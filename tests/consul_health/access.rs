@@ -13,7 +13,7 @@ fn with_keys(backend: SocketAddr, keys: &str) -> Gateway {
 }
 
 #[test]
-fn a_rejected_token_takes_nothing_out_and_a_reload_reads_the_new_one() {
+fn a_missing_or_rejected_token_takes_nothing_out_and_a_new_one_is_taken_up() {
     if !require(&["consul"]) {
         return;
     }
@@ -27,8 +27,18 @@ fn a_rejected_token_takes_nothing_out_and_a_reload_reads_the_new_one() {
         "{missing}"
     );
 
-    fs::write(gateway.dir().join("token"), REJECTED).unwrap();
     let gateway = live(gateway);
+    wait_reason(
+        &gateway,
+        server.dns(),
+        ("good", "api_unavailable"),
+        "token_file",
+    );
+    gateway.wait_ready();
+    assert!(gateway.cli(&["status"]).stdout.contains("No such file"));
+    assert_eq!(gateway.metric("dnsgate_last_reload_successful", &[]), 0.0);
+
+    fs::write(gateway.dir().join("token"), REJECTED).unwrap();
     wait_reason(
         &gateway,
         server.dns(),
@@ -40,8 +50,14 @@ fn a_rejected_token_takes_nothing_out_and_a_reload_reads_the_new_one() {
         format!("\u{feff}{MASTER_TOKEN}\r\n"),
     )
     .unwrap();
-    gateway.signal("HUP");
     wait_healthy(&gateway, server.dns());
+    assert_eq!(gateway.status()["credentials_error"], Value::Null);
+
+    fs::write(gateway.dir().join("token"), "").unwrap();
+    wait_until("the empty file to be noticed", || {
+        gateway.status()["credentials_error"].is_string()
+    });
+    assert_eq!(gateway.backend(server.dns()).unwrap()["cause"], "healthy");
     let shown = gateway.log() + &gateway.get("/status").body;
     assert!(
         !shown.contains(REJECTED) && !shown.contains(MASTER_TOKEN),

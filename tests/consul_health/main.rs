@@ -7,6 +7,7 @@ mod access;
 mod agreement;
 mod choice;
 mod discovery;
+mod implied;
 mod many_zones;
 mod newer_consul;
 mod operating;

@@ -290,7 +290,7 @@ fn a_second_datacenter_takes_a_failover_and_is_named_when_it_is_down() {
     assert!(!trace("consul.service.consul").contains("dc2"));
     let mut shell = Shell::new("Several datacenters", &gateway, &local);
     let named = [
-        "note:  datacenter dc2 cannot be reached",
+        "note:   datacenter dc2 cannot be reached",
         "Datacenter dc2 cannot be reached",
         "last_good",
     ];

@@ -122,7 +122,7 @@ fn removed_services_are_gone_at_once_and_for_good_and_share_their_probes() {
     }
     let proxy = ApiProxy::start(server.ip, server.http());
     let api = format!(
-        "[zones.consul]\nhttp = \"http://{}\"\ndiscover = false",
+        "[zones.consul]\nhttp = \"http://{}\"\ndiscover = false\nwatch = false",
         proxy.addr
     );
     let gateway = Gateway::start(&(zone("consul", &[server.dns()]) + &api));

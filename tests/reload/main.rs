@@ -5,6 +5,7 @@ mod support;
 
 mod draining;
 mod host_limits;
+mod own_files;
 mod reloading;
 mod saved_answers;
 mod starting;

@@ -200,7 +200,8 @@ fn a_listener_that_was_just_removed_swallows_nothing() {
 fn a_change_to_a_host_name_loses_nothing() {
     let port = Port::reserve();
     let backend = Backend::start_at(([127, 0, 0, 1], port.number).into());
-    let by_address = zone("consul", &[backend.addr]);
+    // No other port of 127.0.0.1 is this test's.
+    let by_address = zone("consul", &[backend.addr]) + "consul.enabled = false";
     let gateway = Gateway::start(&by_address);
     undisturbed(&gateway, || {
         for _ in 0..5 {

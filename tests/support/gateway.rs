@@ -14,7 +14,11 @@ use super::backend::Backend;
 use super::client::{Client, Transport};
 use super::http::{HttpResponse, http_via};
 use super::process::{Finished, Process, command, read_log, run, show_log_on_failure};
+use super::require::is_in_own_network;
 use super::wait::{wait_for, wait_until};
+
+/// No fixture listens on it.
+const CLOSED_API_PORT: u16 = 18_499;
 
 /// A `[[zones]]` table. Keys that follow it in the text belong to it.
 pub fn zone(name: &str, backends: &[SocketAddr]) -> String {
@@ -167,6 +171,13 @@ impl Gateway {
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = command(&self.prefix, env!("CARGO_BIN_EXE_dnsgate"));
         command.args(args).arg("--config").arg(self.config_path());
+        // An implied API is on this port of each backend. The usual one may be a developer's own agent's, on any address.
+        if !is_in_own_network() {
+            command.env(
+                "CONSUL_HTTP_ADDR",
+                self.loopback.port(CLOSED_API_PORT).to_string(),
+            );
+        }
         command.envs(self.env.clone()).current_dir(self.dir());
         command
     }

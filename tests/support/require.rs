@@ -6,6 +6,8 @@ use std::{env, fs, thread};
 
 use super::process::{command, run, run_ok};
 
+const MARKER: &str = "TEST_IN_OWN_NETWORK";
+
 /// True when every need is met. A need is a program on PATH, or `"root"`.
 ///
 /// Otherwise the skip is recorded, and the caller returns: `if !require(&["dig"]) { return; }`.
@@ -36,8 +38,7 @@ pub fn skip(need: &str) {
 /// The test is run again as a child process, so this call must be the whole of it. Inside, every
 /// fixture works as usual, and any address, port or nftables table may be used.
 pub fn in_own_network(body: impl FnOnce()) {
-    const MARKER: &str = "TEST_IN_OWN_NETWORK";
-    if env::var_os(MARKER).is_some() {
+    if is_in_own_network() {
         let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/net")).unwrap();
         let parent = std::os::unix::process::parent_id().to_string();
         assert_ne!(namespace("self"), namespace(&parent), "unset {MARKER}");
@@ -55,6 +56,10 @@ pub fn in_own_network(body: impl FnOnce()) {
     assert!(child.success(), "{child}");
     assert!(child.stdout.contains(" 1 passed"), "{child}");
     print!("{}", child.stdout);
+}
+
+pub(super) fn is_in_own_network() -> bool {
+    env::var_os(MARKER).is_some()
 }
 
 fn test_name() -> String {

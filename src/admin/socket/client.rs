@@ -66,11 +66,9 @@ impl Client {
         Ok(self.ask(&ControlRequest::Status, TIME_LIMIT).await?.0)
     }
 
-    /// [`ClientError::Refused`] means that the reload failed and changed nothing.
-    pub async fn reload(&self) -> Result<(), ClientError> {
-        self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT)
-            .await
-            .map(|((), _)| ())
+    /// Returns the warnings. [`ClientError::Refused`] means that the reload failed and changed nothing.
+    pub async fn reload(&self) -> Result<Vec<String>, ClientError> {
+        Ok(self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT).await?.0)
     }
 
     pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {

@@ -41,6 +41,13 @@ pub fn summary(status: &Status) -> Table {
     add_certificates(&mut table, &status.operation.certificates);
     add_nftables(&mut table, &status.nftables);
     add_way_in(&mut table, status);
+    table.row(
+        PLAIN,
+        ["config", &format!("digest {}", status.config_digest)],
+    );
+    if let Some(error) = &status.credentials_error {
+        table.row(BAD, ["credentials", error]);
+    }
     add_reload(&mut table, status.last_reload.as_ref());
     table
 }

@@ -19,6 +19,7 @@ pub(super) use self::{
     datacenters::read_datacenters,
     roster::{Roster, is_same_host},
     saved::{SavedList, SavedServers},
+    servers::read as read_servers,
 };
 use super::health::zone::ZoneMonitor;
 use crate::policy::DomainName;
@@ -67,15 +68,14 @@ pub(super) fn start(zone: &Arc<ZoneMonitor>) {
     }
 }
 
-/// Fills the roster once, and saves nothing.
-pub(super) async fn find_backends(zone: &Arc<ZoneMonitor>) {
+/// Resolves each host name once.
+pub(super) async fn resolve_hosts(zone: &Arc<ZoneMonitor>) {
     join_all(
         zone.plan
             .host_names()
             .map(|name| resolve(zone, name, RESOLVE_TIMEOUT)),
     )
     .await;
-    servers::read(zone).await;
 }
 
 /// Asks the system's resolver, so that `/etc/hosts` and search domains apply. False if the name did not resolve.

@@ -27,6 +27,9 @@ pub struct Roster {
     is_live: bool,
     /// The addresses of a saved list of version 1, until Raft confirms or removes them.
     unconfirmed: BTreeSet<IpAddr>,
+    /// Where discovery is only implied: the server that is one of the configured backends. Without one, these are client
+    /// agents, whose DNS settings the servers need not share. It stays when Raft drops it, as it does a dead server.
+    pub anchor: Option<IpAddr>,
     pub nodes: BTreeMap<IpAddr, ServerNode>,
     /// The backends that match `prefer_node_meta`.
     pub preferred: BTreeSet<IpAddr>,
@@ -78,6 +81,25 @@ impl Roster {
         let room = (2 * MAX_BACKENDS).saturating_sub(self.servers.len());
         self.servers.extend(listed.into_iter().take(room));
         self.is_live = true;
+    }
+
+    pub fn find_anchor(&mut self, plan: &ZonePlan) {
+        let known = self.anchor.take();
+        let mut candidates = known
+            .iter()
+            .chain(&self.servers)
+            .chain(&self.unconfirmed)
+            .peekable();
+        if !plan.has_implied_api() || candidates.peek().is_none() {
+            return;
+        }
+        let named = self.named(plan, &mut Vec::new());
+        let local = LocalAddresses::read().unwrap_or_default();
+        let is_named = |server: &&IpAddr| {
+            let mut backends = named.iter().map(|(address, _)| address.ip());
+            backends.any(|ip| is_same_host(ip, **server, &local))
+        };
+        self.anchor = candidates.find(is_named).copied();
     }
 
     /// The zone's backends, and a note for each address that is left out.
@@ -188,7 +210,7 @@ impl Roster {
         named: &[(SocketAddr, BackendOrigin)],
         local: &LocalAddresses,
     ) -> Vec<(SocketAddr, BackendOrigin)> {
-        if plan.discovery().is_none() {
+        if plan.discovery().is_none() || plan.has_implied_api() && self.anchor.is_none() {
             return Vec::new();
         }
         let port = plan.port(plan.backends.first());

@@ -12,7 +12,10 @@ use std::{
 
 use tokio::task::spawn_blocking;
 
-use super::{READ_TIMEOUT, SavedServers, Topic, roster::ServerNode};
+use super::{
+    READ_TIMEOUT, SavedServers, Topic,
+    roster::{Roster, ServerNode},
+};
 use crate::{
     backend::Health,
     consul::{Client, InstanceHealth},
@@ -93,7 +96,8 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
         }
     }
     if api.discovery.is_some() {
-        let trouble = trouble.filter(|_| !has_list);
+        // Nobody asked for implied discovery, so its failure needs no attention.
+        let trouble = trouble.filter(|_| !has_list && !api.client.is_implied());
         zone.note(
             Topic::Servers,
             trouble.map(|why| format!("servers cannot be discovered: {why}")),
@@ -156,7 +160,17 @@ async fn save(zone: &Arc<ZoneMonitor>, saved: &mut Option<SavedServers>) {
     let Some(discovery) = zone.plan.discovery() else {
         return;
     };
-    let list = SavedServers::confirmed(zone.roster().servers, zone.plan.source.clone());
+    let Roster {
+        mut servers,
+        anchor,
+        ..
+    } = zone.roster();
+    if zone.plan.has_implied_api() {
+        let Some(anchor) = anchor else { return };
+        // So that the next start knows too that the list is this zone's to use.
+        servers.insert(anchor);
+    }
+    let list = SavedServers::confirmed(servers, zone.plan.source.clone());
     if saved.as_ref() == Some(&list) {
         return;
     }

@@ -85,7 +85,9 @@ fn log(zone: &str, backend: &BackendReport) {
     );
     let cause = backend.cause.to_string();
     match &backend.remedy {
-        Some(remedy) => warn!(zone, cause, remedy, "{line}"),
-        None => info!(zone, cause, "{line}"),
+        Some(remedy) if backend.cause != Cause::NeverAnswered => {
+            warn!(zone, cause, remedy, "{line}")
+        }
+        _ => info!(zone, cause, "{line}"),
     }
 }

@@ -110,7 +110,7 @@ pub fn without_api(failure: &Failure, contact: Contact, kind: ZoneKind) -> Diagn
         _ => return plain,
     };
     plain.remedy(format!(
-        "look for {likely}; with [zones.consul] set, the gateway tells which"
+        "look for {likely}; with Consul's HTTP API, the gateway tells which"
     ))
 }
 

@@ -13,6 +13,7 @@ mod probe;
 mod report;
 mod round;
 mod schedule;
+mod sounding;
 pub(super) mod zone;
 
 pub use monitor::{Monitor, survey};

@@ -124,7 +124,12 @@ impl Drop for Monitor {
 pub async fn survey(plan: Plan) -> Vec<ZoneReport> {
     let survey_zone = async |plan| {
         let zone = ZoneMonitor::new(plan, None);
-        discovery::find_backends(&zone).await;
+        discovery::resolve_hosts(&zone).await;
+        // Only a round shows which backends have an implied API.
+        if zone.plan.has_implied_api() {
+            zone.check_once(Health::Unprobed).await;
+        }
+        discovery::read_servers(&zone).await;
         zone.check_once(Health::Unprobed).await;
         // Only the others' results tell an agent that is cut off from a cluster that has no leader.
         zone.check_once(Health::Stale).await;

@@ -5,7 +5,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
 use ipnet::IpNet;
 use tokio::time::Instant;
 
@@ -30,6 +29,8 @@ use crate::{
 /// What to probe, with every file that it needs already read.
 pub struct Plan {
     pub(in crate::control) zones: Vec<Arc<ZonePlan>>,
+    /// Why a zone cannot use its token or certificates, and so has only its DNS probes.
+    pub fault: Option<anyhow::Error>,
 }
 
 pub struct ZonePlan {
@@ -64,30 +65,45 @@ pub struct DiscoveryPlan {
     pub saved: Result<Option<SavedServers>, String>,
 }
 
-/// Reads tokens, certificates and saved lists, and sends nothing.
+/// As [`Plan::new`], but a token or certificate that cannot be used is an error.
 pub fn prepare(config: &Config) -> anyhow::Result<Plan> {
-    let (prober, schedule) = (
-        Arc::default(),
-        Arc::new(Schedule::new(config.health.clone(), Instant::now())),
-    );
-    let plan = |zone| ZonePlan::new(config, zone, &prober, &schedule).map(Arc::new);
-    Ok(Plan {
-        zones: config
-            .zones
-            .iter()
-            .map(plan)
-            .collect::<anyhow::Result<_>>()?,
-    })
+    let mut plan = Plan::new(config)?;
+    plan.fault.take().map_or(Ok(plan), Err)
+}
+
+impl Plan {
+    /// Reads tokens, certificates and saved lists, and sends nothing.
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let prober = Arc::default();
+        let schedule = Arc::new(Schedule::new(config.health.clone(), Instant::now()));
+        let (mut zones, mut fault) = (Vec::new(), None);
+        for zone in &config.zones {
+            let client = match zone.api().map(|api| (api, Client::new(api))) {
+                Some((_, Ok(client))) => Some(client),
+                Some((api, Err(error))) => {
+                    let client = Client::unusable(api, &error)?;
+                    fault.get_or_insert(error.context(format!("zone {}", zone.name)));
+                    Some(client)
+                }
+                None => None,
+            };
+            zones.push(Arc::new(ZonePlan::new(
+                config, zone, client, &prober, &schedule,
+            )));
+        }
+        Ok(Self { zones, fault })
+    }
 }
 
 impl ZonePlan {
     fn new(
         config: &Config,
         zone: &ZoneConfig,
+        client: Option<Client>,
         prober: &Arc<Prober>,
         schedule: &Arc<Schedule>,
-    ) -> anyhow::Result<Self> {
-        let api = zone.api().map(|consul| {
+    ) -> Self {
+        let api = zone.api().zip(client).map(|(consul, client)| {
             let discovery = consul.discover.then(|| {
                 let file = SavedList::new(&config.server.state_dir, &zone.name);
                 DiscoveryPlan {
@@ -95,16 +111,15 @@ impl ZonePlan {
                     file,
                 }
             });
-            let client = Client::new(consul).with_context(|| format!("zone {}", zone.name))?;
             let datacenter = consul.datacenter.as_deref().map(str::to_ascii_lowercase);
             let prefer_node_meta = consul.prefer_node_meta.clone();
-            anyhow::Ok(ApiPlan {
+            ApiPlan {
                 client,
                 max_lag: consul.max_lag,
                 datacenter,
                 prefer_node_meta,
                 discovery,
-            })
+            }
         });
         let mut listeners = config.server.listen.clone();
         if config.nftables.enabled && config.nftables.redirect {
@@ -116,7 +131,7 @@ impl ZonePlan {
                     .map(|listener| SocketAddr::new(listener.ip(), 53)),
             );
         }
-        Ok(Self {
+        Self {
             name: zone.name.clone(),
             kind: zone.kind,
             source: ZoneSource::of(zone),
@@ -129,8 +144,12 @@ impl ZonePlan {
             prober: prober.clone(),
             schedule: schedule.clone(),
             listeners,
-            api: api.transpose()?,
-        })
+            api,
+        }
+    }
+
+    pub fn has_implied_api(&self) -> bool {
+        self.api.as_ref().is_some_and(|api| api.client.is_implied())
     }
 
     pub fn discovery(&self) -> Option<&DiscoveryPlan> {

@@ -40,6 +40,12 @@ impl ZoneReport {
             .count()
     }
 
+    /// Whether the zone's API is only implied, and no backend has turned out to have one.
+    pub fn lacks_implied_api(&self) -> bool {
+        self.api.as_ref().is_some_and(Client::is_implied)
+            && !self.backends.iter().any(|backend| backend.api_answers)
+    }
+
     /// The agents to ask about the cluster, to be tried in this order: the configured one and the best of the others.
     ///
     /// An agent that is behind would tell of the past, so health comes first. Then come those that the operator named,
@@ -52,7 +58,8 @@ impl ZoneReport {
         backends.retain(|backend| {
             let is_vouched_for =
                 standing(backend) != Standing::Unconfirmed || api.is_at(backend.address.ip());
-            is_vouched_for && backend.cause != Cause::WrongDatacenter
+            let may_answer = backend.api_answers || !api.is_implied();
+            is_vouched_for && may_answer && backend.cause != Cause::WrongDatacenter
         });
         backends.sort_by_key(|backend| {
             (
@@ -62,7 +69,7 @@ impl ZoneReport {
             )
         });
         let mut agents = Vec::new();
-        if self.backend_behind(api).is_none() {
+        if !api.is_implied() && self.backend_behind(api).is_none() {
             agents.push(api.clone());
         }
         let mut others = 0;

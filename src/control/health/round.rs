@@ -67,6 +67,10 @@ impl Checker {
         }
     }
 
+    pub fn has_api(&self) -> bool {
+        self.api.is_some()
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.dns.address
     }

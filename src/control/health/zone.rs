@@ -19,11 +19,11 @@ use tracing::debug;
 
 use super::{
     ZoneReport, ZoneReports, agent_of, change_log::ChangeLog, plan::ZonePlan, report::standing,
-    round::Checker, schedule::Timetable,
+    round::Checker, schedule::Timetable, sounding::Sounding,
 };
 use crate::{
-    backend::{BackendReport, BackendSet, Health, Machine},
-    consul::{Pace, Standing},
+    backend::{BackendReport, BackendSet, Cause, Health, Machine, Observation, Round},
+    consul::{Client, Pace, Standing},
     control::discovery::{DatacenterReport, Roster, Topic},
     policy::RoundResult,
 };
@@ -47,6 +47,8 @@ pub struct ZoneFacts {
     pub datacenters: Vec<DatacenterReport>,
     roster: Roster,
     notes: BTreeMap<Topic, String>,
+    /// Why an implied API is not used, for each backend where it is not.
+    api_failures: HashMap<SocketAddr, String>,
     /// Why addresses of the roster are no backends.
     skipped: Vec<String>,
     /// The results of requested rounds, until their verdicts have been published.
@@ -95,6 +97,7 @@ impl ZoneFacts {
     }
 
     fn relist(&mut self, plan: &ZonePlan) {
+        self.roster.find_anchor(plan);
         let (listings, skipped) = self.roster.list(plan);
         self.skipped = skipped;
         for backend in self.set.relist(listings) {
@@ -106,6 +109,21 @@ impl ZoneFacts {
                 passed: false,
             });
         }
+    }
+
+    /// One note for all the working backends whose implied API does not answer.
+    fn api_note(&self, backends: &[BackendReport]) -> Option<String> {
+        let usable = backends.iter().filter(|backend| backend.health.is_usable());
+        let mut failures = usable.filter_map(|backend| self.api_failures.get(&backend.address));
+        let first = failures.next()?;
+        let others = match failures.count() {
+            0 => String::new(),
+            count => format!(" (and {count} more)"),
+        };
+        Some(format!(
+            "{first}{others}, so only DNS probes decide health there, and nothing is watched; \
+             [zones.consul] takes its address, or enabled = false"
+        ))
     }
 
     fn report(&mut self, plan: &ZonePlan) -> ZoneReport {
@@ -128,9 +146,23 @@ impl ZoneFacts {
             notes.extend(datacenter.outage_note());
             quiet_notes.extend(datacenter.slowness_note());
         }
+        let mut backends = self.set.report(SystemTime::now());
+        for backend in &mut backends {
+            match backend.cause {
+                Cause::ApiUnavailable if plan.has_implied_api() => {
+                    (backend.cause, backend.remedy) = (Cause::Healthy, None);
+                }
+                Cause::NeverAnswered => quiet_notes.push(format!(
+                    "the discovered server {} has never answered, so it is not used",
+                    backend.address
+                )),
+                _ => {}
+            }
+        }
+        quiet_notes.extend(self.api_note(&backends));
         ZoneReport {
             name: plan.name.clone(),
-            backends: self.set.report(SystemTime::now()),
+            backends,
             datacenter: self.set.datacenter().map(str::to_owned),
             notes,
             quiet_notes,
@@ -153,6 +185,9 @@ impl ZoneMonitor {
             facts.datacenters.clear();
         }
         facts.notes.clear();
+        if !plan.has_implied_api() {
+            facts.api_failures.clear();
+        }
         let damage = facts.roster.adapt_to(&plan);
         facts.note(Topic::DamagedList, damage);
         facts.set.datacenter_rule = plan.datacenter_rule();
@@ -242,6 +277,7 @@ impl ZoneMonitor {
                 let requests = Arc::new(Notify::new());
                 let rounds = self.clone().run_rounds(
                     self.checker(backend),
+                    self.sounding(backend),
                     self.timetable(backend),
                     requests.clone(),
                 );
@@ -263,13 +299,51 @@ impl ZoneMonitor {
         }
     }
 
+    fn agent(&self, backend: &BackendReport) -> Option<Client> {
+        agent_of(&self.plan.api.as_ref()?.client, backend)
+    }
+
     fn checker(&self, backend: &BackendReport) -> Checker {
-        let agent = self
-            .plan
-            .api
-            .as_ref()
-            .and_then(|api| agent_of(&api.client, backend));
+        let is_known_to_answer = backend.api_answers || !self.plan.has_implied_api();
+        let agent = self.agent(backend).filter(|_| is_known_to_answer);
         Checker::new(self.plan.clone(), backend.address, agent)
+    }
+
+    fn sounding(&self, backend: &BackendReport) -> Option<Sounding> {
+        if !self.plan.has_implied_api() {
+            return None;
+        }
+        let health = self.plan.health.clone();
+        Some(Sounding::new(
+            self.agent(backend)?,
+            health,
+            backend.api_answers,
+        ))
+    }
+
+    /// A round's observation, with an implied API if that answers.
+    async fn observe_sounding(
+        &self,
+        round: Round,
+        checker: &mut Checker,
+        sounding: &mut Sounding,
+    ) -> Observation {
+        let address = checker.address();
+        // Side by side, so that the probes of a backend with no API stay in step with those of other zones.
+        let (mut seen, is_found) = tokio::join!(checker.observe(round, self), sounding.try_api());
+        if is_found {
+            *checker = Checker::new(self.plan.clone(), address, sounding.agent());
+            seen = checker.observe(round, self).await;
+        }
+        if sounding.gives_up_after(&seen) {
+            *checker = Checker::new(self.plan.clone(), address, None);
+        }
+        let failures = &mut self.facts.lock().api_failures;
+        match sounding.failure() {
+            Some(why) => failures.insert(address, why),
+            None => failures.remove(&address),
+        };
+        seen
     }
 
     fn timetable(&self, backend: &BackendReport) -> Timetable {
@@ -291,7 +365,9 @@ impl ZoneMonitor {
         let check = async |backend| {
             let timetable = self.timetable(backend);
             timetable.wait_for_extra().await;
-            self.run_round(&mut self.checker(backend)).await;
+            let mut sounding = self.sounding(backend).map(Sounding::patient);
+            self.run_round(&mut self.checker(backend), sounding.as_mut())
+                .await;
         };
         join_all(backends.iter().map(check)).await;
     }
@@ -299,6 +375,7 @@ impl ZoneMonitor {
     async fn run_rounds(
         self: Arc<Self>,
         mut checker: Checker,
+        mut sounding: Option<Sounding>,
         timetable: Timetable,
         requests: Arc<Notify>,
     ) {
@@ -329,7 +406,11 @@ impl ZoneMonitor {
             if self.has_request(address) {
                 pace.take(started);
             }
-            self.run_round(&mut checker).await;
+            let had_api = checker.has_api();
+            self.run_round(&mut checker, sounding.as_mut()).await;
+            if checker.has_api() != had_api {
+                disconnection.set(checker.disconnection(Duration::ZERO));
+            }
             let is_recovering =
                 self.with_machine(address, |machine| machine.is_recovering()) == Some(true);
             regular = Some(timetable.next_regular(started));
@@ -352,14 +433,17 @@ impl ZoneMonitor {
         }
     }
 
-    async fn run_round(self: &Arc<Self>, checker: &mut Checker) {
+    async fn run_round(self: &Arc<Self>, checker: &mut Checker, sounding: Option<&mut Sounding>) {
         let (backend, thresholds) = (checker.address(), self.plan.thresholds());
         let begin =
             |machine: &mut Machine| machine.begin_round(thresholds, std::time::Instant::now());
         let Some(round) = self.with_machine(backend, begin) else {
             return;
         };
-        let seen = checker.observe(round, self).await;
+        let seen = match sounding {
+            Some(sounding) => Box::pin(self.observe_sounding(round, checker, sounding)).await,
+            None => checker.observe(round, self).await,
+        };
         debug!(zone = self.plan.name.as_str(), %backend, requested = round.is_requested, "health round: {seen:?}");
         self.update(|facts| {
             let passed = facts.set.observe(backend, round, seen, thresholds);

@@ -82,6 +82,12 @@ impl Dealer {
         let has_cache = plan.has_cache;
         let reports: HashMap<_, _> = reports.iter().map(|it| (&it.name, it)).collect();
         for plan in &plan.zones {
+            if reports
+                .get(&plan.name)
+                .is_some_and(|report| report.lacks_implied_api())
+            {
+                continue;
+            }
             let earlier = earlier_zones.remove(&plan.name);
             let mut zone = earlier.unwrap_or_else(|| WatchedZone::new(plan));
             zone.plan = plan.clone();
@@ -99,9 +105,10 @@ impl Dealer {
                 else {
                     continue;
                 };
+                let may_answer = backend.api_answers || !client.is_implied();
                 // Whatever its state, so that the queries that still wait on it are counted when it returns.
                 let server = self.place_of(client, address.ip(), &mut earlier_servers);
-                if backend.health == Health::Good && !backend.drained {
+                if backend.health == Health::Good && !backend.drained && may_answer {
                     zone.candidates.push(Candidate { address, server });
                 } else if backend.health == Health::Unprobed {
                     zone.why_none = Obstacle::Starting;

@@ -14,6 +14,8 @@ use crate::{
 pub fn write_lifecycle(page: &mut Page, lifecycle: &Lifecycle) {
     page.gauge("dnsgate_build_info", "Always 1; the label is the version.")
         .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
+    page.gauge("dnsgate_config_info", "Always 1; the label is a digest of the configuration in effect, less what differs from host to host.")
+        .sample(&[("digest", &lifecycle.config_digest)], 1);
     page.gauge("dnsgate_ready", "1 while /ready says 200.")
         .set(u8::from(lifecycle.readiness.ready));
     page.gauge("dnsgate_draining", "1 while draining before a stop.")
@@ -25,9 +27,11 @@ pub fn write_lifecycle(page: &mut Page, lifecycle: &Lifecycle) {
     let last = lifecycle.last_reload.as_ref();
     page.gauge(
         "dnsgate_last_reload_successful",
-        "0 if the last reload failed, else 1.",
+        "0 if the last reload failed, or a token or certificate file cannot be used, else 1.",
     )
-    .set(u8::from(last.is_none_or(|reload| reload.error.is_none())));
+    .set(u8::from(
+        last.is_none_or(|reload| reload.error.is_none()) && lifecycle.credentials_error.is_none(),
+    ));
     page.gauge(
         "dnsgate_last_reload_timestamp_seconds",
         "When a reload was last tried; 0 if never.",

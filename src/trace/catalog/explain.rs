@@ -55,7 +55,7 @@ impl Catalog {
             Self::NotConfigured if nxdomain => Finding::note(
                 "Consul says NXDOMAIN for an unknown name or datacenter, failing instances and an ACL denial alike.",
             )
-            .remedy("add [zones.consul] to the configuration, and trace will ask Consul which it is"),
+            .remedy("add [zones.consul] with the address of Consul's HTTP API, and trace will ask Consul which it is"),
             Self::Node { name, acls } if answer.is_some() => {
                 let rcode = answer.map(|answer| answer.rcode.as_str()).unwrap_or_default();
                 let remedy = "the agents' lookup failed, which Consul may report as NXDOMAIN; read an agent's log";

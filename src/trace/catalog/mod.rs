@@ -88,13 +88,9 @@ impl Catalog {
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }
-        let Some(settings) = zone.api() else {
+        let report = report.filter(|report| !report.lacks_implied_api());
+        let Some((settings, report)) = zone.api().zip(report) else {
             return Some(Self::NotConfigured);
-        };
-        let Some(report) = report.filter(|report| report.api.is_some()) else {
-            let why = format!("{:#}", Client::new(settings).err()?);
-            let remedy = "check [zones.consul]; if a file is not readable, run this with sudo";
-            return Some(Self::Unavailable { why, remedy });
         };
         // An agent that was not given the token would show an empty catalog.
         let has_token = report.api.as_ref().is_some_and(Client::has_token);

@@ -1,0 +1,139 @@
+//! Finds out whether a backend has the API that its zone only implies.
+//!
+//! Rounds leave that API alone until it has answered, so that a firewall before its port cannot slow them. Once it has,
+//! they rely on it as on a configured one, through restarts too, until it has failed for long beside working DNS.
+
+use std::time::Duration;
+
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+
+use crate::{
+    backend::{Contact, Observation},
+    config::HealthConfig,
+    consul::{ApiError, Client},
+};
+
+/// How long a round waits for the API of a backend that is new or just back, and so may be replaying its log.
+const ROUND_WAIT: Duration = Duration::from_millis(100);
+/// For how many replies a backend counts as just back. An agent opens its DNS port before its HTTP port.
+const REPLIES_WHEN_BACK: u32 = 3;
+/// After those, its API is tried once in this many probe intervals.
+const INTERVALS: u32 = 5;
+/// Longer than a restarted server is kept out of use while its API is silent.
+const GIVEN_UP_AFTER: Duration = Duration::from_secs(15);
+
+pub struct Sounding {
+    agent: Client,
+    health: HealthConfig,
+    answers: bool,
+    /// How long a round waits for an attempt, while the backend is just back.
+    wait: Duration,
+    /// The last failure.
+    error: Option<ApiError>,
+    /// Holds the one attempt that is under way.
+    attempt: JoinSet<Result<(), ApiError>>,
+    next_attempt: Instant,
+    /// Rounds in a row in which the backend's DNS replied.
+    replies: u32,
+    failing_since: Option<Instant>,
+}
+
+impl Sounding {
+    /// `answers` is what was known before a reload.
+    pub fn new(agent: Client, health: HealthConfig, answers: bool) -> Self {
+        Self {
+            agent,
+            health,
+            answers,
+            wait: ROUND_WAIT,
+            error: None,
+            attempt: JoinSet::new(),
+            next_attempt: Instant::now(),
+            replies: 0,
+            failing_since: None,
+        }
+    }
+
+    /// For a command, which has only one round.
+    pub fn patient(self) -> Self {
+        Self {
+            wait: self.health.timeout * 2,
+            ..self
+        }
+    }
+
+    pub fn agent(&self) -> Option<Client> {
+        self.answers.then(|| self.agent.clone())
+    }
+
+    /// Call it in each round. True if the API has just been found to answer.
+    pub async fn try_api(&mut self) -> bool {
+        if self.answers {
+            return false;
+        }
+        let is_just_back = self.replies < REPLIES_WHEN_BACK;
+        let is_due = is_just_back || Instant::now() >= self.next_attempt;
+        if let Some(Ok(outcome)) = self.attempt.try_join_next() {
+            self.take(outcome);
+        }
+        if !self.answers && is_due && self.attempt.is_empty() {
+            self.next_attempt = Instant::now() + self.health.interval * INTERVALS;
+            self.attempt
+                .spawn(attempt(self.agent.clone(), self.health.timeout));
+            if is_just_back
+                && let Ok(Some(Ok(outcome))) = timeout(self.wait, self.attempt.join_next()).await
+            {
+                self.take(outcome);
+            }
+        }
+        self.answers
+    }
+
+    fn take(&mut self, outcome: Result<(), ApiError>) {
+        self.answers = outcome.is_ok();
+        self.error = outcome.err();
+    }
+
+    /// Call it after each round. True if the API is not to be used any more.
+    pub fn gives_up_after(&mut self, seen: &Observation) -> bool {
+        self.replies = match seen.contact {
+            Contact::Replied => self.replies.saturating_add(1),
+            Contact::Unknown => self.replies,
+            Contact::PortClosed | Contact::Silent => 0,
+        };
+        let error = match seen.api.as_ref().map(|api| &api.reading) {
+            Some(Err(error)) if seen.probes.is_ok() && !is_consuls(error) => error,
+            _ => {
+                self.failing_since = None;
+                return false;
+            }
+        };
+        let since = self.failing_since.get_or_insert_with(Instant::now);
+        if since.elapsed() > GIVEN_UP_AFTER {
+            self.take(Err(error.clone()));
+        }
+        !self.answers
+    }
+
+    /// Why the API is not used, once that is known.
+    pub fn failure(&self) -> Option<String> {
+        let error = self.error.as_ref()?;
+        Some(format!("the HTTP API at {} {error}", self.agent))
+    }
+}
+
+async fn attempt(agent: Client, limit: Duration) -> Result<(), ApiError> {
+    match agent.freshness(limit).await {
+        Ok(reply) => reply.required_index().map(drop),
+        Err(error) if is_consuls(&error) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether the error tells of an agent's state, rather than of a port that the gateway cannot use.
+fn is_consuls(error: &ApiError) -> bool {
+    matches!(error, ApiError::Status { code: 500, .. }) || error.is_withheld()
+}
