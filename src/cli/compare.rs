@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     compare::{
-        Agreed, Asker, Comparison, DifferenceGroup, NameAndType, address_list, questions,
+        Agreed, Asker, CompareReport, DifferenceGroup, NameAndType, address_list, questions,
         settle_all,
     },
     config::Source,
@@ -95,7 +95,7 @@ async fn compare(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     {
         return Err(error.into());
     }
-    let Comparison {
+    let CompareReport {
         compared,
         questions,
         differed,
@@ -145,8 +145,8 @@ async fn ask_all<'a>(
     asker: &'a Asker,
     servers: &'a [SocketAddr],
     questions: &'a BTreeSet<NameAndType>,
-) -> anyhow::Result<Comparison<'a>> {
-    let mut comparison = Comparison::new(servers, questions.len());
+) -> anyhow::Result<CompareReport<'a>> {
+    let mut comparison = CompareReport::new(servers, questions.len());
     let (mut settled, mut interrupt) = (pin!(settle_all(asker, questions)), pin!(ctrl_c()));
     let progress = ProgressLine::new();
     let mut ticks = interval(progress.period());
@@ -182,8 +182,8 @@ impl ProgressLine {
         Duration::from_millis(if self.on_terminal { 200 } else { 5000 })
     }
 
-    fn show(&self, comparison: &Comparison) {
-        let Comparison {
+    fn show(&self, comparison: &CompareReport) {
+        let CompareReport {
             compared,
             questions,
             differed,
@@ -213,7 +213,7 @@ impl Drop for ProgressLine {
     }
 }
 
-fn write_text(out: &mut impl Write, comparison: &Comparison) -> io::Result<()> {
+fn write_text(out: &mut impl Write, comparison: &CompareReport) -> io::Result<()> {
     for group in &comparison.differences {
         write_group(out, group)?;
         writeln!(out)?;

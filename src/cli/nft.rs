@@ -19,11 +19,11 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    action: Action,
+    action: NftCommand,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Action {
+enum NftCommand {
     /// Print the rules that the configuration asks for. Needs no root and changes nothing
     Show {
         /// Print the rules of `bypass` instead
@@ -44,7 +44,7 @@ enum Action {
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let config = match source.load() {
         // A typo may be the very reason that a table was left behind.
-        Err(_) if matches!(args.action, Action::Remove) => match source.load_last_good() {
+        Err(_) if matches!(args.action, NftCommand::Remove) => match source.load_last_good() {
             Ok(Some(saved)) => saved.config,
             _ => Config::default(),
         },
@@ -52,10 +52,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     };
     let nft = Nft::new(&config.nftables);
     let report = match args.action {
-        Action::Show { bypass, json } => show(&config, &nft, bypass, json).await?,
-        Action::Apply => apply(&config, &nft).await?,
-        Action::Remove => remove(&config, &nft).await?,
-        Action::Bypass => bypass(&config, &nft).await?,
+        NftCommand::Show { bypass, json } => show(&config, &nft, bypass, json).await?,
+        NftCommand::Apply => apply(&config, &nft).await?,
+        NftCommand::Remove => remove(&config, &nft).await?,
+        NftCommand::Bypass => bypass(&config, &nft).await?,
     };
     writeln!(io::stdout(), "{}", report.trim_end())?;
     Ok(ExitCode::SUCCESS)

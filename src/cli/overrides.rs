@@ -17,13 +17,13 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: OverrideCommand,
     #[command(flatten)]
     remote: Remote,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum OverrideCommand {
     /// Answer every spelling of a name with these records, whatever the backends say
     Set {
         #[arg(value_parser = DomainName::parse_any)]
@@ -61,7 +61,7 @@ enum Command {
 pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     match args.command {
-        Command::Set {
+        OverrideCommand::Set {
             name,
             rtype,
             values,
@@ -85,10 +85,10 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
                     .await?,
             )?;
         }
-        Command::Remove { name, rtype } => {
+        OverrideCommand::Remove { name, rtype } => {
             write_receipt(&client.act(Action::RemoveOverride { name, rtype }).await?)?
         }
-        Command::List { json } => {
+        OverrideCommand::List { json } => {
             let overrides = client.status().await?.operation.overrides;
             let out = &mut anstream::stdout().lock();
             if json {

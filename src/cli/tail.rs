@@ -27,7 +27,7 @@ const DROP_NOTICE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Args {
     /// Only this service, in every spelling: with a tag or a datacenter, as _web._tcp, or under an alias
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_service)]
-    service: Vec<Label>,
+    service: Vec<ServiceName>,
     /// Only queries that took at least this long: 100ms
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slow: Option<Duration>,
@@ -53,10 +53,10 @@ pub struct Args {
     remote: Remote,
 }
 
-type Label = Vec<u8>;
-type Labels = Vec<Label>;
+type ServiceName = Vec<u8>;
+type Labels = Vec<Vec<u8>>;
 
-fn parse_service(text: &str) -> Result<Label, String> {
+fn parse_service(text: &str) -> Result<ServiceName, String> {
     match &parse_name(text)?[..] {
         [label] => Ok(label.to_ascii_lowercase()),
         _ => Err("give the service's own name, such as web for web.service.consul".into()),

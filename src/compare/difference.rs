@@ -103,7 +103,7 @@ impl DifferenceKind {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Difference {
+pub struct ServerDifference {
     pub kind: DifferenceKind,
     /// The positions of the servers that the kind's title is about.
     pub servers: Vec<usize>,
@@ -156,7 +156,7 @@ fn is_part_of(part: &Answer, whole: &Answer) -> bool {
         && part.records.iter().all(|record| whole.has(record))
 }
 
-impl Difference {
+impl ServerDifference {
     /// The difference and the way of asking that shows it, or `None` if the servers agree.
     pub fn among(replies: &[Replies]) -> Option<(Self, Way)> {
         let checks = [Self::in_substance, Self::in_truncation, Self::in_trimming];
@@ -329,7 +329,8 @@ mod tests {
             }
         };
         let replies: Vec<_> = servers.iter().map(replies).collect();
-        Difference::among(&replies).map(|(difference, _)| (difference.kind, difference.servers))
+        ServerDifference::among(&replies)
+            .map(|(difference, _)| (difference.kind, difference.servers))
     }
 
     #[test]

@@ -17,11 +17,11 @@ use tokio::time::sleep;
 pub use self::{
     asking::Asker,
     questions::NameAndType,
-    report::{Agreed, Comparison, DifferenceGroup, address_list},
+    report::{Agreed, CompareReport, DifferenceGroup, address_list},
 };
 use self::{
     asking::{Replies, Way},
-    difference::{Delivery, Difference, DifferenceKind},
+    difference::{Delivery, DifferenceKind, ServerDifference},
 };
 
 const SIGHTINGS: usize = 3;
@@ -38,12 +38,12 @@ const MAX_UNSETTLED: usize = 1024;
 /// How one question ended.
 pub struct Settled<'a> {
     question: &'a NameAndType,
-    difference: Option<(Difference, Way)>,
+    difference: Option<(ServerDifference, Way)>,
     replies: Vec<Replies>,
     tries: usize,
 }
 
-impl<'a> Comparison<'a> {
+impl<'a> CompareReport<'a> {
     pub fn add(&mut self, settled: Settled<'a>) {
         match settled.difference {
             Some((difference, way)) => {
@@ -68,7 +68,7 @@ async fn settle<'a>(asker: &Asker, question: &'a NameAndType) -> anyhow::Result<
     loop {
         let replies = asker.ask(question).await?;
         let tries = history.kinds.len() + 1;
-        let Some((mut difference, way)) = Difference::among(&replies) else {
+        let Some((mut difference, way)) = ServerDifference::among(&replies) else {
             return Ok(Settled {
                 question,
                 difference: None,
@@ -78,7 +78,7 @@ async fn settle<'a>(asker: &Asker, question: &'a NameAndType) -> anyhow::Result<
         };
         if history.add(difference.kind, &replies, way) == SIGHTINGS || tries == MAX_TRIES {
             if difference.kind == DifferenceKind::OtherRecords && history.every_server_changed() {
-                difference = Difference {
+                difference = ServerDifference {
                     kind: DifferenceKind::Changing,
                     servers: (0..replies.len()).collect(),
                 };

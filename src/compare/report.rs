@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     NameAndType,
     asking::{Replies, Way},
-    difference::{Delivery, Difference, DifferenceKind},
+    difference::{Delivery, DifferenceKind, ServerDifference},
 };
 use crate::{text::counted, trace::Answer};
 
@@ -17,7 +17,7 @@ const EXAMPLES_IN_A_GROUP: usize = 3;
 const RECORDS_IN_AN_EXAMPLE: usize = 3;
 
 #[derive(Debug, Serialize)]
-pub struct Comparison<'a> {
+pub struct CompareReport<'a> {
     pub servers: &'a [SocketAddr],
     pub questions: usize,
     /// Fewer than `questions` if the comparison was interrupted.
@@ -42,7 +42,7 @@ pub struct Agreed {
 #[derive(Debug, Serialize)]
 pub struct DifferenceGroup<'a> {
     #[serde(skip)]
-    difference: Difference,
+    difference: ServerDifference,
     pub kind: DifferenceKind,
     /// The ones that the summary names.
     pub servers: Vec<SocketAddr>,
@@ -66,11 +66,11 @@ pub struct RepliesInWords {
     pub plain: String,
     pub edns: String,
     pub tcp: String,
-    /// Its first records that another server lacks, or why it gave none.
+    /// The server's first records that another lacks, or why the server gave none.
     pub details: Vec<String>,
 }
 
-impl<'a> Comparison<'a> {
+impl<'a> CompareReport<'a> {
     pub fn new(servers: &'a [SocketAddr], questions: usize) -> Self {
         Self {
             servers,
@@ -100,7 +100,7 @@ impl<'a> Comparison<'a> {
     pub(super) fn add_difference(
         &mut self,
         question: &'a NameAndType,
-        difference: Difference,
+        difference: ServerDifference,
         replies: &[Replies],
         way: Way,
     ) {
@@ -120,8 +120,8 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    fn group_for(&mut self, mut difference: Difference) -> &mut DifferenceGroup<'a> {
-        let find = |difference: &Difference| {
+    fn group_for(&mut self, mut difference: ServerDifference) -> &mut DifferenceGroup<'a> {
+        let find = |difference: &ServerDifference| {
             self.differences
                 .binary_search_by(|group| group.difference.cmp(difference))
         };
@@ -141,7 +141,7 @@ impl<'a> Comparison<'a> {
 }
 
 impl DifferenceGroup<'_> {
-    fn new(difference: Difference, all: &[SocketAddr]) -> Self {
+    fn new(difference: ServerDifference, all: &[SocketAddr]) -> Self {
         let servers: Vec<_> = difference.servers.iter().map(|&index| all[index]).collect();
         let named = match &servers[..] {
             [] => "various servers".into(),

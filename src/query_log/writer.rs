@@ -24,7 +24,7 @@ use crate::{
 
 /// Long enough that waking and writing cost little for each query, and too short to notice in `tail -f`.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// For each worker. It covers a pause of 6 s at 10,000 queries a second.
+/// For each worker, enough for a pause of 6 s at 10,000 queries a second.
 const QUEUE: usize = 65_536;
 /// A destination that is away is tried this often.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);

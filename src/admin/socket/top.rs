@@ -30,7 +30,7 @@ const MEMORY_SECONDS: f64 = 10.0;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Frame {
-    /// Its counters give exact rates and latencies.
+    /// Rates and latencies come from these counters, and so are exact.
     pub status: Status,
     pub rankings: Rankings,
 }
@@ -77,19 +77,14 @@ impl Tally {
     fn add(&mut self, events: &EventBatch, dropped: u64) {
         self.sampled |= dropped > 0;
         let weight = 1.0 + dropped as f64 / events.len().max(1) as f64;
-        for QueryEvent {
-            query:
-                &EndedQuery {
-                    client,
-                    qtype,
-                    rcode,
-                    outcome,
-                    ..
-                },
-            name,
-            ..
-        } in events.iter()
-        {
+        for QueryEvent { query, name, .. } in events.iter() {
+            let EndedQuery {
+                client,
+                qtype,
+                rcode,
+                outcome,
+                ..
+            } = *query;
             self.clients.add(client.ip().to_canonical(), weight);
             if name.is_empty() || outcome == Outcome::Ignored {
                 continue;

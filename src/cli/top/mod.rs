@@ -42,7 +42,7 @@ pub struct Args {
     remote: Remote,
 }
 
-enum Input {
+enum TopInput {
     Frame(Box<Frame>),
     /// Why frames have stopped coming.
     Trouble(String),
@@ -63,37 +63,40 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     let (sender, inputs) = mpsc::channel(16);
     tokio::spawn(follow(client, frames, sender.clone()));
-    std::thread::spawn(
-        move || while sender.blocking_send(Input::Terminal(event::read())).is_ok() {},
-    );
+    std::thread::spawn(move || {
+        while sender
+            .blocking_send(TopInput::Terminal(event::read()))
+            .is_ok()
+        {}
+    });
     let result = show(&mut terminal, inputs).await;
     ratatui::restore();
     result.map(|()| ExitCode::SUCCESS)
 }
 
 /// Passes frames on, and connects again after a restart.
-async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<Input>) {
+async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<TopInput>) {
     let mut connection = Ok(frames);
     while !inputs.is_closed() {
         let why = match connection {
             Ok(frames) => pass_on(frames, &inputs).await,
             Err(why) => why,
         };
-        let _ = inputs.send(Input::Trouble(why.to_string())).await;
+        let _ = inputs.send(TopInput::Trouble(why.to_string())).await;
         sleep(RECONNECT_PAUSE).await;
         connection = client.top().await;
     }
 }
 
 /// Returns why the stream ended.
-async fn pass_on(mut frames: Stream<Frame>, inputs: &mpsc::Sender<Input>) -> ClientError {
+async fn pass_on(mut frames: Stream<Frame>, inputs: &mpsc::Sender<TopInput>) -> ClientError {
     loop {
         let input = match timeout(SILENCE, frames.next()).await {
-            Ok(Ok(frame)) => Input::Frame(Box::new(frame)),
+            Ok(Ok(frame)) => TopInput::Frame(Box::new(frame)),
             Ok(Err(why)) => return why,
-            Err(_) => {
-                Input::Trouble("the gateway has stopped sending figures; it may be frozen".into())
-            }
+            Err(_) => TopInput::Trouble(
+                "the gateway has stopped sending figures; it may be frozen".into(),
+            ),
         };
         // Without a receiver, the process is about to end.
         let _ = inputs.send(input).await;
@@ -102,7 +105,7 @@ async fn pass_on(mut frames: Stream<Frame>, inputs: &mpsc::Sender<Input>) -> Cli
 
 async fn show(
     terminal: &mut DefaultTerminal,
-    mut inputs: mpsc::Receiver<Input>,
+    mut inputs: mpsc::Receiver<TopInput>,
 ) -> anyhow::Result<()> {
     // Dying of these would leave the terminal in raw mode.
     let (mut terminate, mut interrupt) = (
@@ -125,9 +128,9 @@ async fn show(
             _ = interrupt.recv() => return Ok(()),
         };
         match input {
-            Input::Frame(frame) => history.add(*frame),
-            Input::Trouble(why) => history.trouble = Some(why),
-            Input::Terminal(event) => {
+            TopInput::Frame(frame) => history.add(*frame),
+            TopInput::Trouble(why) => history.trouble = Some(why),
+            TopInput::Terminal(event) => {
                 let Event::Key(KeyEvent {
                     code, modifiers, ..
                 }) = event?

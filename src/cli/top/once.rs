@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -30,7 +30,7 @@ use crate::{
 const TEXT_ROWS: usize = 10;
 
 #[derive(Serialize)]
-struct Reading<'a> {
+struct TopReading<'a> {
     #[serde(flatten)]
     totals: Point,
     backends: Vec<BackendRate<'a>>,
@@ -58,11 +58,9 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
             .context("the gateway sent no figures; it may be frozen")?;
         history.add(frame?);
     }
-    let (frame, &totals) = history
-        .latest
-        .as_ref()
-        .zip(history.points.back())
-        .context("a worker is stuck, so there are no figures; see `dnsgate status`")?;
+    let (Some(frame), Some(&totals)) = (&history.latest, history.points.back()) else {
+        bail!("a worker is stuck, so there are no figures; see `dnsgate status`");
+    };
     let backends = frame
         .status
         .zones
@@ -75,7 +73,7 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
         drained: backend.report.drained,
         answers_per_second: history.backend_rate(zone, backend),
     });
-    let reading = Reading {
+    let reading = TopReading {
         totals,
         backends: backends.collect(),
         rankings: &frame.rankings,
@@ -89,15 +87,13 @@ pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> 
     }?)
 }
 
-fn write_text(
-    out: &mut impl Write,
-    Reading {
+fn write_text(out: &mut impl Write, reading: &TopReading) -> io::Result<()> {
+    let TopReading {
         totals,
         backends,
         rankings,
         status,
-    }: &Reading,
-) -> io::Result<()> {
+    } = reading;
     let (style, verdict) = readiness(status);
     writeln!(
         out,
@@ -114,31 +110,21 @@ fn write_text(
     .map(rate);
     writeln!(
         out,
-        "queries {queries}/s, NXDOMAIN {nxdomain}/s, errors {errors}/s, cached {cached}/s, stale {stale}/s"
+        "queries {queries}/s, NXDOMAIN {nxdomain}/s, errors {errors}/s, cached {cached}/s, last good {stale}/s"
     )?;
     let [median, p99] = [totals.median, totals.p99].map(|seconds| or_dash(seconds.map(latency)));
     writeln!(out, "latency p50 {median}, p99 {p99}\n")?;
 
     let mut table = Table::default();
     table.row(BOLD, ["ZONE", "BACKEND", "ANS/S", "STATE"]);
-    for BackendRate {
-        zone,
-        address,
-        state,
-        drained,
-        answers_per_second,
-    } in backends
-    {
-        let state = state_text(*state, *drained);
-        table.row(
-            PLAIN,
-            [
-                zone.to_string(),
-                address.to_string(),
-                or_dash(answers_per_second.map(rate)),
-                state,
-            ],
-        );
+    for backend in backends {
+        let cells = [
+            backend.zone.to_string(),
+            backend.address.to_string(),
+            or_dash(backend.answers_per_second.map(rate)),
+            state_text(backend.state, backend.drained),
+        ];
+        table.row(PLAIN, cells);
     }
     table.write(out)?;
 
@@ -154,9 +140,9 @@ fn write_text(
             if rankings.sampled { ", sampled" } else { "" }
         )?;
         let mut table = Table::default();
-        rows.iter()
-            .take(TEXT_ROWS)
-            .for_each(|row| table.row(PLAIN, [&rate(row.rate), &row.kind, &row.text]));
+        for row in rows.iter().take(TEXT_ROWS) {
+            table.row(PLAIN, [&rate(row.rate), &row.kind, &row.text]);
+        }
         table.write(out)?;
     }
     Ok(())

@@ -82,15 +82,15 @@ pub fn draw(screen: &mut Screen, history: &History, paused: bool) {
 }
 
 fn colour(style: anstyle::Style) -> Color {
-    let known = [
-        (GOOD, Color::Green),
-        (WARNING, Color::Yellow),
-        (BAD, Color::Red),
-    ];
-    known
-        .iter()
-        .find(|(known, _)| *known == style)
-        .map_or(Color::Reset, |(_, colour)| *colour)
+    if style == GOOD {
+        Color::Green
+    } else if style == WARNING {
+        Color::Yellow
+    } else if style == BAD {
+        Color::Red
+    } else {
+        Color::Reset
+    }
 }
 
 fn verdict_line(status: &Status, trouble: Option<&str>) -> Line<'static> {
@@ -113,7 +113,7 @@ fn totals_line(now: Point) -> Line<'static> {
         part("NXDOMAIN", now.nxdomain, Color::Yellow),
         part("errors", now.errors, Color::Red),
         part("cached", now.cached, Color::Reset),
-        part("stale", now.stale, Color::Yellow),
+        part("last good", now.stale, Color::Yellow),
     ])
 }
 
@@ -125,6 +125,14 @@ pub fn rate(per_second: f64) -> String {
         ..9999.5 => format!("{per_second:.0}"),
         _ => format!("{:.0}k", per_second / 1e3),
     }
+}
+
+struct Plot {
+    title: &'static str,
+    series: [Series; 2],
+    least_height: f64,
+    /// Writes a value on the axis.
+    unit: fn(f64) -> String,
 }
 
 struct Series {
@@ -147,14 +155,13 @@ fn draw_plots(screen: &mut Screen, area: Rect, history: &History) {
             value: |point| Some(point.errors).filter(|&r| r > 0.0),
         },
     ];
-    draw_plot(
-        screen,
-        left,
-        "Queries/s, 2 min",
-        &rates,
-        history,
-        (1.0, rate),
-    );
+    let plot = Plot {
+        title: "Queries/s, 2 min",
+        series: rates,
+        least_height: 1.0,
+        unit: rate,
+    };
+    draw_plot(screen, left, &plot, history);
     let now = history.points.back().copied().unwrap_or_default();
     let named = |name, seconds: Option<f64>| format!("{name} {}", or_dash(seconds.map(latency)));
     let latencies = [
@@ -169,25 +176,22 @@ fn draw_plots(screen: &mut Screen, area: Rect, history: &History) {
             value: |point| point.p99,
         },
     ];
-    draw_plot(
-        screen,
-        right,
-        "Latency",
-        &latencies,
-        history,
-        (1e-4, latency),
-    );
+    let plot = Plot {
+        title: "Latency",
+        series: latencies,
+        least_height: 1e-4,
+        unit: latency,
+    };
+    draw_plot(screen, right, &plot, history);
 }
 
-/// The scale is the least height of the axis, and how to write a value on it.
-fn draw_plot(
-    screen: &mut Screen,
-    area: Rect,
-    title: &str,
-    series: &[Series],
-    history: &History,
-    (least, unit): (f64, fn(f64) -> String),
-) {
+fn draw_plot(screen: &mut Screen, area: Rect, plot: &Plot, history: &History) {
+    let Plot {
+        title,
+        series,
+        least_height,
+        unit,
+    } = plot;
     let newest_first = || history.points.iter().rev().enumerate();
     let line = |series: &Series| -> Vec<_> {
         newest_first()
@@ -200,7 +204,7 @@ fn draw_plot(
             .iter()
             .flatten()
             .map(|&(_, value)| value)
-            .fold(least, f64::max),
+            .fold(*least_height, f64::max),
     );
     // A line is broken wherever a second has no value, so that nothing is drawn that did not happen.
     let datasets = series.iter().zip(&lines).flat_map(|(series, line)| {
@@ -309,15 +313,12 @@ fn draw_rankings(screen: &mut Screen, area: Rect, rankings: &Rankings) {
         (clients, "Clients", &rankings.clients),
     ] {
         let kind_width = rows.iter().map(|row| row.kind.len()).max().unwrap_or(0);
-        let line = |Ranked {
-                        rate: per_second,
-                        kind,
-                        text,
-                    }: &Ranked| {
-            let gap = if kind_width == 0 { "" } else { " " };
+        let gap = if kind_width == 0 { "" } else { " " };
+        let line = |row: &Ranked| {
+            let Ranked { kind, text, .. } = row;
             Line::from(format!(
                 "{:>5} {kind:kind_width$}{gap}{text}",
-                rate(*per_second)
+                rate(row.rate)
             ))
         };
         let list = ratatui::widgets::List::new(rows.iter().map(line));
