@@ -9,7 +9,7 @@ use crate::{
     control::{discovery::DatacenterReport, health::ZoneReport},
     firewall::TableState,
     observe::{Finding, Severity, Snapshot},
-    policy::{AccessList, consul_name::ConsulName},
+    policy::{AccessList, NeverStale, consul_name::ConsulName},
     text::{counted, name_text},
 };
 
@@ -54,6 +54,13 @@ pub(super) fn of_answers(
         findings.push(finding.remedy("give the name in full, or add a [[zones]] entry for it"));
         return findings;
     };
+    if let Some(zone) = route.zone
+        && NeverStale::new(&zone.never_stale).covers(&route.name, zone.name.wire())
+    {
+        findings.push(Finding::note(
+            "The zone's never_stale lists this name, so it gets no last good answer: in an outage it fails.",
+        ));
+    }
     if report.backends.is_empty() {
         findings.push(Finding::problem(format!(
             "Zone {} has no backend.",

@@ -124,7 +124,7 @@ fn a_removal_seen_once_is_gone_from_every_spelling_and_flag_even_after_a_crash()
 }
 
 #[test]
-fn never_stale_fails_a_listed_service_and_what_leads_to_it() {
+fn never_stale_fails_a_listed_service_and_what_leads_to_it_and_trace_says_so() {
     if !require(&["consul"]) {
         return;
     }
@@ -144,4 +144,102 @@ fn never_stale_fails_a_listed_service_and_what_leads_to_it() {
         [chained, web].map(|it| addresses(&gateway, it)),
         [vec![], host(7)]
     );
+    for (name, is_listed) in [(PRIMARY[0].0, true), (web.0, false)] {
+        let trace = gateway.cli(&["trace", name]);
+        assert_eq!(trace.stdout.contains("never_stale"), is_listed, "{trace}");
+    }
+}
+
+#[test]
+fn the_empty_answers_for_made_up_nodes_push_out_no_service() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (gateway, mut consul) = gateway_and_consul("[cache]\nsize = \"1MiB\"\n");
+    consul.register("web", "web-1", "10.9.0.7", &[]);
+    let ask = |name: &str, qtype| gateway.udp().ask(name, qtype).rcode();
+    let types = [RecordType::AAAA, RecordType::A];
+    assert_eq!(
+        types.map(|qtype| ask("web.service.consul", qtype)),
+        [ResponseCode::NoError; 2]
+    );
+    for number in 0..2500 {
+        assert_eq!(
+            ask(&format!("junk-{number}.node.consul"), RecordType::SRV),
+            ResponseCode::NoError
+        );
+    }
+    assert!(
+        gateway.status()["cache"]["names"].as_u64() < Some(2500),
+        "the cache was never full"
+    );
+    consul.kill();
+    assert_eq!(
+        types.map(|qtype| ask("web.service.consul", qtype)),
+        [ResponseCode::NoError; 2]
+    );
+}
+
+/// Changes the service's check, waits for all its answers to be fetched again, and then asks for them in an outage.
+fn assert_all_outlast_a_wake_up(mut consul: Consul, questions: &[(&str, RecordType)]) {
+    let gateway = watched::gateway_watching(&consul, "");
+    let refreshes = || gateway.metric("dnsgate_refreshes_total", &[]);
+    wait_until("the service to be watched", || {
+        assert!(!addresses(&gateway, questions[0]).is_empty());
+        gateway.metric("dnsgate_watch_services", &[]) == 1.0
+    });
+    for &question in questions {
+        assert!(!addresses(&gateway, question).is_empty());
+    }
+    let before = refreshes();
+    consul.register("web", "web-1", "10.9.0.1", &["new"]);
+    wait_until("every answer to be fetched again, and to be of use", || {
+        refreshes() >= before + questions.len() as f64
+            && gateway.metric("dnsgate_flights_active", &[]) == 0.0
+            && stored(&gateway).matches("\"age_seconds\"").count() == questions.len()
+    });
+    consul.kill();
+    for &question in questions {
+        assert!(!addresses(&gateway, question).is_empty(), "{question:?}");
+    }
+}
+
+#[test]
+fn a_sample_under_a_record_limit_ends_no_other_spelling() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({ "dns_config": { "a_record_limit": 1 } }));
+    (1..=6).for_each(|n| consul.register("web", &format!("web-{n}"), &format!("10.9.0.{n}"), &[]));
+    assert_all_outlast_a_wake_up(
+        consul,
+        &[
+            ("web.service.consul", RecordType::SRV),
+            ("_web._tcp.service.consul", RecordType::SRV),
+            ("web.service.consul", RecordType::A),
+            ("web.service.dc1.consul", RecordType::A),
+        ],
+    );
+}
+
+#[test]
+fn an_instance_with_a_host_name_is_not_taken_for_removed_from_the_addresses() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({}));
+    consul.register("db", "db-1", "10.9.1.1", &[]);
+    consul.register("web", "web-1", "10.9.0.1", &[]);
+    consul.register("web", "web-2", "db.service.consul", &[]);
+    let (gateway, srv) = (
+        Gateway::start(&zone("consul", &[consul.dns()])),
+        ("web.service.consul", RecordType::SRV),
+    );
+    assert_eq!(addresses(&gateway, srv).len(), 2);
+    assert_eq!(
+        addresses(&gateway, ("web.service.consul", RecordType::A)),
+        host(1)
+    );
+    assert_eq!(stored(&gateway).matches("\"age_seconds\"").count(), 2);
+    assert_eq!(gateway.metric("dnsgate_refreshes_total", &[]), 0.0);
 }

@@ -242,6 +242,27 @@ fn a_silent_api_ends_reuse_without_waiting_for_a_probe() {
 }
 
 #[test]
+fn a_silent_api_ends_an_answer_whatever_its_ttl() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({ "dns_config": { "service_ttl": { "*": "1h" } } }));
+    register(&consul, instance("web", "10.9.0.1", "", "passing"));
+    let proxy = ApiProxy::start(consul.ip, consul.http());
+    let gateway =
+        Gateway::start(&(watching(consul.dns(), proxy.addr) + "[health]\ninterval = \"60s\"\n"));
+    wait_until("the service to be watched", || {
+        assert_has_address(&gateway, WEB);
+        gateway.metric("dnsgate_watch_services", &[]) == 1.0
+    });
+    assert_has_address(&gateway, WEB);
+
+    let _silence = proxy.silence();
+    register(&consul, instance("web", "10.9.0.2", "", "passing"));
+    wait_moved_within_2_s(&gateway);
+}
+
+#[test]
 fn a_change_shows_although_no_blocking_query_ever_returns() {
     if !require(&["consul"]) {
         return;
@@ -378,6 +399,23 @@ fn a_record_limit_keeps_its_spread_and_status_says_why() {
         BTreeSet::from_iter(&addresses).len() == 6 && repeats < 100,
         "{addresses:?}"
     );
+}
+
+#[test]
+fn a_service_that_outgrows_a_record_limit_is_not_pinned_to_one_address() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let consul = Consul::dev(json!({ "dns_config": { "a_record_limit": 1 } }));
+    consul.register("web", "web-1", "10.9.0.1", &[]);
+    let gateway = gateway_watching(&consul, FOR_EVER);
+    wait_service_watched(&gateway);
+    (2..=60).for_each(|n| consul.register("web", &format!("web-{n}"), &format!("10.9.0.{n}"), &[]));
+    let mut seen = BTreeSet::new();
+    wait_until("most addresses to be given", || {
+        seen.extend((0..20).flat_map(|_| gateway.udp().ask(WEB, RecordType::A).addresses()));
+        seen.len() > 50
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! All the stored answers of one subject, kept together so that none outlives what a newer one has shown.
 
-use std::time::Instant;
+use std::{ops::Range, time::Instant};
 
 use super::{
     eviction::Worth,
@@ -45,6 +45,8 @@ struct Difference {
     is_change: bool,
     /// The answer may tell its subject's others something that they do not know.
     is_news: bool,
+    /// The answer has as many addresses as the one before it, and nothing shows yet that they are all.
+    may_be_sample: bool,
     surprise: Option<DoubtCause>,
 }
 
@@ -79,10 +81,11 @@ impl Entry {
             .then_some(index)
     }
 
-    /// Whether no other answer is for the same name.
-    pub fn is_only_one_of_its_name(&self, index: usize) -> bool {
-        let name_at = |index: usize| Some(self.answers.get(index)?.key.name_hash);
-        name_at(index) != name_at(index + 1) && name_at(index) != name_at(index.wrapping_sub(1))
+    /// The places of all the answers for the same name.
+    pub fn same_name(&self, index: usize) -> Range<usize> {
+        let name = self.answers[index].key.name_hash;
+        let start = self.answers.partition_point(|it| it.key.name_hash < name);
+        start..self.answers.partition_point(|it| it.key.name_hash <= name)
     }
 
     /// The answer that must go, if the subject has too many that are worth little.
@@ -169,7 +172,10 @@ impl Entry {
         let mut is_change = difference.is_change;
         let mut has_suspects = false;
         if difference.is_news && self.answers.len() > 1 {
-            is_change |= self.end_older_answers(index, rules);
+            // Nothing would fetch again what a sample in the background had wrongly ended.
+            if !(difference.may_be_sample && new.arrival == Arrival::InBackground) {
+                is_change |= self.end_older_answers(index, rules);
+            }
             self.answers[index].is_outdated = self.is_contradicted(index, rules);
             // A denial that proves nothing of the others is still a reason to ask for them.
             if is_change || denies_name(new.answer) && !self.answers[index].is_complete {
@@ -239,29 +245,36 @@ impl Entry {
         }
         let is_complete =
             is_complete(new, old) || denies_name(new.answer) && has_proved_its_spelling(old);
+        let addresses = new.contents.addresses;
+        let is_at_limit = addresses == old.contents.addresses && !new.provenance.is_below_limit;
+        let may_be_sample = is_at_limit && !old.steadiness.has_settled();
+        let has_woken = judge.last_wake_up(old) >= Some(old.sent());
         if new.contents == old.contents {
             let is_news = old.is_outdated || judge.state.changed >= Some(old.sent());
             let stored = &mut self.answers[index];
             stored.is_unsaved |= stored.is_outdated;
-            stored.steadiness.note_same();
+            if has_woken {
+                stored.steadiness.note_wake_up(addresses);
+            } else {
+                stored.steadiness.note_same();
+            }
             stored.is_complete = is_complete;
             stored.replace(new);
             return Some(Difference {
                 is_news,
+                may_be_sample,
                 ..Difference::default()
             });
         }
 
-        let addresses = new.contents.addresses;
-        let may_be_sample = addresses == old.contents.addresses && !new.provenance.is_below_limit;
-        let is_exchange = may_be_sample && judge.last_wake_up(old) < Some(old.sent());
+        let is_exchange = is_at_limit && !has_woken;
         let is_surprise = judge.cover(old) == Cover::Unbroken
             && is_the_catalogs(old)
             && old.provenance.reusable
             && origin.backend == old.provenance.origin.backend
             && origin.health == Health::Good
             && !new.answer.shape.is_truncated();
-        let cause = if may_be_sample && !old.steadiness.rules_out_chance(addresses) {
+        let cause = if is_at_limit && !old.steadiness.rules_out_chance(addresses) {
             DoubtCause::Sampled
         } else {
             DoubtCause::Unexplained
@@ -271,7 +284,9 @@ impl Entry {
         let stored = &mut self.answers[index];
         if is_exchange {
             stored.steadiness.note_exchange();
-        } else if !may_be_sample {
+        } else if is_at_limit {
+            stored.steadiness.note_wake_up(addresses);
+        } else {
             stored.steadiness = Default::default();
         }
         stored.is_complete = is_complete;
@@ -280,6 +295,7 @@ impl Entry {
         Some(Difference {
             is_change: true,
             is_news: !(is_exchange && stored.steadiness.keeps_varying()),
+            may_be_sample,
             surprise: is_surprise.then_some(cause),
         })
     }
@@ -300,17 +316,19 @@ impl Entry {
                 ..
             }
         );
-        let shape = new.answer.shape;
-        let exists = match key.worth(new.question) {
-            // Some names of the mesh are never denied, so there only records count.
-            Worth::Indirect if self.state.is_none() => shape.has_data(),
-            _ => shape.rcode == rcode::NOERROR,
-        };
-        let stored = &mut self.answers[index];
-        if exists || is_saved_removal {
-            stored.worth = key.worth(new.question);
+        if new.answer.shape.has_data() || is_saved_removal {
+            self.answers[index].worth = key.worth(new.question);
         }
-        if stored.worth > Worth::Other && self.state.is_none() {
+        // An empty answer is worth what its name's records are. Consul gives one for any made-up node's SRV too.
+        let (worth, same_name) = (self.answers[index].worth, self.same_name(index));
+        let worths = self.answers[same_name.clone()].iter().map(|it| it.worth);
+        let names_worth = worths.max().unwrap_or(worth);
+        for stored in &mut self.answers[same_name] {
+            if stored.answer().shape.rcode == rcode::NOERROR && is_main_type(stored.qtype()) {
+                stored.worth = names_worth;
+            }
+        }
+        if names_worth > Worth::Other && self.state.is_none() {
             let queries = u32::from(new.arrival == Arrival::ForClients);
             self.state.get_or_insert_default().queries = queries;
         }

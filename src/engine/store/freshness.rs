@@ -31,7 +31,7 @@ pub enum Freshness {
 pub(super) enum Cover {
     /// A watch on its server has slept since its query was sent.
     Unbroken,
-    /// A watch has woken since then, or its service is watched on another server.
+    /// A watch has woken since then, or its service is watched on another server, or that watch has just failed.
     Broken,
     None,
 }
@@ -127,7 +127,8 @@ impl Judge<'_> {
             return Cover::Unbroken;
         }
         // A doubted subject's queries are not steered, so its answers come from any server.
-        let is_steered = own.is_some() && !self.state.is_doubted(self.now);
+        let is_steered =
+            self.state.is_or_was_just_watched(self.now) && !self.state.is_doubted(self.now);
         if is_steered || watch.catalog_woke >= Some(sent) {
             Cover::Broken
         } else {
@@ -144,8 +145,7 @@ impl Judge<'_> {
     pub fn watched_server(&self, stored: &Stored) -> Option<SocketAddr> {
         let watch = self.watch_for(stored)?;
         let shape = stored.answer().shape;
-        let is_reusable =
-            !shape.has_cname() && !shape.is_truncated() || !self.rules.lifetime(&shape).is_zero();
+        let is_reusable = stored.is_decided_by_subject() || !self.rules.lifetime(&shape).is_zero();
         if !is_reusable || self.state.is_doubted(self.now) {
             return None;
         }
@@ -203,9 +203,7 @@ impl Judge<'_> {
     }
 }
 
-/// Whether only a change of its subject can change the answer. What lies behind a CNAME is another subject's, and an
-/// answer at Consul's limit of size is a random part.
+/// Whether a watch can vouch for the answer.
 pub(super) fn is_the_catalogs(stored: &Stored) -> bool {
-    let shape = stored.answer().shape;
-    stored.provenance.origin.health == Health::Good && !shape.has_cname() && !shape.is_truncated()
+    stored.provenance.origin.health == Health::Good && stored.is_decided_by_subject()
 }

@@ -7,7 +7,7 @@
 use super::{
     key::{Inclusion, Selection, SubjectKind},
     rules::StoreRules,
-    stored::{Stored, denies_name},
+    stored::{Stored, denies_name, has_foreign_addresses},
 };
 use crate::wire::{Answer, Member, Question, rtype};
 
@@ -75,8 +75,13 @@ impl Proof {
         if denies_name(older) {
             return !self.is_denial && asked.includes(&self.selection, rules) == Inclusion::Certain;
         }
+        if self.selection.includes(asked, rules) == Inclusion::None {
+            return false;
+        }
+        let can_compare_addresses = !has_foreign_addresses(older);
         let is_lacking = |member: Member| {
             self.listed_types.contains(&member.rtype)
+                && (can_compare_addresses || !rtype::is_address(member.rtype))
                 && self.members.binary_search(&member).is_err()
         };
         self.saw_leave(older, asked, rules)

@@ -30,6 +30,8 @@ pub(in crate::engine) struct StoreRules {
     /// That of the zone's best backend.
     pub best_health: Health,
     min_ttl: Duration,
+    /// The root zone shows no domain, and holds what Consul's recursors answer too.
+    shows_domain: bool,
     backends_datacenter: Option<Label>,
     watch: Option<(Arc<Watch>, Label)>,
 }
@@ -46,6 +48,7 @@ impl StoreRules {
             never_stale: zone.never_stale.clone(),
             best_health: zone.best_health(),
             min_ttl: zone.min_ttl,
+            shows_domain: consul_name::domain(zone.name.wire()).is_some(),
             backends_datacenter: zone.datacenter.as_deref().map(Label::of_datacenter),
             watch: None,
         }
@@ -76,9 +79,7 @@ impl StoreRules {
             return None;
         }
         let name = ConsulName::parse(name, self.zone.wire())?;
-        // The root zone shows no domain, and holds what Consul's recursors answer too.
-        let is_own = name.kind().is_some() || consul_name::domain(self.zone.wire()).is_some();
-        is_own.then_some(name)
+        (self.shows_domain || name.kind().is_some()).then_some(name)
     }
 
     /// For how long an answer may be reused with no watch.

@@ -70,13 +70,15 @@ impl Shard {
             .or_insert_with(|| Entry::new(rules.identity, key.kind));
         let placed = entry.place(key, new, rules, now)?;
         let is_added = entry.answers[placed.index].place.is_none();
-        self.queues
-            .update(key.subject, &mut entry.answers[placed.index]);
+        let same_name = entry.same_name(placed.index);
+        for stored in &mut entry.answers[same_name.clone()] {
+            self.queues.update(key.subject, stored);
+        }
         if placed.is_unsaved {
             self.unsaved.insert(key.subject);
         }
         if is_added {
-            self.names += u64::from(entry.is_only_one_of_its_name(placed.index));
+            self.names += u64::from(same_name.len() == 1);
             if let Some(index) = entry.surplus() {
                 self.remove(key.subject, index);
                 self.drop_void_tickets();
@@ -167,7 +169,7 @@ impl Shard {
         let Some(entry) = self.entries.get_mut(&subject) else {
             return;
         };
-        self.names -= u64::from(entry.is_only_one_of_its_name(index));
+        self.names -= u64::from(entry.same_name(index).len() == 1);
         self.queues.remove(&mut entry.answers.remove(index));
         entry.answers.shrink_to(entry.answers.len() * 2);
         if entry.answers.is_empty() {

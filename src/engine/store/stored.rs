@@ -5,15 +5,16 @@ use std::time::Instant;
 use super::{
     eviction::{Place, Worth},
     key::{QuestionKey, Selection},
+    subject::SubjectState,
     wholeness::Steadiness,
 };
 use crate::{
     engine::origin::Origin,
-    wire::{Answer, Contents, Member, OwnedAnswer, Question, Subnet, rcode},
+    wire::{self, Answer, Contents, Member, OwnedAnswer, Question, Section, Subnet, rcode, rtype},
 };
 
-/// The index, the eviction queue and the allocator's rounding, for one answer.
-const OVERHEAD: usize = size_of::<Stored>() + 160;
+/// The index, the eviction queue and the allocator's rounding, for one answer. Under a flood the tables are half empty.
+const OVERHEAD: usize = size_of::<Stored>() + 256;
 /// Uses within one lifetime that make an answer worth fetching early.
 const BUSY_HITS: u32 = 3;
 
@@ -66,6 +67,7 @@ pub(super) struct Stored {
     pub worth: Worth,
     pub place: Option<Place>,
     answer: OwnedAnswer,
+    has_foreign_addresses: bool,
     bits: u16,
     subnet: Option<Subnet>,
     /// Since it was stored. Also rotates the records.
@@ -131,6 +133,7 @@ impl Stored {
             worth: Worth::Other,
             place: None,
             answer: new.answer.to_owned(),
+            has_foreign_addresses: has_foreign_addresses(new.answer),
             bits: new.question.bits(),
             subnet: new.question.subnet,
             hits: 0,
@@ -144,13 +147,22 @@ impl Stored {
             as_of: new.provenance.as_of.max(self.provenance.as_of),
             ..new.provenance
         };
-        self.contents = new.contents;
+        if std::mem::replace(&mut self.contents, new.contents) != new.contents {
+            self.has_foreign_addresses = has_foreign_addresses(new.answer);
+        }
         (self.is_outdated, self.is_suspect) = (false, false);
         (self.hits, self.asked_again) = (0, None);
     }
 
     pub fn answer(&self) -> Answer<'_> {
         self.answer.view()
+    }
+
+    /// Whether only a change of its subject can change the answer. What lies behind a CNAME or a host name is another
+    /// subject's, and an answer at Consul's limit of size is a random part.
+    pub fn is_decided_by_subject(&self) -> bool {
+        let shape = self.answer().shape;
+        !shape.has_cname() && !shape.is_truncated() && !self.has_foreign_addresses
     }
 
     pub fn sent(&self) -> Instant {
@@ -183,7 +195,12 @@ impl Stored {
     }
 
     pub fn weight(&self) -> u32 {
-        (self.answer.allocated() + size_of_val(&*self.dropped) + OVERHEAD) as u32
+        // Any such answer may be the only one to keep its subject's state.
+        let state = match self.worth {
+            Worth::Other => 0,
+            Worth::Indirect | Worth::Catalog => size_of::<SubjectState>(),
+        };
+        (self.answer.allocated() + size_of_val(&*self.dropped) + state + OVERHEAD) as u32
     }
 
     pub fn note_query(&mut self, now: Instant) {
@@ -213,4 +230,16 @@ impl Stored {
 /// After a CNAME, an NXDOMAIN is about the target.
 pub(super) fn denies_name(answer: Answer<'_>) -> bool {
     answer.shape.rcode == rcode::NXDOMAIN && answer.shape.answer_count() == 0
+}
+
+/// Whether Consul has looked up an instance that is registered by host name. Its A answer leaves such instances out.
+pub(super) fn has_foreign_addresses(answer: Answer<'_>) -> bool {
+    let is_consuls = |owner: &[u8]| wire::labels(owner).any(|it| it == b"node" || it == b"addr");
+    answer.shape.has_additionals()
+        && answer.records().any(|record| {
+            record.section == Section::Additional
+                && rtype::is_address(record.rtype())
+                && !record.is_about_question()
+                && !is_consuls(&record.owner())
+        })
 }

@@ -11,6 +11,8 @@ use crate::policy::{ServiceEvent, ServiceNews, Watch};
 const DOUBT_LASTS: Duration = Duration::from_secs(60);
 /// A wake-up that comes later than this after a change has broken the watch's promise, and explains nothing.
 const LATEST_WAKE_UP: Duration = Duration::from_secs(1);
+/// After a watch is lost, its service is forwarded whatever its TTL for this long, in which another server takes over.
+const HANDOVER: Duration = Duration::from_secs(10);
 /// A subject's answers are fetched again no more often than this, however it flaps.
 const REFRESH_SPACING: Duration = Duration::from_millis(500);
 /// At each count, which is once a second. Demand halves in about 20 s.
@@ -51,6 +53,7 @@ pub(super) struct SubjectState {
     pub removed: Option<Instant>,
     /// Since the last count.
     pub queries: u32,
+    watch_lost: Option<Instant>,
     demand: f32,
     doubt: Option<Doubt>,
     refresh_at: Option<Instant>,
@@ -63,6 +66,7 @@ impl SubjectState {
         changed: None,
         removed: None,
         queries: 0,
+        watch_lost: None,
         demand: 0.0,
         doubt: None,
         refresh_at: None,
@@ -77,8 +81,21 @@ impl SubjectState {
                 self.woke = Some(since);
                 self.explain_doubt(since);
             }
-            ServiceEvent::Ended => drop(self.watch.take_if(|watch| watch.server == server)),
+            ServiceEvent::Ended if self.watch.is_some_and(|watch| watch.server == server) => {
+                self.lose_watch(since);
+            }
+            ServiceEvent::Ended => {}
         }
+    }
+
+    pub fn lose_watch(&mut self, now: Instant) {
+        if self.watch.take().is_some() {
+            self.watch_lost = Some(now);
+        }
+    }
+
+    pub fn is_or_was_just_watched(&self, now: Instant) -> bool {
+        self.watch.is_some() || self.watch_lost.is_some_and(|at| now < at + HANDOVER)
     }
 
     /// Its own watch, if that can be relied on now.

@@ -86,10 +86,11 @@ impl StoreView {
                 let overdue = entry.answers.iter().filter(|it| judge.is_overdue(it));
                 candidates.extend(overdue.map(|stored| Candidate::of(subject, stored)));
             }
-        }
-        if candidates.len() > OVERDUE_PER_SECOND {
-            candidates.select_nth_unstable(OVERDUE_PER_SECOND);
-            candidates.truncate(OVERDUE_PER_SECOND);
+            drop(shard);
+            if candidates.len() > OVERDUE_PER_SECOND {
+                candidates.select_nth_unstable(OVERDUE_PER_SECOND);
+                candidates.truncate(OVERDUE_PER_SECOND);
+            }
         }
         candidates.sort_unstable();
         let claim = |candidate: &Candidate| {
@@ -152,6 +153,9 @@ impl WatchSurvey {
         }
         let queries = state.count_demand();
         let watched_on = state.held_watch(watch, now).map(|own| own.server);
+        if watched_on.is_none() {
+            state.lose_watch(now);
+        }
         let is_in_use = entry.answers.iter().any(|stored| {
             stored.worth == Worth::Catalog
                 && stored.selection.is_local(rules)

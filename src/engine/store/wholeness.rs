@@ -13,8 +13,6 @@ use foldhash::HashMap;
 
 /// A reload of the agent can bring a limit, so a large answer is evidence for this long only.
 const LARGEST_REMEMBERED_FOR: Duration = Duration::from_secs(60);
-/// A sample passes for whole once in this many tries at most.
-const ODDS: u32 = 32;
 const CHANGE_PENALTY: i8 = 4;
 const LOWEST: i8 = -4 * CHANGE_PENALTY;
 
@@ -54,10 +52,18 @@ impl Steadiness {
         self.0 = LOWEST.max(self.0.min(0) - CHANGE_PENALTY);
     }
 
-    /// A sample leaves out one address at least, so it comes the same once in `addresses + 1` times at most.
+    /// The service may have outgrown the limit, so half of the proof must be given again.
+    pub fn note_wake_up(&mut self, addresses: u16) {
+        self.0 = self.0.min(repeats_needed(addresses) / 2);
+    }
+
     pub fn rules_out_chance(self, addresses: u16) -> bool {
-        let repeats = u32::try_from(self.0).unwrap_or(0);
-        (u32::from(addresses) + 1).saturating_pow(repeats) >= ODDS
+        self.0 >= repeats_needed(addresses)
+    }
+
+    /// Whether the answer has come the same a few times, which is weaker evidence.
+    pub fn has_settled(self) -> bool {
+        self.0 >= 2
     }
 
     /// Whether another exchange would be the second in a short time.
@@ -68,6 +74,18 @@ impl Steadiness {
     /// Whether exchanges are so common that one says nothing about the catalog.
     pub fn keeps_varying(self) -> bool {
         self.0 < -2 * CHANGE_PENALTY
+    }
+}
+
+/// A sample leaves out one address at least, so it comes the same once in `addresses + 1` times at most. With these
+/// repeats it passes for whole once in 32 tries at most.
+fn repeats_needed(addresses: u16) -> i8 {
+    match addresses {
+        0..=1 => 5,
+        2 => 4,
+        3..=4 => 3,
+        5..=30 => 2,
+        _ => 1,
     }
 }
 
