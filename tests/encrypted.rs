@@ -231,6 +231,34 @@ fn kdig_gets_whole_answers_from_consul_over_both() {
 }
 
 #[test]
+fn dnstap_names_the_listener_that_was_asked() {
+    if !require(&["openssl", "kdig", "dnstap"]) {
+        return;
+    }
+    let backend = Backend::start();
+    let gateway = start(
+        backend.addr,
+        "[query_log]\ndnstap = \"unix://{dir}/dnstap.sock\"",
+    );
+    let mut collector = command(&[], "dnstap");
+    collector
+        .args(["-u", "dnstap.sock", "-j", "-w", "collected"])
+        .current_dir(gateway.dir());
+    let _collector = Process::spawn(&mut collector, &gateway.dir().join("collector.log"));
+    for (mode, port) in [("+tls", TLS_PORT), ("+https", HTTPS_PORT)] {
+        let expected = format!(r#""response_address":"{}""#, gateway.addr.ip());
+        let is_expected = |line: &str| {
+            line.contains(&expected) && line.contains(&format!(r#""response_port":{port}"#))
+        };
+        wait_until("the collector to have the query", || {
+            kdig(&gateway, mode, &[WEB]);
+            let collected = fs::read_to_string(gateway.dir().join("collected")).unwrap_or_default();
+            collected.lines().any(is_expected)
+        });
+    }
+}
+
+#[test]
 fn the_allow_list_holds_and_strangers_displace_nobody() {
     if !require(&["openssl", "kdig"]) {
         return;

@@ -20,11 +20,13 @@ use crate::{
         connections::{ClientSocket, Permit, turn_for_large_write},
     },
     wire::padding,
-    worker::{self, Reply},
+    worker::{self, Endpoints, Reply},
 };
 
 pub(super) struct Client {
     pub address: SocketAddr,
+    /// The address that the client has connected to.
+    pub local: SocketAddr,
     pub transport: Transport,
     pub permit: Permit,
     pub workers: worker::Handle,
@@ -134,9 +136,12 @@ impl Client {
     pub async fn resolve(&self, query: Vec<u8>) -> Option<Answered> {
         let (wants_padding, mut charge) = (padding::is_requested(&query), self.permit.charge());
         charge.set(query.len());
-        let reply = self
-            .workers
-            .resolve_charged(query, self.address, self.transport, Some(charge));
+        let ends = Endpoints {
+            peer: self.address,
+            local: self.local,
+            transport: self.transport,
+        };
+        let reply = self.workers.resolve_charged(query, ends, Some(charge));
         Some(Answered {
             reply: self.permit.during(reply).await?,
             client: self.address.ip(),

@@ -20,7 +20,7 @@ pub use self::credentials::Credentials;
 use crate::{
     config::Config,
     engine::Transport,
-    listen::connections::{ClientSocket, Limiter},
+    listen::connections::{ClientSocket, Limiter, local_address},
     worker,
 };
 
@@ -158,6 +158,7 @@ impl Server {
                     } = &*settings.borrow();
                     let client = Client {
                         address,
+                        local: local_address(&stream),
                         transport,
                         permit,
                         workers: workers.clone(),

@@ -12,6 +12,8 @@ pub struct Client {
     pub peer: SocketAddr,
     /// The address that was asked.
     pub local: IpAddr,
+    /// 0 for a query of the gateway's own, which came through no listener.
+    pub local_port: u16,
     pub transport: Transport,
     /// The caller's name for the socket or connection.
     pub channel: u64,

@@ -119,8 +119,13 @@ impl Engine {
                 backend: Some(origin.backend),
                 ..Presentation::of(rules, &lookup.question, outcome, ttl, uses)
             };
-            let answer = (resolution.answer(), presentation);
-            self.router.answer(lookup, waiter.query(now), answer, scope);
+            self.router.answer(
+                lookup,
+                waiter.query(now),
+                resolution.answer(),
+                presentation,
+                scope,
+            );
             uses += 1;
         }
     }
@@ -138,8 +143,9 @@ impl Engine {
         };
         while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
             let rules = scope.zones[lookup.zone].rules();
-            let answer = (hit.answer, hit.next_presentation(rules, &lookup.question));
-            self.router.answer(lookup, waiter.query(now), answer, scope);
+            let presentation = hit.next_presentation(rules, &lookup.question);
+            self.router
+                .answer(lookup, waiter.query(now), hit.answer, presentation, scope);
         }
         true
     }

@@ -1,7 +1,7 @@
 //! Ended queries, for `top`, `tail`, the query log and the metrics by service. Recorded only while somebody subscribes.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -23,8 +23,8 @@ pub enum EventDetail {
 pub struct EndedQuery {
     pub at: Instant,
     pub client: SocketAddr,
-    /// The address that was asked. It is known for UDP alone.
-    pub local: IpAddr,
+    /// The address that was asked. The port is 0 if the query came through no listener.
+    pub local: SocketAddr,
     pub transport: Transport,
     pub qtype: u16,
     pub outcome: Outcome,
@@ -143,7 +143,7 @@ impl EndedQuery {
         Self {
             at: Instant::now(),
             client: ([10, 0, 0, 1], 1000).into(),
-            local: [10, 0, 0, 53].into(),
+            local: ([10, 0, 0, 53], 53).into(),
             transport: Transport::Udp,
             qtype: 1,
             outcome: Outcome::Forwarded,

@@ -127,25 +127,26 @@ impl Engine {
             arrived: now,
             now,
         };
-        let admitted = match self
-            .admission
-            .admit(&parsed, client, &self.policy, &self.zones, now)
-        {
-            Ok(admitted) => admitted,
-            Err(Refusal::Fault(fault)) => {
-                return self
-                    .outbox
-                    .reject(self.zones.counts(None), query, fault, packet);
-            }
-            Err(Refusal::Policy(outcome, zone)) => {
-                return self.outbox.fail(self.zones.counts(zone), query, outcome);
-            }
-        };
+        let (question, trail) =
+            match self
+                .admission
+                .admit(&parsed, client, &self.policy, &self.zones, now)
+            {
+                Ok(admitted) => admitted,
+                Err(Refusal::Fault(fault)) => {
+                    return self
+                        .outbox
+                        .reject(self.zones.counts(None), query, fault, packet);
+                }
+                Err(Refusal::Policy(outcome, zone)) => {
+                    return self.outbox.fail(self.zones.counts(zone), query, outcome);
+                }
+            };
         let scope = &mut Scope {
             zones: &mut self.zones,
             outbox: &mut self.outbox,
         };
-        if let Some((lookup, alias)) = self.router.route(admitted, query, scope) {
+        if let Some((lookup, alias)) = self.router.route(question, trail, query, scope) {
             self.look_up(
                 lookup,
                 ClientQuery {
@@ -183,7 +184,7 @@ impl Engine {
             outbox: &mut self.outbox,
         };
         self.router
-            .answer(&lookup, query, (hit.answer, presentation), scope);
+            .answer(&lookup, query, hit.answer, presentation, scope);
         if hit.prefetch_due && self.flights.find(&lookup).is_none() {
             debug!("{lookup}: fetching it again before it expires");
             self.zones[lookup.zone].counters.prefetches += 1;
@@ -278,14 +279,12 @@ impl Engine {
         else {
             return false;
         };
-        let answer = (
-            hit.answer,
-            hit.next_presentation(zone.rules(), &lookup.question),
-        );
+        let presentation = hit.next_presentation(zone.rules(), &lookup.question);
         self.router.answer(
             lookup,
             query,
-            answer,
+            hit.answer,
+            presentation,
             &mut Scope {
                 zones: &mut self.zones,
                 outbox: &mut self.outbox,

@@ -194,7 +194,7 @@ impl Outbox {
         let mut rewriter = std::mem::take(&mut self.rewriter);
         match query
             .indirection
-            .rewrite(&mut rewriter, query.question, (answer, presentation))
+            .rewrite(&mut rewriter, query.question, answer, presentation)
         {
             Ok((answer, presentation)) => self.write_answer(counts, query, answer, presentation),
             Err(RewriteError::NameTooLong) => self.fail(counts, query, Outcome::NameTooLong),
@@ -395,7 +395,6 @@ impl Outbox {
         let (name, qtype) = Question::split(query.question);
         let Client {
             peer: client,
-            local,
             transport,
             ..
         } = *query.client;
@@ -433,7 +432,7 @@ impl Outbox {
             let query = EndedQuery {
                 at,
                 client,
-                local,
+                local: SocketAddr::new(query.client.local, query.client.local_port),
                 transport,
                 qtype,
                 outcome,

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -52,6 +53,13 @@ impl ClientStream {
         match self {
             Self::Tcp(_) => Transport::Tcp,
             Self::Tls(_) => Transport::Tls,
+        }
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        match self {
+            Self::Tcp(socket) => socket.local_address(),
+            Self::Tls(stream) => stream.get_ref().0.local_address(),
         }
     }
 

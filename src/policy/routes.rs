@@ -194,7 +194,10 @@ impl Routes {
     pub fn local_zone(&self, route: &Route<'_>) -> Option<&RoutedZone> {
         let without_datacenter = route.consul_name()?.canonical(None)?;
         let suffix = self.matches(&without_datacenter).next()?;
-        (suffix.zone.kind == ZoneKind::Consul).then_some(&suffix.zone)
+        match suffix.zone.kind {
+            ZoneKind::Consul => Some(&suffix.zone),
+            ZoneKind::Dns => None,
+        }
     }
 
     /// The canonical forms of all spellings of a name: two for a lookup in the local datacenter, which a name may

@@ -84,14 +84,17 @@ impl Zone {
         if given.is_none() && !self.client_subnet {
             return None;
         }
-        if !self.is_prepared_query(name) {
-            return given.filter(|_| !self.is_consul());
+        if !self.is_consul() {
+            given
+        } else if self.is_prepared_query(name) {
+            Some(given.unwrap_or_else(|| Subnet::host(client)))
+        } else {
+            None
         }
-        given.or_else(|| Some(Subnet::host(client)))
     }
 }
 
-/// Whether it is Google Cloud's own resolver, which hands forwarding zones to Cloud DNS.
+/// Whether `address` is Google Cloud's own resolver, which hands forwarding zones to Cloud DNS.
 pub fn is_cloud_resolver(address: IpAddr) -> bool {
     address == IpAddr::from([169, 254, 169, 254])
 }

@@ -67,6 +67,8 @@ struct DnstapMessage {
     response_address: Vec<u8>,
     #[prost(uint32, tag = "6")]
     query_port: u32,
+    #[prost(uint32, tag = "7")]
+    response_port: u32,
     #[prost(uint64, tag = "8")]
     query_time_sec: u64,
     #[prost(fixed32, required, tag = "9")]
@@ -184,11 +186,13 @@ impl LogDestination for Collector {
         };
         message.socket_protocol = socket_protocol(query.transport);
         set_address(&mut message.query_address, query.client.ip());
-        match query.transport {
-            Transport::Udp => set_address(&mut message.response_address, query.local),
-            _ => message.response_address.clear(),
-        }
         message.query_port = query.client.port().into();
+        message.response_port = query.local.port().into();
+        if query.local.port() == 0 {
+            message.response_address.clear();
+        } else {
+            set_address(&mut message.response_address, query.local.ip());
+        }
         (message.query_time_sec, message.query_time_nsec) = (asked.as_secs(), asked.subsec_nanos());
         (message.response_time_sec, message.response_time_nsec) =
             (replied.as_secs(), replied.subsec_nanos());

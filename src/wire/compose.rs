@@ -36,7 +36,8 @@ impl Denial {
 pub fn compose<'b>(
     buffer: &'b mut Vec<u8>,
     question: &Question,
-    (rtype, ttl): (u16, u32),
+    rtype: u16,
+    ttl: u32,
     data: &[Box<[u8]>],
 ) -> Option<Answer<'b>> {
     begin(

@@ -106,7 +106,7 @@ impl<'a> Output<'a> {
     }
 }
 
-struct Written {
+struct WrittenRecords {
     counts: [u16; 3],
     is_whole: bool,
 }
@@ -212,7 +212,7 @@ impl Rewriter {
         question: &[u8],
         outputs: impl Iterator<Item = Output<'p>>,
         compresses_targets: bool,
-    ) -> Result<Written, RewriteError> {
+    ) -> Result<WrittenRecords, RewriteError> {
         self.written.clear();
         self.spellings.clear();
         self.message.clear();
@@ -221,7 +221,7 @@ impl Rewriter {
         self.write_name(name, false);
         self.message.extend_from_slice(&question[name.len()..]);
 
-        let mut written = Written {
+        let mut written = WrittenRecords {
             counts: [0; 3],
             is_whole: true,
         };

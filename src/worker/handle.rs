@@ -33,6 +33,14 @@ const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Each worker asks for one round of a backend at a time, so this is room for a few hundred backends.
 const ROUND_QUEUE: usize = 1024;
 
+/// The two ends of a client's connection.
+#[derive(Debug, Clone, Copy)]
+pub struct Endpoints {
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    pub transport: Transport,
+}
+
 pub(super) enum WorkerCommand {
     Policy(Arc<Policy>),
     Watch(DomainName, Option<Arc<Watch>>),
@@ -48,8 +56,7 @@ pub(super) enum WorkerCommand {
     Answered(oneshot::Sender<Vec<AnsweredQuery>>),
     Resolve {
         query: Vec<u8>,
-        client: SocketAddr,
-        transport: Transport,
+        ends: Endpoints,
         charge: Option<Charge>,
         reply: oneshot::Sender<Reply>,
     },
@@ -173,7 +180,12 @@ impl Handle {
         client: SocketAddr,
         transport: Transport,
     ) -> Option<Vec<u8>> {
-        let mut reply = self.resolve_charged(query, client, transport, None).await?;
+        let ends = Endpoints {
+            peer: client,
+            local: SocketAddr::new(client.ip(), 0),
+            transport,
+        };
+        let mut reply = self.resolve_charged(query, ends, None).await?;
         Some(std::mem::take(reply.message()))
     }
 
@@ -181,14 +193,12 @@ impl Handle {
     pub async fn resolve_charged(
         &self,
         query: Vec<u8>,
-        client: SocketAddr,
-        transport: Transport,
+        ends: Endpoints,
         charge: Option<Charge>,
     ) -> Option<Reply> {
         ask(self.next(), |reply| WorkerCommand::Resolve {
             query,
-            client,
-            transport,
+            ends,
             charge,
             reply,
         })

@@ -1,6 +1,14 @@
 //! A worker's UDP listening sockets.
 
-use std::{io, ops::Range, os::fd::AsFd, sync::Arc, task::Context, time::Instant};
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    ops::Range,
+    os::fd::AsFd,
+    sync::Arc,
+    task::Context,
+    time::Instant,
+};
 
 use socket2::Socket;
 
@@ -30,6 +38,8 @@ struct UdpListener {
     readiness: Option<Readable>,
     /// Tells the engine's replies which socket to leave from.
     channel: u64,
+    /// What the socket is bound to.
+    address: SocketAddr,
     drops_seen: u32,
     /// Set once the socket is no longer read. Until that time it stays open for the replies that are still due.
     closes: Option<Instant>,
@@ -38,6 +48,10 @@ struct UdpListener {
 impl UdpListener {
     fn is_read(&self) -> bool {
         self.closes.is_none()
+    }
+
+    fn is_wildcard(&self) -> bool {
+        self.address.ip().is_unspecified()
     }
 
     /// Those of `replies` that leave from this socket and have one of these `sizes`.
@@ -59,7 +73,12 @@ impl UdpListener {
                 range: reply.clone(),
                 addressing: Addressing::Reply {
                     peer: client.peer,
-                    local: client.local,
+                    // A socket with one address needs no control message for each reply.
+                    local: if self.is_wildcard() {
+                        client.local
+                    } else {
+                        Ipv4Addr::UNSPECIFIED.into()
+                    },
                 },
             })
     }
@@ -86,12 +105,17 @@ impl Default for UdpListeners {
 impl UdpListeners {
     pub fn add(&mut self, socket: Arc<Socket>) -> io::Result<()> {
         let drops_seen = udp::drop_count(socket.as_fd()).unwrap_or(0);
+        let address = socket
+            .local_addr()?
+            .as_socket()
+            .ok_or(io::ErrorKind::Unsupported)?;
         self.channels += 1;
         let readiness = Some(Readable::new(socket.clone())?);
         self.listeners.push(UdpListener {
             socket,
             readiness,
             channel: self.channels,
+            address,
             drops_seen,
             closes: None,
         });
@@ -214,7 +238,12 @@ fn read_batch(
     for datagram in receiver.datagrams() {
         let client = Client {
             peer: datagram.peer,
-            local: datagram.local,
+            local: if listener.is_wildcard() {
+                datagram.local
+            } else {
+                listener.address.ip()
+            },
+            local_port: listener.address.port(),
             transport: Transport::Udp,
             channel: listener.channel,
         };

@@ -18,8 +18,8 @@ mod upstream;
 use std::{io, sync::Arc, thread, time::Instant};
 
 pub use events::Subscription;
-pub use handle::Handle;
 use handle::WorkerCommand;
+pub use handle::{Endpoints, Handle};
 use rand::rngs::StdRng;
 pub use reply::Reply;
 use tokio::{runtime, sync::mpsc};

@@ -1,13 +1,11 @@
 //! What a worker's loop shares with its connection tasks.
 
-use std::{
-    cell::RefCell, collections::VecDeque, net::SocketAddr, rc::Rc, task::Waker, time::Instant,
-};
+use std::{cell::RefCell, collections::VecDeque, rc::Rc, task::Waker, time::Instant};
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use tokio::sync::{Notify, oneshot};
 
-use super::Reply;
+use super::{Endpoints, Reply};
 use crate::{
     engine::{Client, DeferredReply, Engine, SocketCounters, Transport},
     listen::{connections::Charge, framing},
@@ -145,18 +143,12 @@ impl WorkerState {
         self.waker.wake_by_ref();
     }
 
-    pub fn submit(
-        &mut self,
-        query: &[u8],
-        peer: SocketAddr,
-        transport: Transport,
-        key: DefaultKey,
-        now: Instant,
-    ) {
+    pub fn submit(&mut self, query: &[u8], ends: Endpoints, key: DefaultKey, now: Instant) {
         let client = Client {
-            peer,
-            local: peer.ip(),
-            transport,
+            peer: ends.peer,
+            local: ends.local.ip(),
+            local_port: ends.local.port(),
+            transport: ends.transport,
             channel: key.data().as_ffi(),
         };
         self.engine.handle_query(query, &client, now);

@@ -13,7 +13,10 @@ use std::{
 use slotmap::DefaultKey;
 use tokio::{io::ReadBuf, sync::Notify, task::coop, time};
 
-use super::state::{Recipient, ReplyQueue, SharedState};
+use super::{
+    Endpoints,
+    state::{Recipient, ReplyQueue, SharedState},
+};
 use crate::{
     engine::{DeferredReply, Transport},
     listen::{
@@ -39,7 +42,7 @@ struct Connection<'a> {
     state: SharedState,
     key: DefaultKey,
     stream: ClientStream,
-    peer: SocketAddr,
+    ends: Endpoints,
     permit: &'a Permit,
     input: Vec<u8>,
     /// What the stream has not yet taken.
@@ -100,8 +103,12 @@ impl<'a> Connection<'a> {
         Self {
             state,
             key,
+            ends: Endpoints {
+                peer,
+                local: stream.local_address(),
+                transport: stream.transport(),
+            },
             stream,
-            peer,
             permit,
             input,
             output,
@@ -118,7 +125,7 @@ impl<'a> Connection<'a> {
             self.write().await?;
             while self.writing_since.is_none() && self.has_large_replies() {
                 self.charge();
-                turn_for_large_write(self.peer.ip()).await;
+                turn_for_large_write(self.ends.peer.ip()).await;
                 self.take_large_replies();
                 self.write().await?;
             }
@@ -281,12 +288,11 @@ impl<'a> Connection<'a> {
             };
             *pending += 1;
             state.recipients.tcp_pending += 1;
-            let transport = self.stream.transport();
-            if transport == Transport::Tls {
+            if self.ends.transport == Transport::Tls {
                 state.recipients.queue(self.key).padding.note_query(query);
             }
             let queued_before = state.engine.outbox.replies.bytes.len();
-            state.submit(query, self.peer, transport, self.key, now);
+            state.submit(query, self.ends, self.key, now);
             unsent += state.engine.outbox.replies.bytes.len() - queued_before
                 + state.post_large_replies();
         };

@@ -197,8 +197,7 @@ impl Worker {
             }
             WorkerCommand::Resolve {
                 query,
-                client,
-                transport,
+                ends,
                 charge,
                 reply,
             } => {
@@ -207,7 +206,7 @@ impl Worker {
                         .recipients
                         .by_key
                         .insert(Recipient::Caller(reply, charge));
-                    state.submit(&query, client, transport, key, now);
+                    state.submit(&query, ends, key, now);
                 }
             }
             WorkerCommand::Store(reply) => {

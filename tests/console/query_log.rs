@@ -147,6 +147,15 @@ fn nothing_is_lost_at_a_high_rate_or_at_a_clean_stop() {
         ),
         last["client"]
     );
+    for entry in &messages {
+        let message = &entry["message"];
+        let asked = format!(
+            "{}:{}",
+            message["response_address"].as_str().unwrap(),
+            message["response_port"]
+        );
+        assert_eq!(asked, gateway.addr.to_string(), "{entry}");
+    }
     assert_line(
         message["response_message"].as_str().unwrap(),
         &["last.service.consul.", &address],

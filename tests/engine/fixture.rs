@@ -39,6 +39,7 @@ pub fn client(channel: u64) -> Client {
     Client {
         peer: ([127, 0, 0, 1], 40_000).into(),
         local: [127, 0, 0, 1].into(),
+        local_port: 53,
         transport: Transport::Udp,
         channel,
     }

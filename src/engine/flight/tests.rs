@@ -74,7 +74,8 @@ fn answer(buffer: &mut Vec<u8>) -> Answer<'_> {
     wire::compose(
         buffer,
         &Question::new(NAME, 1),
-        (1, 0),
+        1,
+        0,
         &[[10, 0, 0, 1].into()],
     )
     .unwrap()

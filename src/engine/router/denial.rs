@@ -130,10 +130,11 @@ impl Routing<'_> {
         let fallback = self
             .zones
             .named(self.zones[zone].rules().fallback.as_ref()?)?;
-        self.zones[fallback]
-            .rules()
-            .admits(query.client.peer.ip())
-            .then_some(fallback)
+        if self.zones[fallback].rules().admits(query.client.peer.ip()) {
+            Some(fallback)
+        } else {
+            None
+        }
     }
 
     fn fall_back(

@@ -71,7 +71,8 @@ impl Indirection {
         &self,
         rewriter: &'a mut Rewriter,
         question: &[u8],
-        (answer, mut presentation): (Answer<'_>, Presentation),
+        answer: Answer<'_>,
+        mut presentation: Presentation,
     ) -> Result<(Answer<'a>, Presentation), RewriteError> {
         let cnames = self.cnames.iter().map(|cname| Part {
             answer: cname.answer.view(),

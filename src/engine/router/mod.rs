@@ -106,7 +106,8 @@ impl Router {
     #[inline]
     pub fn route(
         &mut self,
-        (question, trail): (Question, Trail),
+        question: Question,
+        trail: Trail,
         query: ClientQuery<'_>,
         scope: &mut Scope<'_>,
     ) -> Option<(Lookup, Option<Arc<Alias>>)> {
@@ -119,7 +120,8 @@ impl Router {
         &mut self,
         lookup: &Lookup,
         query: ClientQuery<'_>,
-        (answer, presentation): (Answer<'_>, Presentation),
+        answer: Answer<'_>,
+        presentation: Presentation,
         scope: &mut Scope<'_>,
     ) {
         let mut routing = self.within(scope);
@@ -228,7 +230,11 @@ impl Routing<'_> {
         if set.wire_data().len() > 1 {
             presentation.rotation = self.state.next_rotation(link.question);
         }
-        let alias = link.route.alias.filter(|_| in_zone_spelling);
+        let alias = if in_zone_spelling {
+            link.route.alias
+        } else {
+            None
+        };
         let question = match alias {
             Some(_) => link.question.about(link.route.zone_spelling()),
             None => link.question.clone(),
@@ -240,7 +246,8 @@ impl Routing<'_> {
         match wire::compose(
             &mut buffer,
             &question,
-            (set.rtype().code(), set.ttl()),
+            set.rtype().code(),
+            set.ttl(),
             set.wire_data(),
         ) {
             Some(answer) if answer.shape.has_cname() => {

@@ -12,7 +12,7 @@ pub use self::{
     limiter::Limiter,
     memory::{Charge, StreamMemory},
     permit::Permit,
-    socket::ClientSocket,
+    socket::{ClientSocket, local_address},
     table::Caps,
     turns::turn_for_large_write,
 };

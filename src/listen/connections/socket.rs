@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, IoSlice},
+    net::{Ipv4Addr, SocketAddr},
     os::fd::AsFd,
     pin::Pin,
     task::{Context, Poll},
@@ -23,6 +24,14 @@ const UNSENT_LOW_WATER: u32 = 16 << 10;
 const KERNEL_UNSENT: usize = UNSENT_LOW_WATER as usize + (64 << 10);
 /// How long to wait for a client to stop sending, because closing on unread input would reset the last replies away.
 const LINGER: Duration = Duration::from_millis(50);
+
+/// The address that a client has connected to. The port is 0 if the kernel cannot say.
+pub fn local_address(stream: &TcpStream) -> SocketAddr {
+    match stream.local_addr() {
+        Ok(address) => SocketAddr::new(address.ip().to_canonical(), address.port()),
+        Err(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+    }
+}
 
 pub struct ClientSocket {
     stream: TcpStream,
@@ -47,6 +56,10 @@ impl ClientSocket {
             unparsed: permit.charge(),
             unparsed_since: 0,
         }
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        local_address(&self.stream)
     }
 
     /// For reading into a buffer that the caller charges.
