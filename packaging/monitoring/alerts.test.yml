@@ -471,6 +471,23 @@ tests:
             exp_annotations:
               summary: "50% of queries for consul get NXDOMAIN at a, far more than before."
 
+  - name: a rollout takes a quarter of an hour, and the next one misses a gateway
+    interval: 1m
+    input_series:
+      - {series: 'dnsgate_config_info{job="dnsgate",instance="a",digest="second"}', values: 1x30 stale}
+      - {series: 'dnsgate_config_info{job="dnsgate",instance="a",digest="third"}', values: _x31 1x30}
+      - {series: 'dnsgate_config_info{job="dnsgate",instance="b",digest="first"}', values: 1x15 stale}
+      - {series: 'dnsgate_config_info{job="dnsgate",instance="b",digest="second"}', values: _x16 1x45}
+    alert_rule_test:
+      - {alertname: DnsgateGatewaysDiffer, eval_time: 15m}
+      - {alertname: DnsgateGatewaysDiffer, eval_time: 30m}
+      - alertname: DnsgateGatewaysDiffer
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: dnsgate, what: configurations}
+            exp_annotations:
+              summary: "The gateways of dnsgate have different configurations, so the answer depends on which one is asked."
+
   - name: an override reaches all gateways in turn, and then is removed from one; another fleet has none
     interval: 1m
     input_series:

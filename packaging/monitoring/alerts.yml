@@ -33,7 +33,8 @@ groups:
 
       - alert: DnsgateGatewaysDiffer
         expr: >-
-          label_replace(count by (job, fleet) (group by (job, fleet, digest) (dnsgate_overrides_info)), "what", "overrides", "", "") > 1
+          label_replace(count by (job, fleet) (group by (job, fleet, digest) (dnsgate_config_info)), "what", "configurations", "", "") > 1
+          or label_replace(count by (job, fleet) (group by (job, fleet, digest) (dnsgate_overrides_info)), "what", "overrides", "", "") > 1
         # Longer than a rollout.
         for: 20m
         labels: {severity: warning}

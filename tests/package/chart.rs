@@ -96,6 +96,26 @@ fn install_with_no_values(cluster: &Cluster) {
     let budget = cluster.get("/apis/policy/v1/namespaces/dns/poddisruptionbudgets/dnsgate");
     assert_selects(&budget["spec"]["selector"]["matchLabels"], &pod);
 
+    // A pod with a wrong address is not restarted, but never ready, so a rollout keeps the old ones.
+    let lost = start_pod(
+        cluster,
+        &pod,
+        "127.0.0.9 consul-server.consul.svc.cluster.local",
+        &[],
+    );
+    lost.wait_cause("port_closed");
+    let probe = |name: &str| lost.get(container[name]["httpGet"]["path"].as_str().unwrap());
+    assert_eq!(
+        [probe("livenessProbe"), probe("readinessProbe")],
+        [Some(200), Some(503)]
+    );
+    let deployment = cluster.get("/apis/apps/v1/namespaces/dns/deployments/dnsgate");
+    assert_eq!(
+        deployment["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"],
+        0
+    );
+    drop(lost);
+
     let running = run_pod(
         cluster,
         &pod,
@@ -335,9 +355,15 @@ fn create_pod(cluster: &Cluster, name: &str) -> Value {
     cluster.create(&format!("{CORE}/pods"), &pod)
 }
 
-/// Does the kubelet's part, and waits for a healthy backend. `hosts` stands in for the cluster's DNS, and each secret
-/// is a pair of "NAME/KEY" and its content.
 fn run_pod(cluster: &Cluster, pod: &Value, hosts: &str, secrets: &[(&str, &str)]) -> Running {
+    let running = start_pod(cluster, pod, hosts, secrets);
+    running.wait_healthy();
+    running
+}
+
+/// Does the kubelet's part. `hosts` stands in for the cluster's DNS, and each secret is a pair of "NAME/KEY" and its
+/// content.
+fn start_pod(cluster: &Cluster, pod: &Value, hosts: &str, secrets: &[(&str, &str)]) -> Running {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let container = &pod["spec"]["containers"][0];
     assert_eq!(
@@ -382,9 +408,7 @@ fn run_pod(cluster: &Cluster, pod: &Value, hosts: &str, secrets: &[(&str, &str)]
             bundle.mount_empty(&path);
         }
     }
-    let running = bundle.start(IpAddr::from(POD_ADDRESS));
-    running.wait_healthy();
-    running
+    bundle.start(IpAddr::from(POD_ADDRESS))
 }
 
 #[track_caller]

@@ -10,20 +10,20 @@ fn it_serves_from_variables_alone_with_no_privilege_and_nothing_writable() {
         return;
     }
     in_own_network(|| {
-        let consul = Consul::dev(json!({}));
+        let consul = Consul::dev(json!({ "ports": { "dns": 8600, "http": 8500 } }));
         consul.register("web", "node", &SERVICE_ADDRESS.to_string(), &[]);
         let mut bundle = Bundle::unpack();
-        bundle.set_variable("DNSGATE_ZONES__0__BACKENDS", &consul.dns().to_string());
-        bundle.set_variable(
-            "DNSGATE_ZONES__0__CONSUL__HTTP",
-            &format!("http://{}", consul.http()),
-        );
+        bundle.set_variable("DNSGATE_ZONES__0__BACKENDS", &consul.ip.to_string());
         bundle.set_variable("DNSGATE_SERVER__DRAIN", "5m");
         let container = bundle.start(Ipv4Addr::LOCALHOST.into());
 
         container.wait_healthy();
         assert_answers("127.0.0.1:8053");
         assert_answers("[::1]:8053");
+        wait_until("the API and the watch, which no variable named", || {
+            assert_answers("127.0.0.1:8053");
+            container.status()["traffic"]["outcomes"]["watched"].as_u64() > Some(0)
+        });
         let status = container.process_status();
         assert!(
             status.contains("Uid:\t65532\t") && status.contains("CapBnd:\t0000000000000000"),

@@ -78,7 +78,7 @@ impl Bundle {
         self.spec["mounts"].as_array_mut().unwrap().push(mount);
     }
 
-    /// Waits until `/serving` at `admin` says yes.
+    /// Waits until `/live` at `admin` says yes.
     pub fn start(self, admin: IpAddr) -> Running {
         let folder = self.folder;
         fs::write(
@@ -99,9 +99,9 @@ impl Bundle {
             name,
             folder,
         };
-        wait_until("the container to serve", || {
+        wait_until("the container to be live", || {
             assert_eq!(running.process.exit_status(), None);
-            running.get("/serving") == Some(200)
+            running.get("/live") == Some(200)
         });
         running
     }
@@ -129,12 +129,24 @@ impl Running {
             .map(|response| response.status)
     }
 
-    /// Waits until the first backend is good by DNS and by the API.
+    pub fn status(&self) -> Value {
+        http(self.admin, "GET", "/status", "").unwrap().json()
+    }
+
+    /// Waits until the first backend's state has this cause.
+    #[track_caller]
+    pub fn wait_cause(&self, cause: &str) {
+        wait_until(&format!("a backend with the cause {cause}"), || {
+            self.status()["zones"][0]["backends"][0]["cause"] == cause
+        });
+    }
+
+    /// Waits until the gateway serves, with a first backend that is good by DNS and by the API.
     #[track_caller]
     pub fn wait_healthy(&self) {
-        wait_until("a healthy backend", || {
-            http(self.admin, "GET", "/status", "").unwrap().json()["zones"][0]["backends"][0]["cause"]
-                == "healthy"
+        self.wait_cause("healthy");
+        wait_until("the container to serve", || {
+            self.get("/serving") == Some(200)
         });
     }
 
