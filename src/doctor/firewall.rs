@@ -11,7 +11,7 @@ use super::{
 use crate::{
     firewall::{
         NftError, TableListing,
-        foreign::{Fate, ForeignTable, RulePlace},
+        foreign::{Fate, ForeignTable, Packet, RulePlace},
     },
     policy::AccessList,
 };
@@ -52,10 +52,17 @@ pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep
             judge(&mut step, table, exchange, is_untracked, level);
         }
     }
+    let evaded = drop_evaded_by_notrack(&ruleset.others, &all);
+    if has_notrack && let Some(place) = &evaded {
+        step.warn(
+            format!("{place} clashes with notrack: it no longer applies to DNS, so the clients that it blocks are answered"),
+            "set nftables.notrack = false and reload, or take `ct state` out of the rules that decide on DNS",
+        );
+    }
     let was_checked = step.findings.is_empty();
     step = step.or_ok("no nftables rule drops DNS or the health probes");
     if was_checked && !has_notrack && (settings.enabled || scene.expects_forwarder()) {
-        match clash_with_notrack(&ruleset.others, &all) {
+        match evaded.or_else(|| drop_caused_by_notrack(&ruleset.others, &all)) {
             Some(place) => step.ok(format!(
                 "leave nftables.notrack off: {place} would clash with it"
             )),
@@ -101,8 +108,25 @@ fn is_blocked(tables: &[ForeignTable], exchange: &SampleExchange) -> bool {
     tables.iter().any(|table| table.drops(&exchange.packet))
 }
 
+/// The first rule that blocks some client, from wherever, only while its queries are tracked.
+fn drop_evaded_by_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
+    for exchange in all {
+        if !can_be_untracked(exchange) || exchange.origin == ClientKind::ThisHost {
+            continue;
+        }
+        let query = Packet::from_anyone(exchange.packet.protocol, exchange.packet.destination);
+        if let Some(place) = tables
+            .iter()
+            .find_map(|table| table.drop_evaded_by_notrack(&query))
+        {
+            return Some(place);
+        }
+    }
+    None
+}
+
 /// The first rule that may drop untracked DNS, in tables that are known to pass it while it is tracked.
-fn clash_with_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
+fn drop_caused_by_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
     for exchange in all.iter().filter(|exchange| can_be_untracked(exchange)) {
         let untracked = exchange.packet.untracked();
         for fate in tables.iter().flat_map(|table| table.obstacles(&untracked)) {

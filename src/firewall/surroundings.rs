@@ -36,10 +36,8 @@ pub struct Surroundings {
 impl Surroundings {
     pub async fn read(nft: &Nft, config: &Config) -> Result<Self, NftError> {
         let outlines = nft.other_tables().await?;
-        // Only root may read the list, but on most kernels it exists only once iptables-legacy has been used.
-        let has_legacy_nat = ["ip", "ip6"].into_iter().any(|family| {
-            legacy_tables(family).map_or(true, |names| names.iter().any(|name| name == "nat"))
-        });
+        // Only notrack could harm such a table without knowing of it.
+        let has_legacy_nat = has_legacy_nat().unwrap_or(config.nftables.notrack);
         let mut found = Self {
             has_local_nat: has_legacy_nat || outlines.iter().any(|table| table.has_nat("output")),
             has_other_server: has_legacy_nat || is_port_held_beside_redirect(config),
@@ -97,6 +95,12 @@ pub fn asked_addresses(config: &Config, local: &LocalAddresses) -> Vec<IpAddr> {
         }
     }
     addresses
+}
+
+/// Whether iptables-legacy, whose rules nft does not show, has a NAT table. `None` if only root could tell.
+fn has_legacy_nat() -> Option<bool> {
+    let names = [legacy_tables("ip").ok()?, legacy_tables("ip6").ok()?].concat();
+    Some(names.iter().any(|name| name == "nat"))
 }
 
 /// Whether `nftables.redirect` would take port 53 from a program such as dnsmasq.

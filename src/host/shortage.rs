@@ -141,7 +141,9 @@ impl fmt::Display for Resource {
 
 /// Reports `error` if it is a shortage, and then returns what ran out. `action` completes "could not ...".
 pub fn report(action: &'static str, error: &io::Error) -> Option<Resource> {
-    Resource::of(error).inspect(|resource| resource.report(action))
+    let resource = Resource::of(error)?;
+    resource.report(action);
+    Some(resource)
 }
 
 /// The same for an error from opening a socket to another host, which a library such as reqwest may have wrapped.
@@ -149,8 +151,9 @@ pub fn report_opening(action: &'static str, error: &(dyn Error + 'static)) -> Op
     let causes = std::iter::successors(Some(error), |&error| error.source());
     let resource = causes
         .filter_map(|cause| cause.downcast_ref())
-        .find_map(Resource::of_opening);
-    resource.inspect(|resource| resource.report(action))
+        .find_map(Resource::of_opening)?;
+    resource.report(action);
+    Some(resource)
 }
 
 /// A shortage as `status` shows it.
@@ -168,7 +171,7 @@ pub struct Shortage {
 /// What has run out lately.
 pub fn recent() -> Vec<Shortage> {
     let records = *RECORDS.lock();
-    let shown = |(resource, record): (Resource, Record)| {
+    let shown = |(resource, record): (Resource, ShortageTally)| {
         let (action, at) = record.last.filter(|(_, at)| at.elapsed() < SHOWN_FOR)?;
         Some(Shortage {
             resource,
@@ -190,18 +193,18 @@ pub fn count(resource: Resource) -> u64 {
     RECORDS.lock()[resource as usize].count
 }
 
-static RECORDS: Mutex<[Record; Resource::ALL.len()]> =
-    Mutex::new([Record::NEVER; Resource::ALL.len()]);
+static RECORDS: Mutex<[ShortageTally; Resource::ALL.len()]> =
+    Mutex::new([ShortageTally::NEVER; Resource::ALL.len()]);
 
 #[derive(Clone, Copy)]
-struct Record {
+struct ShortageTally {
     count: u64,
     last: Option<(&'static str, Instant)>,
     /// A shortage fails every query or connection alike, and one line says as much as thousands.
     lines: LogThrottle,
 }
 
-impl Record {
+impl ShortageTally {
     const NEVER: Self = Self {
         count: 0,
         last: None,
@@ -269,7 +272,7 @@ mod tests {
 
     #[test]
     fn every_failure_is_counted_and_one_a_minute_is_logged() {
-        let (mut record, start) = (Record::NEVER, Instant::now());
+        let (mut record, start) = (ShortageTally::NEVER, Instant::now());
         let logged = [0, 1, 59, 60, 61]
             .map(|second| record.note("accept", start + Duration::from_secs(second)));
         assert_eq!(

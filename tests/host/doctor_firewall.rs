@@ -89,6 +89,30 @@ fn the_table_alone_changes_no_verdict_of_a_stateful_firewall() {
 }
 
 #[test]
+fn a_drop_by_state_that_notrack_would_disable_is_a_clash_too() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let report = |table: &str, rules: &str| {
+            vm.nft(&default_drop(rules));
+            Report::of(&vm.gateway(&format!("{table}{zone}")))
+        };
+        let by_state = "iifname eth1 ct state new drop; accept";
+        report(ENABLED, by_state).expect("firewall", "ok", "leave nftables.notrack off");
+        report(UNTRACKED, by_state).expect(
+            "firewall",
+            "warning",
+            "the clients that it blocks are answered",
+        );
+        report(ENABLED, "iifname eth1 drop; accept").expect(
+            "firewall",
+            "ok",
+            "no rule would clash",
+        );
+    });
+}
+
+#[test]
 fn the_verdict_on_dns_agrees_with_the_kernel() {
     in_lab(|| {
         let (_consul, zone) = remote_consul();

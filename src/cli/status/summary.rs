@@ -222,11 +222,8 @@ fn add_way_in(table: &mut Table, status: &Status) {
         };
         table.row(style, ["vip", &format!("{} {state}", vip.address)]);
     }
-    match status.last_cloud_query {
-        Some(time) => table.row(PLAIN, ["cloud dns", &format!("last query {}", ago(time))]),
-        // A VIP is the sign of a cloud's load balancer.
-        None if !status.vips.is_empty() => table.row(PLAIN, ["cloud dns", "no query yet"]),
-        None => {}
+    if let Some(time) = status.last_cloud_query {
+        table.row(PLAIN, ["cloud dns", &format!("last query {}", ago(time))]);
     }
 }
 

@@ -160,6 +160,22 @@ impl ForeignTable {
         fates.iter().any(|fate| matches!(fate, Fate::Certain(_)))
     }
 
+    /// A rule that may drop this query while it is tracked, and never when it is not.
+    pub fn drop_evaded_by_notrack(&self, query: &Packet) -> Option<RulePlace> {
+        let untracked = query.untracked();
+        for chain in self.chains_met("filter", query) {
+            let if_untracked = Walk::new(self, &untracked).base_chain(chain);
+            for verdict in Walk::new(self, query).base_chain(chain) {
+                if let RuleVerdict::Drop(origin) = verdict
+                    && !if_untracked.contains(&verdict)
+                {
+                    return Some(self.place(chain, origin, query));
+                }
+            }
+        }
+        None
+    }
+
     /// The rules that may take a query away from its port on this host.
     pub fn diversions(&self, query: &Packet, local: &LocalAddresses) -> Vec<Diversion> {
         let mut diversions = Vec::new();
