@@ -420,14 +420,12 @@ impl Guard {
 
     /// Brings the plan up to date, and chooses between its standby table and its serving one.
     async fn choose_table(&mut self, ability: Ability) -> Result<(), NftError> {
+        let wanted_before = self.wanted().clone();
         let began = Instant::now();
         if began >= self.next_survey {
             self.surroundings = Surroundings::read(&self.nft, &self.config).await?;
             self.next_survey = Instant::now() + began.elapsed() * SURVEY_REST;
-            let plan = TablePlan::new(&self.config, &self.surroundings);
-            if plan != self.plan {
-                (self.plan, self.reference) = (plan, None);
-            }
+            self.plan = TablePlan::new(&self.config, &self.surroundings);
         }
         let can_answer = match ability {
             Ability::Nothing => false,
@@ -435,11 +433,13 @@ impl Guard {
             Ability::Backends => true,
         };
         let is_on_standby = !can_answer && self.surroundings.has_other_server;
-        if is_on_standby != self.is_on_standby {
-            (self.is_on_standby, self.reference) = (is_on_standby, None);
-            if is_on_standby {
-                info!("port 53 stays with what serves it now, until the gateway is ready");
-            }
+        if is_on_standby && !self.is_on_standby {
+            info!("port 53 stays with what serves it now, until the gateway is ready");
+        }
+        self.is_on_standby = is_on_standby;
+        // A needless replacement would empty the set of tracked clients.
+        if *self.wanted() != wanted_before {
+            self.reference = None;
         }
         Ok(())
     }
