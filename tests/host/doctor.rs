@@ -518,3 +518,45 @@ fn without_root_a_closed_token_or_a_hidden_process_leads_to_sudo() {
         }
     });
 }
+
+#[test]
+fn a_gateway_on_its_last_good_configuration_fails_and_is_examined_by_that() {
+    in_lab(|| {
+        let (_consul, zone) = remote_consul();
+        let vm = Vm::behind_balancer(10);
+        let mut gateway = vm.start(&zone);
+        wait_until("the saved configuration", || {
+            let mut files = fs::read_dir(gateway.dir().join("state"))
+                .into_iter()
+                .flatten()
+                .flatten();
+            files.any(|file| {
+                file.file_name()
+                    .to_string_lossy()
+                    .starts_with("configuration-")
+            })
+        });
+        gateway.write_config(&vm.config(&format!("wrokers = 2\n{zone}")));
+        gateway.spawn();
+        gateway.wait_ready();
+        let report = Report::of(&gateway);
+        assert!(
+            report
+                .expect("configuration", "failure", "wrokers")
+                .contains("last configuration that ran")
+        );
+        report.expect_clean("backends");
+
+        gateway.write_config(&vm.config(&zone));
+        let report = Report::of(&gateway);
+        follow_with(
+            &gateway,
+            report
+                .expect("gateway", "warning", "wrokers")
+                .split_once("then: ")
+                .unwrap()
+                .1,
+        );
+        Report::of(&gateway).expect_clean("gateway");
+    });
+}

@@ -139,7 +139,17 @@ fn a_broken_file_never_ends_a_serving_gateway() {
         assert_eq!((readiness(), host.service("MainPID")), (Some(200), process));
         assert_none_lost(load);
 
-        // Asked to restart all the same, it fails once and says why, rather than trying for ever.
+        // Asked to restart all the same, it serves by the last configuration that ran.
+        host.restart();
+        assert_answers("127.0.0.1:53");
+        let doctor = host.sh("dnsgate doctor");
+        assert!(
+            !doctor.success() && doctor.stdout.contains("line 6: drain = 5s"),
+            "{doctor}"
+        );
+
+        // With none saved, it fails once and says why, rather than trying for ever.
+        host.sh_ok("rm /var/lib/dnsgate/configuration-*");
         assert!(!host.sh("systemctl restart dnsgate").success());
         wait_until("the unit to give up", || {
             host.service("ActiveState") == "failed"
