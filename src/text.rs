@@ -1,9 +1,16 @@
-//! Names, types and rcodes as people read and type them.
+//! Names, types, rcodes and files as people read and type them.
 
-use std::fmt::Write;
+use std::{
+    fmt::Write,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use hickory_proto::rr::RecordType;
 use ring::digest::{SHA256, digest};
+
+const LARGEST_FILE_MIB: u64 = 4;
 
 const RCODES: [(u16, &str); 9] = [
     (0, "NOERROR"),
@@ -161,6 +168,30 @@ pub fn printable(text: &str) -> String {
 /// The start of a peer's text, which may be of any length, made [`printable`].
 pub fn excerpt(text: &str) -> String {
     printable(&text.chars().take(200).collect::<String>())
+}
+
+/// A file that a person wrote. One that is not UTF-8 is [`io::ErrorKind::InvalidData`].
+pub fn read_file(path: &Path) -> io::Result<String> {
+    let text = String::from_utf8(read_bytes(path)?)
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))?;
+    // Files that were joined have a byte order mark each. Left in, one hides a section of PEM without a word.
+    let lines = text.split_inclusive('\n');
+    Ok(lines
+        .map(|line| line.trim_start_matches('\u{feff}'))
+        .collect())
+}
+
+/// What [`read_file`] reads, before it is taken as text.
+pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let (largest, mut bytes) = (LARGEST_FILE_MIB << 20, Vec::new());
+    File::open(path)?
+        .take(largest + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > largest {
+        let complaint = format!("it is over {LARGEST_FILE_MIB} MiB");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, complaint));
+    }
+    Ok(bytes)
 }
 
 /// "1 record", "2 records".

@@ -56,8 +56,6 @@ pub(super) struct CatalogRecord {
     /// Since the agent was last current, its DNS port has been closed or its log has been seen to replay. A failure of
     /// the API shows no restart, since a proxy or a firewall can cause one.
     has_restarted: bool,
-    /// The agent has been seen to lag since it was last current.
-    has_lagged: bool,
     /// How many entries the agent lacked when it was last seen replaying, unless it has caught up since.
     unreplayed: Option<u64>,
     /// An index that another backend had before this one, and since when.
@@ -95,11 +93,10 @@ impl CatalogRecord {
         }
     }
 
-    /// Whether the agent may deny names for want of entries that its leader has sent it.
+    /// Whether the agent may deny names for want of entries that its leader has.
     pub fn lacks_entries(&self) -> bool {
         match self.currency {
-            Some(Currency::Replaying(_) | Currency::Lagging(_)) => true,
-            Some(Currency::Unconfirmed) => self.doubt == Doubt::MayHaveRestarted,
+            Some(Currency::Replaying(_) | Currency::Lagging(_) | Currency::Unconfirmed) => true,
             Some(Currency::OutOfTouch(_)) => self.has_restarted,
             Some(Currency::Current) | None => false,
         }
@@ -131,6 +128,7 @@ impl CatalogRecord {
     }
 
     fn take_reading(&mut self, reading: &Reading, peer_index: Option<u64>) {
+        let was_current = !self.is_in_doubt();
         if let (Some(now), Some(before)) = (reading.index, self.index)
             && now < before
         {
@@ -158,15 +156,17 @@ impl CatalogRecord {
         match currency {
             Currency::Current => {
                 (self.doubt, self.unreplayed) = (Doubt::None, None);
-                (self.has_restarted, self.has_lagged) = (false, false);
+                self.has_restarted = false;
             }
             Currency::Replaying(entries) => {
                 (self.has_restarted, self.unreplayed) = (true, Some(entries))
             }
-            Currency::Lagging(_) => self.has_lagged = true,
-            Currency::OutOfTouch(_) | Currency::Unconfirmed => {}
+            Currency::Lagging(_) | Currency::OutOfTouch(_) | Currency::Unconfirmed => {}
         }
-        if currency != Currency::Unconfirmed && !self.has_lagged && !self.has_restarted {
+        // Messages that queued up while an agent was frozen renew its last contact, and bring it only part of the log.
+        let has_just_lost_touch =
+            was_current && !self.has_restarted && matches!(currency, Currency::OutOfTouch(_));
+        if currency == Currency::Current || has_just_lost_touch {
             self.complete_until = self.leader_contact;
         }
         self.currency = Some(currency);

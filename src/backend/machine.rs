@@ -197,7 +197,7 @@ impl Machine {
         let diagnosis = self.beside_peers(diagnosis, peers);
         self.count(
             diagnosis,
-            is_certain || round.may_follow_restart,
+            is_certain || round.may_follow_restart || seen.contact == Contact::PortClosed,
             thresholds,
         );
         let denies = matches!(self.verdict.cause, Cause::Nxdomain | Cause::AclDenied);

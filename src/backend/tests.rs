@@ -90,8 +90,8 @@ fn rounds_move_the_health_by_the_rules() {
             "a silent agent that returns with no leader is stale",
         ),
         ("gssxx", "GGXXG", "a closed API shows no restart"),
-        ("gcnnng", "GRRRRS", "a restarted agent needs a leader"),
-        ("gcbbgg", "GRPPWG", "a restarted agent must catch up"),
+        ("gcnnng", "GXXRRS", "a restarted agent needs a leader"),
+        ("gcbbgg", "GXPPWG", "a restarted agent must catch up"),
         ("gbgg", "GSSG", "an agent that has run all along only lags"),
     ] {
         assert_eq!(healths_beside(Peers::default(), rounds), expected, "{rule}");
@@ -104,6 +104,25 @@ fn a_restarted_agent_whose_catalog_cannot_be_checked_waits_out_the_longest_repla
         let healths = healths_beside(Peers::default(), &format!("gc{}", unknown.repeat(12)));
         assert_eq!(healths.rfind('R'), Some(11), "{healths}");
     }
+}
+
+#[test]
+fn a_thawed_agent_is_complete_only_until_it_froze() {
+    let (mut machine, start) = (Machine::default(), Instant::now());
+    for (second, letter) in (0..).zip("gssnnn".chars()) {
+        let round = machine.begin_round(THRESHOLDS, start + Duration::from_secs(second));
+        machine.observe(
+            round,
+            observation(letter, round),
+            Peers::default(),
+            THRESHOLDS,
+        );
+    }
+    let verdict = machine.verdict(Verdict::new(address(1), Health::Good));
+    assert_eq!(
+        (verdict.health, verdict.leader_contact),
+        (Health::Stale, Some(start))
+    );
 }
 
 #[test]

@@ -3,7 +3,7 @@ use std::{
     process::ExitCode,
 };
 
-use crate::{config::Source, control::health, encrypted::Credentials};
+use crate::{config::Source, control::health, encrypted::Credentials, text::printable};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -41,7 +41,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
         )?,
     }
     for path in drop_ins {
-        writeln!(out, "  with {}", path.display().to_string().escape_debug())?;
+        writeln!(out, "  with {}", printable(&path.to_string_lossy()))?;
     }
     for zone in &config.zones {
         let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();

@@ -10,7 +10,7 @@ use crate::{
     config::Source,
     doctor::{self, StepFinding, status_word},
     observe::Severity,
-    text::counted,
+    text::{counted, printable},
 };
 
 const LEVEL_WIDTH: usize = 9;
@@ -86,9 +86,6 @@ fn print(out: &mut impl Write, finding: &StepFinding) -> io::Result<()> {
 
 /// Names of processes, tables and nodes are other people's text, which must not steer the terminal.
 fn indented(text: &str) -> String {
-    let lines: Vec<_> = text
-        .lines()
-        .map(|line| line.replace(char::is_control, "\u{fffd}"))
-        .collect();
+    let lines: Vec<_> = text.lines().map(printable).collect();
     lines.join(&format!("\n{:1$}", "", LEVEL_WIDTH + STEP_WIDTH))
 }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 
-use super::problem::printable;
+use crate::text::printable;
 
 /// Hidden files, which include Emacs's locks and macOS's metadata, and the owner files of Microsoft's editors.
 const LEFTOVER_PREFIXES: [&str; 3] = [".", "#", "~$"];

@@ -1,8 +1,7 @@
 //! A TOML file: its settings and, once there is a problem to show, the line on which each stands.
 
 use std::{
-    fs,
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind},
     path::{self, Path, PathBuf},
 };
 
@@ -13,11 +12,10 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use super::{
     layer::Layer,
-    problem::{KeyPath, Problem, clip, printable},
+    problem::{KeyPath, Problem, clip},
     secret::may_hold_secret,
 };
-
-const LARGEST_MIB: u64 = 4;
+use crate::text::{printable, read_bytes, read_file};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct File {
@@ -28,8 +26,7 @@ pub(super) struct File {
 
 impl File {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let text = String::from_utf8(read(path)?)
-            .map_err(|error| anyhow!("{}: {error}; save it as UTF-8", path.display()))?;
+        let text = read_file(path).map_err(|error| unreadable(path, &error))?;
         Ok(Self {
             path: path.into(),
             is_drop_in: false,
@@ -50,7 +47,7 @@ impl File {
     }
 
     pub fn is_blank(&self) -> bool {
-        self.text.trim_start_matches('\u{feff}').trim().is_empty()
+        self.text.trim().is_empty()
     }
 
     /// The settings that are right, and a problem for each that is not.
@@ -91,7 +88,7 @@ impl File {
 
 /// What a file that may be broken still says in `[server]` and `[admin]`.
 pub(super) fn salvage(path: &Path) -> anyhow::Result<Layer> {
-    let bytes = read(path)?;
+    let bytes = read_bytes(path).map_err(|error| unreadable(path, &error))?;
     let text = String::from_utf8_lossy(&bytes);
     let mut document = DeTable::parse_recoverable(&text).0.into_inner();
     let mut written = Dict::new();
@@ -116,31 +113,21 @@ fn layer_of(path: &Path, written: Dict) -> anyhow::Result<(Layer, Vec<Problem>)>
     Ok(Layer::read(path.into(), written, folder))
 }
 
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let largest = LARGEST_MIB << 20;
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(largest + 1).read_to_end(&mut bytes))
-        .map_err(|error| {
-            let advice = match error.kind() {
-                ErrorKind::NotFound => "check the path, or leave out --config to use the defaults",
-                ErrorKind::PermissionDenied => {
-                    "let this user read it and the folders above it, or use sudo"
-                }
-                ErrorKind::IsADirectory => "name the TOML file in it",
-                _ => "check the path",
-            };
-            anyhow!(
-                "cannot read the configuration file {}: {error}; {advice}",
-                path.display()
-            )
-        })?;
-    ensure!(
-        bytes.len() as u64 <= largest,
-        "{} is over {LARGEST_MIB} MiB; is it the right file?",
+fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
+    let advice = match error.kind() {
+        ErrorKind::NotFound => "check the path, or leave out --config to use the defaults",
+        ErrorKind::PermissionDenied => {
+            "let this user read it and the folders above it, or use sudo"
+        }
+        ErrorKind::IsADirectory => "name the TOML file in it",
+        ErrorKind::InvalidData => "save it as UTF-8",
+        ErrorKind::FileTooLarge => "is it the right file?",
+        _ => "check the path",
+    };
+    anyhow!(
+        "cannot read the configuration file {}: {error}; {advice}",
         path.display()
-    );
-    Ok(bytes)
+    )
 }
 
 /// A second parse of a file, which keeps the position of each value.

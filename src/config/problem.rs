@@ -5,6 +5,7 @@ use std::fmt;
 use figment::value::{Num, Value};
 
 use super::secret::{holds_token, may_hold_secret};
+use crate::text::printable;
 
 /// Where a value stands, such as `zones`, `0`, `backends`, `1`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -106,16 +107,4 @@ pub(super) fn clip(text: &str) -> String {
     text.char_indices()
         .nth(LONGEST)
         .map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
-}
-
-/// Spells out control characters, and invisible ones such as a pasted no-break space.
-pub(super) fn printable(text: &str) -> String {
-    let mut line = String::new();
-    for c in text.chars() {
-        match c {
-            '"' | '\'' | '\\' => line.push(c),
-            _ => line.extend(c.escape_debug()),
-        }
-    }
-    line
 }

@@ -4,14 +4,17 @@ use std::{
     env, fs,
     hash::{DefaultHasher, Hash, Hasher},
     net::IpAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::{Certificate, Identity, header::HeaderValue};
 use url::{Host, Url};
 
-use crate::config::{ConsulConfig, is_pasted_secret};
+use crate::{
+    config::{ConsulConfig, is_pasted_secret},
+    text::read_file,
+};
 
 /// Looks a variable up in the environment.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -110,15 +113,11 @@ impl NamedFile {
             "{} looks like the secret itself; put that in a file, and give the file's path",
             self.setting
         );
-        let parsed = read_text(&self.path).and_then(|text| parse(&text));
+        let parsed = read_file(&self.path)
+            .map_err(Into::into)
+            .and_then(|text| parse(&text));
         parsed.with_context(|| format!("cannot use {} ({})", self.path.display(), self.setting))
     }
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    Ok(fs::read_to_string(path)?
-        .trim_start_matches('\u{feff}')
-        .to_owned())
 }
 
 impl Settings {
@@ -398,7 +397,7 @@ mod tests {
             &[("CONSUL_HTTP_ADDR", "unix:///run/consul.sock")],
         )
         .unwrap();
-        assert_eq!(unix.socket.unwrap(), Path::new("/run/consul.sock"));
+        assert_eq!(unix.socket.unwrap(), PathBuf::from("/run/consul.sock"));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-use std::{fs, path::Path, sync::Arc};
+use std::{io::ErrorKind, path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow, bail};
 use hickory_server::{net::tls::default_provider, server::default_tls_server_config};
@@ -11,7 +11,7 @@ use rustls::{
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
-use crate::{config::EncryptedConfig, engine::Transport};
+use crate::{config::EncryptedConfig, engine::Transport, text::read_file};
 
 /// A certificate chain and its key, known to belong together.
 pub struct Credentials {
@@ -101,9 +101,8 @@ fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
 const DAMAGED: &str = "the PEM text is damaged or cut short";
 
 fn read_pem(path: &Path) -> anyhow::Result<String> {
-    let bytes = fs::read(path).context("cannot read it")?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| anyhow!("it is not UTF-8 text; convert DER or PKCS #12 to PEM"))?;
-    // Left in, a byte order mark would hide the first section without a word.
-    Ok(text.replace('\u{feff}', ""))
+    read_file(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => anyhow!("{error}; convert DER or PKCS #12 to PEM"),
+        _ => anyhow!(error).context("cannot read it"),
+    })
 }

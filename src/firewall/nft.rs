@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{Expected, NAME, NftTable, TableListing, foreign::ForeignTable};
-use crate::config::NftablesConfig;
+use crate::{config::NftablesConfig, text::excerpt};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// An ordinary user's `PATH` often lacks them.
@@ -218,7 +218,7 @@ impl Nft {
             return Err(NftError::Denied);
         }
         let cause = match complaint.lines().find(|line| !line.trim().is_empty()) {
-            Some(line) => line.chars().filter(|c| !c.is_control()).take(300).collect(),
+            Some(line) => excerpt(line),
             None => output.status.to_string(),
         };
         Err(NftError::Failed(cause))

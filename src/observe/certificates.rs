@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -21,6 +20,7 @@ use crate::{
     config::Config,
     consul::Client,
     control::health::{ZoneReport, ZoneReports, agent_of},
+    text::read_file,
 };
 
 /// Each look costs an agent a TLS handshake, and certificates change rarely.
@@ -149,9 +149,7 @@ fn read_files(config: &Config, zones: &[ZoneReport]) -> Vec<CertificateExpiry> {
 
 /// The file has just been loaded for use, and whatever is wrong with it was reported then.
 fn in_file(role: Role, path: &Path) -> Vec<CertificateExpiry> {
-    let text = fs::read_to_string(path)
-        .unwrap_or_default()
-        .replace('\u{feff}', "");
+    let text = read_file(path).unwrap_or_default();
     let certificates = CertificateDer::pem_slice_iter(text.as_bytes()).flatten();
     certificates
         .filter_map(|der| expiry(role, path.display().to_string(), &der).ok())

@@ -9,7 +9,7 @@ use crate::{
         AccessList, DomainName, FixedAnswer, FixedContent, FixedOrigin, FixedRecords, Policy,
         Routes,
     },
-    text::name_text,
+    text::{name_text, printable},
     wire,
 };
 
@@ -151,7 +151,7 @@ fn fixed_finding(fixed: FixedAnswer<'_>) -> Finding {
             "{} {} {}",
             set.name(),
             set.rtype(),
-            first.to_string().escape_debug()
+            printable(&first.to_string())
         );
         if !rest.is_empty() {
             records += &format!(" and {} more", rest.len());

@@ -1,7 +1,7 @@
 //! Random histories, each from a seed. The world checks every reply.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     time::Duration,
@@ -9,6 +9,7 @@ use std::{
 
 use dnsgate::{
     backend::{Health, Verdict},
+    engine::{Client, Transport},
     policy::{Policy, Strategy, ZoneKind},
     wire::rtype,
 };
@@ -95,9 +96,75 @@ pub fn random_wait(world: &mut World) {
     world.pass(Duration::from_micros(micros));
 }
 
+/// Mostly A, as clients ask.
+fn ask_any_type(world: &mut World, client: Client, name: &str) {
+    let types = [
+        rtype::A,
+        rtype::A,
+        rtype::A,
+        rtype::SRV,
+        rtype::AAAA,
+        rtype::TXT,
+    ];
+    let qtype = *types.choose(&mut world.rng).unwrap();
+    // No datagram holds a large answer.
+    let transport = if name.starts_with("large") {
+        Transport::Tcp
+    } else {
+        client.transport
+    };
+    world.ask_as(
+        Client {
+            transport,
+            ..client
+        },
+        name,
+        qtype,
+    );
+}
+
+/// Counts how often each exception was needed.
+#[derive(Default)]
+struct Excuses {
+    queries: usize,
+    needed: BTreeMap<Exception, usize>,
+}
+
+impl Excuses {
+    fn count(&mut self, ended: &[Ended]) {
+        self.queries += ended.len();
+        for exception in ended.iter().filter_map(|ended| ended.exception) {
+            *self.needed.entry(exception).or_default() += 1;
+        }
+    }
+
+    #[track_caller]
+    fn assert_within_ceilings(&self) {
+        let Self { queries, needed } = self;
+        println!("of {queries} queries: {needed:?}");
+        for (exception, count) in needed {
+            assert!(
+                count * 10_000 <= exception.ceiling() * queries,
+                "{count} of {queries} queries needed {exception:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_exception_is_documented() {
+    for exception in Exception::ALL {
+        let row = format!("\n| {}", exception.documented_as());
+        assert!(
+            include_str!("../../docs/failures.md").contains(&row),
+            "{exception:?}"
+        );
+    }
+}
+
 #[test]
 fn the_promises_hold_under_any_settings_and_reloads() {
-    let (mut asked, mut right) = (0, 0);
+    let (mut excuses, mut right) = (Excuses::default(), 0);
     each_seed(0..300, |seed| {
         let mut world = World::with_verdict(Health::Unprobed, fixture::policy(), seed);
         for step in 0..80 {
@@ -121,13 +188,15 @@ fn the_promises_hold_under_any_settings_and_reloads() {
             .choose(rng)
             .unwrap();
             let name = format!("{label}{}.{zone}", rng.random_range(0..3));
-            world.ask(&name);
+            ask_any_type(&mut world, fixture::client(0), &name);
             random_wait(&mut world);
         }
         world.come_to_rest();
-        asked += world.ended.len();
+        excuses.count(&world.ended);
         right += world.ended.iter().filter(|ended| ended.is_right()).count();
     });
+    excuses.assert_within_ceilings();
+    let asked = excuses.queries;
     assert!(
         right * 3 > asked,
         "only {right} of {asked} answers were right, so little was tested"
@@ -172,7 +241,7 @@ fn history(seed: u64) -> Vec<Ended> {
                 .for_each(|watcher| watcher.is_deaf = !watcher.is_deaf),
             _ => {}
         }
-        world.ask(&name);
+        ask_any_type(&mut world, fixture::client(0), &name);
         random_wait(&mut world);
     }
     world.come_to_rest();
@@ -180,20 +249,13 @@ fn history(seed: u64) -> Vec<Ended> {
 }
 
 fn check_histories(seeds: Range<u64>) {
-    let (mut outcomes, mut exceptions) = (
-        BTreeMap::<_, usize>::new(),
-        BTreeMap::<Exception, usize>::new(),
-    );
+    let (mut outcomes, mut excuses) = (BTreeSet::new(), Excuses::default());
     each_seed(seeds, |seed| {
-        for ended in history(seed) {
-            *outcomes.entry(ended.outcome.as_str()).or_default() += 1;
-            ended
-                .exception
-                .into_iter()
-                .for_each(|exception| *exceptions.entry(exception).or_default() += 1);
-        }
+        let ended = history(seed);
+        outcomes.extend(ended.iter().map(|ended| ended.outcome.as_str()));
+        excuses.count(&ended);
     });
-    println!("{outcomes:?}\n{exceptions:?}");
+    excuses.assert_within_ceilings();
     for outcome in [
         "forwarded",
         "coalesced",
@@ -204,18 +266,10 @@ fn check_histories(seeds: Range<u64>) {
         "backend_error",
     ] {
         assert!(
-            outcomes.contains_key(outcome),
+            outcomes.contains(outcome),
             "no query ended as {outcome}, so that was not tested"
         );
     }
-    let (queries, excepted) = (
-        outcomes.values().sum::<usize>(),
-        exceptions.values().sum::<usize>(),
-    );
-    assert!(
-        excepted * 10 < queries,
-        "{excepted} of {queries} queries needed an exception"
-    );
 }
 
 #[test]
@@ -230,7 +284,7 @@ fn the_promises_hold_while_the_catalog_changes_further_seeds() {
 
 #[test]
 fn the_promises_hold_through_aliases_cnames_and_fallbacks_and_no_zone_leaks() {
-    let mut from_closed_zone = 0;
+    let (mut excuses, mut from_closed_zone) = (Excuses::default(), 0);
     each_seed(0..100, |seed| {
         let mut world = World::new(seed, |policy| {
             add_names(policy);
@@ -252,16 +306,18 @@ fn the_promises_hold_through_aliases_cnames_and_fallbacks_and_no_zone_leaks() {
             } else {
                 fixture::client(0)
             };
-            world.ask_as(client, &format!("{label}.{zone}"), rtype::A);
+            ask_any_type(&mut world, client, &format!("{label}.{zone}"));
             random_wait(&mut world);
         }
         world.come_to_rest();
+        excuses.count(&world.ended);
         from_closed_zone += world
             .ended
             .iter()
             .filter(|it| it.backend() == Some(3) && !it.name.ends_with("example"))
             .count();
     });
+    excuses.assert_within_ceilings();
     assert_ne!(
         from_closed_zone, 0,
         "no query reached the other zone, so little was tested"

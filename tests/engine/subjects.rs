@@ -293,7 +293,7 @@ fn a_stale_server_loses_to_what_the_good_ones_last_said() {
         world.resolve(name);
     }
     world.set(2, Conduct::Partitioned);
-    world.pass(millis(2000));
+    world.pass(crate::trust::STALE_WITHIN);
     world.change(WEB, 1);
     world.change(DB, 0);
     assert_eq!(

@@ -1,5 +1,7 @@
 //! Whose word is believed, and what ends a stored answer.
 
+use std::time::Duration;
+
 use dnsgate::{backend::Health, engine::Outcome, policy::Strategy, wire::rtype};
 use hickory_proto::op::ResponseCode;
 
@@ -7,6 +9,9 @@ use crate::{
     WEB, each, fixture, only,
     world::{Conduct, Ended, World, millis},
 };
+
+/// `max_lag`, and the rounds that must then agree.
+pub const STALE_WITHIN: Duration = millis(5100);
 
 fn is_nxdomain(ended: &Ended) -> bool {
     ended.rcode() == ResponseCode::NXDomain
@@ -112,9 +117,18 @@ fn a_drained_backend_does_not_decide_what_is_reused() {
         policy.zones[0].backends[0].drained = true;
     });
     world.set(1, Conduct::Partitioned);
-    world.pass(millis(1100));
+    world.pass(STALE_WITHIN);
     assert_eq!(world.resolve(KEPT).backend(), Some(1));
     assert_eq!(world.resolve(KEPT).outcome, Outcome::Cached);
+}
+
+#[test]
+fn a_backend_that_answers_only_over_tcp_can_confirm_a_removal() {
+    let mut world = World::new(0, only(1));
+    world.resolve(WEB);
+    world.set(0, Conduct::Truncating);
+    world.change(WEB, 0);
+    assert!(is_nxdomain(&world.resolve(WEB)));
 }
 
 #[test]
@@ -165,7 +179,7 @@ fn a_stale_agent_cannot_deny_what_it_never_heard_of() {
     let mut world = World::new(0, only(2));
     world.set(1, Conduct::Partitioned);
     world.change(NEW, 1);
-    world.pass(millis(1100));
+    world.pass(STALE_WITHIN);
     assert!(world.resolve(NEW).is_right());
     world.set(0, Conduct::Closed);
     each(&world.load(40, 10, |_| NEW.into()), Ended::is_last_good);
@@ -177,7 +191,7 @@ fn a_stale_agent_can_deny_what_was_removed_before_it_was_cut_off() {
     world.resolve(WEB);
     world.change(WEB, 0);
     world.set(0, Conduct::Partitioned);
-    world.pass(millis(1100));
+    world.pass(STALE_WITHIN);
     assert!(is_nxdomain(&world.resolve(WEB)));
 }
 
@@ -189,7 +203,7 @@ fn a_stale_agents_answer_is_not_reused_once_a_good_one_is_back() {
     world.set(1, Conduct::Partitioned);
     world.change(KEPT, 1);
     world.reload(|policy| policy.zones[0].min_ttl = millis(60_000));
-    world.pass(millis(1100));
+    world.pass(STALE_WITHIN);
     assert_eq!(world.resolve(KEPT).version(), Some(0));
     world.set(0, Conduct::Honest);
     world.pass(millis(4000));

@@ -383,31 +383,42 @@ impl ZoneMonitor {
         let mut disconnection = pin!(checker.disconnection(Duration::ZERO));
         let mut pace = Pace::with(REQUEST_BURST, REQUEST_SPACING, Instant::now());
         let (mut regular, mut extra) = (None, Some(Instant::now()));
+        let mut follows_disconnection = false;
         loop {
-            let extra_round = async {
-                if let Some(moment) = extra.filter(|&moment| moment > Instant::now()) {
-                    sleep_until(moment).await;
-                }
-                timetable.wait_for_extra().await;
-            };
-            let is_disconnected = tokio::select! {
-                biased;
-                () = &mut disconnection => true,
-                () = self.request(address, &requests, &pace) => false,
-                () = extra_round, if extra.is_some() => false,
-                () = sleep_until(regular.unwrap_or_else(Instant::now)), if regular.is_some() => false,
-            };
-            if is_disconnected {
-                self.with_machine(address, Machine::note_disconnection);
-                disconnection.set(checker.disconnection(self.plan.health.interval));
-                timetable.wait_for_extra().await;
-            }
-            let started = Instant::now();
-            if self.has_request(address) {
-                pace.take(started);
-            }
             let had_api = checker.has_api();
-            self.run_round(&mut checker, sounding.as_mut()).await;
+            let next_round = async {
+                let extra_round = async {
+                    if let Some(moment) = extra.filter(|&moment| moment > Instant::now()) {
+                        sleep_until(moment).await;
+                    }
+                    timetable.wait_for_extra().await;
+                };
+                tokio::select! {
+                    biased;
+                    () = self.request(address, &requests, &pace) => {}
+                    () = extra_round, if extra.is_some() => {}
+                    () = sleep_until(regular.unwrap_or_else(Instant::now)), if regular.is_some() => {}
+                }
+                let started = Instant::now();
+                if self.has_request(address) {
+                    pace.take(started);
+                }
+                self.run_round(&mut checker, sounding.as_mut()).await;
+                started
+            };
+            let started = tokio::select! {
+                biased;
+                // A round that waits for the process that has ended would leave the next one unchecked. The round after
+                // it always finishes, or an API that keeps breaking would leave no verdict at all.
+                () = &mut disconnection, if !follows_disconnection => {
+                    self.with_machine(address, Machine::note_disconnection);
+                    disconnection.set(checker.disconnection(self.plan.health.interval));
+                    (extra, follows_disconnection) = (Some(Instant::now()), true);
+                    continue;
+                }
+                started = next_round => started,
+            };
+            follows_disconnection = false;
             if checker.has_api() != had_api {
                 disconnection.set(checker.disconnection(Duration::ZERO));
             }

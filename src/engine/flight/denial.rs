@@ -31,7 +31,7 @@ use crate::{
         outcome::Outcome,
         recent::Recent,
         store::Store,
-        upstream::{Ask, NotSent, Protocol, Request, Sent, Source, Upstream},
+        upstream::{Ask, NotSent, Request, Sent, Source, Upstream},
         zone::Zone,
     },
     policy::ZoneKind,
@@ -296,7 +296,10 @@ impl Flight {
         match &mut self.phase {
             Phase::Checking(check) if check.awaits_round() && passed => {
                 check.stage = Stage::Recheck { since: now };
-                Step::Ask(Ask::Again(check.denial.source.backend, Protocol::Udp))
+                let Source {
+                    backend, protocol, ..
+                } = check.denial.source;
+                Step::Ask(Ask::Again(backend, protocol))
             }
             Phase::Checking(check) if check.awaits_round() => self.discard_denial(),
             _ => Step::Wait,

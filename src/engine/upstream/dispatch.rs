@@ -159,7 +159,9 @@ impl Dispatch<'_, '_> {
             .filter(|_| protocol == Protocol::Tcp)
         {
             Some(Response::Pending(_)) => Ok(self.expectation(backend, protocol)),
-            None if self.may_ask_again(backend) => Ok(self.send(backend, protocol)),
+            None | Some(Response::Denied) if self.may_ask_again(backend) => {
+                Ok(self.send(backend, protocol))
+            }
             _ => Err(NotSent::NoBackend),
         }
     }

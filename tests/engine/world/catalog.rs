@@ -103,10 +103,12 @@ impl Catalog {
             .any(|service| service.instances == 0)
     }
 
-    pub fn has_changed(&self, from: Instant, to: Instant) -> bool {
+    /// How many changes there had been by then.
+    pub fn changes_until(&self, time: Instant) -> u64 {
         self.changes
             .values()
             .flatten()
-            .any(|&(at, _)| from < at && at <= to)
+            .filter(|&&(at, _)| at <= time)
+            .count() as u64
     }
 }

@@ -4,6 +4,7 @@ mod agent;
 mod catalog;
 mod clients;
 mod disk;
+mod exceptions;
 mod probes;
 mod promises;
 mod watch;
@@ -16,7 +17,7 @@ use std::{
 };
 
 use dnsgate::{
-    backend::Health,
+    backend::{Health, Observation, Round},
     config::HealthConfig,
     engine::{AttemptKey, Culprit, Engine, EventDetail, SocketKey, ZoneCounters},
     policy::{Policy, RoundResult},
@@ -27,13 +28,13 @@ pub use self::{
     agent::Conduct,
     catalog::{Catalog, MANY},
     clients::Ended,
-    promises::Exception,
+    exceptions::Exception,
 };
 use self::{
     agent::{Agent, Exchange, Given},
     clients::Waiting,
     disk::Disk,
-    probes::{Finding, Probes},
+    probes::Probes,
     promises::Record,
     watch::Watcher,
 };
@@ -51,7 +52,9 @@ enum Event {
     SocketError(SocketKey, Culprit),
     Conduct(usize, Conduct),
     RoundDue(usize),
-    RoundOver(usize, Finding),
+    /// For a backend that is on its way back.
+    EarlyRoundDue(usize),
+    RoundOver(usize, Box<(Round, Observation)>),
     WatchHeartbeat,
     /// With the name of the service.
     WatchWakeUp(String),
@@ -107,7 +110,7 @@ impl World {
             engine: fixture::engine(settings.clone(), seed, now),
             now,
             agents: std::array::from_fn(|_| Agent::new(now)),
-            probes: std::array::from_fn(|_| Probes::new(health)),
+            probes: Default::default(),
             watcher: None,
             ended: Vec::new(),
             lacks_descriptors: false,
@@ -130,6 +133,9 @@ impl World {
             .agents
             .iter_mut()
             .for_each(|agent| agent.since = world.began);
+        if health == Health::Good {
+            (0..AGENTS).for_each(|agent| world.check_at_once(agent));
+        }
         world.publish();
         world.record.backdate(world.began);
         for agent in 0..AGENTS {
@@ -174,12 +180,10 @@ impl World {
         self.record
             .conduct_changed(agent, self.agents[agent].conduct, self.now);
         (self.agents[agent].conduct, self.agents[agent].since) = (conduct, self.now);
-        // The connection that is held to its API breaks.
         if matches!(conduct, Conduct::Closed | Conduct::Replaying)
             && !self.agents[agent].passes_probes
         {
-            self.probes[agent].mark_away(self.now);
-            self.publish();
+            self.disconnect(agent);
         }
     }
 
@@ -328,12 +332,16 @@ impl World {
             Event::SocketError(socket, culprit) => {
                 self.engine.handle_socket_error(socket, culprit, now)
             }
+            // No process restarts without closing its port first.
+            Event::Conduct(agent, Conduct::Replaying)
+                if self.agents[agent].conduct != Conduct::Closed => {}
             Event::Conduct(agent, conduct) => self.set(agent, conduct),
             Event::RoundDue(agent) => {
                 self.begin_round(agent);
                 self.schedule(HealthConfig::default().interval, Event::RoundDue(agent));
             }
-            Event::RoundOver(agent, finding) => self.finish_round(agent, finding),
+            Event::EarlyRoundDue(agent) => self.begin_round(agent),
+            Event::RoundOver(agent, over) => self.finish_round(agent, over.0, over.1),
             Event::WatchHeartbeat => {
                 self.hear_from_watched_server(None);
                 self.schedule(watch::HEARTBEAT, Event::WatchHeartbeat);
@@ -351,52 +359,13 @@ impl World {
     fn publish(&mut self) {
         let mut policy = self.settings.clone();
         for backend in policy.zones.iter_mut().flat_map(|zone| &mut zone.backends) {
-            *backend = self.probes[agent_at(backend.address)].verdict(*backend);
+            *backend = self.probes[agent_at(backend.address)]
+                .machine
+                .verdict(*backend);
         }
         self.record.published(&policy, self.now);
         self.engine.set_policy(Arc::new(policy), self.now);
         self.carry_out();
-    }
-
-    fn begin_round(&mut self, index: usize) {
-        if !self.probes[index].is_running {
-            let agent = &mut self.agents[index];
-            let is_behind = self.catalog.has_changed(
-                agent.knows_until(agent.conduct, self.began, self.now),
-                self.now,
-            );
-            let (takes, finding) = self.probes[index].begin(agent, is_behind, self.now);
-            self.schedule(takes, Event::RoundOver(index, finding));
-        }
-    }
-
-    fn finish_round(&mut self, agent: usize, finding: Finding) {
-        let blank = dnsgate::backend::Verdict::new(backend_address(agent), Health::Good);
-        let before = self.probes[agent].verdict(blank);
-        self.probes[agent].finish(finding);
-        if self.probes[agent].verdict(blank) != before {
-            self.publish();
-        }
-        for zone in &self.settings.zones {
-            let (
-                zone,
-                Finding {
-                    started, passed, ..
-                },
-            ) = (zone.name.clone(), finding);
-            self.engine.handle_round(
-                &RoundResult {
-                    zone,
-                    backend: blank.address,
-                    started,
-                    passed,
-                },
-                self.now,
-            );
-        }
-        if self.probes[agent].is_requested {
-            self.begin_round(agent);
-        }
     }
 
     fn hear_from_watched_server(&mut self, changed: Option<&str>) {
@@ -442,9 +411,10 @@ impl World {
         self.closed_sockets.extend(closed);
         for round in rounds {
             let agent = agent_at(round.backend);
-            self.probes[agent].is_requested = true;
+            self.probes[agent]
+                .machine
+                .request_round(round.port_closed, self.now);
             if round.port_closed {
-                self.probes[agent].mark_away(self.now);
                 self.publish();
             }
             self.begin_round(agent);

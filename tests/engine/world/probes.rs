@@ -1,135 +1,186 @@
-//! A model of the health rounds, at their default settings and with Consul's API in reach.
-
-use std::time::{Duration, Instant};
+//! The health rounds, at their default settings and with Consul's API in reach. The world only makes up what a round
+//! sees; the gateway's own machine judges that.
 
 use dnsgate::{
-    backend::{Health, Verdict},
-    config::HealthConfig,
+    backend::{
+        ApiObservation, Cause, Comparison, Contact, Diagnosis, Machine, Observation, Peers,
+        Reading, Round, Thresholds, Verdict,
+    },
+    config::ConsulConfig,
+    consul::ApiError,
 };
 
-use super::agent::{Agent, Conduct};
+use super::*;
 
-/// What one round found.
-#[derive(Debug, Clone, Copy)]
-pub struct Finding {
-    pub started: Instant,
-    pub passed: bool,
-    health: Health,
-    /// It lowers the verdict at once.
-    is_certain: bool,
-    is_gone: bool,
-    leader_contact: Option<Instant>,
-}
+/// The index of the catalog before the world's first change.
+const FIRST_INDEX: u64 = 100;
 
-/// The probes' knowledge of one agent.
+#[derive(Default)]
 pub struct Probes {
-    pub health: Health,
+    pub machine: Machine,
     pub rounds: usize,
-    pub is_running: bool,
-    /// A worker has asked for a round that has not begun yet.
-    pub is_requested: bool,
-    away_since: Option<Instant>,
-    leader_contact: Option<Instant>,
-    /// Findings in a row that differ from the verdict, and replies in a row.
-    dissent: u32,
-    replies: u32,
+    /// When the round that is under way began.
+    running: Option<Instant>,
 }
 
-impl Probes {
-    pub fn new(health: Health) -> Self {
-        let (away_since, leader_contact) = (None, None);
-        Self {
-            health,
-            rounds: 0,
-            is_running: false,
-            is_requested: false,
-            away_since,
-            leader_contact,
-            dissent: 0,
-            replies: 0,
+pub fn thresholds() -> Thresholds {
+    let HealthConfig { rise, fall, .. } = HealthConfig::default();
+    Thresholds {
+        rise,
+        fall,
+        max_lag: ConsulConfig::default().max_lag,
+    }
+}
+
+impl World {
+    /// A round that takes no time and that nobody hears of.
+    pub(super) fn check_at_once(&mut self, agent: usize) {
+        let round = self.probes[agent]
+            .machine
+            .begin_round(thresholds(), self.now);
+        let (_, seen) = self.observe(agent, round);
+        self.probes[agent]
+            .machine
+            .observe(round, seen, Peers::default(), thresholds());
+    }
+
+    pub(super) fn begin_round(&mut self, agent: usize) {
+        let probes = &mut self.probes[agent];
+        if probes.running.is_none() {
+            (probes.running, probes.rounds) = (Some(self.now), probes.rounds + 1);
+            let round = probes.machine.begin_round(thresholds(), self.now);
+            let (takes, seen) = self.observe(agent, round);
+            self.schedule(takes, Event::RoundOver(agent, Box::new((round, seen))));
         }
     }
 
-    /// `backend` with the verdict filled in.
-    pub fn verdict(&self, backend: Verdict) -> Verdict {
-        Verdict {
-            health: match self.away_since {
-                Some(_) => self.health.after_absence(),
-                None => self.health,
-            },
-            leader_contact: self.leader_contact,
-            ..backend
+    /// The agent's process has ended, which breaks the connection that is held to it, and any round under way.
+    pub(super) fn disconnect(&mut self, agent: usize) {
+        self.events
+            .retain(|_, event| !matches!(event, Event::RoundOver(of, _) if *of == agent));
+        self.probes[agent].running = None;
+        self.probes[agent].machine.note_disconnection();
+        self.begin_round(agent);
+    }
+
+    pub(super) fn finish_round(&mut self, agent: usize, round: Round, seen: Observation) {
+        let others = self
+            .probes
+            .iter()
+            .enumerate()
+            .filter(|(other, _)| *other != agent);
+        let peers = Peers::of(others.map(|(_, probes)| &probes.machine));
+        let (backend, probes) = (backend_address(agent), &mut self.probes[agent]);
+        let blank = Verdict::new(backend, Health::Good);
+        let before = probes.machine.verdict(blank);
+        let passed = probes.machine.observe(round, seen, peers, thresholds());
+        probes.running = None;
+        if probes.machine.verdict(blank) != before {
+            self.publish();
+        }
+        for zone in self.settings.zones.iter().filter(|_| round.is_requested) {
+            let (zone, started) = (zone.name.clone(), round.started);
+            self.engine.handle_round(
+                &RoundResult {
+                    zone,
+                    backend,
+                    started,
+                    passed,
+                },
+                self.now,
+            );
+        }
+        if self.probes[agent].machine.has_request() {
+            self.begin_round(agent);
+        } else if self.probes[agent].machine.is_recovering() {
+            self.schedule(
+                HealthConfig::default().interval / 5,
+                Event::EarlyRoundDue(agent),
+            );
         }
     }
 
-    pub fn mark_away(&mut self, now: Instant) {
-        (self.away_since, self.replies) = (Some(now), 0);
-    }
-
-    /// Returns how long the round takes, and what it will find. `is_behind` says that the agent lacks a change.
-    pub fn begin(
-        &mut self,
-        agent: &mut Agent,
-        is_behind: bool,
-        now: Instant,
-    ) -> (Duration, Finding) {
+    /// How long a round takes, and what it sees.
+    fn observe(&mut self, index: usize, round: Round) -> (Duration, Observation) {
         use Conduct::*;
-        let timeout = HealthConfig::default().timeout;
-        let is_requested = std::mem::take(&mut self.is_requested);
-        (self.is_running, self.rounds) = (true, self.rounds + 1);
+        let (now, timeout, agent) = (
+            self.now,
+            HealthConfig::default().timeout,
+            &mut self.agents[index],
+        );
         let conduct = if agent.passes_probes {
             Honest
         } else {
             agent.conduct
         };
-        let delay = agent.delay(conduct, now) + Duration::from_millis(2);
-        let (health, takes) = match conduct {
-            Frozen | Garbage | WrongQuestion => (Health::Silent, timeout),
-            _ if delay > timeout => (Health::Silent, timeout),
-            Closed => (Health::Silent, delay),
-            Error(_) | BareError | Blind | Replaying => (Health::Wrong, delay),
-            Partitioned => (Health::Stale, delay),
-            _ => (Health::Good, delay),
+        let mut takes = agent.delay(conduct, now) + millis(2);
+        let failure = |health, cause| Err(Diagnosis::new(health, cause, ""));
+        let (contact, probes) = match conduct {
+            Closed => (
+                Contact::PortClosed,
+                failure(Health::Silent, Cause::PortClosed),
+            ),
+            _ if conduct == Frozen || takes > timeout => {
+                (Contact::Silent, failure(Health::Silent, Cause::NoReply))
+            }
+            Garbage | WrongQuestion => (Contact::Replied, failure(Health::Wrong, Cause::BadReply)),
+            Error(_) | BareError => (Contact::Replied, failure(Health::Wrong, Cause::Servfail)),
+            Blind => (Contact::Replied, failure(Health::Wrong, Cause::AclDenied)),
+            // One that replays its log knows its servers from the start.
+            _ => (Contact::Replied, Ok(takes)),
         };
-        let finding = Finding {
-            started: now,
-            passed: health.is_usable() && !(conduct == Lagging && is_behind),
-            health,
-            is_certain: is_requested || matches!(conduct, Closed | Replaying | Partitioned),
-            is_gone: health == Health::Silent || conduct == Replaying,
-            leader_contact: (conduct == Partitioned).then_some(agent.since),
+        let leaders_index = FIRST_INDEX + self.catalog.changes_until(now);
+        let own_index = match conduct {
+            Replaying => 1,
+            _ => {
+                FIRST_INDEX
+                    + self
+                        .catalog
+                        .changes_until(agent.knows_until(conduct, self.began, now))
+            }
         };
-        (takes, finding)
-    }
-
-    pub fn finish(&mut self, finding: Finding) {
-        let HealthConfig { rise, fall, .. } = HealthConfig::default();
-        self.is_running = false;
-        if finding.is_gone {
-            self.mark_away(finding.started);
-        } else if self
-            .away_since
-            .is_some_and(|since| finding.started >= since)
-        {
-            self.replies += 1;
-            self.away_since.take_if(|_| self.replies >= rise);
-        }
-        self.dissent = if finding.health == self.health {
-            0
+        let last_contact = if conduct == Partitioned {
+            now - agent.since
         } else {
-            self.dissent + 1
+            Duration::ZERO
         };
-        let needed = match self.health {
-            Health::Unprobed => 1,
-            health if finding.health < health => rise,
-            _ if finding.is_certain => 1,
-            _ => fall,
+        let comparison = match conduct {
+            _ if last_contact > thresholds().max_lag => {
+                Comparison::OutOfTouch(Diagnosis::new(Health::Stale, Cause::NoLeader, ""))
+            }
+            _ if !round.needs_comparison(Some(own_index)) => Comparison::NotNeeded,
+            Partitioned => Comparison::NoWordFromLeader,
+            _ => Comparison::Lacks(leaders_index - own_index),
         };
-        if self.dissent >= needed {
-            (self.health, self.dissent) = (finding.health, 0);
+        let is_unanswered =
+            contact == Contact::Silent || matches!(conduct, Garbage | WrongQuestion);
+        if is_unanswered || matches!(comparison, Comparison::NoWordFromLeader) {
+            takes = timeout;
         }
-        if finding.health == self.health {
-            self.leader_contact = finding.leader_contact;
-        }
+        let reading = match conduct {
+            Closed => Err(ApiError::Closed),
+            Frozen => Err(ApiError::Timeout),
+            _ => Ok(Reading {
+                at: now,
+                index: Some(own_index),
+                last_contact: Some(last_contact),
+                comparison,
+                datacenter: None,
+            }),
+        };
+        let api = Some(ApiObservation {
+            url: String::new(),
+            reading,
+        });
+        (
+            takes,
+            Observation {
+                contact,
+                probes,
+                failed_canaries: Vec::new(),
+                edns: None,
+                api,
+            },
+        )
     }
 }

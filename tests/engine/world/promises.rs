@@ -19,56 +19,33 @@ use dnsgate::{
 use hickory_proto::{op::ResponseCode, rr::RData};
 
 use super::{
-    AGENTS, Conduct, Ended, World,
-    agent::{Given, LAG},
-    agent_at,
-    catalog::Catalog,
-    millis, watch,
+    AGENTS, Conduct, Ended, Exception, World, agent::Given, agent_at, catalog::Catalog,
+    exceptions::Link, millis, watch,
 };
 
 const LONGEST_DEADLINE: Duration = millis(2000);
 const LAST_GOOD_WITHIN: Duration = millis(400);
 /// Two failed rounds, of which the second may time out, after most of an interval.
-const FAULT_NOTICED_WITHIN: Duration = millis(4100);
-/// A round that was timing out, and then the rounds that it must pass.
-const BELIEVED_AGAIN_WITHIN: Duration = millis(5100);
-const FAILURE_REMEMBERED_FOR: Duration = millis(1000);
-const DENIAL_REMEMBERED_FOR: Duration = millis(2000);
+pub const FAULT_NOTICED_WITHIN: Duration = millis(4100);
 const DEAF_WATCH_ENDS_WITHIN: Duration = millis(2000);
-
-/// The exceptions to promise 1. [`World::exception`] has the bound of each.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Exception {
-    CapReached,
-    BudgetSpent,
-    FailureRemembered,
-    /// The right backend has recovered or been added, and the probes have not confirmed it yet.
-    RightBackendBeingChecked,
-    /// The answer is from a backend that is behind, and the probes have not shown it yet.
-    LagBeingChecked,
-    /// Two backends were wrong or late at once, before the probes knew.
-    TwoFaultsBeingChecked,
-    /// A removal that would end a stored answer could not be checked in time, since its witness has a fault.
-    RemovalBeingChecked,
-    /// The operator has turned second opinions off.
-    NxdomainNotConfirmed,
-    /// This host was paused, or could not send.
-    HostFault,
-}
 
 /// What was so when a query was asked.
 pub struct Circumstances {
     pub asked: Instant,
-    is_udp: bool,
+    /// The start of the oldest flight that it can have joined.
+    pub began: Instant,
+    pub is_udp: bool,
     /// Its name in the zone's own spelling.
     name: String,
     /// `None` if no backend's own answer is due.
     zone: Option<Zone>,
+    /// Empty if there is no right answer to hold it to.
+    pub links: Vec<Link>,
     /// The agents of the zones that the client may use.
     open_agents: Vec<usize>,
     last_good: Option<Given>,
-    is_near_cap: bool,
-    budget_refusals: u64,
+    pub is_near_cap: bool,
+    pub budget_refusals: u64,
 }
 
 /// What the checks remember.
@@ -78,13 +55,13 @@ pub struct Record {
     pub may_deny_unseen: bool,
     /// By name: an answer that the gateway has no reason to have forgotten.
     last_good: HashMap<String, Given>,
-    last_failure: HashMap<String, Instant>,
+    pub last_failure: HashMap<String, Instant>,
     /// By zone and agent: since when it has been listed, and since when as good and in use.
-    listed: HashMap<(DomainName, usize), (Instant, Option<Instant>)>,
+    pub listed: HashMap<(DomainName, usize), (Instant, Option<Instant>)>,
     /// By agent: when its last fault ended.
-    healed: [Option<Instant>; AGENTS],
+    pub healed: [Option<Instant>; AGENTS],
     pauses: Vec<(Instant, Duration)>,
-    reloaded: Option<Instant>,
+    pub reloaded: Option<Instant>,
     flushed: Option<Instant>,
     /// The longest `min_ttl` that any zone has had.
     min_ttl: Duration,
@@ -170,7 +147,7 @@ impl Record {
         }
     }
 
-    fn paused_since(&self, then: Instant) -> Duration {
+    pub fn paused_since(&self, then: Instant) -> Duration {
         self.pauses
             .iter()
             .filter(|&&(from, time)| from + time >= then)
@@ -180,11 +157,10 @@ impl Record {
 }
 
 impl World {
-    pub(super) fn circumstances(&self, name: &str, client: &Client) -> Circumstances {
-        let (policy, stats) = (self.engine.policy(), self.engine.stats(self.now));
-        let limits = policy.limits;
-        let mut is_near_cap = false;
-        for zone in stats.zones.values() {
+    /// Also checks that no cap is passed.
+    pub(super) fn is_near_cap(&self) -> bool {
+        let (limits, mut is_near_cap) = (self.engine.policy().limits, false);
+        for zone in self.engine.stats(self.now).zones.values() {
             let attempts = zone
                 .backends
                 .values()
@@ -202,6 +178,11 @@ impl World {
                 is_near_cap |= 2 * (count + 1) >= cap as u64;
             }
         }
+        is_near_cap
+    }
+
+    pub(super) fn circumstances(&self, name: &str, client: &Client) -> Circumstances {
+        let (policy, stats) = (self.engine.policy(), self.engine.stats(self.now));
         let name = unaliased(policy, name);
         let is_open = |zone: &&Zone| zone.admits(client.peer.ip());
         let open_backends = policy
@@ -209,8 +190,35 @@ impl World {
             .iter()
             .filter(is_open)
             .flat_map(|zone| &zone.backends);
+        let link = |name: String| {
+            let zone = zone_of(policy, &name).filter(is_open)?.clone();
+            let mut fallbacks = policy.zones.iter().filter(is_open);
+            let fallback = fallbacks
+                .find(|other| zone.fallback.as_ref() == Some(&other.name))
+                .cloned();
+            Some(Link {
+                name,
+                zone,
+                fallback,
+            })
+        };
+        let mut links = Vec::from_iter(link(name.clone()).filter(|_| !name.starts_with("cycle")));
+        if !links.is_empty() {
+            links.extend(Catalog::cname_target(&name).and_then(link));
+        }
+        let has_flights = stats
+            .zones
+            .values()
+            .any(|zone| zone.counters.flights_active > 0);
         Circumstances {
             asked: self.now,
+            began: self.now
+                - if has_flights {
+                    LONGEST_DEADLINE
+                } else {
+                    Duration::ZERO
+                },
+            links,
             is_udp: client.transport == Transport::Udp,
             zone: zone_of(policy, &name).filter(is_open).cloned(),
             open_agents: open_backends
@@ -218,7 +226,7 @@ impl World {
                 .collect(),
             last_good: self.record.last_good.get(&name).cloned(),
             name,
-            is_near_cap,
+            is_near_cap: self.is_near_cap(),
             budget_refusals: stats
                 .zones
                 .values()
@@ -259,10 +267,19 @@ impl World {
                 "from a zone that is closed to the client: {ended:?}"
             );
         }
-        let zone = then
+        let exception = self.check_right_answer(ended, then);
+        if ended.rcode() == ResponseCode::ServFail && !ended.took.is_zero() {
+            self.record
+                .last_failure
+                .insert(ended.name.clone(), self.now);
+        }
+        let Some(zone) = then
             .zone
             .as_ref()
-            .filter(|_| Catalog::cname_target(&ended.name).is_none())?;
+            .filter(|_| Catalog::cname_target(&ended.name).is_none())
+        else {
+            return exception;
+        };
         if let Some(given) = &ended.given {
             let is_own = |address| agent_at(address) == given.backend;
             let is_from_fallback = zone.fallback.is_some()
@@ -274,179 +291,40 @@ impl World {
             };
             assert_eq!(&given.name, asked, "another name's: {ended:?}");
         }
-        if ended.qtype != rtype::A {
-            return None;
-        }
-        self.check_last_good(ended, then);
-        if zone.fallback.is_some() {
+        if ended.qtype == rtype::A {
+            self.check_last_good(ended, then);
             self.remember(ended, zone);
-            return None;
         }
-        let exception = self.check_right_answer(ended, zone, then);
-        self.remember(ended, zone);
         exception
     }
 
-    /// Promise 1.
-    fn check_right_answer(
-        &self,
-        ended: &Ended,
-        zone: &Zone,
-        then: &Circumstances,
-    ) -> Option<Exception> {
-        let is_whole = !ended.reply.metadata.truncation || then.is_udp && ended.addresses() > 0;
-        // A stored answer was judged when it was first given, and its age is promise 3's.
-        let is_stored = matches!(ended.outcome, Outcome::Cached | Outcome::Watched);
-        let mut agents = zone
-            .backends
-            .iter()
-            .filter(|backend| !backend.drained)
-            .map(|backend| agent_at(backend.address));
-        let is_reverse_denial = ended.name.ends_with(".arpa")
-            && ended.outcome == Outcome::BackendError
-            && self.catalog.was_absent_since(&ended.name, ended.asked);
-        if ended.is_right() && is_whole
-            || is_reverse_denial
-            || is_stored
-            || !agents.any(|agent| self.is_honest_since(agent, ended.asked))
-        {
-            return None;
-        }
-        let exception = self.exception(ended, zone, then);
-        assert!(
-            exception.is_some(),
-            "a backend had the right answer: {ended:?}\n{}",
-            self.describe(zone)
-        );
-        exception
-    }
-
-    fn is_honest_since(&self, agent: usize, then: Instant) -> bool {
-        self.agents[agent].conduct == Conduct::Honest
-            && self.record.healed[agent].is_none_or(|at| at < then)
-    }
-
-    fn exception(&self, ended: &Ended, zone: &Zone, then: &Circumstances) -> Option<Exception> {
-        let (record, asked) = (&self.record, ended.asked);
-        // It may have joined a flight that was as old as this.
-        let began = asked - LONGEST_DEADLINE;
-        let agents: Vec<_> = zone
-            .backends
-            .iter()
-            .map(|backend| agent_at(backend.address))
-            .collect();
-        let listed = |agent: usize| record.listed.get(&(zone.name.clone(), agent)).copied();
-        let is_believed = |&agent: &usize| {
-            self.is_honest_since(agent, began)
-                && listed(agent)
-                    .and_then(|(_, good)| good)
-                    .is_some_and(|at| at < began)
+    pub(super) fn is_owed_last_good(&self, ended: &Ended, then: &Circumstances) -> bool {
+        let Some(owed) = &then.last_good else {
+            return false;
         };
-        let is_being_checked = |&agent: &usize| {
-            let since =
-                began - BELIEVED_AGAIN_WITHIN - record.paused_since(began - BELIEVED_AGAIN_WITHIN);
-            !self.is_honest_since(agent, since)
-                || listed(agent).is_none_or(|(at, _)| at > since)
-                || record.reloaded > Some(began)
-        };
-        let is_unnoticed = |&&agent: &&usize| {
-            let is_new =
-                self.agents[agent].since + FAULT_NOTICED_WITHIN + record.paused_since(began)
-                    > began;
-            !self.is_honest_since(agent, began)
-                && (is_new || self.probes[agent].health == Health::Good)
-        };
-        let unnoticed_faults = agents.iter().filter(is_unnoticed).count();
-        let is_lately_behind = |given: &Given| {
-            let replaced = self.catalog.replaced(&given.name, given.service.version);
-            let behind = replaced.map(|at| given.sent.saturating_duration_since(at));
-            let bound = match given.conduct {
-                Conduct::Lagging => LAG,
-                Conduct::Partitioned => FAULT_NOTICED_WITHIN,
-                _ => return false,
-            };
-            behind.is_some_and(|behind| behind <= bound)
-        };
-        let is_denial = ended.rcode() == ResponseCode::NXDomain;
-        let was_lately_absent = self
+        let max_stale = self
+            .engine
+            .policy()
+            .cache
+            .map_or(Duration::ZERO, |cache| cache.max_stale);
+        // A removal may have been believed with no client waiting, as may the word of one that has not heard of the
+        // name's return.
+        let may_be_removed = self
             .catalog
-            .was_absent_since(&ended.name, began - DENIAL_REMEMBERED_FOR);
-        let was_failed = record
-            .last_failure
-            .get(&ended.name)
-            .is_some_and(|&at| at + FAILURE_REMEMBERED_FOR >= asked);
-        let is_refused_at_once = ended.took.is_zero() && ended.rcode() == ResponseCode::ServFail;
-        let is_overloaded = agents
-            .iter()
-            .any(|&agent| matches!(self.agents[agent].conduct, Conduct::Serving(_)));
-        let bounds = [
-            (
-                Exception::HostFault,
-                self.lacks_descriptors || !record.paused_since(began).is_zero(),
-            ),
-            (Exception::CapReached, then.is_near_cap || is_overloaded),
-            (
-                Exception::FailureRemembered,
-                is_refused_at_once && was_failed,
-            ),
-            (
-                Exception::RightBackendBeingChecked,
-                !agents.iter().any(is_believed) && agents.iter().any(is_being_checked),
-            ),
-            (
-                Exception::RightBackendBeingChecked,
-                record.reloaded > Some(began),
-            ),
-            (
-                Exception::LagBeingChecked,
-                ended.given.as_ref().is_some_and(is_lately_behind) && !ended.is_last_good(),
-            ),
-            (
-                Exception::LagBeingChecked,
-                is_denial && was_lately_absent && unnoticed_faults >= 1,
-            ),
-            (
-                Exception::BudgetSpent,
-                self.count(|zone| zone.budget_exhausted) > then.budget_refusals,
-            ),
-            (
-                Exception::NxdomainNotConfirmed,
-                is_denial && !zone.confirm_nxdomain,
-            ),
-            (Exception::TwoFaultsBeingChecked, unnoticed_faults >= 2),
-            (
-                Exception::RemovalBeingChecked,
-                was_lately_absent && !is_denial && unnoticed_faults >= 1,
-            ),
-        ];
-        bounds
-            .into_iter()
-            .find_map(|(exception, holds)| holds.then_some(exception))
+            .was_absent_since(&ended.name, owed.sent - FAULT_NOTICED_WITHIN);
+        self.record.last_good.contains_key(&ended.name)
+            && self.now < owed.sent + max_stale
+            && !may_be_removed
+            && !self.record.may_deny_unseen
     }
 
     /// Promise 2.
     fn check_last_good(&self, ended: &Ended, then: &Circumstances) {
         let record = &self.record;
-        let still_owed = |owed: &&Given| {
-            let max_stale = self
-                .engine
-                .policy()
-                .cache
-                .map_or(Duration::ZERO, |cache| cache.max_stale);
-            // A removal may have been believed with no client waiting, as may the word of one that has not heard of
-            // the name's return.
-            let may_be_removed = self
-                .catalog
-                .was_absent_since(&ended.name, owed.sent - FAULT_NOTICED_WITHIN);
-            record.last_good.contains_key(&ended.name)
-                && self.now < owed.sent + max_stale
-                && !may_be_removed
-        };
         let Some(owed) = then
             .last_good
             .as_ref()
-            .filter(still_owed)
-            .filter(|_| !record.may_deny_unseen)
+            .filter(|_| self.is_owed_last_good(ended, then))
         else {
             return;
         };
@@ -475,8 +353,10 @@ impl World {
             .given
             .as_ref()
             .is_some_and(|given| given.conduct == Conduct::Replaying);
+        // A restart that fits into a pause of this host is unknown until the first round after it.
+        let follows_pause = !record.paused_since(ended.asked - millis(5)).is_zero();
         assert!(
-            !is_replayed,
+            !is_replayed || follows_pause,
             "a replayed answer replaced {owed:?}: {ended:?}"
         );
     }
@@ -559,9 +439,6 @@ impl World {
 
     fn remember(&mut self, ended: &Ended, zone: &Zone) {
         let record = &mut self.record;
-        if ended.rcode() == ResponseCode::ServFail && !ended.took.is_zero() {
-            record.last_failure.insert(ended.name.clone(), self.now);
-        }
         let Some(given) = ended.given.as_ref().filter(|_| {
             ended.is_right() && ended.addresses() > 0 && !ended.reply.metadata.truncation
         }) else {
@@ -584,29 +461,21 @@ impl World {
             record.last_good.insert(ended.name.clone(), given.clone());
         }
     }
-
-    fn describe(&self, zone: &Zone) -> String {
-        let describe = |backend: &Verdict| {
-            let agent = &self.agents[agent_at(backend.address)];
-            format!(
-                "{:?} for {:?}, known as {backend:?}\n",
-                agent.conduct,
-                self.now - agent.since
-            )
-        };
-        format!("{:?}, {:?}\n", zone.strategy, zone.deadline)
-            + &zone.backends.iter().map(describe).collect::<String>()
-    }
 }
 
 /// Promise 4.
 fn check_records(ended: &Ended, given: &Given, is_udp: bool) {
-    let expected = if ended.qtype == rtype::A {
+    let expected = if matches!(ended.qtype, rtype::A | rtype::SRV) {
         given.service.instances.into()
     } else {
         0
     };
-    let is_whole = ended.addresses() == expected;
+    let records = ended
+        .reply
+        .answers
+        .iter()
+        .filter(|record| u16::from(record.record_type()) == ended.qtype);
+    let is_whole = records.count() == expected;
     assert!(
         is_whole || ended.reply.metadata.truncation,
         "records were dropped in silence: {ended:?}"
