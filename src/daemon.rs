@@ -21,7 +21,7 @@ use crate::{
     config::{AdminConfig, Config, LogLevel},
     control::{
         Gateway, Lifecycle, Reload, ReloadRequest,
-        config_files::ConfigFiles,
+        config_files::{ConfigFiles, ReadingThread},
         credential_files::{CredentialFiles, CredentialReading},
         health::{Monitor, ZoneReport, ZoneReports},
         hidden_services, logging,
@@ -117,6 +117,7 @@ pub struct Daemon {
     reloads: mpsc::Receiver<ReloadRequest>,
     /// Holds one task while a reload is prepared. Further reloads wait for it, and nothing else does.
     preparing: JoinSet<anyhow::Result<Prepared>>,
+    reading_thread: ReadingThread,
     reload_request: Option<ReloadRequest>,
     /// Holds one task, which ends when a token or a certificate has been replaced.
     renewal: JoinSet<anyhow::Result<CredentialReading>>,
@@ -290,6 +291,8 @@ impl Daemon {
             lifecycle,
             reloads,
             preparing: JoinSet::new(),
+            reading_thread: ReadingThread::start()
+                .context("cannot start the thread for reloads")?,
             reload_request: None,
             renewal: JoinSet::new(),
             lacks_credentials,
@@ -312,6 +315,7 @@ impl Daemon {
         daemon.check_vips();
         daemon.follow_credentials(credentials.files);
         daemon.save_files().await;
+        daemon.reading_thread.release_memory();
         daemon
             .tasks
             .spawn(refresh::run(daemon.gateway.workers.clone()));
@@ -501,12 +505,12 @@ impl Daemon {
         systemd::notify(&states);
         let (files, running) = (self.files.clone(), self.config.borrow().clone());
         self.reload_request = request;
-        self.preparing.spawn_blocking(move || {
+        self.preparing.spawn(self.reading_thread.run(move || {
             let files = files.context("this gateway has no configuration to read again")?;
             let (config, files) = files.read_again()?;
             reload::check_applicable(&running, &config)?;
             Prepared::new(config, Some(files))
-        });
+        }));
     }
 
     async fn finish_reload(&mut self, prepared: Result<anyhow::Result<Prepared>, JoinError>) {
@@ -518,6 +522,7 @@ impl Daemon {
         let result = applied
             .await
             .map_err(|error: anyhow::Error| format!("{error:#}"));
+        self.reading_thread.release_memory();
         match &result {
             Ok(_) => info!("reloaded the configuration"),
             Err(error) => error!("reload failed, and nothing changed: {error}"),

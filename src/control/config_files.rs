@@ -1,12 +1,21 @@
 //! A running gateway's files: those that it starts on, even after a typo, and their saved copy.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::{sync::oneshot, task::spawn_blocking, time::timeout};
 use tracing::warn;
 
-use crate::config::{Config, LastGood, Loaded, Source};
+use crate::{
+    config::{Config, LastGood, Loaded, Source},
+    sys,
+};
 
 const SAVE_WAIT: Duration = Duration::from_millis(500);
 
@@ -77,5 +86,34 @@ impl ConfigFiles {
         });
         // The save goes on by itself, if the disk is slow.
         let _ = timeout(SAVE_WAIT, saving).await;
+    }
+}
+
+/// The one thread on which reloads read. Parsing takes some 35 times a file's size, and glibc keeps what a thread has
+/// freed for that thread, so on a pool each reload could add as much again.
+pub struct ReadingThread(mpsc::Sender<Box<dyn FnOnce() + Send>>);
+
+impl ReadingThread {
+    pub fn start() -> io::Result<Self> {
+        let (sender, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let work = move || jobs.into_iter().for_each(|job| job());
+        thread::Builder::new().name("reload".into()).spawn(work)?;
+        Ok(Self(sender))
+    }
+
+    pub fn run<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> Result<T> + Send + 'static,
+    {
+        let (sender, result) = oneshot::channel();
+        // If the thread has ended, the wait below says so.
+        let _ = self.0.send(Box::new(move || drop(sender.send(job()))));
+        async { result.await? }
+    }
+
+    /// Call it once the configuration that was read is in force, or refused.
+    pub fn release_memory(&self) {
+        let _ = self.0.send(Box::new(sys::release_free_memory));
     }
 }

@@ -29,3 +29,12 @@ pub fn at_exit(function: extern "C" fn()) {
     // SAFETY: `function` is a safe function that lives as long as the program, and cannot unwind into the C library.
     unsafe { libc::atexit(function) };
 }
+
+/// Gives the memory that the allocator holds free back to the kernel.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes the allocator's own locks, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

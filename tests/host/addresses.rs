@@ -221,10 +221,8 @@ fn a_backend_that_is_nowhere_or_the_gateway_itself_is_refused_or_skipped() {
             "{zone}[zones.consul]\nhttp = 'http://{NEIGHBOUR}:{}'",
             Consul::HTTP_PORT
         ));
-        wait_until("a note", || {
-            gateway.status()["zones"][0]["notes"]
-                .to_string()
-                .contains("0.0.0.0")
+        wait_until("the server that Raft lists", || {
+            gateway.backends().len() == 2
         });
         assert!(
             gateway
