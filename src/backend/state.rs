@@ -230,7 +230,6 @@ pub struct BackendReport {
     pub preferred: bool,
     #[serde(skip)]
     pub edns: bool,
-    #[serde(skip)]
     pub api_answers: bool,
     /// How long ago the backend heard from its leader, if its API says.
     pub staleness_seconds: Option<f64>,
