@@ -20,7 +20,7 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::error;
 
-use super::pages::{self, Page};
+use super::pages::{self, AdminPage};
 use crate::{control::Gateway, listen::connections::Permit, observe::metrics};
 
 /// For sending a request and taking the reply. Longer than a load balancer's usual 5 s between checks.
@@ -139,7 +139,7 @@ async fn live(State(gateway): State<Gateway>) -> Response {
     }
 }
 
-async fn page(page: Page, content_type: &'static str) -> Response {
+async fn page(page: AdminPage, content_type: &'static str) -> Response {
     match page.get().await {
         Some(body) => ([(header::CONTENT_TYPE, content_type)], body).into_response(),
         None => StatusCode::SERVICE_UNAVAILABLE.into_response(),

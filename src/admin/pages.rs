@@ -13,13 +13,13 @@ use crate::{
     observe::{Snapshot, metrics, status::Status},
 };
 
-type Request = oneshot::Sender<Bytes>;
+type PageRequest = oneshot::Sender<Bytes>;
 
 /// There is at most one request for each connection, and those have a cap.
 #[derive(Clone)]
-pub(super) struct Page(mpsc::UnboundedSender<Request>);
+pub(super) struct AdminPage(mpsc::UnboundedSender<PageRequest>);
 
-impl Page {
+impl AdminPage {
     /// The page as it was at some moment after the call.
     pub async fn get(&self) -> Option<Bytes> {
         let (request, page) = oneshot::channel();
@@ -29,7 +29,7 @@ impl Page {
 }
 
 /// The metrics and the status. The thread ends when both are dropped.
-pub(super) fn start(gateway: Gateway) -> io::Result<(Page, Page)> {
+pub(super) fn start(gateway: Gateway) -> io::Result<(AdminPage, AdminPage)> {
     let ((metrics, scrapes), (status, requests)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let runtime = runtime::Builder::new_current_thread()
@@ -47,11 +47,14 @@ pub(super) fn start(gateway: Gateway) -> io::Result<(Page, Page)> {
     thread::Builder::new()
         .name("pages".into())
         .spawn(move || runtime.block_on(serve()))?;
-    Ok((Page(metrics), Page(status)))
+    Ok((AdminPage(metrics), AdminPage(status)))
 }
 
 /// All who are waiting share one copy.
-async fn answer(mut requests: mpsc::UnboundedReceiver<Request>, write: impl AsyncFn() -> Bytes) {
+async fn answer(
+    mut requests: mpsc::UnboundedReceiver<PageRequest>,
+    write: impl AsyncFn() -> Bytes,
+) {
     let mut waiting = Vec::new();
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         let page = write().await;

@@ -14,10 +14,10 @@ use super::{
 };
 
 /// A file, or else the name of a variable or flag.
-pub(super) type Origin = figment::Source;
+pub(super) type ValueOrigin = figment::Source;
 
 pub(super) struct Layer {
-    pub origin: Rc<Origin>,
+    pub origin: Rc<ValueOrigin>,
     /// For a zone or a record: which of its origin's it is.
     pub index: usize,
     pub settings: Dict,
@@ -25,7 +25,7 @@ pub(super) struct Layer {
 
 impl Layer {
     /// Checks a whole configuration. Relative paths start from `folder`.
-    pub fn read(origin: Origin, written: Dict, folder: &Path) -> (Self, Vec<Problem>) {
+    pub fn read(origin: ValueOrigin, written: Dict, folder: &Path) -> (Self, Vec<Problem>) {
         let mut reader = Reader::new(folder);
         let settings = reader.table("", Config::KEYS, &KeyPath::default(), written);
         (Self::new(origin, 0, settings), reader.problems)
@@ -33,7 +33,7 @@ impl Layer {
 
     /// Checks one zone or record by itself.
     pub fn read_item(
-        origin: Origin,
+        origin: ValueOrigin,
         table: &str,
         index: usize,
         written: Value,
@@ -50,7 +50,7 @@ impl Layer {
         Self::new(name.into(), index, settings.into_dict().unwrap_or_default())
     }
 
-    fn new(origin: Origin, index: usize, settings: Dict) -> Self {
+    fn new(origin: ValueOrigin, index: usize, settings: Dict) -> Self {
         Self {
             origin: origin.into(),
             index,
@@ -76,7 +76,7 @@ impl Layer {
 impl Provider for Layer {
     /// The name is the index, since a zone has another one in each file that names it.
     fn metadata(&self) -> Metadata {
-        Metadata::from(self.index.to_string(), Origin::clone(&self.origin))
+        Metadata::from(self.index.to_string(), ValueOrigin::clone(&self.origin))
     }
 
     fn data(&self) -> figment::Result<Map<Profile, Dict>> {

@@ -16,7 +16,7 @@ use super::{
     layer::Layer,
     merged::Merged,
     own_folder,
-    report::{Fault, Report, SHOWN},
+    report::{ConfigFault, Report, SHOWN},
     validate,
     variables::{self, Variable},
 };
@@ -44,13 +44,13 @@ pub struct Loaded {
 }
 
 /// What the sources come to, before any line is looked up.
-enum Verdict {
+enum LoadVerdict {
     Valid {
         loaded: Box<Loaded>,
-        warnings: Vec<Fault>,
+        warnings: Vec<ConfigFault>,
     },
     Invalid {
-        faults: Vec<Fault>,
+        faults: Vec<ConfigFault>,
         /// With those that are too many to show.
         count: usize,
     },
@@ -140,7 +140,7 @@ impl Source {
         let verdict = self.judge(files)?;
         let report = Report::new(files);
         match verdict {
-            Verdict::Valid {
+            LoadVerdict::Valid {
                 mut loaded,
                 warnings,
             } => {
@@ -148,18 +148,18 @@ impl Source {
                 loaded.config.source_warnings = described.collect();
                 Ok(*loaded)
             }
-            Verdict::Invalid { faults, count } => Err(report.refusal(faults, count)),
+            LoadVerdict::Invalid { faults, count } => Err(report.refusal(faults, count)),
         }
     }
 
-    fn judge(&self, files: &[File]) -> Result<Verdict> {
+    fn judge(&self, files: &[File]) -> Result<LoadVerdict> {
         let mut merged = self.defaults();
         let mut last_good = LastGood::new(self.main_file())?;
         let mut faults = Vec::new();
         for file in files {
             let (layer, problems) = file.layer()?;
             for problem in problems {
-                faults.push(Fault::of(file.path.as_path().into(), problem));
+                faults.push(ConfigFault::of(file.path.as_path().into(), problem));
             }
             last_good.add(file, &layer)?;
             merged.add_file(layer, file.is_drop_in);
@@ -167,12 +167,12 @@ impl Source {
         merged.keep_default_zone()?;
         for variable in Variable::all() {
             for problem in merged.add_variable(&variable) {
-                faults.push(Fault::of(variable.origin(), problem));
+                faults.push(ConfigFault::of(variable.origin(), problem));
             }
         }
         if !faults.is_empty() {
             let count = faults.len();
-            return Ok(Verdict::Invalid { faults, count });
+            return Ok(LoadVerdict::Invalid { faults, count });
         }
         self.add_flags(&mut merged)?;
 
@@ -187,12 +187,12 @@ impl Source {
         problems.extend(validate::conflicts(&config));
         let locate = |problem| merged.locate(problem);
         if !problems.is_empty() {
-            return Ok(Verdict::Invalid {
+            return Ok(LoadVerdict::Invalid {
                 count: problems.len(),
                 faults: problems.into_iter().take(SHOWN).map(locate).collect(),
             });
         }
-        Ok(Verdict::Valid {
+        Ok(LoadVerdict::Valid {
             warnings: zones.warnings.into_iter().map(locate).collect(),
             loaded: Box::new(Loaded {
                 config,

@@ -12,7 +12,7 @@ use super::{
     Config, RecordConfig, ZoneConfig, keys,
     layer::Layer,
     problem::{KeyPath, Problem},
-    report::{Fault, Place},
+    report::{ConfigFault, Place},
     variables::{self, Variable},
     zone_kind::{self, WrittenZone},
 };
@@ -175,7 +175,7 @@ impl Merged {
         self.tables.figment().contains(key)
     }
 
-    pub fn zones(&self) -> anyhow::Result<zone_kind::Zones> {
+    pub fn zones(&self) -> anyhow::Result<zone_kind::ZoneKinds> {
         let mut written = Vec::new();
         for stack in &self.zones {
             let figment = stack.figment();
@@ -193,8 +193,8 @@ impl Merged {
     }
 
     /// A problem of the merged configuration, in the terms of the source that it comes from.
-    pub fn locate(&self, problem: Problem) -> Fault {
-        Fault {
+    pub fn locate(&self, problem: Problem) -> ConfigFault {
+        ConfigFault {
             place: self.place_of(&problem.path),
             other: problem.other.as_ref().map(|path| self.place_of(path)),
             problem,

@@ -4,7 +4,7 @@ use std::{cell::OnceCell, collections::HashMap, fmt::Write, path::Path};
 
 use super::{
     file::{File, Lines},
-    layer::Origin,
+    layer::ValueOrigin,
     problem::{KeyPath, Problem},
 };
 
@@ -14,21 +14,21 @@ pub(super) const SHOWN: usize = 20;
 /// Where a setting was written, and the path that it has there.
 pub(super) struct Place {
     /// `None` for a default.
-    pub origin: Option<Origin>,
+    pub origin: Option<ValueOrigin>,
     pub path: KeyPath,
 }
 
 /// A problem whose source is known.
-pub(super) struct Fault {
+pub(super) struct ConfigFault {
     pub problem: Problem,
     pub place: Place,
     /// Of the setting that this one clashes with.
     pub other: Option<Place>,
 }
 
-impl Fault {
+impl ConfigFault {
     /// A problem that `origin` has by itself.
-    pub fn of(origin: Origin, problem: Problem) -> Self {
+    pub fn of(origin: ValueOrigin, problem: Problem) -> Self {
         let place = Place {
             origin: Some(origin),
             path: problem.path.clone(),
@@ -58,7 +58,7 @@ impl<'a> Report<'a> {
     }
 
     /// The first of `count` problems, in the files' order, as one error.
-    pub fn refusal(&self, mut faults: Vec<Fault>, count: usize) -> anyhow::Error {
+    pub fn refusal(&self, mut faults: Vec<ConfigFault>, count: usize) -> anyhow::Error {
         if let [only] = faults.as_slice() {
             return anyhow::Error::msg(self.describe(only));
         }
@@ -76,7 +76,7 @@ impl<'a> Report<'a> {
         anyhow::Error::msg(text)
     }
 
-    pub fn describe(&self, fault: &Fault) -> String {
+    pub fn describe(&self, fault: &ConfigFault) -> String {
         let mut problem = fault.problem.clone();
         problem.path = fault.place.path.clone();
         if let Some(other) = &fault.other {
@@ -87,8 +87,10 @@ impl<'a> Report<'a> {
 
     fn name(&self, place: &Place) -> String {
         match (&place.origin, self.line_of(place)) {
-            (Some(Origin::File(path)), Some(line)) => format!("{}, line {line}", path.display()),
-            (Some(Origin::File(path)), None) => path.display().to_string(),
+            (Some(ValueOrigin::File(path)), Some(line)) => {
+                format!("{}, line {line}", path.display())
+            }
+            (Some(ValueOrigin::File(path)), None) => path.display().to_string(),
             (Some(name), _) => name.to_string(),
             (None, _) => "by default".into(),
         }

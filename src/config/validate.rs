@@ -27,7 +27,7 @@ const SMALLEST_CACHE: ByteSize = ByteSize::mib(1);
 const LONGEST_SOCKET_PATH: usize = 107;
 
 impl ZoneConfig {
-    /// Its name and its aliases.
+    /// The zone's name and its aliases.
     pub fn suffixes(&self) -> impl Iterator<Item = &DomainName> + Clone {
         std::iter::once(&self.name).chain(&self.aliases)
     }

@@ -6,7 +6,7 @@ use figment::{providers::Env, util::nest, value::Value};
 
 use super::{
     keys::{self, KEYS},
-    layer::{Layer, Origin},
+    layer::{Layer, ValueOrigin},
     problem::{KeyPath, Problem},
 };
 
@@ -51,7 +51,7 @@ impl Variable {
         variables
     }
 
-    pub fn origin(&self) -> Origin {
+    pub fn origin(&self) -> ValueOrigin {
         self.name.as_str().into()
     }
 

@@ -18,21 +18,21 @@ pub(super) struct WrittenZone {
 }
 
 #[derive(Default)]
-pub(super) struct Zones {
+pub(super) struct ZoneKinds {
     pub configs: Vec<ZoneConfig>,
     pub problems: Vec<Problem>,
     /// For the zones that are Consul's only for lack of a sign to the contrary.
     pub warnings: Vec<Problem>,
 }
 
-pub(super) fn infer(written: Vec<WrittenZone>) -> Zones {
+pub(super) fn infer(written: Vec<WrittenZone>) -> ZoneKinds {
     let backends_where = |holds: fn(&WrittenZone) -> bool| -> HashSet<String> {
         let zones = written.iter().filter(|zone| holds(zone));
         zones.flat_map(WrittenZone::consul_backends).collect()
     };
     let certain = backends_where(WrittenZone::is_plainly_consul);
     let assumed = backends_where(WrittenZone::is_consul_by_default);
-    let mut zones = Zones::default();
+    let mut zones = ZoneKinds::default();
     for (index, mut zone) in written.into_iter().enumerate() {
         let at = KeyPath::dotted("zones").child(index).child("kind");
         if zone.has_kind || zone.is_plainly_consul() || zone.shares(&certain) {

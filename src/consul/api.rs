@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
-use super::{ApiError, Client, Reply};
+use super::{ApiError, ApiReply, Client};
 use crate::policy::consul_name::{ConsulName, LookupKind};
 
 // The filter matches no node, so these give a table's index with an empty body, however large the catalog.
@@ -37,7 +37,7 @@ impl Position {
 #[serde(rename_all = "PascalCase")]
 pub struct CatalogNode {
     pub address: String,
-    /// Its name.
+    /// The node's name.
     #[serde(default)]
     pub node: String,
     #[serde(default)]
@@ -64,11 +64,11 @@ impl CatalogNode {
 #[serde(rename_all = "PascalCase")]
 pub struct InstanceHealth {
     pub node: CatalogNode,
-    checks: Option<Vec<Check>>,
+    checks: Option<Vec<HealthCheck>>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
-struct Check {
+struct HealthCheck {
     #[serde(rename = "CheckID")]
     id: String,
     #[serde(rename = "Status")]
@@ -110,13 +110,13 @@ struct RaftServer {
 pub struct GossipServer {
     pub rpc: SocketAddr,
     pub alive: bool,
-    /// Its `bootstrap_expect`.
+    /// The server's `bootstrap_expect`.
     pub expects: Option<usize>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Member {
+struct GossipMember {
     addr: IpAddr,
     status: u8,
     tags: Option<Tags>,
@@ -129,7 +129,7 @@ struct Tags {
     expect: Option<String>,
 }
 
-impl Member {
+impl GossipMember {
     const ALIVE: u8 = 1;
 
     fn server(self) -> Option<GossipServer> {
@@ -146,7 +146,7 @@ impl Member {
 
 impl Client {
     /// A read of the agent's own copy of the catalog, for the sake of its headers.
-    pub async fn freshness(&self, timeout: Duration) -> Result<Reply<IgnoredAny>, ApiError> {
+    pub async fn freshness(&self, timeout: Duration) -> Result<ApiReply<IgnoredAny>, ApiError> {
         self.get(&format!("{SERVICES}&stale"), timeout).await
     }
 
@@ -183,7 +183,7 @@ impl Client {
     pub async fn server_health(
         &self,
         timeout: Duration,
-    ) -> Result<Reply<Vec<InstanceHealth>>, ApiError> {
+    ) -> Result<ApiReply<Vec<InstanceHealth>>, ApiError> {
         self.get("/v1/health/service/consul?stale", timeout).await
     }
 
@@ -192,7 +192,7 @@ impl Client {
         &self,
         name: ConsulName<'_>,
         timeout: Duration,
-    ) -> Option<Result<Reply<Vec<InstanceHealth>>, ApiError>> {
+    ) -> Option<Result<ApiReply<Vec<InstanceHealth>>, ApiError>> {
         if name.kind() != Some(LookupKind::Service) || !name.has_plain_scope() {
             return None;
         }
@@ -309,13 +309,13 @@ impl Client {
     /// Empty if the token may not read nodes.
     pub async fn gossip_servers(&self, timeout: Duration) -> Result<Vec<GossipServer>, ApiError> {
         let members = self
-            .get::<Option<Vec<Member>>>("/v1/agent/members", timeout)
+            .get::<Option<Vec<GossipMember>>>("/v1/agent/members", timeout)
             .await?
             .body;
         Ok(members
             .into_iter()
             .flatten()
-            .filter_map(Member::server)
+            .filter_map(GossipMember::server)
             .collect())
     }
 

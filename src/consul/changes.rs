@@ -10,7 +10,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
 use super::{
-    ApiError, Client, Reply,
+    ApiError, ApiReply, Client,
     api::{CHECKS, SERVICES},
 };
 
@@ -25,13 +25,13 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The tables that DNS answers come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Table {
+pub enum CatalogTable {
     Services,
     Nodes,
     Checks,
 }
 
-impl Table {
+impl CatalogTable {
     pub const ALL: [Self; 3] = [Self::Services, Self::Nodes, Self::Checks];
 }
 
@@ -39,7 +39,7 @@ impl Table {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum WatchScope {
     Service(Arc<str>),
-    Table(Table),
+    Table(CatalogTable),
 }
 
 impl WatchScope {
@@ -53,9 +53,11 @@ impl WatchScope {
                 let name = name.replace('+', "%20");
                 format!("/v1/health/service/{name}?stale&near=_agent&filter=Node.Node%3D%3D%22%22")
             }
-            Self::Table(Table::Services) => "/v1/catalog/services?stale".into(),
-            Self::Table(Table::Nodes) => "/v1/catalog/nodes?stale&filter=Node%3D%3D%22%22".into(),
-            Self::Table(Table::Checks) => {
+            Self::Table(CatalogTable::Services) => "/v1/catalog/services?stale".into(),
+            Self::Table(CatalogTable::Nodes) => {
+                "/v1/catalog/nodes?stale&filter=Node%3D%3D%22%22".into()
+            }
+            Self::Table(CatalogTable::Checks) => {
                 "/v1/health/state/any?stale&filter=Node%3D%3D%22%22".into()
             }
         }
@@ -177,7 +179,7 @@ impl Client {
     }
 
     /// The indexes of the agent's own copy of the catalog. The cost does not grow with the catalog.
-    pub async fn indexes(&self, timeout: Duration) -> Result<Reply<Indexes>, ApiError> {
+    pub async fn indexes(&self, timeout: Duration) -> Result<ApiReply<Indexes>, ApiError> {
         let read = async |path| {
             self.get::<IgnoredAny>(&format!("{path}&stale"), timeout)
                 .await
@@ -190,7 +192,7 @@ impl Client {
         Ok(checks.with_body(indexes))
     }
 
-    /// It takes `agent:read`.
+    /// This read needs `agent:read`.
     pub async fn description(&self, timeout: Duration) -> Result<Description, ApiError> {
         let own: AgentSelf = self.get("/v1/agent/self", timeout).await?.body;
         Ok(Description {

@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use url::{Host, Url};
 
 use super::{
-    ApiError, Reply,
-    connections::{Connections, Request},
+    ApiError, ApiReply,
+    connections::{AgentConnections, ApiRequest},
     settings::{CertificateFiles, Settings, environment},
 };
 use crate::{config::ConsulConfig, host::LocalAddresses, text::excerpt};
@@ -38,7 +38,7 @@ pub enum Standing {
 #[derive(Clone)]
 pub struct Client {
     settings: Arc<Settings>,
-    connections: Arc<Connections>,
+    connections: Arc<AgentConnections>,
     /// Where the agent is.
     location: Url,
     sends_token: bool,
@@ -64,7 +64,7 @@ impl Client {
             .tls
             .as_ref()
             .and_then(|tls| tls.server_name.as_deref());
-        let connections = Connections::to(
+        let connections = AgentConnections::to(
             &location,
             settings.socket.as_ref(),
             name,
@@ -96,7 +96,7 @@ impl Client {
         // Only URLs that cannot have a host fail here, and ours has one.
         let _ = location.set_ip_host(ip);
         let tls = self.settings.tls.as_ref();
-        let connections = Connections::to(
+        let connections = AgentConnections::to(
             &location,
             None,
             tls.and(self.connections.server_name()),
@@ -201,7 +201,7 @@ impl Client {
         &self,
         path: &str,
         timeout: Duration,
-    ) -> Result<Reply<T>, ApiError> {
+    ) -> Result<ApiReply<T>, ApiError> {
         self.request(path.into(), timeout, false).await
     }
 
@@ -210,7 +210,7 @@ impl Client {
         &self,
         path: &str,
         index: u64,
-    ) -> Result<Reply<T>, ApiError> {
+    ) -> Result<ApiReply<T>, ApiError> {
         let separator = if path.contains('?') { '&' } else { '?' };
         self.request(
             format!("{path}{separator}index={index}&wait={}s", WAIT.as_secs()),
@@ -231,7 +231,7 @@ impl Client {
         http: &reqwest::Client,
         path: String,
         timeout: Duration,
-    ) -> Result<Reply<()>, ApiError> {
+    ) -> Result<ApiReply<()>, ApiError> {
         let request = self.authorized(path, timeout, false)?;
         Ok(self.connections.send(http, &request).await?.with_body(()))
     }
@@ -241,11 +241,11 @@ impl Client {
         path: String,
         timeout: Duration,
         blocking: bool,
-    ) -> Result<Request, ApiError> {
+    ) -> Result<ApiRequest, ApiError> {
         if let Some(fault) = &self.settings.fault {
             return Err(ApiError::NoCredentials(fault.clone()));
         }
-        Ok(Request {
+        Ok(ApiRequest {
             path,
             token: self.token().cloned(),
             basic_auth: self.settings.basic_auth.clone(),
@@ -259,7 +259,7 @@ impl Client {
         path: String,
         timeout: Duration,
         blocking: bool,
-    ) -> Result<Reply<T>, ApiError> {
+    ) -> Result<ApiReply<T>, ApiError> {
         let request = self.authorized(path, timeout, blocking)?;
         let reply = self.connections.get(request).await?;
         let body = serde_json::from_slice(&reply.body);

@@ -17,7 +17,7 @@ use reqwest::{
 use tokio::sync::Semaphore;
 use url::Url;
 
-use super::{ApiError, Reply, settings::Tls};
+use super::{ApiError, ApiReply, settings::Tls};
 use crate::net::coalesce::Coalescer;
 
 /// Enough for the member list of a datacenter of 10,000 nodes.
@@ -25,19 +25,20 @@ const MAX_BODY: usize = 16 << 20;
 /// A round's diagnosis makes three at once. With the blocking queries, an agent then sees at most about a dozen.
 const MAX_SHORT_READS: usize = 6;
 
-static OPEN: LazyLock<Mutex<HashMap<Endpoint, Weak<Connections>>>> = LazyLock::new(Mutex::default);
+static OPEN: LazyLock<Mutex<HashMap<AgentEndpoint, Weak<AgentConnections>>>> =
+    LazyLock::new(Mutex::default);
 
 /// All that a connection depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Endpoint {
+struct AgentEndpoint {
     location: Url,
     socket: Option<PathBuf>,
     server_name: Option<String>,
     tls_digest: Option<u64>,
 }
 
-impl Endpoint {
-    /// Its location under the name that its certificate bears, if that is another.
+impl AgentEndpoint {
+    /// The agent's location under the name that its certificate bears, if that is another.
     fn renamed(&self) -> Option<Url> {
         let mut url = self.location.clone();
         url.set_host(Some(self.server_name.as_deref()?)).ok()?;
@@ -75,7 +76,7 @@ impl Endpoint {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Request {
+pub struct ApiRequest {
     /// With its query.
     pub path: String,
     pub token: Option<HeaderValue>,
@@ -84,18 +85,18 @@ pub struct Request {
     pub blocking: bool,
 }
 
-type Outcome = Result<Reply<Arc<Vec<u8>>>, ApiError>;
+type ApiResult = Result<ApiReply<Arc<Vec<u8>>>, ApiError>;
 
-pub struct Connections {
-    endpoint: Endpoint,
+pub struct AgentConnections {
+    endpoint: AgentEndpoint,
     http: reqwest::Client,
     /// What requests are addressed to: the agent's location, under the name that its certificate bears.
     base: Url,
     short_reads: Semaphore,
-    requests: Coalescer<Request, Outcome>,
+    requests: Coalescer<ApiRequest, ApiResult>,
 }
 
-impl Connections {
+impl AgentConnections {
     /// Those that are open already, or else a new and empty set.
     pub fn to(
         location: &Url,
@@ -103,7 +104,7 @@ impl Connections {
         server_name: Option<&str>,
         tls: Option<&Tls>,
     ) -> reqwest::Result<Arc<Self>> {
-        let endpoint = Endpoint {
+        let endpoint = AgentEndpoint {
             location: location.clone(),
             socket: socket.cloned(),
             server_name: server_name.map(Into::into),
@@ -119,7 +120,7 @@ impl Connections {
         Ok(connections)
     }
 
-    fn new(endpoint: &Endpoint, tls: Option<&Tls>) -> reqwest::Result<Self> {
+    fn new(endpoint: &AgentEndpoint, tls: Option<&Tls>) -> reqwest::Result<Self> {
         let builder = endpoint.http_builder(tls).http1_only().tls_info(true);
         Ok(Self {
             endpoint: endpoint.clone(),
@@ -167,9 +168,9 @@ impl Connections {
     ///
     /// A blocking query outlives its callers, because Consul counts a dropped one until its wait is over. The next
     /// caller, after a reload for one, takes it over.
-    pub async fn get(self: &Arc<Self>, request: Request) -> Outcome {
+    pub async fn get(self: &Arc<Self>, request: ApiRequest) -> ApiResult {
         let connections = self.clone();
-        let send = move |request: Request, joinable| async move {
+        let send = move |request: ApiRequest, joinable| async move {
             if request.blocking {
                 let _joinable = joinable;
                 return connections.send(&connections.http, &request).await;
@@ -186,14 +187,14 @@ impl Connections {
     pub async fn send(
         &self,
         http: &reqwest::Client,
-        Request {
+        ApiRequest {
             path,
             token,
             basic_auth,
             timeout,
             ..
-        }: &Request,
-    ) -> Outcome {
+        }: &ApiRequest,
+    ) -> ApiResult {
         let url = format!("{}{path}", self.base.as_str().trim_end_matches('/'));
         let mut request = http.get(url).timeout(*timeout);
         if let Some(token) = token {
@@ -222,7 +223,7 @@ impl Connections {
             return Err(ApiError::from_status(response.status(), &text));
         }
         let headers = response.headers();
-        Ok(Reply {
+        Ok(ApiReply {
             body: Arc::new(bytes),
             index: header(headers, "x-consul-index"),
             known_leader: header(headers, "x-consul-knownleader"),

@@ -11,8 +11,8 @@ mod settings;
 
 pub use api::{CatalogNode, GossipServer, InstanceHealth, Position};
 pub use blocking::{Pace, next_index};
-pub use changes::{Blocking, Indexes, ScopeIndex, Table, WatchLine, WatchScope};
+pub use changes::{Blocking, CatalogTable, Indexes, ScopeIndex, WatchLine, WatchScope};
 pub use client::{Client, Standing};
 pub use error::ApiError;
-pub use reply::Reply;
+pub use reply::ApiReply;
 pub use settings::credential_paths;

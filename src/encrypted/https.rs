@@ -33,7 +33,7 @@ const WINDOW_BYTES: u32 = 128 * 1024;
 /// How much of an oversized body is read and dropped, in frames of up to 16 KiB.
 const MAX_DISCARDED_FRAMES: usize = 64;
 
-type Refusal = (StatusCode, String);
+type HttpRefusal = (StatusCode, String);
 
 pub(super) async fn serve_client(stream: &mut TlsStream, client: &Client) -> anyhow::Result<()> {
     // The first bytes decide, since a client of either version may leave out ALPN.
@@ -125,7 +125,7 @@ async fn respond(
     Ok(())
 }
 
-async fn answer(mut request: Request<RecvStream>, client: &Client) -> Result<Reply, Refusal> {
+async fn answer(mut request: Request<RecvStream>, client: &Client) -> Result<Reply, HttpRefusal> {
     let (path, mut charge) = (&client.https_path, client.permit.charge());
     let header_bytes: usize = request
         .headers()
@@ -212,7 +212,7 @@ async fn read_body(stream: &mut RecvStream, charge: &mut Charge) -> Result<Bytes
     body.map(Bytes::from)
 }
 
-fn refusal(error: NetError) -> Refusal {
+fn refusal(error: NetError) -> HttpRefusal {
     match error {
         NetError::RequestTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
         _ => (StatusCode::BAD_REQUEST, error.to_string()),

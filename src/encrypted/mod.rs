@@ -32,12 +32,12 @@ const TLS_RECORD_BYTES: usize = 16 << 10;
 
 /// The running listeners. Dropping this stops them.
 pub struct Listeners {
-    settings: watch::Sender<Settings>,
+    settings: watch::Sender<EncryptedSettings>,
     stopping: CancellationToken,
 }
 
 /// What a new connection gets. Those already open keep theirs.
-struct Settings {
+struct EncryptedSettings {
     credentials: Credentials,
     https_path: Arc<str>,
     idle_timeout: Duration,
@@ -52,7 +52,7 @@ impl Listeners {
         limiter: Limiter,
         workers: worker::Handle,
     ) -> anyhow::Result<Self> {
-        let (sender, settings) = watch::channel(Settings::new(config, credentials));
+        let (sender, settings) = watch::channel(EncryptedSettings::new(config, credentials));
         let this = Self {
             settings: sender,
             stopping: CancellationToken::new(),
@@ -90,7 +90,7 @@ impl Listeners {
 
     pub fn apply(&self, config: &Config, credentials: Credentials) {
         self.settings
-            .send_replace(Settings::new(config, credentials));
+            .send_replace(EncryptedSettings::new(config, credentials));
     }
 
     /// Accepts no more, answers the queries that have been read, and closes each connection in good order. The
@@ -101,7 +101,7 @@ impl Listeners {
     }
 }
 
-impl Settings {
+impl EncryptedSettings {
     fn new(config: &Config, credentials: Credentials) -> Self {
         Self {
             credentials,
@@ -131,7 +131,7 @@ fn register(
 }
 
 struct Server {
-    settings: watch::Receiver<Settings>,
+    settings: watch::Receiver<EncryptedSettings>,
     limiter: Limiter,
     workers: worker::Handle,
     stopping: CancellationToken,
@@ -150,7 +150,7 @@ impl Server {
                 listener,
                 stopping.cancelled(),
                 move |stream, address, permit| {
-                    let Settings {
+                    let EncryptedSettings {
                         credentials,
                         https_path,
                         idle_timeout,

@@ -8,8 +8,8 @@ use super::{
     Engine,
     flight::{self, Confidence, Purpose, Resolution},
     keys::FlightKey,
+    outbox::presentation::Presentation,
     outcome::Outcome,
-    presentation::Presentation,
     router::Scope,
     store::{Arrival, Fetched, StandIn},
 };

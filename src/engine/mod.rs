@@ -14,21 +14,14 @@
 //! [`Engine::outbox`] and clear it.
 
 mod admit;
-mod answered;
 mod client;
 mod consul;
-mod deferred;
 mod ending;
-mod event;
 mod flight;
 mod keys;
 mod lookup;
-mod origin;
 mod outbox;
 mod outcome;
-mod presentation;
-mod rate_limit;
-mod recent;
 mod refresh;
 mod router;
 mod shared;
@@ -36,7 +29,6 @@ mod stats;
 mod store;
 mod upstream;
 mod zone;
-mod zones;
 
 use std::{sync::Arc, time::Instant};
 
@@ -49,27 +41,27 @@ use self::{
     flight::{Classifier, Confidence, Event, Failures, Flights, Purpose, Step},
     keys::FlightKey,
     lookup::Lookup,
-    origin::Origin,
     refresh::Refreshes,
     router::{Indirection, Router, Scope},
     store::{StandIn, Store},
+    upstream::origin::Origin,
     upstream::{Context, Upstream},
     zone::Outlook,
-    zones::Zones,
+    zone::zones::Zones,
 };
 pub use self::{
-    answered::AnsweredQuery,
     client::Client,
     consul::{MAX_UPSTREAM_DATAGRAM, may_be_partial},
-    deferred::DeferredReply,
-    event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
     keys::{AttemptKey, SocketKey},
+    outbox::answered::AnsweredQuery,
+    outbox::deferred::DeferredReply,
+    outbox::event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
     outbox::{Batch, Destination, Fetch, Notice, Outbox},
     outcome::{Blame, Outcome, Transport},
     shared::Shared,
     stats::*,
     store::{
-        Demand, DoubtCause, Freshness, Overdue, Standing, StoreView, StoredAnswer, WatchDoubt,
+        Demand, DoubtCause, Freshness, Overdue, SavedAs, StoreView, StoredAnswer, WatchDoubt,
         WatchSurvey,
     },
     upstream::Culprit,

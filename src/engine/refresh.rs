@@ -16,7 +16,7 @@ use super::{
     keys::ZoneKey,
     store::{Overdue, Store},
     zone::Outlook,
-    zones::Zones,
+    zone::zones::Zones,
 };
 use crate::{
     policy::ServiceNews,

@@ -51,7 +51,7 @@ impl Listener {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Owner {
-    /// Its first 15 bytes, which are all that the kernel keeps.
+    /// The first 15 bytes of the name, which are all that the kernel keeps.
     pub name: String,
     pub pid: u32,
 }

@@ -31,10 +31,10 @@ use crate::{
 const RELEASE_WAIT: Duration = Duration::from_millis(20);
 const RELEASE_TRIES: u32 = 100;
 
-type Sockets = Vec<Arc<Socket>>;
+type ListeningSockets = Vec<Arc<Socket>>;
 
 struct Serving {
-    sockets: Sockets,
+    sockets: ListeningSockets,
     acceptor: Option<JoinHandle<()>>,
     tuning: Option<Tuning>,
 }
@@ -42,7 +42,7 @@ struct Serving {
 /// Sockets that are bound but not yet served. Dropping it changes nothing.
 pub struct Change {
     wanted: BTreeSet<Endpoint>,
-    added: BTreeMap<Endpoint, Sockets>,
+    added: BTreeMap<Endpoint, ListeningSockets>,
     tuning: Tuning,
 }
 
@@ -50,7 +50,7 @@ pub struct Listening {
     workers: Handle,
     limiter: Limiter,
     serving: BTreeMap<Endpoint, Serving>,
-    inherited: BTreeMap<Endpoint, Sockets>,
+    inherited: BTreeMap<Endpoint, ListeningSockets>,
     /// Wildcards that are served address by address instead.
     split: BTreeSet<Endpoint>,
     /// What was chosen for each configured address with port 0.
@@ -62,7 +62,7 @@ pub struct Listening {
 
 impl Listening {
     pub fn new(workers: Handle, limiter: Limiter) -> Self {
-        let mut inherited = BTreeMap::<_, Sockets>::new();
+        let mut inherited = BTreeMap::<_, ListeningSockets>::new();
         for socket in systemd::inherited_sockets() {
             if let Some(endpoint) =
                 Endpoint::of(&socket).filter(|_| socket.set_nonblocking(true).is_ok())
@@ -298,7 +298,7 @@ impl Listening {
         self.split.contains(&endpoint)
     }
 
-    async fn open(&self, endpoint: Endpoint) -> io::Result<Sockets> {
+    async fn open(&self, endpoint: Endpoint) -> io::Result<ListeningSockets> {
         let mut sockets = self.inherited.get(&endpoint).cloned().unwrap_or_default();
         let count = if endpoint.protocol == Protocol::Udp {
             self.workers.count()
@@ -328,7 +328,7 @@ impl Listening {
         }
     }
 
-    async fn serve(&mut self, endpoint: Endpoint, sockets: Sockets) {
+    async fn serve(&mut self, endpoint: Endpoint, sockets: ListeningSockets) {
         // systemd ignores a socket that it already has.
         sockets
             .iter()

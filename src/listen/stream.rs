@@ -25,7 +25,7 @@ pub type TlsStream = tokio_rustls::server::TlsStream<ClientSocket>;
 /// A connection on its way from the thread that accepted it to a worker.
 pub enum Accepted {
     Tcp(std::net::TcpStream),
-    /// Its handshake is done.
+    /// The TLS handshake is done.
     Tls(Box<TlsStream>),
 }
 

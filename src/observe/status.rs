@@ -100,7 +100,7 @@ pub struct BackendStatus {
     pub blamed: Option<String>,
     /// The recent round trip of real queries, or else the last probe's.
     pub latency_seconds: Option<f64>,
-    /// Its part, from 0 to 1, of the zone's recent answers; in a quiet zone, of all since the start.
+    /// The backend's part, from 0 to 1, of the zone's recent answers; in a quiet zone, of all since the start.
     pub share: Option<f64>,
     pub attempts: u64,
     /// Questions that ended with this backend's answer.

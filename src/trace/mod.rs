@@ -63,7 +63,7 @@ pub struct Trace {
     pub zone: Option<DomainName>,
     pub backends: Vec<BackendTrace>,
     /// What was stored before this trace asked the gateway.
-    pub stored: Option<Stored>,
+    pub stored: Option<TracedStored>,
     pub gateway: Exchange,
     /// An alias, a fixed record or a fallback makes the gateway's answer differ from the backends'.
     #[serde(default)]
@@ -80,12 +80,12 @@ pub struct BackendTrace {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Stored {
+pub struct TracedStored {
     pub answer: Answer,
     pub age_seconds: f64,
     /// Whether it would be served now, rather than only in an outage.
     pub fresh: bool,
-    /// It is fresh only because the watched catalog has not changed since.
+    /// The answer is fresh only because the watched catalog has not changed since.
     #[serde(default)]
     pub watched: bool,
 }
@@ -118,7 +118,7 @@ impl Trace {
                 std::time::Instant::now(),
             )?;
             let answer = Answer::decode(&stored.message).ok()?;
-            Some(Stored {
+            Some(TracedStored {
                 answer,
                 age_seconds: stored.age.as_secs_f64(),
                 fresh: stored.freshness != Freshness::LastGood,
@@ -255,7 +255,7 @@ impl<'a> Inquiry<'a> {
     async fn run(
         &self,
         reports: &[ZoneReport],
-        stored: Option<Stored>,
+        stored: Option<TracedStored>,
         gateway: impl Future<Output = Exchange>,
     ) -> Trace {
         let NameRoute { name, zone, .. } = &self.route;

@@ -30,7 +30,7 @@ pub enum Subject {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Lookup {
+pub struct CatalogLookup {
     pub subject: Subject,
     pub datacenter: Option<String>,
     /// The datacenter's label came from the zone's own name, and may as well be part of Consul's domain.
@@ -58,7 +58,7 @@ fn dotted(labels: Vec<&[u8]>) -> Option<String> {
     Some(text(&labels.join(&b'.')))
 }
 
-impl Lookup {
+impl CatalogLookup {
     /// Both names are in wire form and lower case. `None` if the catalog can say nothing about this one.
     pub fn parse(name: &[u8], zone: &[u8]) -> Option<Self> {
         if !wire::labels(name).all(is_plain) || name == zone {
@@ -133,7 +133,7 @@ mod tests {
 
     fn parse(name: &str, zone: &str) -> Option<(Subject, Option<String>, bool)> {
         let [name, zone] = [name, zone].map(|text| text.parse::<DomainName>().unwrap());
-        let lookup = Lookup::parse(name.wire(), zone.wire())?;
+        let lookup = CatalogLookup::parse(name.wire(), zone.wire())?;
         Some((
             lookup.subject,
             lookup.datacenter,

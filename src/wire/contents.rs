@@ -11,7 +11,7 @@ const SRV_RANKING_LEN: usize = 4;
 
 /// One thing that an answer holds: an address, an instance's host and port, or the data of another record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Member {
+pub struct AnswerMember {
     pub rtype: u16,
     hash: u32,
 }
@@ -39,13 +39,13 @@ impl Answer<'_> {
     }
 
     /// An instance stays the same member when only its weight changes.
-    pub fn members(&self) -> impl Iterator<Item = Member> {
+    pub fn members(&self) -> impl Iterator<Item = AnswerMember> {
         self.telling_records().map(|record| {
             let skipped = match record.rtype() {
                 rtype::SRV => SRV_RANKING_LEN,
                 _ => 0,
             };
-            Member {
+            AnswerMember {
                 rtype: record.rtype(),
                 hash: hash_data(self.bytes, &record.bounds, skipped) as u32,
             }
@@ -90,7 +90,7 @@ mod tests {
     use crate::wire;
 
     /// Of an SRV answer whose instances are each a node, a weight and the last byte of an address.
-    fn read(ttl: u32, instances: &[(&str, u16, u8)]) -> (Contents, Vec<Member>) {
+    fn read(ttl: u32, instances: &[(&str, u16, u8)]) -> (Contents, Vec<AnswerMember>) {
         let name = |text: &str| Name::from_ascii(text).unwrap();
         let service = name("web.service.consul.");
         let mut message = Message::response(0, OpCode::Query);

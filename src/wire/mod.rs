@@ -18,7 +18,7 @@ mod sections;
 mod signature;
 
 pub use compose::{Denial, compose, compose_denial};
-pub use contents::{Contents, Member};
+pub use contents::{AnswerMember, Contents};
 pub use edns::{ExtendedError, Subnet, Trail};
 pub use identity::Identity;
 pub use name::{MAX_NAME_LEN, NameBytes, is_within, labels, suffixes};

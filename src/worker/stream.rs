@@ -38,7 +38,7 @@ const WRITE_SIZE: usize = 32 << 10;
 /// How long a client may take to read its last replies when the process is ending.
 const FINISHING_TIMEOUT: Duration = Duration::from_millis(500);
 
-struct Connection<'a> {
+struct StreamClient<'a> {
     state: SharedState,
     key: DefaultKey,
     stream: ClientStream,
@@ -60,7 +60,7 @@ struct Connection<'a> {
 pub(super) fn spawn(state: SharedState, stream: ClientStream, peer: SocketAddr, permit: Permit) {
     tokio::task::spawn_local(async move {
         let wake = Rc::<Notify>::default();
-        let mut connection = Connection::new(state, stream, peer, &permit, wake.clone());
+        let mut connection = StreamClient::new(state, stream, peer, &permit, wake.clone());
         let talk = async {
             if connection.serve_client(&wake).await.is_ok() {
                 connection.stream.close().await;
@@ -75,7 +75,7 @@ pub(super) fn spawn(state: SharedState, stream: ClientStream, peer: SocketAddr, 
     });
 }
 
-impl<'a> Connection<'a> {
+impl<'a> StreamClient<'a> {
     fn new(
         state: SharedState,
         stream: ClientStream,
@@ -257,7 +257,7 @@ impl<'a> Connection<'a> {
         let answers = if self.writing_since.is_none() {
             large.iter().map(DeferredReply::share_of_size).sum()
         } else {
-            // It may hold them long after all who shared them have read theirs.
+            // This connection may hold them long after all who shared them have read theirs.
             DeferredReply::size_together(large.iter())
         };
         charge.set(self.input.len() + self.output.len() + replies.len() + answers);
@@ -330,7 +330,7 @@ impl<'a> Connection<'a> {
     }
 }
 
-impl Drop for Connection<'_> {
+impl Drop for StreamClient<'_> {
     fn drop(&mut self) {
         let mut state = self.state.borrow_mut();
         state.recipients.tcp_pending -= state.recipients.queue(self.key).pending;

@@ -134,7 +134,7 @@ impl Client {
         &self,
         request: &ControlRequest,
         time_limit: Duration,
-    ) -> Result<(T, Lines), ClientError> {
+    ) -> Result<(T, SocketLines), ClientError> {
         let exchange = async {
             let mut stream = UnixStream::connect(&self.path)
                 .await
@@ -163,10 +163,10 @@ impl Client {
     }
 }
 
-type Lines = FramedRead<UnixStream, LinesCodec>;
+type SocketLines = FramedRead<UnixStream, LinesCodec>;
 
 pub struct Stream<T> {
-    lines: Lines,
+    lines: SocketLines,
     item: PhantomData<T>,
 }
 
@@ -176,7 +176,7 @@ impl<T: DeserializeOwned> Stream<T> {
     }
 }
 
-async fn read_line<T: DeserializeOwned>(lines: &mut Lines) -> Result<T, ClientError> {
+async fn read_line<T: DeserializeOwned>(lines: &mut SocketLines) -> Result<T, ClientError> {
     let Some(Ok(line)) = lines.next().await else {
         return Err(ClientError::Closed);
     };

@@ -54,7 +54,7 @@ pub struct Ranked {
     pub text: String,
 }
 
-struct Tally {
+struct TopTally {
     names: Sketch<(Vec<u8>, u16)>,
     failing: Sketch<(Vec<u8>, u16)>,
     clients: Sketch<IpAddr>,
@@ -63,7 +63,7 @@ struct Tally {
     remembered_seconds: f64,
 }
 
-impl Tally {
+impl TopTally {
     fn new() -> Self {
         Self {
             names: Sketch::new(SKETCH_KEYS),
@@ -143,7 +143,7 @@ pub async fn stream(
     gateway: &Gateway,
     out: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
-    let mut tally = Tally::new();
+    let mut tally = TopTally::new();
     let mut rankings = Rankings::default();
     let mut began = Instant::now();
     loop {
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_sample_stands_for_the_dropped_events() {
-        let mut tally = Tally::new();
+        let mut tally = TopTally::new();
         tally.add(
             &batch(&[
                 (b"\x01a\0", 0),
@@ -223,7 +223,7 @@ mod tests {
 
     #[test]
     fn a_steady_name_keeps_its_rate_as_the_past_fades() {
-        let mut tally = Tally::new();
+        let mut tally = TopTally::new();
         for _ in 0..30 {
             tally.add(&batch(&[(&b"\x03web\0"[..], 0); 7]), 0);
             assert!((tally.finish(1.0).names[0].rate - 7.0).abs() < 1e-6);

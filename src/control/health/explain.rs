@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use super::{
     election::Election,
     plan::ZonePlan,
-    probe::{Failure, Fault},
+    probe::{Failure, ProbeFault},
 };
 use crate::{
     backend::{Cause, Contact, Diagnosis, Health},
@@ -32,54 +32,54 @@ pub fn not_probed(lacking: Resource) -> Diagnosis {
 pub fn by_dns(Failure { name, fault }: &Failure, contact: Contact) -> Diagnosis {
     let answers = |what: &str| format!("it answers {name} with {what}");
     let (cause, reason, remedy) = match fault {
-        Fault::NoReply(NoReply::Silence) if contact == Contact::Replied => (
+        ProbeFault::NoReply(NoReply::Silence) if contact == Contact::Replied => (
             Cause::NoReply,
             format!("it did not answer {name} in time, though it answers other names"),
             "check that the name's datacenter can be reached, and that the backend is not overloaded",
         ),
-        Fault::NoReply(NoReply::Silence) => (
+        ProbeFault::NoReply(NoReply::Silence) => (
             Cause::NoReply,
             format!("it did not answer {name} in time"),
             "check that it runs, and that no firewall drops UDP to its DNS port",
         ),
-        Fault::NoReply(NoReply::PortClosed) => (
+        ProbeFault::NoReply(NoReply::PortClosed) => (
             Cause::PortClosed,
             "nothing listens on its DNS port".into(),
             "start it, or check the address and port that it listens on",
         ),
-        Fault::NoReply(NoReply::Unreachable(error)) => (
+        ProbeFault::NoReply(NoReply::Unreachable(error)) => (
             Cause::Unreachable,
             format!("it cannot be reached: {error}"),
             "check its address, the route to it, and firewalls",
         ),
-        Fault::NoReply(NoReply::NotSent(lacking @ Resource::Permission)) => (
+        ProbeFault::NoReply(NoReply::NotSent(lacking @ Resource::Permission)) => (
             Cause::Unreachable,
             format!("it cannot be asked: {lacking}"),
             lacking.remedy(),
         ),
-        Fault::NoReply(NoReply::NotSent(lacking)) => return not_probed(*lacking),
-        Fault::NoReply(NoReply::Garbage(_)) => (
+        ProbeFault::NoReply(NoReply::NotSent(lacking)) => return not_probed(*lacking),
+        ProbeFault::NoReply(NoReply::Garbage(_)) => (
             Cause::BadReply,
             answers("something that is not a reply to it"),
             "check that the address and port are a DNS server's",
         ),
-        Fault::NoAddress => (
+        ProbeFault::NoAddress => (
             Cause::NoAddress,
             answers("no address"),
             "set zones.probe to a name that has an address",
         ),
-        Fault::Rcode(NXDomain) => (
+        ProbeFault::Rcode(NXDomain) => (
             Cause::Nxdomain,
             answers("NXDOMAIN"),
             "set zones.probe to a name that always exists",
         ),
-        Fault::Rcode(ServFail) => (Cause::Servfail, answers("SERVFAIL"), "read its log"),
-        Fault::Rcode(Refused) => (
+        ProbeFault::Rcode(ServFail) => (Cause::Servfail, answers("SERVFAIL"), "read its log"),
+        ProbeFault::Rcode(Refused) => (
             Cause::Refused,
             answers("REFUSED"),
             "check that it serves this zone, and allows the gateway's address",
         ),
-        Fault::Rcode(other) => (
+        ProbeFault::Rcode(other) => (
             Cause::BadReply,
             answers(&format!("the error \"{other}\"")),
             "read its log",
@@ -98,13 +98,13 @@ pub fn without_api(failure: &Failure, contact: Contact, kind: ZoneKind) -> Diagn
     let plain = by_dns(failure, contact);
     let likely = match &failure.fault {
         _ if kind != ZoneKind::Consul => return plain,
-        Fault::NoReply(NoReply::Silence) if contact == Contact::Silent => {
+        ProbeFault::NoReply(NoReply::Silence) if contact == Contact::Silent => {
             "a cluster with no leader, a frozen agent, or a firewall"
         }
-        Fault::Rcode(ServFail) => {
+        ProbeFault::Rcode(ServFail) => {
             "a client with no servers, a deleted token, or the wrong datacenter or domain"
         }
-        Fault::Rcode(NXDomain) => {
+        ProbeFault::Rcode(NXDomain) => {
             "ACLs that hide the name, a log being replayed, the wrong datacenter, or no passing instance"
         }
         _ => return plain,
@@ -175,7 +175,7 @@ impl Inquest<'_> {
         liveness: Option<Liveness>,
     ) -> Diagnosis {
         let mut plain = by_dns(failure, contact);
-        let (is_silent, timeout) = (failure.fault == Fault::SILENCE, self.timeout());
+        let (is_silent, timeout) = (failure.fault == ProbeFault::SILENCE, self.timeout());
         let has_leader = match (&failure.fault, liveness) {
             _ if is_silent && contact == Contact::Replied => {
                 return self.datacenter_fault(failure).await.unwrap_or(plain);
@@ -184,12 +184,12 @@ impl Inquest<'_> {
                 return liveness.explain_silence().unwrap_or(plain);
             }
             (_, Some(liveness)) if is_silent => liveness.has_leader,
-            (Fault::Rcode(ServFail | NXDomain), _) => self.agent.has_leader(timeout).await,
+            (ProbeFault::Rcode(ServFail | NXDomain), _) => self.agent.has_leader(timeout).await,
             _ => return plain,
         };
         match has_leader {
             // NXDOMAIN means that a server was reached and read its catalog, leader or no leader.
-            Ok(false) if failure.fault != Fault::Rcode(NXDomain) => {
+            Ok(false) if failure.fault != ProbeFault::Rcode(NXDomain) => {
                 self.election.explain(self.agent, plain.health, timeout).await
             }
             Ok(_) if is_silent => plain
@@ -247,7 +247,7 @@ impl Inquest<'_> {
             .prober
             .run(probe, self.plan.kind, self.address, timeout)
             .await;
-        if servers.failures.is_empty() && *fault == Fault::Rcode(NXDomain) {
+        if servers.failures.is_empty() && *fault == ProbeFault::Rcode(NXDomain) {
             let remedy = "check that the name has a passing instance, that the agent's DNS token may read it, \
                           and that the agent has not formed a cluster of its own";
             return wrong(
@@ -261,7 +261,7 @@ impl Inquest<'_> {
         }
         // With no token the API uses the agent's default one.
         let by_default = self.agent.without_token().server_health(timeout).await;
-        if *fault == Fault::Rcode(ServFail) {
+        if *fault == ProbeFault::Rcode(ServFail) {
             let Err(ApiError::Denied(text)) = by_default else {
                 return None;
             };

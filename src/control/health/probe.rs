@@ -35,7 +35,7 @@ pub enum Probe {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Fault {
+pub enum ProbeFault {
     NoReply(NoReply),
     Rcode(ResponseCode),
     NoAddress,
@@ -44,7 +44,7 @@ pub enum Fault {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failure {
     pub name: DomainName,
-    pub fault: Fault,
+    pub fault: ProbeFault,
 }
 
 /// What all of a zone's probes showed.
@@ -77,7 +77,7 @@ struct Conversation {
 /// The time that one probe took, or its failure, and whether the backend understands EDNS.
 type ProbeResult = (Result<Duration, Failure>, Option<bool>);
 
-impl Fault {
+impl ProbeFault {
     pub const SILENCE: Self = Self::NoReply(NoReply::Silence);
 
     fn contact(&self) -> Contact {
@@ -225,7 +225,7 @@ impl Probe {
 
     async fn send(&self, conversation: &mut Conversation) -> Result<(), Failure> {
         let mut verdict = self.judge(self.name(), conversation).await;
-        if let (Self::Servers(_, others), Err(Fault::Rcode(_))) = (self, &verdict) {
+        if let (Self::Servers(_, others), Err(ProbeFault::Rcode(_))) = (self, &verdict) {
             for other in others {
                 if verdict.is_err() && self.judge(other, conversation).await.is_ok() {
                     verdict = Ok(());
@@ -238,7 +238,11 @@ impl Probe {
         })
     }
 
-    async fn judge(&self, name: &DomainName, conversation: &mut Conversation) -> Result<(), Fault> {
+    async fn judge(
+        &self,
+        name: &DomainName,
+        conversation: &mut Conversation,
+    ) -> Result<(), ProbeFault> {
         let is_apex = matches!(self, Self::Apex(_));
         let first = if is_apex {
             RecordType::SOA
@@ -248,16 +252,16 @@ impl Probe {
         for record_type in iter::once(first).chain((!is_apex).then_some(RecordType::AAAA)) {
             let reply = match conversation.ask(name, record_type).await {
                 Err(NoReply::Silence) if record_type != first => break,
-                reply => reply.map_err(Fault::NoReply)?,
+                reply => reply.map_err(ProbeFault::NoReply)?,
             };
             match reply.metadata.response_code {
                 ResponseCode::NoError | ResponseCode::NXDomain if is_apex => return Ok(()),
                 ResponseCode::NoError if has_address(&reply) => return Ok(()),
                 ResponseCode::NoError => {}
-                rcode => return Err(Fault::Rcode(rcode)),
+                rcode => return Err(ProbeFault::Rcode(rcode)),
             }
         }
-        Err(Fault::NoAddress)
+        Err(ProbeFault::NoAddress)
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     election::Election,
     explain::{self, Inquest, Liveness},
     plan::ZonePlan,
-    probe::{Failure, Fault, Probe, Probed},
+    probe::{Failure, Probe, ProbeFault, Probed},
     zone::ZoneMonitor,
 };
 use crate::{
@@ -115,7 +115,7 @@ impl Checker {
                     .0
                     .failures
                     .iter()
-                    .any(|failure| matches!(failure.fault, Fault::Rcode(_)))
+                    .any(|failure| matches!(failure.fault, ProbeFault::Rcode(_)))
             {
                 // The agent may have caught up since it was probed.
                 probing = dns.probe().await;
@@ -127,7 +127,7 @@ impl Checker {
         let timed_out = probed
             .failures
             .iter()
-            .any(|failure| failure.fault == Fault::SILENCE)
+            .any(|failure| failure.fault == ProbeFault::SILENCE)
             || matches!(
                 reading,
                 Some(
@@ -231,7 +231,7 @@ impl DnsCheck {
     ) -> Vec<DomainName> {
         let mut excused = Vec::new();
         for Failure { name, fault } in &probed.failures {
-            if *fault == Fault::Rcode(ResponseCode::NXDomain)
+            if *fault == ProbeFault::Rcode(ResponseCode::NXDomain)
                 && self.has_only_failing_instances(name, zone).await
             {
                 excused.push(name.clone());

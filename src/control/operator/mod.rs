@@ -169,7 +169,7 @@ impl Operator {
                 });
             }
             if is_due || state_dir != saved_in {
-                // It has been logged, and an entry whose time is up is dropped at the next start too.
+                // The error has been logged, and an entry whose time is up is dropped at the next start too.
                 let _ = self.save(&state_dir).await;
                 saved_in = state_dir;
             }

@@ -15,7 +15,7 @@ use crate::{
 const MAX_OVERRIDES: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "Written")]
+#[serde(try_from = "WrittenOverride", into = "WrittenOverride")]
 pub struct Override {
     pub records: RecordSet,
     /// As the operator typed them.
@@ -27,7 +27,7 @@ pub struct Override {
 
 /// An override in the file and in `status`.
 #[derive(Serialize, Deserialize)]
-struct Written {
+struct WrittenOverride {
     #[serde(deserialize_with = "DomainName::deserialize_any")]
     name: DomainName,
     #[serde(rename = "type")]
@@ -78,10 +78,10 @@ impl Override {
     }
 }
 
-impl TryFrom<Written> for Override {
+impl TryFrom<WrittenOverride> for Override {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
+    fn try_from(written: WrittenOverride) -> Result<Self, String> {
         let ttl = Duration::from_secs(written.ttl_seconds.into());
         Ok(Self {
             datacenter: written.datacenter,
@@ -96,7 +96,7 @@ impl TryFrom<Written> for Override {
     }
 }
 
-impl From<Override> for Written {
+impl From<Override> for WrittenOverride {
     fn from(entry: Override) -> Self {
         Self {
             name: entry.records.name().clone(),

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{clock::Timestamp, source::ZoneSource};
 use crate::{
     backend::Health,
-    engine::{Freshness, Standing, StoredAnswer},
+    engine::{Freshness, SavedAs, StoredAnswer},
     host::StateFile,
     policy::DomainName,
 };
@@ -37,11 +37,11 @@ const HEALTHS: [Health; 5] = [
     Health::Wrong,
     Health::Silent,
 ];
-const STANDINGS: [Standing; 4] = [
-    Standing::Ordinary,
-    Standing::Removal,
-    Standing::Outdated,
-    Standing::Complete,
+const SAVED_AS: [SavedAs; 4] = [
+    SavedAs::Ordinary,
+    SavedAs::Removal,
+    SavedAs::Outdated,
+    SavedAs::Complete,
 ];
 const DAMAGED: &str = "it is damaged or cut short";
 
@@ -59,13 +59,13 @@ pub(super) fn changes_in(state_dir: &Path) -> StateFile {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct FileHeader {
     saved: Timestamp,
     zones: Vec<ZoneSource>,
 }
 
 #[derive(Message)]
-struct Record {
+struct SavedRecord {
     /// A position in the header's zones.
     #[prost(uint32, tag = 1)]
     zone: u32,
@@ -84,7 +84,7 @@ struct Record {
     #[prost(sint64, tag = 7)]
     extra_idle_micros: i64,
     #[prost(uint32, tag = 8)]
-    standing: u32,
+    saved_as: u32,
 }
 
 pub(super) struct Writer<W> {
@@ -110,7 +110,7 @@ impl<W: Write> Writer<W> {
         let mut line = Vec::new();
         file.write_json_line(
             &mut line,
-            &Header {
+            &FileHeader {
                 saved: Timestamp::now(),
                 zones: zones.to_vec(),
             },
@@ -125,7 +125,7 @@ impl<W: Write> Writer<W> {
             return Ok(false);
         };
         let age = answer.age.as_micros() as i64;
-        let record = Record {
+        let record = SavedRecord {
             zone,
             age_micros: age - (now - self.began).as_micros() as i64,
             backend: answer.backend.to_string(),
@@ -133,7 +133,7 @@ impl<W: Write> Writer<W> {
             query: answer.query,
             message: answer.message,
             extra_idle_micros: answer.idle.as_micros() as i64 - age,
-            standing: position_of(answer.standing, &STANDINGS),
+            saved_as: position_of(answer.saved_as, &SAVED_AS),
         };
         let bytes = record.encode_to_vec();
         self.write(&(bytes.len() as u32).to_be_bytes())?;
@@ -187,20 +187,20 @@ pub(super) struct Present<'a> {
 }
 
 /// Turns a file's records into answers.
-struct Reader {
+struct RecordReader {
     header_line: Vec<u8>,
     /// The header's zones. `None` for one that is gone, or now points elsewhere.
     zones: Vec<Option<DomainName>>,
     micros_since_header: i64,
 }
 
-impl Reader {
+impl RecordReader {
     fn begin(file: &StateFile, input: impl BufRead, present: Present<'_>) -> Result<Self> {
         let mut header_line = Vec::new();
         input
             .take(MAX_HEADER_BYTES)
             .read_until(b'\n', &mut header_line)?;
-        let header: Header = file.parse_json(str::from_utf8(&header_line).context(DAMAGED)?)?;
+        let header: FileHeader = file.parse_json(str::from_utf8(&header_line).context(DAMAGED)?)?;
         let current: HashMap<_, _> = present
             .zones
             .iter()
@@ -220,7 +220,7 @@ impl Reader {
 
     /// `None` if its zone is not kept.
     fn decode(&self, bytes: &[u8]) -> Result<Option<StoredAnswer>> {
-        let record = Record::decode(bytes).context(DAMAGED)?;
+        let record = SavedRecord::decode(bytes).context(DAMAGED)?;
         let Some(zone) = self.zones.get(record.zone as usize).context(DAMAGED)? else {
             return Ok(None);
         };
@@ -234,7 +234,7 @@ impl Reader {
             idle: duration(age.saturating_add(record.extra_idle_micros)),
             backend: record.backend.parse().context(DAMAGED)?,
             health: *HEALTHS.get(record.health as usize).context(DAMAGED)?,
-            standing: *STANDINGS.get(record.standing as usize).context(DAMAGED)?,
+            saved_as: *SAVED_AS.get(record.saved_as as usize).context(DAMAGED)?,
             freshness: Freshness::LastGood,
         }))
     }
@@ -250,7 +250,7 @@ pub(super) fn read(
     let checked_bytes = opened.metadata()?.len().saturating_sub(CHECKSUM_BYTES);
     let mut input = BufReader::with_capacity(1 << 16, opened);
     // Before the checksum, which a later version may compute differently.
-    let reader = Reader::begin(file, &mut input, present)?;
+    let reader = RecordReader::begin(file, &mut input, present)?;
     input.rewind()?;
     ensure!(has_right_checksum(&mut input, checked_bytes)?, DAMAGED);
 
@@ -273,7 +273,7 @@ pub(super) fn read_changes(
     mut visit: impl FnMut(StoredAnswer),
 ) -> Result<()> {
     let mut input = BufReader::new(opened);
-    let reader = Reader::begin(file, &mut input, present)?;
+    let reader = RecordReader::begin(file, &mut input, present)?;
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(&reader.header_line);
     while let Ok(bytes) = read_record(&mut input) {
@@ -381,13 +381,13 @@ mod tests {
         );
     }
 
-    /// The names and standings in a file of changes with these bytes.
-    fn read_changed(bytes: &[u8]) -> Vec<(String, Standing)> {
+    /// The names, and what each is saved as, in a file of changes with these bytes.
+    fn read_changed(bytes: &[u8]) -> Vec<(String, SavedAs)> {
         let folder = tempfile::tempdir().unwrap();
         let file = changes_in(folder.path());
         fs::write(file.path(), bytes).unwrap();
         let line = CHANGES_SAMPLE.split(|&byte| byte == b'\n').next().unwrap();
-        let header: Header = serde_json::from_slice(line).unwrap();
+        let header: FileHeader = serde_json::from_slice(line).unwrap();
         let present = Present {
             zones: &header.zones,
             now: &header.saved,
@@ -397,7 +397,7 @@ mod tests {
             let name = Message::from_vec(&answer.query).unwrap().queries[0]
                 .name
                 .to_string();
-            changes.push((name, answer.standing));
+            changes.push((name, answer.saved_as));
         });
         changes
     }
@@ -406,8 +406,8 @@ mod tests {
     fn version_1_of_the_changes_still_opens_and_damage_costs_only_what_follows_it() {
         let whole = read_changed(CHANGES_SAMPLE);
         assert_eq!(whole.len(), 2);
-        assert!(whole.contains(&("web.service.consul.".into(), Standing::Complete)));
-        assert!(whole.contains(&("db.service.consul.".into(), Standing::Removal)));
+        assert!(whole.contains(&("web.service.consul.".into(), SavedAs::Complete)));
+        assert!(whole.contains(&("db.service.consul.".into(), SavedAs::Removal)));
         assert_eq!(
             read_changed(&CHANGES_SAMPLE[..CHANGES_SAMPLE.len() - 1]),
             whole[..1]

@@ -25,7 +25,7 @@ use crate::{config::Config, engine::StoreView, policy::DomainName, worker};
 const BULK_SAVE_LIMIT: Duration = Duration::from_secs(20);
 const FINAL_SAVE_LIMIT: Duration = Duration::from_secs(2);
 
-enum Request {
+enum SaverRequest {
     Apply(Arc<Config>, MovedZones),
     Rewrite(oneshot::Sender<Result<(), String>>),
     SaveLast(Pause),
@@ -56,7 +56,7 @@ impl MovedZones {
 
 #[derive(Clone)]
 pub struct SavedAnswers {
-    requests: mpsc::Sender<Request>,
+    requests: mpsc::Sender<SaverRequest>,
     workers: worker::Handle,
     sources: Arc<Mutex<LastSources>>,
 }
@@ -92,7 +92,7 @@ impl SavedAnswers {
         for zone in &moved.names {
             info!("zone {zone} now points elsewhere, so its stored answers are dropped");
         }
-        self.send(Request::Apply(config, moved.clone()));
+        self.send(SaverRequest::Apply(config, moved.clone()));
         if !moved.names.is_empty()
             && let Some(store) = self.workers.store().await
         {
@@ -104,7 +104,7 @@ impl SavedAnswers {
     /// Returns when the file holds nothing that has been flushed. An error says why it still may.
     pub async fn rewrite(&self) -> Result<(), String> {
         let (reply, result) = oneshot::channel();
-        self.send(Request::Rewrite(reply));
+        self.send(SaverRequest::Rewrite(reply));
         result
             .await
             .unwrap_or_else(|_| Err("the gateway is stopping".into()))
@@ -113,7 +113,7 @@ impl SavedAnswers {
     /// Returns when the load, and any save that was asked for, has ended.
     pub async fn idle(&self) {
         let (barrier, passed) = oneshot::channel();
-        self.send(Request::Barrier(barrier));
+        self.send(SaverRequest::Barrier(barrier));
         let _ = passed.await;
     }
 
@@ -122,7 +122,7 @@ impl SavedAnswers {
     pub async fn save_around(&self, finish_workers: impl Future<Output = ()>) {
         let (bulk_written, bulk) = oneshot::channel();
         let (finishing, workers_finished) = mpsc::channel();
-        self.send(Request::SaveLast(Pause {
+        self.send(SaverRequest::SaveLast(Pause {
             bulk_written,
             workers_finished,
         }));
@@ -134,7 +134,7 @@ impl SavedAnswers {
         }
     }
 
-    fn send(&self, request: Request) {
+    fn send(&self, request: SaverRequest) {
         // The thread ends only after the last sender.
         let _ = self.requests.send(request);
     }

@@ -13,7 +13,7 @@ use tokio::runtime;
 use tracing::{info, warn};
 
 use super::{
-    MovedZones, Pause, Request,
+    MovedZones, Pause, SaverRequest,
     clock::Timestamp,
     format::{self, Present, Writer},
     source::ZoneSource,
@@ -55,7 +55,7 @@ impl Saver {
         self.is_on() && self.files().iter().any(|file| file.path().exists())
     }
 
-    pub fn run(mut self, store: Option<StoreView>, requests: &mpsc::Receiver<Request>) {
+    pub fn run(mut self, store: Option<StoreView>, requests: &mpsc::Receiver<SaverRequest>) {
         if let Some(store) = store.filter(StoreView::is_loading) {
             self.load(&store);
             store.set_loading(false);
@@ -65,12 +65,12 @@ impl Saver {
         let (mut save_due, mut changes_due) = (Instant::now() + SAVE_INTERVAL, Instant::now());
         loop {
             match requests.recv_timeout(changes_due.saturating_duration_since(Instant::now())) {
-                Ok(Request::Apply(config, moved)) => must_save |= self.apply(config, &moved),
-                Ok(Request::Rewrite(reply)) => {
+                Ok(SaverRequest::Apply(config, moved)) => must_save |= self.apply(config, &moved),
+                Ok(SaverRequest::Rewrite(reply)) => {
                     drop(reply.send(self.rewrite().map_err(|error| format!("{error:#}"))))
                 }
-                Ok(Request::SaveLast(pause)) => self.save_or_warn(Some(pause)),
-                Ok(Request::Barrier(barrier)) => drop(barrier),
+                Ok(SaverRequest::SaveLast(pause)) => self.save_or_warn(Some(pause)),
+                Ok(SaverRequest::Barrier(barrier)) => drop(barrier),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     if Instant::now() >= save_due {
                         save_due = Instant::now() + SAVE_INTERVAL;

@@ -14,9 +14,9 @@ use tokio::{
 };
 
 use super::{
-    Plan, WatchReports,
+    WatchPlan, WatchReports,
     report::Obstacle,
-    server::{Assignment, Server},
+    server::{Assignment, WatchCarrier},
     zone::{Candidate, WatchedZone},
 };
 use crate::{
@@ -31,13 +31,13 @@ use crate::{
 const DEAL_INTERVAL: Duration = Duration::from_secs(1);
 const COUNT_INTERVAL: Duration = Duration::from_secs(3);
 
-pub type Input = Option<(Arc<Plan>, ZoneReports)>;
+pub type Input = Option<(Arc<WatchPlan>, ZoneReports)>;
 
 pub struct Dealer {
     workers: Handle,
     reports: watch::Sender<WatchReports>,
     server_changed: Arc<Notify>,
-    servers: Vec<Server>,
+    servers: Vec<WatchCarrier>,
     zones: Vec<WatchedZone>,
 }
 
@@ -75,7 +75,7 @@ impl Dealer {
     }
 
     /// Keeps the zones and servers that stay, with their watches.
-    async fn apply(&mut self, plan: &Plan, reports: &[ZoneReport]) {
+    async fn apply(&mut self, plan: &WatchPlan, reports: &[ZoneReport]) {
         let zones = self.zones.drain(..);
         let mut earlier_zones: HashMap<_, _> = zones.map(|it| (it.plan.name.clone(), it)).collect();
         let mut earlier_servers = std::mem::take(&mut self.servers);
@@ -121,14 +121,15 @@ impl Dealer {
         }
     }
 
-    fn place_of(&mut self, client: Client, ip: IpAddr, earlier: &mut Vec<Server>) -> usize {
-        let find = |servers: &[Server]| servers.iter().position(|server| server.client == client);
+    fn place_of(&mut self, client: Client, ip: IpAddr, earlier: &mut Vec<WatchCarrier>) -> usize {
+        let find =
+            |servers: &[WatchCarrier]| servers.iter().position(|server| server.client == client);
         if let Some(place) = find(&self.servers) {
             return place;
         }
         let server = match find(earlier) {
             Some(place) => earlier.swap_remove(place),
-            None => Server::start(
+            None => WatchCarrier::start(
                 client,
                 ip,
                 self.workers.clone(),
@@ -140,7 +141,7 @@ impl Dealer {
     }
 
     async fn update(&mut self) {
-        let states: Vec<_> = self.servers.iter().map(Server::state).collect();
+        let states: Vec<_> = self.servers.iter().map(WatchCarrier::state).collect();
         let mut max_lags = vec![None::<Duration>; states.len()];
         let mut audiences = vec![Vec::new(); states.len()];
         let (now, mut changed) = (Instant::now(), Vec::new());

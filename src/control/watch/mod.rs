@@ -30,26 +30,26 @@ use crate::{config::Config, control::health::ZoneReports, policy::DomainName, wo
 const REUSED_PART: f64 = 0.95;
 
 /// The zones to watch.
-struct Plan {
+struct WatchPlan {
     has_cache: bool,
-    zones: Vec<ZonePlan>,
+    zones: Vec<ZoneWatchPlan>,
 }
 
 #[derive(Clone)]
-struct ZonePlan {
+struct ZoneWatchPlan {
     name: DomainName,
     max_age: Duration,
     max_lag: Duration,
 }
 
-impl Plan {
+impl WatchPlan {
     fn new(config: &Config) -> Self {
         let mut zones = Vec::new();
         for zone in &config.zones {
             let Some(api) = zone.api().filter(|api| api.watch && !zone.is_reverse()) else {
                 continue;
             };
-            zones.push(ZonePlan {
+            zones.push(ZoneWatchPlan {
                 name: zone.name.clone(),
                 max_age: api.watch_max_age.mul_f64(REUSED_PART),
                 max_lag: api.max_lag,
@@ -86,7 +86,7 @@ impl Watcher {
     /// `zones` are the reports of `config`'s zones. They say which backends are good, and which are drained.
     pub fn follow(&self, config: &Config, zones: ZoneReports) {
         self.input
-            .send_replace(Some((Arc::new(Plan::new(config)), zones)));
+            .send_replace(Some((Arc::new(WatchPlan::new(config)), zones)));
     }
 
     /// One report for each zone that has a watch.

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::consul::{Blocking, Indexes, Table};
+use crate::consul::{Blocking, CatalogTable, Indexes};
 
 pub const READING_INTERVAL: Duration = Duration::from_millis(500);
 /// How long one reading keeps the watches alive. It is inside the two seconds that an answer may lag behind.
@@ -18,7 +18,7 @@ const TABLE_WAIT: Duration = Duration::from_secs(25);
 
 /// The server's state is one from between the two times.
 #[derive(Debug, Clone, Copy)]
-pub struct Reading {
+pub struct IndexReading {
     pub started: Instant,
     pub ended: Instant,
     pub indexes: Indexes,
@@ -37,7 +37,7 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    pub fn new(first: Reading) -> Self {
+    pub fn new(first: IndexReading) -> Self {
         Self {
             alive_since: first.ended,
             alive_until: first.started + LIFETIME,
@@ -48,7 +48,7 @@ impl Pulse {
         }
     }
 
-    pub fn record(&mut self, reading: Reading) {
+    pub fn record(&mut self, reading: IndexReading) {
         self.alive_until = reading.started + LIFETIME;
         if reading.indexes != self.indexes {
             self.indexes = reading.indexes;
@@ -77,29 +77,31 @@ impl Pulse {
 /// The blocking queries on the tables. They outlive a [`Pulse`], since Consul holds a dropped one to its end.
 #[derive(Default)]
 pub struct TableQueries {
-    waiting: Vec<Table>,
+    waiting: Vec<CatalogTable>,
     last_sent: Option<Instant>,
 }
 
 impl TableQueries {
     /// Those to send now.
-    pub fn take_missing(&mut self, pulse: &Pulse, now: Instant) -> Vec<(Table, Blocking)> {
+    pub fn take_missing(&mut self, pulse: &Pulse, now: Instant) -> Vec<(CatalogTable, Blocking)> {
         // A proxy that never lets a query block must not make Consul scan without end.
         let is_too_soon = self.last_sent.is_some_and(|sent| now < sent + STILL_FOR);
-        if !pulse.watches_catalog || is_too_soon || self.waiting.len() == Table::ALL.len() {
+        if !pulse.watches_catalog || is_too_soon || self.waiting.len() == CatalogTable::ALL.len() {
             return Vec::new();
         }
         let blocking = Blocking {
             index: pulse.latest_index(),
             wait: TABLE_WAIT,
         };
-        let waiting = std::mem::replace(&mut self.waiting, Table::ALL.into());
+        let waiting = std::mem::replace(&mut self.waiting, CatalogTable::ALL.into());
         self.last_sent = Some(now);
-        let missing = Table::ALL.into_iter().filter(|it| !waiting.contains(it));
+        let missing = CatalogTable::ALL
+            .into_iter()
+            .filter(|it| !waiting.contains(it));
         missing.map(|table| (table, blocking)).collect()
     }
 
-    pub fn note_return(&mut self, table: Table) {
+    pub fn note_return(&mut self, table: CatalogTable) {
         self.waiting.retain(|waiting| *waiting != table);
     }
 }
@@ -112,7 +114,7 @@ mod tests {
     fn the_catalog_is_watched_once_it_is_still_and_until_it_moves() {
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        let reading = |millis, checks| Reading {
+        let reading = |millis, checks| IndexReading {
             started: at(millis),
             ended: at(millis + 1),
             indexes: Indexes { catalog: 5, checks },

@@ -137,10 +137,10 @@ impl Shortfall {
 
 /// A zone's counts over the last minute.
 #[derive(Default)]
-pub(super) struct Savings(VecDeque<Counts>);
+pub(super) struct Savings(VecDeque<TrafficSample>);
 
 #[derive(Clone, Copy)]
-struct Counts {
+struct TrafficSample {
     at: Instant,
     queries: u64,
     /// Those made in the background are among them.
@@ -152,7 +152,7 @@ impl Savings {
         while self.0.get(1).is_some_and(|it| it.at + SPARED_WINDOW <= now) {
             self.0.pop_front();
         }
-        self.0.push_back(Counts {
+        self.0.push_back(TrafficSample {
             at: now,
             queries: stats.queries.values().sum(),
             upstream: stats.backends.values().map(|it| it.counters.attempts).sum(),

@@ -20,7 +20,7 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub struct Role {
+pub struct ServerRole {
     client: Client,
     /// That of the agent's DNS.
     ip: IpAddr,
@@ -28,7 +28,7 @@ pub struct Role {
     lacks_agent_read: Arc<AtomicBool>,
 }
 
-impl Role {
+impl ServerRole {
     pub fn new(client: Client, ip: IpAddr) -> Self {
         Self {
             client,
@@ -37,7 +37,7 @@ impl Role {
         }
     }
 
-    /// It needs no rights, though `agent:read` lets it be surer.
+    /// Needs no rights, though with `agent:read` it also rules out `use_cache`.
     pub async fn datacenter_if_fit(&self) -> Result<String, Obstacle> {
         if !self.lacks_agent_read.load(Relaxed) {
             match self.client.description(TIMEOUT).await {

@@ -16,13 +16,15 @@ use tokio::{
 
 use super::{
     allowance::Allowance,
-    pulse::{Pulse, READING_INTERVAL, Reading, TableQueries},
+    pulse::{IndexReading, Pulse, READING_INTERVAL, TableQueries},
     report::Obstacle,
-    role::Role,
+    role::ServerRole,
     services::{Actions, ReadPurpose, Service, ServiceRead, ServiceWatches},
 };
 use crate::{
-    consul::{ApiError, Blocking, Client, Indexes, ScopeIndex, Table, WatchLine, WatchScope},
+    consul::{
+        ApiError, Blocking, CatalogTable, Client, Indexes, ScopeIndex, WatchLine, WatchScope,
+    },
     policy::{DomainName, ServiceEvent, ServiceNews},
     worker::Handle,
 };
@@ -59,22 +61,22 @@ pub enum ServerState {
     },
 }
 
-/// Its task ends when it is dropped.
-pub struct Server {
+/// One agent's task, which ends when this is dropped.
+pub struct WatchCarrier {
     pub client: Client,
     assignment: watch::Sender<Assignment>,
     state: watch::Receiver<ServerState>,
     _task: JoinSet<()>,
 }
 
-impl Server {
+impl WatchCarrier {
     /// `changed` is notified whenever the state is.
     pub fn start(client: Client, ip: IpAddr, workers: Handle, changed: Arc<Notify>) -> Self {
         let (assignment, assignments) = watch::channel(Assignment::default());
         let (publish, state) = watch::channel(ServerState::Unfit(Obstacle::Starting));
         let allowance = Allowance::new(client.watches_share_local_limit(), Instant::now());
         let task = ServerTask {
-            role: Role::new(client.clone(), ip),
+            role: ServerRole::new(client.clone(), ip),
             client: client.clone(),
             workers,
             assignments,
@@ -110,22 +112,22 @@ impl Server {
 }
 
 /// While the server is known to be alive.
-struct Standing {
+struct LivingServer {
     datacenter: String,
     pulse: Pulse,
 }
 
 /// The agent's datacenter, and a reading.
-type Check = Result<(String, Reading), Obstacle>;
+type ServerCheck = Result<(String, IndexReading), Obstacle>;
 
 struct ServerTask {
     client: Client,
-    role: Role,
+    role: ServerRole,
     workers: Handle,
     assignments: watch::Receiver<Assignment>,
     state: watch::Sender<ServerState>,
     changed: Arc<Notify>,
-    standing: Option<Standing>,
+    standing: Option<LivingServer>,
     /// Those of the last reading. They fall when a snapshot is restored.
     indexes: Option<Indexes>,
     retry: Duration,
@@ -134,7 +136,7 @@ struct ServerTask {
     service_reads: JoinSet<(ServiceRead, Result<ScopeIndex, ApiError>)>,
     tables: TableQueries,
     /// Each gives whether its table has moved.
-    table_reads: JoinSet<(Table, bool)>,
+    table_reads: JoinSet<(CatalogTable, bool)>,
     wake_ups: u64,
 }
 
@@ -169,7 +171,7 @@ impl ServerTask {
 
     /// The next reading, once the agent is some zone's good backend. After a doubt its role is found anew, since it
     /// may have restarted with other settings.
-    fn check_after(&self, pause: Duration) -> BoxFuture<'static, Check> {
+    fn check_after(&self, pause: Duration) -> BoxFuture<'static, ServerCheck> {
         let (client, role) = (self.client.clone(), self.role.clone());
         let mut assignments = self.assignments.clone();
         let known = self.standing.as_ref().map(|it| it.datacenter.clone());
@@ -187,7 +189,7 @@ impl ServerTask {
             if !reply.is_in_touch(max_lag.unwrap_or_default()) {
                 return Err(Obstacle::OutOfTouch);
             }
-            let reading = Reading {
+            let reading = IndexReading {
                 started,
                 ended: Instant::now(),
                 indexes: reply.body,
@@ -198,7 +200,7 @@ impl ServerTask {
     }
 
     /// Returns the pause before the next check.
-    fn take_check(&mut self, check: Check, actions: &mut Actions) -> Duration {
+    fn take_check(&mut self, check: ServerCheck, actions: &mut Actions) -> Duration {
         let (datacenter, reading) = match check {
             Ok(found) => found,
             Err(obstacle) => {
@@ -222,7 +224,7 @@ impl ServerTask {
         {
             self.doubt(Obstacle::Starting, actions);
         }
-        let standing = self.standing.get_or_insert(Standing {
+        let standing = self.standing.get_or_insert(LivingServer {
             datacenter,
             pulse: Pulse::new(reading),
         });
@@ -258,7 +260,7 @@ impl ServerTask {
         false
     }
 
-    fn take_table_reply(&mut self, table: Table, has_moved: bool) {
+    fn take_table_reply(&mut self, table: CatalogTable, has_moved: bool) {
         self.tables.note_return(table);
         if let Some(standing) = self.standing.as_mut().filter(|_| has_moved) {
             standing.pulse.note_move(Instant::now());
@@ -311,7 +313,7 @@ impl ServerTask {
         }
     }
 
-    fn read_table(&mut self, table: Table, blocking: Blocking) {
+    fn read_table(&mut self, table: CatalogTable, blocking: Blocking) {
         let line = self.line(0);
         self.table_reads.spawn(async move {
             let read = async { line?.read(&WatchScope::Table(table), Some(blocking)).await };
@@ -329,7 +331,7 @@ impl ServerTask {
     }
 
     fn publish_alive(&self) {
-        if let Some(Standing { datacenter, pulse }) = &self.standing {
+        if let Some(LivingServer { datacenter, pulse }) = &self.standing {
             self.publish(ServerState::Alive {
                 datacenter: datacenter.clone(),
                 pulse: *pulse,

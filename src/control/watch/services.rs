@@ -54,13 +54,13 @@ pub struct Actions {
 /// A watch has one read under way for as long as it is in the table.
 struct Slot {
     line: usize,
-    phase: Phase,
+    phase: WatchPhase,
     /// The catalog's index when the service's own was last read.
     checked_at: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum WatchPhase {
     Beginning,
     Held {
         index: u64,
@@ -89,7 +89,7 @@ impl ServiceWatches {
 
     pub fn is_held(&self, service: &str) -> bool {
         let slot = self.slots.get(service);
-        slot.is_some_and(|slot| matches!(slot.phase, Phase::Held { .. }))
+        slot.is_some_and(|slot| matches!(slot.phase, WatchPhase::Held { .. }))
     }
 
     pub fn held(&self) -> usize {
@@ -148,7 +148,7 @@ impl ServiceWatches {
             loads[line] += 1;
             let slot = Slot {
                 line,
-                phase: Phase::Beginning,
+                phase: WatchPhase::Beginning,
                 checked_at: catalog_index,
             };
             actions
@@ -162,7 +162,7 @@ impl ServiceWatches {
     fn spot_check(&mut self, catalog_index: u64, now: Instant, actions: &mut Actions) {
         while self.spot_checks < SPOT_CHECKS {
             let unchecked = self.slots.iter_mut().filter(|(_, slot)| {
-                matches!(slot.phase, Phase::Held { .. }) && slot.checked_at < catalog_index
+                matches!(slot.phase, WatchPhase::Held { .. }) && slot.checked_at < catalog_index
             });
             let Some((service, slot)) = unchecked.min_by_key(|(_, slot)| slot.checked_at) else {
                 return;
@@ -186,9 +186,9 @@ impl ServiceWatches {
         if read.purpose == ReadPurpose::SpotCheck {
             self.spot_checks = self.spot_checks.saturating_sub(1);
             if let (Ok(reply), Some(slot)) = (reply, self.slots.get_mut(service))
-                && matches!(slot.phase, Phase::Held { index } if reply.index > index)
+                && matches!(slot.phase, WatchPhase::Held { index } if reply.index > index)
             {
-                slot.phase = Phase::Held { index: reply.index };
+                slot.phase = WatchPhase::Held { index: reply.index };
                 actions.news.push((service.clone(), ServiceEvent::Woke));
             }
             return;
@@ -198,7 +198,7 @@ impl ServiceWatches {
             return;
         };
         let index = match (reply, read.purpose) {
-            _ if slot.phase == Phase::Ending => None,
+            _ if slot.phase == WatchPhase::Ending => None,
             (Ok(reply), ReadPurpose::Wait(blocking)) => {
                 let has_waited = now >= read.at + blocking.wait;
                 if reply.index > blocking.index {
@@ -222,14 +222,14 @@ impl ServiceWatches {
             }
         };
         let Some(index) = index else {
-            if slot.phase != Phase::Ending {
+            if slot.phase != WatchPhase::Ending {
                 self.allowance.note_failure(now);
             }
             slot.end(service, actions);
             self.slots.remove(service);
             return;
         };
-        slot.phase = Phase::Held { index };
+        slot.phase = WatchPhase::Held { index };
         let blocking = Blocking {
             index,
             wait: self.allowance.wait(),
@@ -255,7 +255,7 @@ impl Slot {
     }
 
     fn end(&mut self, service: &Service, actions: &mut Actions) {
-        if let Phase::Held { .. } = std::mem::replace(&mut self.phase, Phase::Ending) {
+        if let WatchPhase::Held { .. } = std::mem::replace(&mut self.phase, WatchPhase::Ending) {
             actions.news.push((service.clone(), ServiceEvent::Ended));
         }
     }

@@ -11,7 +11,7 @@ use foldhash::quality::FixedState;
 use tracing::{info, warn};
 
 use super::{
-    ZonePlan,
+    ZoneWatchPlan,
     report::{Obstacle, Savings, Shortfall, WatchReport, WatchedOn},
     server::ServerState,
 };
@@ -31,12 +31,12 @@ const SERVICES_STAY_FOR: Duration = Duration::from_secs(5);
 /// A good backend that is in use.
 pub struct Candidate {
     pub address: SocketAddr,
-    /// Its place among the servers.
+    /// The backend's place among the carriers.
     pub server: usize,
 }
 
 /// A candidate that the zone deals services to.
-pub struct Member {
+pub struct DealtServer {
     pub address: SocketAddr,
     pub server: usize,
     /// The zone has had its news only since then.
@@ -46,13 +46,13 @@ pub struct Member {
 }
 
 pub struct WatchedZone {
-    pub plan: ZonePlan,
+    pub plan: ZoneWatchPlan,
     pub candidates: Vec<Candidate>,
     /// What to report when there is no candidate.
     pub why_none: Obstacle,
     pub doubts: Vec<WatchDoubt>,
     pub savings: Savings,
-    pub members: Vec<Member>,
+    pub members: Vec<DealtServer>,
     pub report: WatchReport,
     /// What the workers have.
     pub watch: Option<Arc<Watch>>,
@@ -61,7 +61,7 @@ pub struct WatchedZone {
 }
 
 impl WatchedZone {
-    pub fn new(plan: &ZonePlan) -> Self {
+    pub fn new(plan: &ZoneWatchPlan) -> Self {
         let starting = Obstacle::Starting;
         Self {
             plan: plan.clone(),
@@ -87,8 +87,9 @@ impl WatchedZone {
     }
 
     /// The member that a service is dealt to. When a member comes or goes, no other member's services move.
-    pub fn member_for(&self, service: &str) -> Option<&Member> {
-        let weight = |member: &&Member| FixedState::default().hash_one((service, member.address));
+    pub fn member_for(&self, service: &str) -> Option<&DealtServer> {
+        let weight =
+            |member: &&DealtServer| FixedState::default().hash_one((service, member.address));
         self.members.iter().max_by_key(weight)
     }
 
@@ -106,7 +107,7 @@ impl WatchedZone {
                 ServerState::Unfit(obstacle) => {
                     let kept = kept.filter(|member| now < member.alive_until + SERVICES_STAY_FOR);
                     self.members
-                        .extend(kept.map(|member| Member { server, ..member }));
+                        .extend(kept.map(|member| DealtServer { server, ..member }));
                     obstacles.push((address, obstacle.clone()));
                     continue;
                 }
@@ -128,7 +129,7 @@ impl WatchedZone {
             let since = kept.as_ref().map_or(now, |member| member.since);
             self.report.wake_ups +=
                 wake_ups.saturating_sub(kept.map_or(wake_ups, |it| it.wake_ups));
-            self.members.push(Member {
+            self.members.push(DealtServer {
                 address,
                 server,
                 since,

@@ -12,7 +12,7 @@ use crate::{
     engine::{
         consul,
         store::Store,
-        upstream::{Protocol, Request, Source, Upstream},
+        upstream::{FlightRequest, Responder, Upstream, UpstreamProtocol},
         zone::Zone,
     },
     wire::{Answer, rcode},
@@ -27,14 +27,14 @@ pub(in crate::engine) struct Classifier {
 impl Classifier {
     pub fn classify<'a>(
         &mut self,
-        (mut answer, source): (Answer<'a>, Source),
-        request: &Request,
+        (mut answer, source): (Answer<'a>, Responder),
+        request: &FlightRequest,
         zone: &mut Zone,
         (upstream, store): (&Upstream, &Store),
         now: Instant,
     ) -> Event<'a> {
         let question = &request.lookup.question;
-        let over_udp = source.protocol == Protocol::Udp;
+        let over_udp = source.protocol == UpstreamProtocol::Udp;
         if over_udp && consul::may_be_partial(answer, zone.rules().kind) {
             answer.shape.set_truncated();
             return Event::PartialAnswer(answer, source);

@@ -28,10 +28,10 @@ use super::{
 use crate::{
     backend::Health,
     engine::{
+        flight::recent::Recent,
         outcome::Outcome,
-        recent::Recent,
         store::Store,
-        upstream::{Ask, NotSent, Request, Sent, Source, Upstream},
+        upstream::{Ask, FlightRequest, NotSent, Responder, Sent, Upstream},
         zone::Zone,
     },
     policy::ZoneKind,
@@ -47,7 +47,11 @@ const KNOWN_NAME_OPINION_WAIT: Duration = Duration::from_millis(250);
 const AGREEMENT_MEMORY: Duration = Duration::from_secs(2);
 
 /// Whether an answer says that the flight's name does not exist.
-pub(in crate::engine) fn is_denial(answer: Answer<'_>, request: &Request, zone: &Zone) -> bool {
+pub(in crate::engine) fn is_denial(
+    answer: Answer<'_>,
+    request: &FlightRequest,
+    zone: &Zone,
+) -> bool {
     let lookup = &request.lookup;
     match answer.shape.rcode {
         rcode::NXDOMAIN => true,
@@ -86,15 +90,15 @@ pub(in crate::engine) struct Evidence {
 pub(super) struct Agreements(Recent<Instant>);
 
 impl Agreements {
-    pub fn note_existence(&mut self, request: &Request) {
+    pub fn note_existence(&mut self, request: &FlightRequest) {
         self.0.remove(request.lookup.name_hash());
     }
 
     /// Gathers the evidence for a denial, and remembers the name if a second backend has now agreed.
     pub fn weigh(
         &mut self,
-        (denial, source): (Answer<'_>, Source),
-        request: &Request,
+        (denial, source): (Answer<'_>, Responder),
+        request: &FlightRequest,
         zone: &Zone,
         (upstream, store): (&Upstream, &Store),
         now: Instant,
@@ -192,7 +196,7 @@ impl Flight {
     pub(super) fn on_denial<'a>(
         &mut self,
         answer: Answer<'a>,
-        source: Source,
+        source: Responder,
         evidence: Evidence,
     ) -> Step<'a> {
         let health = source.origin.health;
@@ -227,7 +231,7 @@ impl Flight {
     fn seek_opinions<'a>(
         &mut self,
         answer: Answer<'a>,
-        source: Source,
+        source: Responder,
         evidence: Evidence,
     ) -> Step<'a> {
         let worst = source.origin.health;
@@ -296,7 +300,7 @@ impl Flight {
         match &mut self.phase {
             Phase::Checking(check) if check.awaits_round() && passed => {
                 check.stage = Stage::Recheck { since: now };
-                let Source {
+                let Responder {
                     backend, protocol, ..
                 } = check.denial.source;
                 Step::Ask(Ask::Again(backend, protocol))

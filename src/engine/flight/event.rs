@@ -5,7 +5,7 @@ use crate::{
     engine::{
         keys::BackendKey,
         outcome::Outcome,
-        upstream::{Ask, Better, NotSent, Sent, Source},
+        upstream::{Ask, Better, NotSent, Responder, Sent},
     },
     wire::{Answer, OwnedAnswer},
 };
@@ -24,13 +24,13 @@ pub(in crate::engine) enum Event<'a> {
     /// What came of a [`Step::Ask`].
     Asked(Ask, Result<Sent, NotSent>),
     /// A whole answer that is no denial.
-    Answer(Answer<'a>, Source, Better),
+    Answer(Answer<'a>, Responder, Better),
     /// An answer over UDP that lacks records, or may.
-    PartialAnswer(Answer<'a>, Source),
+    PartialAnswer(Answer<'a>, Responder),
     /// A good backend's answer over UDP that is worth asking for over TCP, but stands if that fails.
-    ProbablyWholeAnswer(Answer<'a>, Source),
+    ProbablyWholeAnswer(Answer<'a>, Responder),
     /// The backend says that the name does not exist.
-    Denial(Answer<'a>, Source, Evidence),
+    Denial(Answer<'a>, Responder, Evidence),
     /// An error or a closed port.
     AttemptFailed,
     /// The round of a [`Step::AwaitRound`] is over.
@@ -68,12 +68,12 @@ enum Bytes<'a> {
 /// An answer for a flight's clients.
 pub(in crate::engine) struct Resolution<'a> {
     bytes: Bytes<'a>,
-    pub source: Source,
+    pub source: Responder,
     pub confidence: Confidence,
 }
 
 impl<'a> Resolution<'a> {
-    pub(super) fn new(answer: Answer<'a>, source: Source, confidence: Confidence) -> Self {
+    pub(super) fn new(answer: Answer<'a>, source: Responder, confidence: Confidence) -> Self {
         Self {
             bytes: Bytes::Borrowed(answer),
             source,
@@ -84,7 +84,7 @@ impl<'a> Resolution<'a> {
     /// One that outlives the datagram that it came in.
     pub(super) fn held(
         answer: OwnedAnswer,
-        source: Source,
+        source: Responder,
         confidence: Confidence,
     ) -> Box<Resolution<'static>> {
         Box::new(Resolution {

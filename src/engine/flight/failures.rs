@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::engine::{lookup::Lookup, outcome::Outcome, recent::Recent};
+use crate::engine::{flight::recent::Recent, lookup::Lookup, outcome::Outcome};
 
 /// The least that RFC 9520 section 3.2 allows, since Consul's names can be back at any moment.
 const REMEMBERED_FOR: Duration = Duration::from_secs(1);
@@ -10,7 +10,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(1);
 const IN_A_ROW: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
-struct Failure {
+struct RememberedFailure {
     started: Instant,
     ended: Instant,
     outcome: Outcome,
@@ -19,7 +19,7 @@ struct Failure {
 
 #[derive(Default)]
 pub(in crate::engine) struct Failures {
-    by_question: Recent<Failure>,
+    by_question: Recent<RememberedFailure>,
     /// Until when any entry matters. After that no query needs to look.
     matters_until: Option<Instant>,
 }
@@ -47,7 +47,7 @@ impl Failures {
             let is_repeated = self.latest(lookup, now).is_some();
             self.by_question.insert(
                 lookup.hash(),
-                Failure {
+                RememberedFailure {
                     started,
                     ended: now,
                     outcome,
@@ -64,7 +64,7 @@ impl Failures {
         }
     }
 
-    fn latest(&self, lookup: &Lookup, now: Instant) -> Option<Failure> {
+    fn latest(&self, lookup: &Lookup, now: Instant) -> Option<RememberedFailure> {
         self.matters_until.filter(|&until| now < until)?;
         self.by_question
             .get(lookup.hash())

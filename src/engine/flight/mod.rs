@@ -5,6 +5,7 @@ mod classify;
 mod denial;
 mod event;
 mod failures;
+pub(super) mod recent;
 mod step;
 mod structure;
 mod table;

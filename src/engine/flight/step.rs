@@ -15,7 +15,7 @@ use crate::{
     engine::{
         keys::{BackendKey, FlightKey},
         outcome::Outcome,
-        upstream::{Ask, Better, NotSent, Protocol, Request, Sent, Source},
+        upstream::{Ask, Better, FlightRequest, NotSent, Responder, Sent, UpstreamProtocol},
     },
     policy::{Zone, ZoneKind},
     wire::Answer,
@@ -35,11 +35,11 @@ pub(in crate::engine) enum Purpose {
     Query,
     /// A busy answer is about to expire.
     Prefetch,
-    /// It keeps a last good answer up to date.
+    /// The flight keeps a last good answer up to date.
     Refresh,
-    /// It tests whether an outage is over, so its clients do not wait for the deadline.
+    /// The flight tests whether an outage is over, so its clients do not wait for the deadline.
     OutageCheck,
-    /// It asks for a datacenter's servers, to tell another flight whether there is such a datacenter.
+    /// The flight asks for a datacenter's servers, to tell another flight whether there is such a datacenter.
     DatacenterCheck {
         parent: FlightKey,
         label: LabelKey,
@@ -75,7 +75,7 @@ impl Default for Phase {
 
 /// One distinct question on its way upstream.
 pub(in crate::engine) struct Flight {
-    pub request: Request,
+    pub request: FlightRequest,
     purpose: Purpose,
     pub(super) phase: Phase,
     /// When to consider asking another backend.
@@ -86,7 +86,7 @@ pub(in crate::engine) struct Flight {
 }
 
 impl Flight {
-    pub fn new(request: Request, purpose: Purpose, zone: &Zone) -> Self {
+    pub fn new(request: FlightRequest, purpose: Purpose, zone: &Zone) -> Self {
         Self {
             request,
             purpose,
@@ -169,11 +169,11 @@ impl Flight {
             Event::Answer(answer, source, better) => self.on_answer(answer, source, better),
             Event::PartialAnswer(answer, source) => {
                 self.keep(answer, source, Confidence::LastResort);
-                Step::Ask(Ask::Again(source.backend, Protocol::Tcp))
+                Step::Ask(Ask::Again(source.backend, UpstreamProtocol::Tcp))
             }
             Event::ProbablyWholeAnswer(answer, source) => {
                 self.keep(answer, source, Confidence::Believed);
-                Step::Ask(Ask::Again(source.backend, Protocol::Tcp))
+                Step::Ask(Ask::Again(source.backend, UpstreamProtocol::Tcp))
             }
             Event::Denial(answer, source, evidence) => self.on_denial(answer, source, evidence),
             Event::AttemptFailed => self.on_failure(),
@@ -268,7 +268,7 @@ impl Flight {
         self.retry_unless_awaiting()
     }
 
-    fn on_answer<'a>(&mut self, answer: Answer<'a>, source: Source, better: Better) -> Step<'a> {
+    fn on_answer<'a>(&mut self, answer: Answer<'a>, source: Responder, better: Better) -> Step<'a> {
         let health = source.origin.health;
         // An agent that is blinded or still replaying says exactly this about names that exist.
         if !health.is_usable() && answer.shape.answer_count() == 0 {
@@ -305,14 +305,14 @@ impl Flight {
         }
     }
 
-    fn keep(&mut self, answer: Answer<'_>, source: Source, confidence: Confidence) {
+    fn keep(&mut self, answer: Answer<'_>, source: Responder, confidence: Confidence) {
         let last_resort = Some(Resolution::held(answer.to_owned(), source, confidence));
         self.phase = Phase::Asking { last_resort };
     }
 
     /// Records come before none, then the more trusted backend, then the whole answer.
-    fn keep_unless_outranked(&mut self, answer: Answer<'_>, source: Source) {
-        let rank = |answer: Answer<'_>, source: Source| {
+    fn keep_unless_outranked(&mut self, answer: Answer<'_>, source: Responder) {
+        let rank = |answer: Answer<'_>, source: Responder| {
             (
                 !answer.shape.has_data(),
                 source.origin.health,
@@ -328,7 +328,11 @@ impl Flight {
     }
 
     /// Keeps a dubious reply for the case that nothing better comes.
-    pub(super) fn discard_but_keep(&mut self, answer: Answer<'_>, source: Source) -> Step<'static> {
+    pub(super) fn discard_but_keep(
+        &mut self,
+        answer: Answer<'_>,
+        source: Responder,
+    ) -> Step<'static> {
         self.keep_unless_outranked(answer, source);
         self.discard(source.backend)
     }

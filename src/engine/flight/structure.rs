@@ -11,7 +11,7 @@ use std::{
 use foldhash::quality::FixedState;
 
 use crate::{
-    engine::{outcome::Outcome, recent::Recent, zone::Zone},
+    engine::{flight::recent::Recent, outcome::Outcome, zone::Zone},
     policy::consul_name::{self, ConsulName},
     wire::{self, Answer, Question, rcode, rtype},
 };

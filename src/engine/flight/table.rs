@@ -17,9 +17,9 @@ use crate::{
         keys::FlightKey,
         lookup::Lookup,
         router::Indirection,
-        upstream::{AttemptLog, Request},
+        upstream::{AttemptLog, FlightRequest},
+        zone::zones::Zones,
         zone::{NameGroup, Outlook, Zone},
-        zones::Zones,
     },
     wire::{self, QuestionBytes},
 };
@@ -39,7 +39,7 @@ pub(in crate::engine) struct Waiter {
     question: QuestionBytes,
     indirection: Indirection,
     arrived: Instant,
-    /// It found the flight already under way.
+    /// The query found the flight already under way.
     pub joined: bool,
 }
 
@@ -82,7 +82,7 @@ impl Waiter {
     }
 }
 
-struct Entry {
+struct FlightEntry {
     flight: Flight,
     last_waiter: Option<WaiterKey>,
     /// When its timer is set for.
@@ -91,7 +91,7 @@ struct Entry {
 
 #[derive(Default)]
 pub(in crate::engine) struct Flights {
-    entries: SlotMap<FlightKey, Entry>,
+    entries: SlotMap<FlightKey, FlightEntry>,
     by_question: HashTable<(u64, FlightKey)>,
     /// Each flight's waiters form a list through this table, so joining one allocates nothing. One that has
     /// left early is `None`.
@@ -141,7 +141,7 @@ impl Flights {
         let hash = lookup.hash();
         let deadline = zone.deadline_from(now);
         let key = self.entries.insert_with_key(|flight| {
-            let request = Request {
+            let request = FlightRequest {
                 flight,
                 lookup,
                 group,
@@ -149,7 +149,7 @@ impl Flights {
                 deadline,
                 attempts: AttemptLog::default(),
             };
-            Entry {
+            FlightEntry {
                 flight: Flight::new(request, purpose, zone.rules()),
                 last_waiter: None,
                 timer: None,
@@ -198,7 +198,7 @@ impl Flights {
         joined: bool,
         zone: &mut Zone,
     ) {
-        let Entry {
+        let FlightEntry {
             flight,
             last_waiter,
             ..
@@ -238,7 +238,7 @@ impl Flights {
     }
 
     pub fn take_waiter(&mut self, key: FlightKey, zones: &mut Zones) -> Option<(&Lookup, Waiter)> {
-        let Entry {
+        let FlightEntry {
             flight: Flight { request, .. },
             last_waiter,
             ..
@@ -274,7 +274,7 @@ impl Flights {
                 .get_mut(waiter)
                 .and_then(|(waiter, _)| waiter.take())
             {
-                let Request { lookup, group, .. } = &self[key].request;
+                let FlightRequest { lookup, group, .. } = &self[key].request;
                 zones[lookup.zone].load.waiters.remove(*group);
                 return Some((lookup.clone(), waiter));
             }

@@ -15,8 +15,8 @@ use crate::{
     control::snapshot,
     engine::{
         lookup::Lookup,
-        origin::Origin,
-        upstream::{Ask, AttemptLog, Better, NotSent, Protocol, Request, Source},
+        upstream::origin::Origin,
+        upstream::{Ask, AttemptLog, Better, FlightRequest, NotSent, Responder, UpstreamProtocol},
         zone::NameGroup,
     },
     wire::{self, Answer, Question, Trail},
@@ -41,7 +41,7 @@ fn flight(now: Instant) -> Flight {
         known: Default::default(),
     };
     let (group, deadline) = (NameGroup::of(NAME, b"\0"), now + Duration::from_secs(2));
-    let request = Request {
+    let request = FlightRequest {
         flight: Default::default(),
         lookup,
         group,
@@ -56,16 +56,16 @@ fn flight(now: Instant) -> Flight {
     )
 }
 
-fn source(backend: u64, health: Health, sent: Instant) -> Source {
+fn source(backend: u64, health: Health, sent: Instant) -> Responder {
     let origin = Origin {
         backend: ([127, 0, 0, 1], 8600).into(),
         sent,
         health,
     };
-    Source {
+    Responder {
         backend: KeyData::from_ffi(backend).into(),
         origin,
-        protocol: Protocol::Udp,
+        protocol: UpstreamProtocol::Udp,
     }
 }
 

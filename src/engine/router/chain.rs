@@ -7,7 +7,9 @@ use tracing::debug;
 
 use super::{Indirection, Link, Routing, indirection::Cname};
 use crate::{
-    engine::{client::ClientQuery, flight::Waiter, outcome::Outcome, presentation::Presentation},
+    engine::{
+        client::ClientQuery, flight::Waiter, outbox::presentation::Presentation, outcome::Outcome,
+    },
     policy::Route,
     wire::{
         Answer, Denial, MAX_CHAIN_LEN, NameBytes, Question, RecordEdit, RecordView, Section, Ttl,

@@ -5,8 +5,8 @@ use tracing::debug;
 use super::{Indirection, Link, Routing};
 use crate::{
     engine::{
-        client::ClientQuery, flight::Waiter, keys::ZoneKey, lookup::Lookup, outcome::Outcome,
-        presentation::Presentation,
+        client::ClientQuery, flight::Waiter, keys::ZoneKey, lookup::Lookup,
+        outbox::presentation::Presentation, outcome::Outcome,
     },
     policy::{ZoneKind, consul_name},
     wire::{self, Answer, Denial, Ttl, rcode},

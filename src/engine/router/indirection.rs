@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Instant};
 
 use crate::{
-    engine::{client::ClientQuery, keys::ZoneKey, outcome::Outcome, presentation::Presentation},
+    engine::{
+        client::ClientQuery, keys::ZoneKey, outbox::presentation::Presentation, outcome::Outcome,
+    },
     policy::Alias,
     wire::{Answer, Denial, NameBytes, OwnedAnswer, Part, Question, RewriteError, Rewriter, Ttl},
 };

@@ -25,7 +25,7 @@ use foldhash::fast::FixedState;
 pub(super) use self::indirection::Indirection;
 use super::{
     client::ClientQuery, flight::Waiter, keys::ZoneKey, lookup::Lookup, outbox::Outbox,
-    outcome::Outcome, presentation::Presentation, zones::Zones,
+    outbox::presentation::Presentation, outcome::Outcome, zone::zones::Zones,
 };
 use crate::{
     policy::{

@@ -4,7 +4,7 @@
 
 use super::{Link, NameRules, Routing};
 use crate::{
-    engine::{client::ClientQuery, outcome::Outcome, presentation::Presentation},
+    engine::{client::ClientQuery, outbox::presentation::Presentation, outcome::Outcome},
     policy::FixedContent,
     wire::{Answer, Denial, RecordEdit, RecordView, Section, Ttl, is_within, rtype},
 };

@@ -8,12 +8,12 @@ use super::{
     key::{Inclusion, QuestionKey, Selection, StoreKey, SubjectKind, is_main_type},
     proof::{Proof, dropped_by},
     rules::StoreRules,
-    stored::{Arrival, NewAnswer, Standing, Stored, denies_name},
+    stored::{Arrival, NewAnswer, SavedAs, Stored, denies_name},
     subject::{DoubtCause, SubjectState},
 };
 use crate::{
     backend::Health,
-    wire::{Answer, Member, Question, rcode},
+    wire::{Answer, AnswerMember, Question, rcode},
 };
 
 /// Made-up tags and odd types, for one subject.
@@ -300,7 +300,7 @@ impl Entry {
         })
     }
 
-    fn dropped_by(&self, successor: Answer<'_>, stored: &Stored) -> Box<[Member]> {
+    fn dropped_by(&self, successor: Answer<'_>, stored: &Stored) -> Box<[AnswerMember]> {
         match self.kind {
             SubjectKind::OtherName => Box::default(),
             _ => dropped_by(successor, stored),
@@ -312,7 +312,7 @@ impl Entry {
         let is_saved_removal = matches!(
             new.arrival,
             Arrival::FromDisk {
-                standing: Standing::Removal,
+                saved_as: SavedAs::Removal,
                 ..
             }
         );
@@ -387,8 +387,8 @@ fn is_complete(new: &NewAnswer<'_>, history: &Stored) -> bool {
     if denies_name(new.answer) {
         return history.selection.is_universal;
     }
-    if let Arrival::FromDisk { standing, .. } = new.arrival {
-        return standing == Standing::Complete;
+    if let Arrival::FromDisk { saved_as, .. } = new.arrival {
+        return saved_as == SavedAs::Complete;
     }
     new.provenance.origin.health.is_usable()
         && !new.answer.shape.is_truncated()

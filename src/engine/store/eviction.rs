@@ -56,13 +56,13 @@ const ORDER: [(QueueName, u64); 9] = [
 
 /// Where an answer is queued and counted.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct QueuePlace {
     queue: QueueName,
     serial: u32,
     weight: u32,
 }
 
-/// Stands for an answer in a queue. It is void once the answer has another [`Place`].
+/// Stands for an answer in a queue. It is void once the answer has another [`QueuePlace`].
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Ticket {
     pub subject: u64,
@@ -86,12 +86,12 @@ struct Queue {
 }
 
 #[derive(Default)]
-pub(super) struct Queues {
+pub(super) struct EvictionQueues {
     queues: [[Queue; 2]; 3],
     next_serial: u32,
 }
 
-impl Queues {
+impl EvictionQueues {
     pub fn bytes(&self) -> u64 {
         self.queues.iter().flatten().map(|queue| queue.bytes).sum()
     }
@@ -117,7 +117,7 @@ impl Queues {
     pub fn move_to_back(&mut self, subject: u64, stored: &mut Stored) {
         self.remove(stored);
         self.next_serial = self.next_serial.wrapping_add(1);
-        let place = Place {
+        let place = QueuePlace {
             queue: QueueName {
                 worth: stored.worth,
                 is_repeated: stored.usage.is_repeated,

@@ -162,9 +162,9 @@ fn single_label<'a>(name: &ConsulName<'a>) -> Option<&'a [u8]> {
 
 /// A datacenter's label or a tag, as a hash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::engine) struct Label(NonZeroU64);
+pub(in crate::engine) struct HashedLabel(NonZeroU64);
 
-impl Label {
+impl HashedLabel {
     fn of(lower_case: impl Hash) -> Self {
         Self(NonZeroU64::MIN | FixedState::default().hash_one(lower_case))
     }
@@ -177,8 +177,8 @@ impl Label {
 /// Which of its subject's instances a name asks for.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Selection {
-    tag: Option<Label>,
-    datacenter: Option<Label>,
+    tag: Option<HashedLabel>,
+    datacenter: Option<HashedLabel>,
     /// Every Consul knows this spelling. To another, one may say NXDOMAIN although the subject exists.
     pub is_universal: bool,
 }
@@ -206,8 +206,8 @@ impl Selection {
         let has_selector = wire::labels(question.name()).any(consul_name::is_selector);
         let suits_type = name.rfc_2782().is_none() || question.qtype() == rtype::SRV;
         Self {
-            tag: (!tag.is_empty()).then(|| Label::of(&tag)),
-            datacenter: name.datacenter().map(Label::of),
+            tag: (!tag.is_empty()).then(|| HashedLabel::of(&tag)),
+            datacenter: name.datacenter().map(HashedLabel::of),
             is_universal: suits_type && !(has_selector && name.datacenter().is_some()),
         }
     }

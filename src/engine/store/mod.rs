@@ -34,7 +34,7 @@ use self::{
 };
 pub use self::{
     freshness::Freshness,
-    stored::Standing,
+    stored::SavedAs,
     subject::DoubtCause,
     survey::{Demand, Overdue, WatchDoubt, WatchSurvey},
     view::{StoreView, StoredAnswer},
@@ -46,8 +46,8 @@ pub(super) use self::{
     stored::Arrival,
 };
 use super::{
-    consul, lookup::Lookup, origin::Origin, outcome::Outcome, presentation::Presentation,
-    stats::CacheStats, zones::Zones,
+    consul, lookup::Lookup, outbox::presentation::Presentation, outcome::Outcome,
+    stats::CacheStats, upstream::origin::Origin, zone::zones::Zones,
 };
 use crate::{
     backend::Health,

@@ -9,7 +9,7 @@ use super::{
     rules::StoreRules,
     stored::{Stored, denies_name, has_foreign_addresses},
 };
-use crate::wire::{Answer, Member, Question, rtype};
+use crate::wire::{Answer, AnswerMember, Question, rtype};
 
 /// Members that an answer remembers having lost, beyond those that it lost last.
 const DROPPED_REMEMBERED: usize = 32;
@@ -21,8 +21,8 @@ pub(super) struct Proof {
     /// The types of which it holds every record.
     listed_types: &'static [u16],
     /// Both are sorted.
-    members: Vec<Member>,
-    dropped: Vec<Member>,
+    members: Vec<AnswerMember>,
+    dropped: Vec<AnswerMember>,
 }
 
 impl Proof {
@@ -45,7 +45,7 @@ impl Proof {
         answer: Answer<'_>,
         selection: Selection,
         is_complete: bool,
-        dropped: &[Member],
+        dropped: &[AnswerMember],
         kind: SubjectKind,
     ) -> Self {
         let listed_types: &[u16] = match Question::split(answer.question()).1 {
@@ -79,7 +79,7 @@ impl Proof {
             return false;
         }
         let can_compare_addresses = !has_foreign_addresses(older);
-        let is_lacking = |member: Member| {
+        let is_lacking = |member: AnswerMember| {
             self.listed_types.contains(&member.rtype)
                 && (can_compare_addresses || !rtype::is_address(member.rtype))
                 && self.members.binary_search(&member).is_err()
@@ -104,7 +104,7 @@ impl Proof {
 }
 
 /// What `stored` holds or has lost, and its complete successor lacks. The latest losses come first.
-pub(super) fn dropped_by(successor: Answer<'_>, stored: &Stored) -> Box<[Member]> {
+pub(super) fn dropped_by(successor: Answer<'_>, stored: &Stored) -> Box<[AnswerMember]> {
     let (kept, answer) = (sorted(successor.members()), stored.answer());
     let earlier = stored.dropped.iter().copied().take(DROPPED_REMEMBERED);
     answer
@@ -114,7 +114,7 @@ pub(super) fn dropped_by(successor: Answer<'_>, stored: &Stored) -> Box<[Member]
         .collect()
 }
 
-fn sorted(members: impl Iterator<Item = Member>) -> Vec<Member> {
+fn sorted(members: impl Iterator<Item = AnswerMember>) -> Vec<AnswerMember> {
     let mut members: Vec<_> = members.collect();
     members.sort_unstable();
     members

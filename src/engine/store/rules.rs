@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::key::Label;
+use super::key::HashedLabel;
 use crate::{
     backend::Health,
     policy::{
@@ -32,8 +32,8 @@ pub(in crate::engine) struct StoreRules {
     min_ttl: Duration,
     /// The root zone shows no domain, and holds what Consul's recursors answer too.
     shows_domain: bool,
-    backends_datacenter: Option<Label>,
-    watch: Option<(Arc<Watch>, Label)>,
+    backends_datacenter: Option<HashedLabel>,
+    watch: Option<(Arc<Watch>, HashedLabel)>,
 }
 
 impl StoreRules {
@@ -49,14 +49,14 @@ impl StoreRules {
             best_health: zone.best_health(),
             min_ttl: zone.min_ttl,
             shows_domain: consul_name::domain(zone.name.wire()).is_some(),
-            backends_datacenter: zone.datacenter.as_deref().map(Label::of_datacenter),
+            backends_datacenter: zone.datacenter.as_deref().map(HashedLabel::of_datacenter),
             watch: None,
         }
     }
 
     pub fn set_watch(&mut self, watch: Option<Arc<Watch>>) {
         self.watch = watch.map(|watch| {
-            let datacenter = Label::of_datacenter(&watch.datacenter);
+            let datacenter = HashedLabel::of_datacenter(&watch.datacenter);
             (watch, datacenter)
         });
     }
@@ -66,7 +66,7 @@ impl StoreRules {
     }
 
     /// The datacenter that is watched, or else the one that a name without a datacenter means.
-    pub(super) fn datacenter(&self) -> Option<Label> {
+    pub(super) fn datacenter(&self) -> Option<HashedLabel> {
         match self.watch {
             Some((_, datacenter)) => Some(datacenter),
             None => self.backends_datacenter,

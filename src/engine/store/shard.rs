@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     entry::Entry,
-    eviction::{Queues, Ticket},
+    eviction::{EvictionQueues, Ticket},
     key::StoreKey,
     rules::StoreRules,
     stored::{NewAnswer, Stored},
@@ -15,7 +15,7 @@ use super::{
 #[derive(Default)]
 pub(super) struct Shard {
     entries: HashMap<u64, Entry>,
-    queues: Queues,
+    queues: EvictionQueues,
     /// The subjects with an answer that must be saved soon.
     unsaved: HashSet<u64>,
     names: u64,

@@ -3,14 +3,16 @@
 use std::time::Instant;
 
 use super::{
-    eviction::{Place, Worth},
+    eviction::{QueuePlace, Worth},
     key::{QuestionKey, Selection},
     subject::SubjectState,
     wholeness::Steadiness,
 };
 use crate::{
-    engine::origin::Origin,
-    wire::{self, Answer, Contents, Member, OwnedAnswer, Question, Section, Subnet, rcode, rtype},
+    engine::upstream::origin::Origin,
+    wire::{
+        self, Answer, AnswerMember, Contents, OwnedAnswer, Question, Section, Subnet, rcode, rtype,
+    },
 };
 
 /// The index, the eviction queue and the allocator's rounding, for one answer. Under a flood the tables are half empty.
@@ -25,7 +27,7 @@ pub(super) struct Provenance {
     pub as_of: Option<Instant>,
     /// False for one that was loaded from disk, and for an NXDOMAIN that got no second opinion.
     pub reusable: bool,
-    /// Its backend has given more addresses than this, so no limit has cut it.
+    /// The backend has given more addresses than this, so no limit has cut it.
     pub is_below_limit: bool,
 }
 
@@ -40,7 +42,7 @@ impl Provenance {
 pub(super) struct Usage {
     pub last: Instant,
     pub is_repeated: bool,
-    /// It was asked since eviction last passed over it.
+    /// The question was asked since eviction last passed over it.
     pub is_recent: bool,
 }
 
@@ -54,18 +56,18 @@ pub(super) struct Stored {
     /// What it lacks does not exist.
     pub is_complete: bool,
     /// What earlier answers to its question held, and it does not.
-    pub dropped: Box<[Member]>,
+    pub dropped: Box<[AnswerMember]>,
     /// A newer answer of its subject contradicts it, so it is not served.
     pub is_outdated: bool,
     /// A newer answer has shown that its subject has changed.
     pub is_suspect: bool,
-    /// It has changed, or become outdated, since it was last saved.
+    /// The answer has changed, or become outdated, since it was last saved.
     pub is_unsaved: bool,
     /// When it was last chosen to be fetched again with no client waiting.
     pub asked_again: Option<Instant>,
     pub usage: Usage,
     pub worth: Worth,
-    pub place: Option<Place>,
+    pub place: Option<QueuePlace>,
     answer: OwnedAnswer,
     has_foreign_addresses: bool,
     bits: u16,
@@ -87,17 +89,17 @@ pub(super) struct NewAnswer<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) enum Arrival {
     ForClients,
-    /// It prompts no further fetches, so that the store cannot keep itself busy.
+    /// Such an answer prompts no further fetches, so that the store cannot keep itself busy.
     InBackground,
     FromDisk {
         last_used: Instant,
-        standing: Standing,
+        saved_as: SavedAs,
     },
 }
 
 /// What a saved answer needs beside its message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum SavedAs {
     Ordinary,
     /// Records that are known to be all there are.
     Complete,
@@ -182,15 +184,15 @@ impl Stored {
         Question::new(self.name(), self.qtype()).with_flags(self.bits, self.subnet)
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn saved_as(&self) -> SavedAs {
         if self.is_outdated {
-            Standing::Outdated
+            SavedAs::Outdated
         } else if self.worth > Worth::Other && denies_name(self.answer()) {
-            Standing::Removal
+            SavedAs::Removal
         } else if self.is_complete && !denies_name(self.answer()) {
-            Standing::Complete
+            SavedAs::Complete
         } else {
-            Standing::Ordinary
+            SavedAs::Ordinary
         }
     }
 

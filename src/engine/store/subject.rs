@@ -35,7 +35,7 @@ pub enum DoubtCause {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Doubt {
+pub(super) struct SubjectDoubt {
     pub server: SocketAddr,
     pub cause: DoubtCause,
     since: Instant,
@@ -55,7 +55,7 @@ pub(super) struct SubjectState {
     pub queries: u32,
     watch_lost: Option<Instant>,
     demand: f32,
-    doubt: Option<Doubt>,
+    doubt: Option<SubjectDoubt>,
     refresh_at: Option<Instant>,
 }
 
@@ -98,7 +98,7 @@ impl SubjectState {
         self.watch.is_some() || self.watch_lost.is_some_and(|at| now < at + HANDOVER)
     }
 
-    /// Its own watch, if that can be relied on now.
+    /// The subject's own watch, if that can be relied on now.
     pub fn held_watch(&self, zone: &Watch, now: Instant) -> Option<ServiceWatch> {
         let own = self.watch?;
         let server = zone.living_server(own.server, now)?;
@@ -111,14 +111,14 @@ impl SubjectState {
     }
 
     /// The doubt, once it is too late for a wake-up to explain it.
-    pub fn settled_doubt(&self, now: Instant) -> Option<Doubt> {
+    pub fn settled_doubt(&self, now: Instant) -> Option<SubjectDoubt> {
         self.doubt
             .filter(|doubt| self.is_doubted(now) && now > doubt.since + LATEST_WAKE_UP)
     }
 
     pub fn note_surprise(&mut self, server: SocketAddr, cause: DoubtCause, now: Instant) {
         let earlier = self.doubt.filter(|_| self.is_doubted(now));
-        self.doubt = Some(Doubt {
+        self.doubt = Some(SubjectDoubt {
             server,
             cause,
             since: earlier.map_or(now, |doubt| doubt.since),

@@ -22,7 +22,7 @@ pub struct Demand {
     pub zone: DomainName,
     /// In lower case.
     pub service: Arc<str>,
-    /// Its recent queries, each counted the less the older it is.
+    /// The service's recent queries, each counted the less the older it is.
     pub queries: f32,
     /// The server on which the store takes it to be watched.
     pub watched_on: Option<SocketAddr>,
@@ -51,7 +51,7 @@ pub struct Overdue {
 
 /// Sorts the most urgent first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Candidate {
+struct OverdueAnswer {
     lacks_records: bool,
     /// So that a flood of new names does not crowd out those in use.
     was_asked_once: bool,
@@ -84,7 +84,7 @@ impl StoreView {
                     continue;
                 };
                 let overdue = entry.answers.iter().filter(|it| judge.is_overdue(it));
-                candidates.extend(overdue.map(|stored| Candidate::of(subject, stored)));
+                candidates.extend(overdue.map(|stored| OverdueAnswer::of(subject, stored)));
             }
             drop(shard);
             if candidates.len() > OVERDUE_PER_SECOND {
@@ -93,7 +93,7 @@ impl StoreView {
             }
         }
         candidates.sort_unstable();
-        let claim = |candidate: &Candidate| {
+        let claim = |candidate: &OverdueAnswer| {
             let mut shard = self.shards.lock(candidate.subject);
             let entry = shard.get_mut(candidate.subject)?;
             let zone = self.rules_of(entry)?.zone.clone();
@@ -172,7 +172,7 @@ impl WatchSurvey {
     }
 }
 
-impl Candidate {
+impl OverdueAnswer {
     fn of(subject: u64, stored: &Stored) -> Self {
         Self {
             lacks_records: !stored.answer().shape.has_data(),

@@ -16,11 +16,11 @@ use super::{
     new_answer,
     rules::StoreRules,
     shards::Shards,
-    stored::{Arrival, Standing, Stored},
+    stored::{Arrival, SavedAs, Stored},
 };
 use crate::{
     backend::Health,
-    engine::origin::Origin,
+    engine::upstream::origin::Origin,
     policy::DomainName,
     wire::{self, Query, Question, Trail, rcode},
 };
@@ -43,8 +43,8 @@ pub struct StoredAnswer {
     pub backend: SocketAddr,
     /// That backend's health then.
     pub health: Health,
-    pub standing: Standing,
-    /// It means nothing in a copy that is made to be saved.
+    pub saved_as: SavedAs,
+    /// Meaningless in a copy that is made to be saved.
     pub freshness: Freshness,
 }
 
@@ -133,12 +133,12 @@ impl StoreView {
     /// What the next process needs: the last good answers and the removals.
     pub fn all_to_save(&self, now: Instant) -> impl Iterator<Item = StoredAnswer> + '_ {
         self.copies(now, |judge, stored| {
-            let is_needed = match stored.standing() {
-                Standing::Ordinary | Standing::Complete => {
+            let is_needed = match stored.saved_as() {
+                SavedAs::Ordinary | SavedAs::Complete => {
                     stored.answer().shape.rcode == rcode::NOERROR
                 }
-                Standing::Removal => true,
-                Standing::Outdated => false,
+                SavedAs::Removal => true,
+                SavedAs::Outdated => false,
             };
             (is_needed && may_be_saved(judge, stored)).then_some(Freshness::LastGood)
         })
@@ -209,13 +209,13 @@ impl StoreView {
             is_reusable: false,
             arrival: Arrival::FromDisk {
                 last_used: now.checked_sub(saved.idle)?,
-                standing: saved.standing,
+                saved_as: saved.saved_as,
             },
         };
         let new = new_answer(&question, fetched);
 
         let mut shard = self.shards.lock(key.subject);
-        if saved.standing == Standing::Outdated {
+        if saved.saved_as == SavedAs::Outdated {
             let entry = shard.get_mut(key.subject)?;
             let index = entry.find(&key, &question)?;
             let stored = &mut entry.answers[index];
@@ -223,7 +223,7 @@ impl StoreView {
             return Some(());
         }
         let is_needed = answer.shape.rcode == rcode::NOERROR
-            || saved.standing == Standing::Removal
+            || saved.saved_as == SavedAs::Removal
             || shard.get(key.subject).is_some();
         let is_recent = saved.age < rules.lifetime(&answer.shape) + rules.max_stale;
         // A flush waits for the load, and a zone that is forgotten meanwhile is forgotten again after it.
@@ -311,7 +311,7 @@ fn copy_out(
         idle: now - stored.usage.last,
         backend: origin.backend,
         health: origin.health,
-        standing: stored.standing(),
+        saved_as: stored.saved_as(),
         freshness,
     }
 }

@@ -22,14 +22,14 @@ use crate::{
 const LISTEN_AFTER_LOSS: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::engine) enum Protocol {
+pub(in crate::engine) enum UpstreamProtocol {
     Udp,
     Tcp,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
-    pub owner: Owner,
+    pub owner: AttemptOwner,
     pub backend: BackendKey,
     /// The backend's, at the send.
     pub health: Health,
@@ -44,11 +44,11 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub fn protocol(&self) -> Protocol {
+    pub fn protocol(&self) -> UpstreamProtocol {
         if self.socket.is_some() {
-            Protocol::Udp
+            UpstreamProtocol::Udp
         } else {
-            Protocol::Tcp
+            UpstreamProtocol::Tcp
         }
     }
 }
@@ -62,9 +62,9 @@ pub(super) enum Form {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Owner {
+pub(super) enum AttemptOwner {
     Flight(FlightKey),
-    /// Its flight has ended. The hash still tells a true reply from a stray one.
+    /// The attempt's flight has ended. The hash still tells a true reply from a stray one.
     Nobody {
         question_hash: u64,
         question_len: usize,
@@ -106,7 +106,7 @@ impl Attempts {
     }
 
     /// Detaches an attempt from a flight that another has won.
-    pub fn keep_listening(&mut self, key: AttemptKey, owner: Owner, now: Instant) {
+    pub fn keep_listening(&mut self, key: AttemptKey, owner: AttemptOwner, now: Instant) {
         self.attempts[key].owner = owner;
         self.losers.push_back((now + LISTEN_AFTER_LOSS, key));
     }
@@ -156,15 +156,15 @@ pub(super) enum Response {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Logged {
+struct LoggedAttempt {
     backend: BackendKey,
-    protocol: Protocol,
+    protocol: UpstreamProtocol,
     response: Response,
 }
 
 /// The attempts that a flight has made, in order.
 #[derive(Default)]
-pub(in crate::engine) struct AttemptLog(SmallVec<[Logged; 3]>);
+pub(in crate::engine) struct AttemptLog(SmallVec<[LoggedAttempt; 3]>);
 
 impl AttemptLog {
     pub fn is_awaiting(&self) -> bool {
@@ -214,7 +214,7 @@ impl AttemptLog {
         let over_tcp = self
             .0
             .iter()
-            .rfind(|logged| logged.backend == backend && logged.protocol == Protocol::Tcp);
+            .rfind(|logged| logged.backend == backend && logged.protocol == UpstreamProtocol::Tcp);
         over_tcp.map(|logged| logged.response)
     }
 
@@ -223,7 +223,7 @@ impl AttemptLog {
         let first = self
             .0
             .first()
-            .filter(|first| first.protocol == Protocol::Tcp)?;
+            .filter(|first| first.protocol == UpstreamProtocol::Tcp)?;
         let is_unanswered = matches!(
             first.response,
             Response::Pending(_) | Response::Failed | Response::Discarded | Response::NotSent
@@ -252,8 +252,13 @@ impl AttemptLog {
         firsts.map(|(_, backend)| backend)
     }
 
-    pub(super) fn push(&mut self, backend: BackendKey, protocol: Protocol, attempt: AttemptKey) {
-        self.0.push(Logged {
+    pub(super) fn push(
+        &mut self,
+        backend: BackendKey,
+        protocol: UpstreamProtocol,
+        attempt: AttemptKey,
+    ) {
+        self.0.push(LoggedAttempt {
             backend,
             protocol,
             response: Response::Pending(attempt),

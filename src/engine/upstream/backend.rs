@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{attempt::Form, blame::BlameRecord, latency::Latency, limit::AdaptiveLimit};
+use super::{attempt::Form, blame::BlameRecord, latency::LatencyEstimate, limit::AdaptiveLimit};
 use crate::{
     backend::{Health, Verdict},
     engine::{
@@ -39,7 +39,7 @@ pub(super) struct Backend {
     /// No longer in the policy, and kept only for its unanswered attempts.
     retired: bool,
     histogram: Histogram,
-    latency: Latency,
+    latency: LatencyEstimate,
     limit: AdaptiveLimit,
     last_answer: Option<Instant>,
     rejected_edns: Option<Instant>,
@@ -140,7 +140,7 @@ impl Backend {
         self.last_answer.is_some_and(|answered| answered > then)
     }
 
-    /// Its share of new flights, relative to others of its rank.
+    /// The backend's share of new flights, relative to others of its rank.
     pub fn weight(&self, now: Instant) -> f32 {
         let mean = self.latency.recent_mean(now).unwrap_or(0.0);
         1.0 / ((mean + LATENCY_SLACK) * (1 + self.counters.outstanding) as f32)

@@ -11,7 +11,7 @@ const FIRST_AVOIDANCE: Duration = Duration::from_secs(1);
 /// Short, since trying a bad backend again costs one query a hedge delay.
 const LONGEST_AVOIDANCE: Duration = Duration::from_secs(4);
 /// Avoidance is followed by a retest, which ends after this long, or after this many answers with records.
-/// It outlasts the slowest log replay that was measured, 4.3 s.
+/// The retest outlasts the slowest log replay that was measured, 4.3 s.
 const RETEST: Duration = Duration::from_secs(10);
 const RETEST_ANSWERS: u8 = 3;
 /// A late answer that comes within this shows a scheduling pause rather than a fault.

@@ -6,13 +6,13 @@ use rand::rngs::StdRng;
 use tracing::debug;
 
 use super::{
-    attempt::{Protocol, Response},
+    attempt::{Response, UpstreamProtocol},
     backend::Rank,
     budget::Expense,
     exchange::{Context, Exchanges},
     latency::MAX_HEDGE_DELAY,
     pool::{Backends, Candidates, MAX_ATTEMPTS_PER_FLIGHT, Pool},
-    request::{Ask, NotSent, Request, Sent},
+    request::{Ask, FlightRequest, NotSent, Sent},
 };
 use crate::{
     backend::Health,
@@ -32,7 +32,7 @@ const TCP_DELAY_FACTOR: u32 = 4;
 
 /// One decision about one flight.
 pub(super) struct Dispatch<'a, 'b> {
-    pub request: &'a mut Request,
+    pub request: &'a mut FlightRequest,
     pub context: &'a mut Context<'b>,
     pub pool: &'a mut Pool,
     pub backends: &'a mut Backends,
@@ -77,9 +77,9 @@ impl Dispatch<'_, '_> {
         let mut sent = self.send(
             first,
             if self.request.lookup.known.is_large {
-                Protocol::Tcp
+                UpstreamProtocol::Tcp
             } else {
-                Protocol::Udp
+                UpstreamProtocol::Udp
             },
         );
         let rules = self.context.zone.rules();
@@ -97,7 +97,7 @@ impl Dispatch<'_, '_> {
             else {
                 break;
             };
-            sent = self.send(next, Protocol::Udp);
+            sent = self.send(next, UpstreamProtocol::Udp);
         }
         Ok(sent)
     }
@@ -124,11 +124,11 @@ impl Dispatch<'_, '_> {
 
         let sent = if let Some((backend, _)) = self.choose(worst) {
             self.pay(Expense::Extra, leaves_suspects)?;
-            self.send(backend, Protocol::Udp)
+            self.send(backend, UpstreamProtocol::Udp)
         } else if let Some(backend) = self.skipped_udp() {
             // Free once the fetch is far too late, or a name would fail for good at a modest rate of queries.
             self.pay(Expense::Extra, !is_young)?;
-            self.send(backend, Protocol::Udp)
+            self.send(backend, UpstreamProtocol::Udp)
         } else {
             let attempt = self.due_for_resend().ok_or(NotSent::NoBackend)?;
             self.pay(Expense::Extra, false)?;
@@ -151,12 +151,12 @@ impl Dispatch<'_, '_> {
             .is_some_and(|backend| backend.is_below(self.max_attempts))
     }
 
-    fn again(&mut self, backend: BackendKey, protocol: Protocol) -> Result<Sent, NotSent> {
+    fn again(&mut self, backend: BackendKey, protocol: UpstreamProtocol) -> Result<Sent, NotSent> {
         match self
             .request
             .attempts
             .over_tcp(backend)
-            .filter(|_| protocol == Protocol::Tcp)
+            .filter(|_| protocol == UpstreamProtocol::Tcp)
         {
             Some(Response::Pending(_)) => Ok(self.expectation(backend, protocol)),
             None | Some(Response::Denied) if self.may_ask_again(backend) => {
@@ -190,7 +190,7 @@ impl Dispatch<'_, '_> {
             .skipped_udp()
             .filter(|&backend| !self.backends[backend].is_suspect(now))
         {
-            return Ok(self.send(backend, Protocol::Udp));
+            return Ok(self.send(backend, UpstreamProtocol::Udp));
         }
         // Waiting for a backend that is known to be silent would turn every quick error into a slow one.
         let worst = worst.unwrap_or(best.max(Health::Wrong));
@@ -213,7 +213,7 @@ impl Dispatch<'_, '_> {
             leaves_suspect || self.request.attempts.last_was_not_sent(),
         )?;
         self.context.zone.counters.retries += 1;
-        Ok(self.send(backend, Protocol::Udp))
+        Ok(self.send(backend, UpstreamProtocol::Udp))
     }
 
     fn second_opinion(&mut self, worst: Health, free: bool) -> Result<Sent, NotSent> {
@@ -236,10 +236,10 @@ impl Dispatch<'_, '_> {
         match paid {
             Ok(backend) => {
                 self.context.zone.counters.second_opinions += 1;
-                Ok(self.send(backend, Protocol::Udp))
+                Ok(self.send(backend, UpstreamProtocol::Udp))
             }
             Err(why) => awaited
-                .map(|backend| self.expectation(backend, Protocol::Udp))
+                .map(|backend| self.expectation(backend, UpstreamProtocol::Udp))
                 .ok_or(why),
         }
     }
@@ -248,7 +248,7 @@ impl Dispatch<'_, '_> {
     fn every_opinion(&mut self, worst: Health) -> Result<Sent, NotSent> {
         while let Some((backend, _)) = self.choose(worst) {
             self.context.zone.counters.second_opinions += 1;
-            self.send(backend, Protocol::Udp);
+            self.send(backend, UpstreamProtocol::Udp);
         }
         let mut all: Option<Sent> = None;
         for index in 0..self.pool.members().len() {
@@ -264,7 +264,7 @@ impl Dispatch<'_, '_> {
                 .pending()
                 .any(|attempt| self.exchanges.attempts()[attempt].backend == key)
             {
-                let sent = self.expectation(key, Protocol::Udp);
+                let sent = self.expectation(key, UpstreamProtocol::Udp);
                 let all = all.get_or_insert(sent);
                 all.late_after = all.late_after.max(sent.late_after);
                 all.to_avoided &= sent.to_avoided;
@@ -307,7 +307,7 @@ impl Dispatch<'_, '_> {
         Err(NotSent::NoBudget)
     }
 
-    fn send(&mut self, key: BackendKey, protocol: Protocol) -> Sent {
+    fn send(&mut self, key: BackendKey, protocol: UpstreamProtocol) -> Sent {
         let backend = &mut self.backends[key];
         debug!(
             "{}: asking {} over {protocol:?}",
@@ -327,7 +327,7 @@ impl Dispatch<'_, '_> {
             && log.count() < MAX_ATTEMPTS_PER_FLIGHT
             && self.may_ask_again(key);
         if may_add && self.exchanges.retire_if_silent(attempt, self.context) {
-            return self.send(key, Protocol::Udp);
+            return self.send(key, UpstreamProtocol::Udp);
         }
         debug!(
             "{}: asking {} again",
@@ -336,12 +336,12 @@ impl Dispatch<'_, '_> {
         );
         self.exchanges
             .resend(self.request, attempt, &mut self.backends[key], self.context);
-        self.expectation(key, Protocol::Udp)
+        self.expectation(key, UpstreamProtocol::Udp)
     }
 
-    fn expectation(&mut self, backend: BackendKey, protocol: Protocol) -> Sent {
+    fn expectation(&mut self, backend: BackendKey, protocol: UpstreamProtocol) -> Sent {
         let backend = &self.backends[backend];
-        let factor = if protocol == Protocol::Tcp {
+        let factor = if protocol == UpstreamProtocol::Tcp {
             TCP_DELAY_FACTOR
         } else {
             1

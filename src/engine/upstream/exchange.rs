@@ -9,10 +9,10 @@ use foldhash::quality::FixedState;
 use rand::{RngExt, rngs::StdRng};
 
 use super::{
-    attempt::{Attempt, Attempts, Form, Owner, Protocol},
+    attempt::{Attempt, AttemptOwner, Attempts, Form, UpstreamProtocol},
     backend::Backend,
     pool::Backends,
-    request::Request,
+    request::FlightRequest,
     socket::Sockets,
 };
 use crate::{
@@ -69,9 +69,9 @@ impl Exchanges {
 
     pub fn send(
         &mut self,
-        request: &mut Request,
+        request: &mut FlightRequest,
         (key, backend): (BackendKey, &mut Backend),
-        (protocol, form): (Protocol, Form),
+        (protocol, form): (UpstreamProtocol, Form),
         context: &mut Context<'_>,
     ) {
         let Context { zone, outbox, now } = context;
@@ -81,7 +81,7 @@ impl Exchanges {
         self.cleanup_at
             .get_or_insert_with(|| now + CLEANUP_INTERVAL);
 
-        let socket = (protocol == Protocol::Udp).then(|| {
+        let socket = (protocol == UpstreamProtocol::Udp).then(|| {
             let slot = self.sockets.slot(now, &mut self.rng);
             self.sockets
                 .usable((address, slot), key, now, &mut outbox.closed)
@@ -91,7 +91,7 @@ impl Exchanges {
                 Some(socket) => self.sockets.claim(socket, attempt, &mut self.rng, now),
                 None => self.rng.random(),
             };
-            let (owner, health) = (Owner::Flight(request.flight), backend.health());
+            let (owner, health) = (AttemptOwner::Flight(request.flight), backend.health());
             Attempt {
                 owner,
                 backend: key,
@@ -129,7 +129,7 @@ impl Exchanges {
     /// Sends a datagram again with the same id, so that a reply to either copy counts.
     pub fn resend(
         &mut self,
-        request: &Request,
+        request: &FlightRequest,
         key: AttemptKey,
         backend: &mut Backend,
         context: &mut Context<'_>,
@@ -178,10 +178,10 @@ impl Exchanges {
         reply: &[u8],
     ) -> bool {
         let repeats_question = match attempt.owner {
-            Owner::Flight(_) => {
+            AttemptOwner::Flight(_) => {
                 question.is_some_and(|question| wire::answers_question(reply, question))
             }
-            Owner::Nobody {
+            AttemptOwner::Nobody {
                 question_hash,
                 question_len,
                 ..
@@ -231,7 +231,7 @@ impl Exchanges {
         now: Instant,
     ) {
         let question = question.bytes();
-        let owner = Owner::Nobody {
+        let owner = AttemptOwner::Nobody {
             question_hash: self.hasher.hash_one(question),
             question_len: question.len(),
             denier,
@@ -261,7 +261,7 @@ impl Exchanges {
     }
 }
 
-fn write_query(out: &mut Vec<u8>, (id, form): (u16, Form), request: &Request, zone: &Zone) {
+fn write_query(out: &mut Vec<u8>, (id, form): (u16, Form), request: &FlightRequest, zone: &Zone) {
     let lookup = &request.lookup;
     match form {
         Form::Edns => lookup

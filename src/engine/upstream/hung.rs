@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::request::Request;
+use super::request::FlightRequest;
 
 /// A collision only lets a loop live for one more deadline, so the table can be small.
 const CELLS: usize = 2048;
@@ -31,13 +31,13 @@ impl HungQuestions {
         }
     }
 
-    fn cell(&self, request: &Request) -> (&AtomicU64, u64) {
+    fn cell(&self, request: &FlightRequest) -> (&AtomicU64, u64) {
         let hash = request.lookup.hash();
         (&self.cells[hash as usize % CELLS], hash & !TIME_MASK)
     }
 
     /// When the hang that this flight overlaps stops allowing attempts: a quarter of a deadline before it ends.
-    fn cutoff(&self, request: &Request) -> Option<Instant> {
+    fn cutoff(&self, request: &FlightRequest) -> Option<Instant> {
         let (cell, tag) = self.cell(request);
         let entry = Some(cell.load(Relaxed)).filter(|entry| entry & !TIME_MASK == tag)?;
         let ends = self.epoch + Duration::from_millis(entry & TIME_MASK);
@@ -46,7 +46,7 @@ impl HungQuestions {
     }
 
     /// Whether the flight may make another attempt. Its first hedges and retries are always allowed.
-    pub(super) fn allows_extra_attempt(&self, request: &Request, now: Instant) -> bool {
+    pub(super) fn allows_extra_attempt(&self, request: &FlightRequest, now: Instant) -> bool {
         if now < request.started + HUNG_AFTER {
             return true;
         }
@@ -60,7 +60,7 @@ impl HungQuestions {
     }
 
     /// Forgets the hang if a flight's end shows that the question does not hang: an answer, or an early error.
-    pub(super) fn flight_ended(&self, request: &Request, answered: bool, now: Instant) {
+    pub(super) fn flight_ended(&self, request: &FlightRequest, answered: bool, now: Instant) {
         if now >= request.started + HUNG_AFTER
             && self
                 .cutoff(request)

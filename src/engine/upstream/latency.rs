@@ -20,9 +20,9 @@ struct Estimate {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Latency(Option<Estimate>);
+pub(super) struct LatencyEstimate(Option<Estimate>);
 
-impl Latency {
+impl LatencyEstimate {
     pub fn record(&mut self, round_trip: Duration, now: Instant) {
         let sample = round_trip.as_micros() as f32;
         let (mean, deviation) = match self.recent(now) {
@@ -71,7 +71,7 @@ impl Latency {
 /// about the backend that relayed the question.
 #[derive(Debug, Default)]
 pub(super) struct Distance {
-    latency: Latency,
+    latency: LatencyEstimate,
     /// The quickest recent round trip through any backend, and when it was measured.
     quickest: Option<(Duration, Instant)>,
 }
@@ -105,7 +105,7 @@ mod tests {
     fn the_hedge_delay_follows_the_round_trip_within_its_bounds() {
         let now = Instant::now();
         for (round_trip, expected) in [(1, 5..=5), (40, 50..=52), (900, 200..=200)] {
-            let mut latency = Latency::default();
+            let mut latency = LatencyEstimate::default();
             (0..50).for_each(|_| latency.record(Duration::from_millis(round_trip), now));
             assert!(
                 expected.contains(&latency.hedge_delay().as_millis()),
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn an_old_measurement_is_forgotten() {
-        let (mut latency, now) = (Latency::default(), Instant::now());
+        let (mut latency, now) = (LatencyEstimate::default(), Instant::now());
         latency.record(Duration::from_millis(500), now);
         assert_eq!(latency.recent_mean(now + MEMORY), None);
         latency.record(Duration::from_millis(1), now + MEMORY);

@@ -9,6 +9,7 @@ mod exchange;
 mod hung;
 mod latency;
 mod limit;
+pub(super) mod origin;
 mod pause;
 mod pool;
 mod request;
@@ -28,13 +29,13 @@ use tracing::debug;
 
 pub use self::request::Culprit;
 pub(super) use self::{
-    attempt::{AttemptLog, Protocol},
+    attempt::{AttemptLog, UpstreamProtocol},
     exchange::Context,
     hung::HungQuestions,
-    request::{Ask, Better, NotSent, Request, Sent, Source},
+    request::{Ask, Better, FlightRequest, NotSent, Responder, Sent},
 };
 use self::{
-    attempt::{Form, Owner, Response},
+    attempt::{AttemptOwner, Form, Response},
     dispatch::Dispatch,
     exchange::Exchanges,
     pause::Pauses,
@@ -43,12 +44,12 @@ use self::{
 };
 use super::{
     keys::{AttemptKey, BackendKey, FlightKey, SocketKey, ZoneKey},
-    origin::Origin,
     outbox::{Notice, Outbox},
     outcome::Blame,
     stats::BackendStats,
+    upstream::origin::Origin,
     zone::Zone,
-    zones::Zones,
+    zone::zones::Zones,
 };
 use crate::{
     backend::Health,
@@ -110,7 +111,7 @@ impl Upstream {
     pub fn ask(
         &mut self,
         ask: Ask,
-        request: &mut Request,
+        request: &mut FlightRequest,
         context: &mut Context<'_>,
     ) -> Result<Sent, NotSent> {
         let is_extra = matches!(ask, Ask::Hedge { .. } | Ask::Retry { .. });
@@ -144,7 +145,7 @@ impl Upstream {
     }
 
     /// Whether the flight could do better than an answer that is trusted so far.
-    pub fn better_than(&self, health: Health, request: &Request) -> Better {
+    pub fn better_than(&self, health: Health, request: &FlightRequest) -> Better {
         if health == Health::Good {
             return Better::None;
         }
@@ -174,7 +175,7 @@ impl Upstream {
     pub fn await_round(
         &mut self,
         backend: BackendKey,
-        request: &Request,
+        request: &FlightRequest,
         context: &mut Context<'_>,
     ) {
         if let Some(round) = self.round_of(backend, context.zone) {
@@ -251,8 +252,8 @@ impl Upstream {
     /// The flight that still waits for this attempt.
     pub fn flight_of(&self, attempt: AttemptKey) -> Option<FlightKey> {
         match self.exchanges.attempts().get(attempt)?.owner {
-            Owner::Flight(flight) => Some(flight),
-            Owner::Nobody { .. } => None,
+            AttemptOwner::Flight(flight) => Some(flight),
+            AttemptOwner::Nobody { .. } => None,
         }
     }
 
@@ -284,7 +285,7 @@ impl Upstream {
         log: Option<&mut AttemptLog>,
         outbox: &mut Outbox,
         now: Instant,
-    ) -> Option<Source> {
+    ) -> Option<Responder> {
         self.exchanges.note_reply(key, now);
         let attempt = self.exchanges.end(key, &mut self.backends, outbox)?;
         let round_trip = (!self.was_paused(attempt.sent, now)).then(|| now - attempt.sent);
@@ -307,7 +308,7 @@ impl Upstream {
             backend.note_rejected_edns(now);
         }
         let health = attempt.health.and(backend.health());
-        let source = Source {
+        let source = Responder {
             backend: attempt.backend,
             origin: Origin {
                 backend: backend.address(),
@@ -326,7 +327,7 @@ impl Upstream {
                 },
             );
         }
-        if let Owner::Nobody {
+        if let AttemptOwner::Nobody {
             denier: Some(denier),
             ..
         } = attempt.owner
@@ -348,7 +349,7 @@ impl Upstream {
     pub fn ask_without_edns(
         &mut self,
         key: AttemptKey,
-        request: &mut Request,
+        request: &mut FlightRequest,
         context: &mut Context<'_>,
     ) -> bool {
         let attempt = self.exchanges.attempts()[key];
@@ -457,8 +458,8 @@ impl Upstream {
     /// only evidence against a backend, short of a closed port. An answer that is not `proven` may itself be the fault.
     pub fn settle(
         &mut self,
-        request: &mut Request,
-        (winner, answer): (&Source, Answer<'_>),
+        request: &mut FlightRequest,
+        (winner, answer): (&Responder, Answer<'_>),
         proven: bool,
         context: &mut Context<'_>,
     ) {
@@ -510,7 +511,7 @@ impl Upstream {
     /// Gives up whatever attempts a flight still has.
     pub fn flight_ended(
         &mut self,
-        request: &mut Request,
+        request: &mut FlightRequest,
         answered: bool,
         outbox: &mut Outbox,
         now: Instant,

@@ -2,19 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use super::attempt::{AttemptLog, Protocol};
+use super::attempt::{AttemptLog, UpstreamProtocol};
 use crate::{
     backend::Health,
     engine::{
         keys::{BackendKey, FlightKey},
         lookup::Lookup,
-        origin::Origin,
+        upstream::origin::Origin,
         zone::{NameGroup, Zone},
     },
 };
 
 /// A flight, as upstream needs to know it.
-pub(in crate::engine) struct Request {
+pub(in crate::engine) struct FlightRequest {
     pub flight: FlightKey,
     pub lookup: Lookup,
     pub group: NameGroup,
@@ -23,7 +23,7 @@ pub(in crate::engine) struct Request {
     pub attempts: AttemptLog,
 }
 
-impl Request {
+impl FlightRequest {
     /// The name's group, if a backend may have to ask another datacenter for it.
     pub(super) fn remote_group(&self, zone: &Zone) -> Option<NameGroup> {
         let name = self.lookup.question.name();
@@ -37,11 +37,11 @@ impl Request {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) enum Ask {
     First,
-    /// Its attempts are late. With `worst`, no backend that is trusted less will do.
+    /// The flight's attempts are late. With `worst`, no backend that is trusted less will do.
     Hedge {
         worst: Option<Health>,
     },
-    /// Its attempts have all failed.
+    /// The flight's attempts have all failed.
     Retry {
         worst: Option<Health>,
     },
@@ -55,7 +55,7 @@ pub(in crate::engine) enum Ask {
         worst: Health,
     },
     /// The same backend once more.
-    Again(BackendKey, Protocol),
+    Again(BackendKey, UpstreamProtocol),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,10 +81,10 @@ pub(in crate::engine) enum NotSent {
 
 /// Who gave an answer.
 #[derive(Debug, Clone, Copy)]
-pub(in crate::engine) struct Source {
+pub(in crate::engine) struct Responder {
     pub backend: BackendKey,
     pub origin: Origin,
-    pub protocol: Protocol,
+    pub protocol: UpstreamProtocol,
 }
 
 /// Whether a flight could still hear from a backend that is trusted more than the one that answered.

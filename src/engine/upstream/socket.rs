@@ -39,7 +39,7 @@ struct Socket {
     /// The first send since then.
     unanswered_since: Option<Instant>,
     replace_after: Duration,
-    /// It takes no new attempts, and closes after its last.
+    /// The socket takes no new attempts, and closes after its last.
     retired: bool,
 }
 

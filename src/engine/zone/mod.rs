@@ -3,6 +3,7 @@
 mod load;
 mod name_group;
 mod responsiveness;
+pub(super) mod zones;
 
 use std::{
     collections::BTreeMap,

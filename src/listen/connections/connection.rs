@@ -19,7 +19,7 @@ pub(super) struct Connection {
     /// Charged to the budget.
     pub bytes: AtomicUsize,
     pub closing: CancellationToken,
-    /// It also cancels `closing`.
+    /// Cancelling this token also cancels `closing`.
     pub aborted: CancellationToken,
     /// In nanoseconds since [`EPOCH`].
     last_active: AtomicU64,

@@ -77,7 +77,7 @@ impl ClientSocket {
 
     /// Ends the output, and waits a moment for the client to end its own.
     pub async fn close(&mut self) {
-        // It fails if TLS has done it already.
+        // The shutdown fails if TLS has made it already.
         let _ = self.stream.shutdown().await;
         let _ = timeout(
             LINGER,

@@ -40,7 +40,7 @@ pub(super) const fn beyond_cap(cap: usize) -> usize {
 }
 
 #[derive(Default)]
-struct Table {
+struct ConnectionTable {
     caps: Caps,
     open: HashMap<Option<IpAddr>, Vec<Arc<Connection>>>,
     /// How many of those are in the allow list.
@@ -50,7 +50,7 @@ struct Table {
     warnings: LogThrottle,
 }
 
-impl Table {
+impl ConnectionTable {
     fn admit(&mut self, name: &str, address: IpAddr) -> Arc<Connection> {
         let client = Some(address).filter(|&address| self.caps.allow.contains(address));
         // Twice, so that the count comes down to a cap that a reload has lowered.
@@ -146,7 +146,7 @@ fn idle_longest<'a>(
 pub(super) struct SharedTable {
     name: &'static str,
     pub memory: Arc<StreamMemory>,
-    table: Mutex<Table>,
+    table: Mutex<ConnectionTable>,
     aborted_one_ended: Notify,
 }
 
@@ -211,13 +211,13 @@ mod tests {
     #[test]
     fn the_address_with_the_most_connections_makes_room_and_few_stay_closing() {
         let allow = AccessList::new(&["10.0.0.0/8".parse().unwrap()]);
-        let mut table = Table {
+        let mut table = ConnectionTable {
             caps: Caps {
                 allow,
                 connections: 4,
                 per_client: 4,
             },
-            ..Table::default()
+            ..ConnectionTable::default()
         };
         let modest = table.admit("test", [10, 0, 0, 1].into());
         let greedy: Vec<_> = (0..10)

@@ -1,7 +1,7 @@
 //! Metrics by service and by datacenter. They have no series unless `metrics.services` is set.
 
 use super::Page;
-use crate::observe::services::{Counts, ServiceSeries};
+use crate::observe::services::{ServiceCounts, ServiceSeries};
 
 pub fn write(
     page: &mut Page,
@@ -10,15 +10,16 @@ pub fn write(
         datacenters,
     }: &ServiceSeries,
 ) {
-    let mut counter = |name, help, label, series: &[(String, Counts)], read: fn(&Counts) -> u64| {
-        let mut family = page.counter(name, help);
-        series
-            .iter()
-            .for_each(|(value, counts)| family.sample(&[(label, value)], read(counts)));
-    };
+    let mut counter =
+        |name, help, label, series: &[(String, ServiceCounts)], read: fn(&ServiceCounts) -> u64| {
+            let mut family = page.counter(name, help);
+            series
+                .iter()
+                .for_each(|(value, counts)| family.sample(&[(label, value)], read(counts)));
+        };
     let (queries, failures) = (
-        |counts: &Counts| counts.queries,
-        |counts: &Counts| counts.failures,
+        |counts: &ServiceCounts| counts.queries,
+        |counts: &ServiceCounts| counts.failures,
     );
     counter(
         "dnsgate_service_queries_total",

@@ -10,12 +10,12 @@ const TAKEOVER_RATIO: u64 = 2;
 const TAKEOVER_MARGIN: u64 = 10;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct ServiceCounts {
     pub queries: u64,
     pub failures: u64,
 }
 
-impl AddAssign for Counts {
+impl AddAssign for ServiceCounts {
     fn add_assign(&mut self, other: Self) {
         self.queries += other.queries;
         self.failures += other.failures;
@@ -23,15 +23,15 @@ impl AddAssign for Counts {
 }
 
 #[derive(Default)]
-struct Entry {
-    /// Its queries, halved from time to time.
+struct BusyService {
+    /// The service's queries, halved from time to time.
     weight: u64,
     /// Counts since the last report, which decides whose series they join.
-    unreported: Counts,
-    series: Option<Counts>,
+    unreported: ServiceCounts,
+    series: Option<ServiceCounts>,
 }
 
-impl Entry {
+impl BusyService {
     fn rank(&self) -> u64 {
         if self.series.is_some() {
             self.weight * TAKEOVER_RATIO + TAKEOVER_MARGIN
@@ -43,8 +43,8 @@ impl Entry {
 
 pub struct Busiest {
     // Clients have a say in the keys, so the hasher must be std's keyed one.
-    entries: HashMap<Box<[u8]>, Entry>,
-    other: Counts,
+    entries: HashMap<Box<[u8]>, BusyService>,
+    other: ServiceCounts,
     limit: usize,
 }
 
@@ -52,7 +52,7 @@ impl Busiest {
     pub fn new(limit: usize) -> Self {
         Self {
             entries: HashMap::new(),
-            other: Counts::default(),
+            other: ServiceCounts::default(),
             limit,
         }
     }
@@ -69,10 +69,10 @@ impl Busiest {
         if self.entries.len() >= self.limit + MAX_CANDIDATES {
             self.forget_quieter_half();
         }
-        self.entries.insert(name.into(), Entry::default());
+        self.entries.insert(name.into(), BusyService::default());
     }
 
-    pub fn count(&mut self, name: Option<&[u8]>, counts: Counts) {
+    pub fn count(&mut self, name: Option<&[u8]>, counts: ServiceCounts) {
         match name.and_then(|name| self.entries.get_mut(name)) {
             Some(entry) => {
                 entry.weight += counts.queries;
@@ -89,7 +89,7 @@ impl Busiest {
     }
 
     /// Chooses who has a series, and lists those by name. The last item, with no name, counts the rest.
-    pub fn report(&mut self) -> impl Iterator<Item = (Option<&[u8]>, Counts)> {
+    pub fn report(&mut self) -> impl Iterator<Item = (Option<&[u8]>, ServiceCounts)> {
         let mut ranked: Vec<_> = self.entries.iter_mut().collect();
         ranked.sort_unstable_by(|a, b| (Reverse(a.1.rank()), a.0).cmp(&(Reverse(b.1.rank()), b.0)));
         let mut series = Vec::new();
@@ -131,7 +131,7 @@ mod tests {
         table.admit(name.as_bytes());
         table.count(
             Some(name.as_bytes()),
-            Counts {
+            ServiceCounts {
                 queries,
                 failures: 0,
             },
@@ -139,7 +139,7 @@ mod tests {
     }
 
     fn report(table: &mut Busiest) -> String {
-        let text = |(name, counts): (Option<&[u8]>, Counts)| {
+        let text = |(name, counts): (Option<&[u8]>, ServiceCounts)| {
             format!(
                 "{}={}",
                 name.map_or("rest".into(), String::from_utf8_lossy),

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use self::busiest::Busiest;
-pub use self::{busiest::Counts, reader::ServiceReader};
+pub use self::{busiest::ServiceCounts, reader::ServiceReader};
 use crate::{
     config::Config,
     engine::{EventDetail, QueryEvent},
@@ -44,8 +44,8 @@ pub struct ServiceCounter {
 /// Label values with their counts since the series began.
 #[derive(Debug, Default)]
 pub struct ServiceSeries {
-    pub services: Vec<(String, Counts)>,
-    pub datacenters: Vec<(String, Counts)>,
+    pub services: Vec<(String, ServiceCounts)>,
+    pub datacenters: Vec<(String, ServiceCounts)>,
 }
 
 struct Counting {
@@ -57,7 +57,7 @@ struct Tables {
     reader: ServiceReader,
     services: Busiest,
     datacenters: Busiest,
-    local: Counts,
+    local: ServiceCounts,
 }
 
 impl ServiceCounter {
@@ -130,7 +130,7 @@ impl Counting {
         for table in [&mut self.tables.services, &mut self.tables.datacenters] {
             table.count(
                 None,
-                Counts {
+                ServiceCounts {
                     queries,
                     failures: 0,
                 },
@@ -145,7 +145,7 @@ impl Tables {
             reader,
             services: Busiest::new(0),
             datacenters: Busiest::new(DATACENTERS),
-            local: Counts::default(),
+            local: ServiceCounts::default(),
         }
     }
 
@@ -169,7 +169,7 @@ impl Tables {
                 self.datacenters.admit(datacenter);
             }
         }
-        let counts = Counts {
+        let counts = ServiceCounts {
             queries: 1,
             failures: (query.rcode != rcode::NOERROR).into(),
         };

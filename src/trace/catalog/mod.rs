@@ -5,7 +5,7 @@ mod instance;
 mod read;
 
 use self::{instance::Instance, read::Api};
-use super::subject::{Lookup, Subject};
+use super::subject::{CatalogLookup, Subject};
 use crate::{
     config::ZoneConfig,
     consul::Client,
@@ -83,8 +83,8 @@ impl Catalog {
         report: Option<&ZoneReport>,
         name: &[u8],
     ) -> Option<Self> {
-        let lookup =
-            Lookup::parse(name, zone.name.wire()).filter(|_| zone.kind == ZoneKind::Consul)?;
+        let lookup = CatalogLookup::parse(name, zone.name.wire())
+            .filter(|_| zone.kind == ZoneKind::Consul)?;
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }

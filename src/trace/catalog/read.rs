@@ -11,7 +11,7 @@ use super::{Catalog, Instance};
 use crate::{
     consul::{ApiError, Client},
     policy::consul_name::LookupKind,
-    trace::subject::{Lookup, Subject, is_plain},
+    trace::subject::{CatalogLookup, Subject, is_plain},
 };
 
 /// A zone's default deadline, so that the catalog does not prolong a trace of silent backends by much.
@@ -58,7 +58,7 @@ impl<'a> Api<'a> {
         Ok(reply.body)
     }
 
-    pub async fn look_up(&mut self, lookup: &Lookup) -> Result<Catalog, ApiError> {
+    pub async fn look_up(&mut self, lookup: &CatalogLookup) -> Result<Catalog, ApiError> {
         self.acls = match self.client.has_acls(TIMEOUT).await {
             Err(error @ (ApiError::Timeout | ApiError::Closed)) => return Err(error),
             other => other.unwrap_or(false),

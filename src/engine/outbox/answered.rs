@@ -43,7 +43,7 @@ impl Default for AnsweredSample {
 }
 
 impl AnsweredSample {
-    pub(super) fn note(
+    pub(in crate::engine) fn note(
         &mut self,
         client: IpAddr,
         zone: &str,

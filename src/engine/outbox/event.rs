@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::outcome::{Outcome, Transport};
+use crate::engine::outcome::{Outcome, Transport};
 
 /// A burst may grow a batch past these, but it does not stay so. They hold 50 ms at 160,000 queries a second.
 const KEPT_EVENTS: usize = 8192;

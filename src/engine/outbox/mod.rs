@@ -1,17 +1,22 @@
 //! What the engine wants sent, and the one place where a query ends and is counted.
 
+pub(super) mod answered;
+pub(super) mod deferred;
+pub(super) mod event;
+pub(super) mod presentation;
+
 use std::{collections::BTreeMap, net::SocketAddr, ops::Range, time::Instant};
 
 use foldhash::HashMap;
 
 use super::{
-    answered::AnsweredSample,
     client::{Client, ClientQuery},
-    deferred::{DeferredReply, LARGE_ANSWER, SharedAnswers},
-    event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
     keys::{AttemptKey, SocketKey},
+    outbox::answered::AnsweredSample,
+    outbox::deferred::{DeferredReply, LARGE_ANSWER, SharedAnswers},
+    outbox::event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
+    outbox::presentation::Presentation,
     outcome::{Blame, Outcome, Transport},
-    presentation::Presentation,
     stats::{Histogram, QueryLabels},
 };
 use crate::{

@@ -9,7 +9,7 @@ use std::{
 
 use slotmap::SlotMap;
 
-use super::{
+use crate::engine::{
     client::ClientQuery,
     keys::ZoneKey,
     lookup::Lookup,
@@ -23,7 +23,7 @@ use crate::{
     wire::{Question, Trail},
 };
 
-pub(super) struct Zones {
+pub(in crate::engine) struct Zones {
     zones: SlotMap<ZoneKey, Zone>,
     /// Those of the policy, in its order.
     keys: Vec<ZoneKey>,

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use super::client::ClientQuery;
+use crate::engine::client::ClientQuery;
 use crate::wire::{self, Answer, Edits, Opt, OwnedAnswer, QuestionBytes, Request, Summary, Ttl};
 
 /// A smaller reply is written at once. All the waiters that a zone admits by default then take 32 MiB.
-pub(super) const LARGE_ANSWER: usize = 2048;
+pub(in crate::engine) const LARGE_ANSWER: usize = 2048;
 /// How many different answers are recognised when they come again.
 const RECENT_ANSWERS: usize = 8;
 
@@ -64,7 +64,7 @@ impl DeferredReply {
     }
 
     /// What [`DeferredReply::write`] gives, unless the answer is so near 64 KiB that the OPT record displaces some.
-    pub(super) fn summary(&self) -> Summary {
+    pub(in crate::engine) fn summary(&self) -> Summary {
         let shape = self.answer.view().shape;
         Summary {
             rcode: shape.rcode,
@@ -76,7 +76,7 @@ impl DeferredReply {
 
 /// The answers of the latest deferred replies, for as long as those wait.
 #[derive(Debug, Default)]
-pub(super) struct SharedAnswers([Weak<OwnedAnswer>; RECENT_ANSWERS]);
+pub(in crate::engine) struct SharedAnswers([Weak<OwnedAnswer>; RECENT_ANSWERS]);
 
 impl SharedAnswers {
     pub fn defer(

@@ -1,11 +1,14 @@
 //! Access, rate limit and rejections: a query in, a question or a refusal out.
 
+pub(super) mod rate_limit;
+
 use std::{sync::Arc, time::Instant};
 
 use rand::{RngExt, rngs::StdRng};
 
 use super::{
-    client::Client, keys::ZoneKey, outcome::Outcome, rate_limit::RateLimiter, zones::Zones,
+    admit::rate_limit::RateLimiter, client::Client, keys::ZoneKey, outcome::Outcome,
+    zone::zones::Zones,
 };
 use crate::{
     policy::Policy,

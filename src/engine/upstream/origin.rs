@@ -4,7 +4,7 @@ use crate::backend::Health;
 
 /// Who gave an answer, and when it was asked.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Origin {
+pub(in crate::engine) struct Origin {
     pub backend: SocketAddr,
     /// An answer's age counts from here, since its reply may have waited anywhere on the way.
     pub sent: Instant,

@@ -1,6 +1,6 @@
 use std::net::SocketAddr;
 
-use super::outcome::Outcome;
+use crate::engine::outcome::Outcome;
 use crate::{
     policy::{self, Oversize},
     wire::{Question, Ttl},
@@ -8,7 +8,7 @@ use crate::{
 
 /// How an answer is to be presented.
 #[derive(Clone, Copy)]
-pub(super) struct Presentation {
+pub(in crate::engine) struct Presentation {
     pub outcome: Outcome,
     pub ttl: Ttl,
     /// By how many places the records are rotated.

@@ -3,7 +3,7 @@
 /// Several times the names that a worker sees fail, or sees denied, in the second or two that an entry matters.
 const SLOTS: usize = 1024;
 
-pub(super) struct Recent<T>(Box<[Option<(u64, T)>]>);
+pub(in crate::engine) struct Recent<T>(Box<[Option<(u64, T)>]>);
 
 impl<T: Copy> Default for Recent<T> {
     fn default() -> Self {
