@@ -203,8 +203,12 @@ impl Flight {
         if !health.is_usable() && self.kind != ZoneKind::Consul {
             return self.discard_but_keep(answer, source);
         }
-        let refutes =
-            |held: &Held| held.answer().shape.has_data() && held.source.origin.health <= health;
+        // A backend's own earlier records refute nothing: the name may have been removed between its two replies.
+        let refutes = |held: &Held| {
+            held.answer().shape.has_data()
+                && held.source.origin.health <= health
+                && held.source.backend != source.backend
+        };
         if !health.is_usable() || evidence.is_outdated || self.last_resort().is_some_and(refutes) {
             return self.discard(source.backend);
         }
