@@ -216,10 +216,13 @@ impl<'a> ConsulName<'a> {
         let mut subject = self.subject();
         let lacks_subject =
             subject.next().is_none_or(|label| label.starts_with(b"_")) && subject.next().is_none();
+        if !lacks_subject {
+            return false;
+        }
         let count = wire::labels(self.scope).count();
         // From the right, since a resolver that minimises names asks for `ns.dc1.dc` on its way to `a.ns.dc1.dc`.
         let mut selectors = wire::labels(self.scope).skip((count + 1) % 2).step_by(2);
-        lacks_subject && (count <= 1 || selectors.all(is_selector))
+        count <= 1 || selectors.all(is_selector)
     }
 
     /// The scope's only label, unless that is a selector.

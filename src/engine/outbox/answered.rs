@@ -24,7 +24,8 @@ pub struct AnsweredQuery {
     /// In wire form and lower case.
     pub name: NameBytes,
     pub qtype: u16,
-    at: Instant,
+    /// Its slot is not written again before this.
+    held_until: Instant,
 }
 
 #[derive(Debug)]
@@ -55,12 +56,12 @@ impl AnsweredSample {
         let by_name = self.hasher.hash_one(name) as usize % SLOTS_IN_A_HALF;
         for index in [by_client, SLOTS_IN_A_HALF + by_name] {
             let slot = &mut self.slots[index];
-            if slot.as_ref().is_none_or(|held| now - held.at > HELD_FOR) {
+            if slot.as_ref().is_none_or(|held| now > held.held_until) {
                 *slot = Some(AnsweredQuery {
                     client: client.to_canonical(),
                     name: name.iter().map(u8::to_ascii_lowercase).collect(),
                     qtype,
-                    at: now,
+                    held_until: now + HELD_FOR,
                 });
             }
         }
@@ -68,7 +69,7 @@ impl AnsweredSample {
 
     pub fn recent(&self, now: Instant) -> Vec<AnsweredQuery> {
         let held = self.slots.iter().flatten();
-        held.filter(|query| now - query.at < REMEMBERED_FOR)
+        held.filter(|query| now < query.held_until + REMEMBERED_FOR)
             .cloned()
             .collect()
     }
