@@ -275,7 +275,7 @@ fn stale_and_avoided_backends_and_notes_warn_and_an_empty_zone_fails() {
      -> BackendStatus {
         let entry = json!({
             "address": format!("10.0.0.3:{port}"), "origin": "configured", "state": state, "cause": "healthy",
-            "health": state, "server": false, "drained": false, "maintenance": false, "away": false,
+            "health": state, "server": false, "drained": false, "maintenance": false, "away": false, "api_answers": false,
             "reason": "so it says", "remedy": remedy, "blamed": blamed, "since": "2026-01-01T00:00:00Z",
             "seconds_in_state": 0, "attempts": 0, "answers_used": 0, "errors": 0, "timeouts": 0,
         });

@@ -15,7 +15,7 @@ const RESTARTS: u32 = 3;
 const SECONDS: u32 = 6;
 
 #[test]
-#[ignore = "a measurement: cargo test --release --test package -- --ignored --nocapture"]
+#[ignore = "a measurement: cargo test --release --test package rate -- --ignored --nocapture"]
 fn highest_rate_at_which_restarts_lose_nothing() {
     if !require(&["dnsperf"]) {
         return;

@@ -1,4 +1,4 @@
-//! Upgrades: from the files of 0.1.0, and the check that comes before the restart.
+//! Upgrades: from an earlier release and its files, and the check that comes before the restart.
 
 use crate::container::{Packages, project_file};
 use crate::support::wait_until;
@@ -33,6 +33,46 @@ fn the_configuration_and_state_of_0_1_0_still_serve() {
         assert_eq!(
             host.sh_ok(&format!("cat {CONFIG}")),
             include_str!("from-0.1.0/dnsgate.toml").trim()
+        );
+    });
+}
+
+#[test]
+#[ignore = "for a release: DNSGATE_EARLIER_DEB=FILE cargo test --test package earlier -- --ignored"]
+fn an_earlier_release_is_upgraded_under_load_and_its_state_carries_over() {
+    let earlier =
+        std::env::var("DNSGATE_EARLIER_DEB").expect("the path of an earlier release's deb");
+    on_host(|host| {
+        host.consul.register("quiet", "other", "10.9.8.6", &[]);
+        host.install(std::path::Path::new(&earlier));
+        wait_until("the gateway to be ready", || readiness() == Some(200));
+        let address_of = |name| {
+            udp("127.0.0.1:53")
+                .ask(name, support::RecordType::A)
+                .addresses()
+        };
+        assert_eq!(
+            address_of("quiet.service.consul"),
+            [Ipv4Addr::new(10, 9, 8, 6)]
+        );
+        host.sh_ok("dnsgate override set pinned.service.consul A 10.9.8.5");
+
+        let load = steady_load("127.0.0.1:53");
+        host.replace_process(|| drop(host.install(&Packages::build(1).deb)));
+        assert_none_lost(load);
+        assert!(
+            host.sh_ok("dnsgate status")
+                .contains(env!("CARGO_PKG_VERSION"))
+        );
+
+        host.consul.signal("STOP");
+        assert_eq!(
+            address_of("quiet.service.consul"),
+            [Ipv4Addr::new(10, 9, 8, 6)]
+        );
+        assert_eq!(
+            address_of("pinned.service.consul"),
+            [Ipv4Addr::new(10, 9, 8, 5)]
         );
     });
 }
