@@ -38,10 +38,9 @@ fn the_configuration_and_state_of_0_1_0_still_serve() {
 }
 
 #[test]
-#[ignore = "for a release: DNSGATE_EARLIER_DEB=FILE cargo test --test package earlier -- --ignored"]
+#[ignore = "for a release: EARLIER_DEB=FILE cargo test --test package earlier -- --ignored"]
 fn an_earlier_release_is_upgraded_under_load_and_its_state_carries_over() {
-    let earlier =
-        std::env::var("DNSGATE_EARLIER_DEB").expect("the path of an earlier release's deb");
+    let earlier = std::env::var("EARLIER_DEB").expect("the path of an earlier release's deb");
     on_host(|host| {
         host.consul.register("quiet", "other", "10.9.8.6", &[]);
         host.install(std::path::Path::new(&earlier));
