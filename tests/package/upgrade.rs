@@ -54,7 +54,7 @@ fn an_earlier_release_is_upgraded_under_load_and_its_state_carries_over() {
             address_of("quiet.service.consul"),
             [Ipv4Addr::new(10, 9, 8, 6)]
         );
-        host.sh_ok("dnsgate override set pinned.service.consul A 10.9.8.5");
+        host.sh_ok("dnsgate override set pinned.service.consul A 10.9.8.5 --for 1h");
 
         let load = steady_load("127.0.0.1:53");
         host.replace_process(|| drop(host.install(&Packages::build(1).deb)));
