@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::outcome::{Outcome, Transport};
+use super::{outbox::Outcome, query::Transport};
 use crate::policy::DomainName;
 
 /// Inclusive upper bounds of the latency buckets, in microseconds.
@@ -107,7 +107,7 @@ counters!(BackendCounters {
     timeouts,
     /// Replies that matched no attempt or did not parse.
     rejected_replies,
-    /// Times a worker took it out of use.
+    /// Times a worker took the backend out of use.
     blames,
     /// Gauge: attempts unanswered.
     outstanding,
@@ -136,7 +136,7 @@ pub struct BackendStats {
     pub latency: Histogram,
     /// The smoothed recent round trip, if there was traffic lately.
     pub recent_latency: Option<Duration>,
-    /// Why some worker is avoiding it now, in words.
+    /// Why some worker is avoiding the backend now, in words.
     pub blamed: Option<&'static str>,
 }
 

@@ -13,16 +13,16 @@ const SOA_TIMERS: [u32; 3] = [3600, 1200, 604_800];
 /// A negative answer (RFC 2308).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Denial {
-    /// NODATA if so, and otherwise NXDOMAIN.
+    /// True gives NODATA, and false NXDOMAIN.
     pub name_exists: bool,
     /// For how many seconds a client may keep the answer.
     pub ttl: u32,
-    /// That of the backend's SOA, if a backend has denied the name. Consul puts the time of its answer there.
+    /// The serial of the backend's SOA, if a backend has denied the name. Consul puts the time of its answer there.
     pub serial: Option<u32>,
 }
 
 impl Denial {
-    /// The gateway's own.
+    /// A NODATA of the gateway's own.
     pub fn no_data(ttl: u32) -> Self {
         Self {
             name_exists: true,

@@ -21,7 +21,7 @@ pub use compose::{Denial, compose, compose_denial};
 pub use contents::{AnswerMember, Contents};
 pub use edns::{ExtendedError, Subnet, Trail};
 pub use identity::Identity;
-pub use name::{MAX_NAME_LEN, NameBytes, is_within, labels, suffixes};
+pub use name::{MAX_NAME_LEN, NameBytes, is_reverse_name, is_within, labels, suffixes};
 pub use query::{Fault, Query, Question, QuestionBytes, Request};
 pub use rebuild::{Subset, scan};
 pub use reply::{

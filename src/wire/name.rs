@@ -24,7 +24,7 @@ pub fn labels(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 /// An uncompressed name and each of its ancestors, down to the root.
 pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     fn non_empty(rest: &[u8]) -> Option<&[u8]> {
-        (!rest.is_empty()).then_some(rest)
+        if rest.is_empty() { None } else { Some(rest) }
     }
     std::iter::successors(non_empty(name), |name| {
         non_empty(name.get(1 + usize::from(name[0])..)?)
@@ -34,6 +34,11 @@ pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 /// Whether an uncompressed name is `ancestor` or lies below it, whatever the letter case.
 pub fn is_within(name: &[u8], ancestor: &[u8]) -> bool {
     suffixes(name).any(|suffix| suffix.eq_ignore_ascii_case(ancestor))
+}
+
+/// Whether an uncompressed name in lower case lies under `arpa`, as the names of addresses do.
+pub fn is_reverse_name(name: &[u8]) -> bool {
+    labels(name).last() == Some(b"arpa")
 }
 
 /// The checked name at `start` of a message, without compression.

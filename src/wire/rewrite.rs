@@ -87,7 +87,7 @@ pub enum RewriteError {
 
 /// One record of the new answer.
 #[derive(Clone, Copy)]
-struct Output<'a> {
+struct NewRecord<'a> {
     part: Part<'a>,
     record: RecordView<'a>,
     ttl: u32,
@@ -95,7 +95,7 @@ struct Output<'a> {
     data: Option<&'a [u8]>,
 }
 
-impl<'a> Output<'a> {
+impl<'a> NewRecord<'a> {
     fn copy(part: Part<'a>, record: RecordView<'a>) -> Self {
         Self {
             part,
@@ -139,12 +139,12 @@ impl Rewriter {
         let earlier = cnames.flat_map(|part| {
             part.answer
                 .answers()
-                .map(move |record| Output::copy(part, record))
+                .map(move |record| NewRecord::copy(part, record))
         });
         let rest = last
             .answer
             .records()
-            .map(|record| Output::copy(last, record));
+            .map(|record| NewRecord::copy(last, record));
         self.write(question, earlier.chain(rest), &shape)
     }
 
@@ -160,13 +160,13 @@ impl Rewriter {
             ttl,
             renaming: None,
         };
-        let mut outputs = Vec::new();
+        let mut records = Vec::new();
         for (record, &edit) in answer.records().zip(edits) {
             match edit {
-                RecordEdit::Keep => outputs.push(Output::copy(part, record)),
+                RecordEdit::Keep => records.push(NewRecord::copy(part, record)),
                 RecordEdit::Drop => {}
                 RecordEdit::Replace { ttl, data } => {
-                    outputs.extend(data.iter().map(|data| Output {
+                    records.extend(data.iter().map(|data| NewRecord {
                         part,
                         record,
                         ttl,
@@ -175,20 +175,20 @@ impl Rewriter {
                 }
             }
         }
-        self.write(answer.question(), outputs.iter().copied(), &answer.shape)
+        self.write(answer.question(), records.iter().copied(), &answer.shape)
     }
 
     /// The new answer takes its flags, its rcode and its extended error from `model`.
     fn write<'p>(
         &mut self,
         question: &[u8],
-        outputs: impl Iterator<Item = Output<'p>> + Clone,
+        records: impl Iterator<Item = NewRecord<'p>> + Clone,
         model: &Shape,
     ) -> Result<Answer<'_>, RewriteError> {
         // RFC 2782 forbids compressed targets, but every client reads them, and that is better than losing records.
-        let mut written = self.write_records(question, outputs.clone(), false)?;
+        let mut written = self.write_records(question, records.clone(), false)?;
         if !written.is_whole {
-            written = self.write_records(question, outputs, true)?;
+            written = self.write_records(question, records, true)?;
         }
         let mut flags =
             flag::QR | model.flags & (flag::AA | flag::AD | flag::TC) | model.rcode & flag::RCODE;
@@ -210,7 +210,7 @@ impl Rewriter {
     fn write_records<'p>(
         &mut self,
         question: &[u8],
-        outputs: impl Iterator<Item = Output<'p>>,
+        records: impl Iterator<Item = NewRecord<'p>>,
         compresses_targets: bool,
     ) -> Result<WrittenRecords, RewriteError> {
         self.written.clear();
@@ -225,25 +225,25 @@ impl Rewriter {
             counts: [0; 3],
             is_whole: true,
         };
-        for output in outputs {
+        for new in records {
             let start = self.message.len();
-            self.write_record(&output, compresses_targets)?;
+            self.write_record(&new, compresses_targets)?;
             if self.message.len() > MAX_MESSAGE_LEN {
                 self.message.truncate(start);
                 written.is_whole = false;
                 break;
             }
-            written.counts[output.record.section as usize] += 1;
+            written.counts[new.record.section as usize] += 1;
         }
         Ok(written)
     }
 
     fn write_record(
         &mut self,
-        output: &Output<'_>,
+        new: &NewRecord<'_>,
         compresses_targets: bool,
     ) -> Result<(), RewriteError> {
-        let Output { part, record, .. } = output;
+        let NewRecord { part, record, .. } = new;
         let (source, bounds) = (part.answer.bytes, record.bounds);
         // The one name of a NAPTR record is never compressed (RFC 3403 section 4.1).
         if !bounds.has_known_names() && bounds.rtype != rtype::NAPTR {
@@ -252,8 +252,8 @@ impl Rewriter {
         self.write_name(&part.owner_of(*record)?, true);
         self.message
             .extend_from_slice(&source[bounds.owner_end()..bounds.ttl_offset()]);
-        self.message.extend_from_slice(&output.ttl.to_be_bytes());
-        if let Some(data) = output.data {
+        self.message.extend_from_slice(&new.ttl.to_be_bytes());
+        if let Some(data) = new.data {
             edns::with_length(&mut self.message, |out| out.extend_from_slice(data));
             return Ok(());
         }

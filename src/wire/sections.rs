@@ -53,7 +53,7 @@ impl RecordView<'_> {
 }
 
 impl<'a> Answer<'a> {
-    /// Those of all three sections.
+    /// The records of all three sections.
     pub fn records(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
         let [answers, authorities, _] = self.shape.counts.map(usize::from);
         let records = Record::all_from(self.bytes, HEADER_LEN + self.question().len());
@@ -73,7 +73,7 @@ impl<'a> Answer<'a> {
         })
     }
 
-    /// Those of the answer section.
+    /// The records of the answer section.
     pub fn answers(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
         self.records().take(self.shape.answer_count().into())
     }

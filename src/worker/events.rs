@@ -27,7 +27,7 @@ pub struct Subscription {
 #[derive(Default)]
 struct EventQueue {
     events: EventBatch,
-    /// Since the queue was last emptied.
+    /// Events that found the queue full since it was last emptied.
     dropped: u64,
 }
 

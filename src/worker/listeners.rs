@@ -23,7 +23,7 @@ use crate::{
     wire::UNFRAGMENTED_UDP_SIZE,
 };
 
-/// No real query comes near this. A longer one is cut short, and gets FORMERR if that matters.
+/// No real query comes near this. A longer query is cut short, and gets FORMERR if that matters.
 const MAX_QUERY: usize = 1472;
 /// Batches read from a socket that is about to go, so that a flood cannot hold the socket open.
 const LAST_BATCHES: usize = 256;
@@ -54,7 +54,7 @@ impl UdpListener {
         self.address.ip().is_unspecified()
     }
 
-    /// Those of `replies` that leave from this socket and have one of these `sizes`.
+    /// The `replies` that leave from this socket and have one of these `sizes`.
     fn datagrams(
         &self,
         replies: &Batch<Client>,

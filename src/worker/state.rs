@@ -26,7 +26,7 @@ pub(super) struct ReplyQueue {
     pub pending: usize,
     pub padding: Padding,
     pub wake: Rc<Notify>,
-    /// For all that the connection holds.
+    /// The connection's charge for all the memory that it holds.
     pub charge: Charge,
 }
 

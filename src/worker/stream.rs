@@ -130,7 +130,8 @@ impl<'a> StreamClient<'a> {
                 self.write().await?;
             }
             let now = Instant::now();
-            let (pending, has_room) = self.submit_queries(now);
+            let has_room = self.submit_queries(now);
+            let pending = self.state.borrow_mut().recipients.queue(self.key).pending;
             let is_all_sent =
                 pending == 0 && self.writing_since.is_none() && !self.has_large_replies();
             if self.input_ended && has_room && is_all_sent {
@@ -213,7 +214,7 @@ impl<'a> StreamClient<'a> {
         coop::unconstrained(sending).await.map(drop)
     }
 
-    /// Returns whether the client took anything. One that does has the whole time limit again, however much is left.
+    /// Returns whether the client took anything. A client that does has the whole time limit again, however much is left.
     fn send_output(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let (now, mut written) = (Instant::now(), 0);
         while written < self.output.len()
@@ -263,8 +264,8 @@ impl<'a> StreamClient<'a> {
         charge.set(self.input.len() + self.output.len() + replies.len() + answers);
     }
 
-    /// Hands whole queries to the engine while there is room. Returns how many are pending, and whether room is left.
-    fn submit_queries(&mut self, now: Instant) -> (usize, bool) {
+    /// Hands whole queries to the engine while there is room. True if room is left.
+    fn submit_queries(&mut self, now: Instant) -> bool {
         let state = &mut *self.state.borrow_mut();
         self.input_ended |= state.finishing;
         let large = &state.recipients.queue(self.key).large;
@@ -274,7 +275,8 @@ impl<'a> StreamClient<'a> {
         let has_room = loop {
             let crowded = is_tight || state.recipients.tcp_pending >= WORKER_PENDING;
             let pending = &mut state.recipients.queue(self.key).pending;
-            if *pending >= if crowded { FEW_PENDING } else { MAX_PENDING } || unsent >= MAX_UNSENT {
+            let most_pending = if crowded { FEW_PENDING } else { MAX_PENDING };
+            if *pending >= most_pending || unsent >= MAX_UNSENT {
                 break false;
             }
             let query;
@@ -304,8 +306,12 @@ impl<'a> StreamClient<'a> {
             (self.last_active, self.reading_since) = (now, None);
         }
         let half_read = has_room && !self.input_ended && !self.input.is_empty();
-        self.reading_since = half_read.then(|| self.reading_since.unwrap_or(now));
-        (state.recipients.queue(self.key).pending, has_room)
+        if half_read {
+            self.reading_since.get_or_insert(now);
+        } else {
+            self.reading_since = None;
+        }
+        has_room
     }
 
     fn deadline(&self, pending: usize, now: Instant) -> Instant {

@@ -1,15 +1,13 @@
 //! Access, rate limit and rejections: a query in, a question or a refusal out.
 
-pub(super) mod rate_limit;
+mod rate_limit;
 
 use std::{sync::Arc, time::Instant};
 
 use rand::{RngExt, rngs::StdRng};
 
-use super::{
-    admit::rate_limit::RateLimiter, client::Client, keys::ZoneKey, outcome::Outcome,
-    zone::zones::Zones,
-};
+use self::rate_limit::RateLimiter;
+use super::{keys::ZoneKey, outbox::Outcome, query::Client, zone::Zones};
 use crate::{
     policy::Policy,
     wire::{Fault, Query, Question, Trail},
@@ -19,7 +17,7 @@ use crate::{
 pub(super) enum Refusal {
     /// The query itself is at fault.
     Fault(Fault),
-    /// The policy forbids it. The zone is the one that counts it, if it reached one.
+    /// The policy forbids the query, which is counted in this zone if it reached one.
     Policy(Outcome, Option<ZoneKey>),
 }
 
@@ -71,10 +69,8 @@ impl Admission {
         if !policy.allow.contains(address) {
             return Err(Refusal::Policy(Outcome::Denied, None));
         }
-        if policy
-            .rate_limit
-            .as_ref()
-            .is_some_and(|limit| !self.shared.rate_limiter.admits(limit, address, now))
+        if let Some(limit) = &policy.rate_limit
+            && !self.shared.rate_limiter.admits(limit, address, now)
         {
             return Err(Refusal::Policy(Outcome::RateLimited, None));
         }

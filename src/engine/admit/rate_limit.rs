@@ -17,7 +17,7 @@ use crate::policy::RateLimit;
 /// With two cells a client, a few thousand busy clients rarely share both.
 const CELLS: usize = 1 << 16;
 
-pub(in crate::engine) struct RateLimiter {
+pub(super) struct RateLimiter {
     epoch: Instant,
     hasher: FixedState,
     /// When each cell will have paid off its queries, in nanoseconds since `epoch`. Allocated on first use.

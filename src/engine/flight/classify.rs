@@ -10,13 +10,21 @@ use super::{
 use crate::{
     backend::Health,
     engine::{
-        consul,
         store::Store,
-        upstream::{FlightRequest, Responder, Upstream, UpstreamProtocol},
-        zone::Zone,
+        upstream::{FlightRequest, Responder, Upstream, UpstreamProtocol, trimming},
+        zone::WorkerZone,
     },
     wire::{Answer, rcode},
 };
+
+/// All that a backend's answer is judged against.
+pub(in crate::engine) struct ReplyContext<'a> {
+    pub request: &'a FlightRequest,
+    pub zone: &'a mut WorkerZone,
+    pub upstream: &'a Upstream,
+    pub store: &'a Store,
+    pub now: Instant,
+}
 
 #[derive(Default)]
 pub(in crate::engine) struct Classifier {
@@ -27,19 +35,24 @@ pub(in crate::engine) struct Classifier {
 impl Classifier {
     pub fn classify<'a>(
         &mut self,
-        (mut answer, source): (Answer<'a>, Responder),
-        request: &FlightRequest,
-        zone: &mut Zone,
-        (upstream, store): (&Upstream, &Store),
-        now: Instant,
+        mut answer: Answer<'a>,
+        source: Responder,
+        context: ReplyContext<'_>,
     ) -> Event<'a> {
+        let ReplyContext {
+            request,
+            upstream,
+            now,
+            ..
+        } = context;
+        let zone = &mut *context.zone;
         let question = &request.lookup.question;
         let over_udp = source.protocol == UpstreamProtocol::Udp;
-        if over_udp && consul::may_be_partial(answer, zone.rules().kind) {
+        if over_udp && trimming::may_be_partial(answer, zone.rules().kind) {
             answer.shape.set_truncated();
             return Event::PartialAnswer(answer, source);
         }
-        if zone.rules().is_consul() && consul::at_tcp_limit(answer, question.qtype()) {
+        if zone.rules().is_consul() && trimming::at_tcp_limit(answer, question.qtype()) {
             answer.shape.set_truncated();
         }
         let has_records = answer.shape.answer_count() > 0;
@@ -56,7 +69,7 @@ impl Classifier {
         if over_udp
             && zone.rules().is_consul()
             && health == Health::Good
-            && consul::is_at_small_buffer_limit(answer)
+            && trimming::is_at_small_buffer_limit(answer)
         {
             return Event::ProbablyWholeAnswer(answer, source);
         }
@@ -64,9 +77,7 @@ impl Classifier {
             self.agreements.note_existence(request);
             return Event::Answer(answer, source, upstream.better_than(health, request));
         }
-        let evidence =
-            self.agreements
-                .weigh((answer, source), request, zone, (upstream, store), now);
+        let evidence = self.agreements.weigh(answer, source, &context);
         Event::Denial(answer, source, evidence)
     }
 }

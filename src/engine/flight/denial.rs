@@ -3,7 +3,7 @@
 //! An agent that has just restarted, or that ACLs blind, says NXDOMAIN for services that exist, and clients cache that.
 //! So a denial passes these steps, and records from a backend that is as healthy overrule it at any of them:
 //!
-//! 1. **Its backend must be usable.** A stale one cannot deny an answer that is newer than its last contact with a
+//! 1. **Its backend must be usable.** A stale backend cannot deny an answer that is newer than its last contact with a
 //!    leader.
 //! 2. **Others are asked.** For a name with no stored answer one more backend will do, and none if two have just agreed
 //!    on that name. Before a stored answer is ended, every backend that is as healthy is asked. The wait for them is
@@ -22,6 +22,7 @@ use std::{
 };
 
 use super::{
+    classify::ReplyContext,
     event::{Confidence, Resolution, Step},
     step::{Flight, Held, Phase},
 };
@@ -29,10 +30,9 @@ use crate::{
     backend::Health,
     engine::{
         flight::recent::Recent,
-        outcome::Outcome,
-        store::Store,
-        upstream::{Ask, FlightRequest, NotSent, Responder, Sent, Upstream},
-        zone::Zone,
+        outbox::Outcome,
+        upstream::{Ask, FlightRequest, NotSent, Responder, Sent},
+        zone::WorkerZone,
     },
     policy::ZoneKind,
     wire::{self, Answer, rcode},
@@ -50,7 +50,7 @@ const AGREEMENT_MEMORY: Duration = Duration::from_secs(2);
 pub(in crate::engine) fn is_denial(
     answer: Answer<'_>,
     request: &FlightRequest,
-    zone: &Zone,
+    zone: &WorkerZone,
 ) -> bool {
     let lookup = &request.lookup;
     match answer.shape.rcode {
@@ -58,7 +58,7 @@ pub(in crate::engine) fn is_denial(
         rcode::SERVFAIL => {
             lookup.known.has_last_good
                 && zone.rules().is_consul()
-                && wire::labels(lookup.question.name()).last() == Some(b"arpa")
+                && wire::is_reverse_name(lookup.question.name())
         }
         _ => false,
     }
@@ -97,16 +97,21 @@ impl Agreements {
     /// Gathers the evidence for a denial, and remembers the name if a second backend has now agreed.
     pub fn weigh(
         &mut self,
-        (denial, source): (Answer<'_>, Responder),
-        request: &FlightRequest,
-        zone: &Zone,
-        (upstream, store): (&Upstream, &Store),
-        now: Instant,
+        denial: Answer<'_>,
+        source: Responder,
+        context: &ReplyContext<'_>,
     ) -> Evidence {
+        let ReplyContext {
+            request,
+            upstream,
+            store,
+            now,
+            ..
+        } = *context;
         let (health, name_hash) = (source.origin.health, request.lookup.name_hash());
         let newest_ended = store.ended_by(
             &request.lookup,
-            zone.store_rules(),
+            context.zone.store_rules(),
             as_nxdomain(denial),
             now,
         );

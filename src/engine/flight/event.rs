@@ -4,7 +4,7 @@ use super::denial::Evidence;
 use crate::{
     engine::{
         keys::BackendKey,
-        outcome::Outcome,
+        outbox::Outcome,
         upstream::{Ask, Better, NotSent, Responder, Sent},
     },
     wire::{Answer, OwnedAnswer},
@@ -17,7 +17,7 @@ pub(in crate::engine) enum Event<'a> {
     StartWithoutVerdicts,
     /// Another flight must first find out whether its name is a datacenter's.
     AwaitDatacenter,
-    /// That flight has ended.
+    /// The flight that checked the datacenter has ended.
     DatacenterChecked,
     /// The time that [`super::Flight::due`] gave has come.
     Timer,
@@ -81,7 +81,7 @@ impl<'a> Resolution<'a> {
         }
     }
 
-    /// One that outlives the datagram that it came in.
+    /// A resolution that outlives the datagram in which its answer came.
     pub(super) fn held(
         answer: OwnedAnswer,
         source: Responder,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::engine::{flight::recent::Recent, lookup::Lookup, outcome::Outcome};
+use crate::engine::{flight::recent::Recent, outbox::Outcome, query::Lookup};
 
 /// The least that RFC 9520 section 3.2 allows, since Consul's names can be back at any moment.
 const REMEMBERED_FOR: Duration = Duration::from_secs(1);
@@ -33,12 +33,12 @@ impl Failures {
         improved: Option<Instant>,
         now: Instant,
     ) -> Option<Outcome> {
-        let failure = self
-            .latest(lookup, now)
-            .filter(|failure| failure.is_repeated && !lookup.known.has_last_good)?;
-        let holds =
-            now < failure.ended + REMEMBERED_FOR && improved.is_none_or(|at| at < failure.started);
-        holds.then_some(failure.outcome)
+        let failure = self.latest(lookup, now)?;
+        let holds = failure.is_repeated
+            && !lookup.known.has_last_good
+            && now < failure.ended + REMEMBERED_FOR
+            && improved.is_none_or(|at| at < failure.started);
+        if holds { Some(failure.outcome) } else { None }
     }
 
     pub fn failed(&mut self, lookup: &Lookup, outcome: Outcome, started: Instant, now: Instant) {
@@ -65,7 +65,9 @@ impl Failures {
     }
 
     fn latest(&self, lookup: &Lookup, now: Instant) -> Option<RememberedFailure> {
-        self.matters_until.filter(|&until| now < until)?;
+        if now >= self.matters_until? {
+            return None;
+        }
         self.by_question
             .get(lookup.hash())
             .filter(|failure| now < failure.ended + IN_A_ROW)

@@ -5,14 +5,14 @@ mod classify;
 mod denial;
 mod event;
 mod failures;
-pub(super) mod recent;
+mod recent;
 mod step;
 mod structure;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub(super) use classify::Classifier;
+pub(super) use classify::{Classifier, ReplyContext};
 pub(super) use denial::{as_nxdomain, is_denial};
 pub(super) use event::{Confidence, Event, Resolution, Step};
 pub(super) use failures::Failures;

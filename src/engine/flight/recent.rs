@@ -3,7 +3,7 @@
 /// Several times the names that a worker sees fail, or sees denied, in the second or two that an entry matters.
 const SLOTS: usize = 1024;
 
-pub(in crate::engine) struct Recent<T>(Box<[Option<(u64, T)>]>);
+pub(super) struct Recent<T>(Box<[Option<(u64, T)>]>);
 
 impl<T: Copy> Default for Recent<T> {
     fn default() -> Self {
@@ -13,9 +13,10 @@ impl<T: Copy> Default for Recent<T> {
 
 impl<T: Copy> Recent<T> {
     pub fn get(&self, hash: u64) -> Option<T> {
-        self.0[hash as usize % SLOTS]
-            .filter(|&(held, _)| held == hash)
-            .map(|(_, value)| value)
+        match self.0[hash as usize % SLOTS] {
+            Some((held, value)) if held == hash => Some(value),
+            _ => None,
+        }
     }
 
     pub fn insert(&mut self, hash: u64, value: T) {

@@ -1,4 +1,4 @@
-//! A flight's phases, and the step from one to the next. It touches nothing but the flight.
+//! A flight's phases, and the step from one to the next. A step touches nothing but the flight.
 
 use std::{
     mem,
@@ -14,7 +14,7 @@ use crate::{
     backend::Health,
     engine::{
         keys::{BackendKey, FlightKey},
-        outcome::Outcome,
+        outbox::Outcome,
         upstream::{Ask, Better, FlightRequest, NotSent, Responder, Sent, UpstreamProtocol},
     },
     policy::{Zone, ZoneKind},
@@ -27,7 +27,8 @@ pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_millis(400);
 /// With no budget for a retry, how long to wait for a token, or for the blame that makes it free.
 const RETRY_GRACE: Duration = Duration::from_millis(50);
 /// A flight that could not hedge tries again after its own age, within these bounds, so an old one costs few timers.
-const HEDGE_RECHECK: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(50));
+const MIN_HEDGE_RECHECK: Duration = Duration::from_millis(5);
+const MAX_HEDGE_RECHECK: Duration = Duration::from_millis(50);
 
 /// Why a flight was started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +60,7 @@ pub(super) type Held = Box<Resolution<'static>>;
 pub(super) enum Phase {
     /// No backend is known to be good, and some have not been probed. At `until` the flight asks one all the same.
     AwaitingVerdicts { until: Instant },
-    /// Another flight checks the name's datacenter. At `until` this one goes on without knowing.
+    /// Another flight checks the name's datacenter. At `until` this flight goes on without knowing.
     AwaitingDatacenter { until: Instant },
     /// The flight awaits any proper answer.
     Asking { last_resort: Option<Held> },
@@ -108,7 +109,7 @@ impl Flight {
         }
     }
 
-    /// Whether its clients have stopped waiting, so that new ones need not begin to.
+    /// Whether the flight's clients have stopped waiting, so that new clients need not wait either.
     pub fn is_overdue(&self) -> bool {
         self.response_timer == ResponseTimer::Expired
     }
@@ -117,7 +118,7 @@ impl Flight {
         matches!(self.phase, Phase::AwaitingVerdicts { .. })
     }
 
-    /// When it next needs an [`Event::Timer`].
+    /// When the flight next needs an [`Event::Timer`].
     pub fn due(&self) -> Instant {
         let until = match &self.phase {
             Phase::AwaitingVerdicts { until } | Phase::AwaitingDatacenter { until } => Some(*until),
@@ -242,7 +243,7 @@ impl Flight {
             (Ask::First, _) => self.give_up(Outcome::Shed),
             (Ask::Hedge { .. }, NotSent::Hung) => Step::Wait,
             (Ask::Hedge { .. }, _) => {
-                self.wait_until(now + age.clamp(HEDGE_RECHECK.0, HEDGE_RECHECK.1))
+                self.wait_until(now + age.clamp(MIN_HEDGE_RECHECK, MAX_HEDGE_RECHECK))
             }
             (Ask::Retry { .. }, NotSent::NoBudget) if age < RETRY_GRACE => {
                 self.wait_until(now + RETRY_GRACE / 4)

@@ -11,8 +11,8 @@ use std::{
 use foldhash::quality::FixedState;
 
 use crate::{
-    engine::{flight::recent::Recent, outcome::Outcome, zone::Zone},
-    policy::consul_name::{self, ConsulName},
+    engine::{flight::recent::Recent, outbox::Outcome, zone::WorkerZone},
+    policy::consul_name,
     wire::{self, Answer, Question, rcode, rtype},
 };
 
@@ -41,7 +41,7 @@ pub(in crate::engine) struct Datacenters {
 
 impl Datacenters {
     /// Whether Consul's NXDOMAIN for this name hides names below it, as far as is known.
-    pub fn has_names_below(&self, name: &[u8], zone: &Zone) -> bool {
+    pub fn has_names_below(&self, name: &[u8], zone: &WorkerZone) -> bool {
         match structure(name, zone) {
             Structure::Leaf => false,
             Structure::HasNamesBelow => true,
@@ -53,7 +53,7 @@ impl Datacenters {
     pub fn check_for(
         &mut self,
         name: &[u8],
-        zone: &Zone,
+        zone: &WorkerZone,
         now: Instant,
     ) -> Option<(LabelKey, Question)> {
         let Structure::IfDatacenter(label) = structure(name, zone) else {
@@ -72,7 +72,10 @@ impl Datacenters {
         }
         let domain = consul_name::domain(zone.rules().name.wire())?;
         let servers = [SERVERS, &[label.len() as u8], label, domain].concat();
-        (servers.len() <= wire::MAX_NAME_LEN).then(|| (key, Question::new(&servers, rtype::A)))
+        if servers.len() > wire::MAX_NAME_LEN {
+            return None;
+        }
+        Some((key, Question::new(&servers, rtype::A)))
     }
 
     pub fn checked(
@@ -97,30 +100,28 @@ impl Datacenters {
     }
 }
 
-fn key(label: &[u8], zone: &Zone) -> LabelKey {
+fn key(label: &[u8], zone: &WorkerZone) -> LabelKey {
     LabelKey(FixedState::with_seed(zone.identity()).hash_one(label))
 }
 
-fn structure<'a>(name: &'a [u8], zone: &Zone) -> Structure<'a> {
+fn structure<'a>(name: &'a [u8], zone: &WorkerZone) -> Structure<'a> {
     // Most names are ruled out without being parsed.
     let is_service = name.get(1) != Some(&b'_') && wire::labels(name).nth(1) == Some(b"service");
     let apex = zone.rules().name.wire();
     if is_service || consul_name::domain(apex).is_none() {
         return Structure::Leaf;
     }
-    let Some(name) = zone
-        .rules()
-        .consul_name(name)
-        .filter(ConsulName::is_structural)
-    else {
-        return Structure::Leaf;
+    let name = match zone.rules().consul_name(name) {
+        Some(name) if name.is_structural() => name,
+        _ => return Structure::Leaf,
     };
     // The operator vouches for a datacenter in the zone's own name.
     let configured = zone
         .rules()
         .consul_name(apex)
         .and_then(|apex| apex.datacenter());
-    name.datacenter()
-        .filter(|&label| Some(label) != configured)
-        .map_or(Structure::HasNamesBelow, Structure::IfDatacenter)
+    match name.datacenter() {
+        Some(label) if Some(label) != configured => Structure::IfDatacenter(label),
+        _ => Structure::HasNamesBelow,
+    }
 }

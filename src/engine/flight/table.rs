@@ -13,13 +13,11 @@ use slotmap::SlotMap;
 use super::step::{Flight, Purpose, RESPONSE_TIMEOUT};
 use crate::{
     engine::{
-        client::{Client, ClientQuery},
         keys::FlightKey,
-        lookup::Lookup,
+        query::{Client, ClientQuery, Lookup},
         router::Indirection,
         upstream::{AttemptLog, FlightRequest},
-        zone::zones::Zones,
-        zone::{NameGroup, Outlook, Zone},
+        zone::{NameGroup, Outlook, WorkerZone, Zones},
     },
     wire::{self, QuestionBytes},
 };
@@ -85,20 +83,26 @@ impl Waiter {
 struct FlightEntry {
     flight: Flight,
     last_waiter: Option<WaiterKey>,
-    /// When its timer is set for.
+    /// The one time in [`Flights::timers`] that counts for this flight.
     timer: Option<Instant>,
+}
+
+/// A place in a flight's list of waiters.
+struct WaiterLink {
+    /// `None` if the waiter has left early.
+    waiter: Option<Waiter>,
+    earlier: Option<WaiterKey>,
 }
 
 #[derive(Default)]
 pub(in crate::engine) struct Flights {
     entries: SlotMap<FlightKey, FlightEntry>,
     by_question: HashTable<(u64, FlightKey)>,
-    /// Each flight's waiters form a list through this table, so joining one allocates nothing. One that has
-    /// left early is `None`.
-    waiters: SlotMap<WaiterKey, (Option<Waiter>, Option<WaiterKey>)>,
+    /// Each flight's waiters form a list through this table, so joining a flight allocates nothing.
+    waiters: SlotMap<WaiterKey, WaiterLink>,
     /// For the waiters that spent time on an earlier lookup, and so cannot wait as long as their flight.
     waiter_timers: BinaryHeap<Reverse<(Instant, FlightKey, WaiterKey)>>,
-    /// One counts only if its flight still exists and is set for that time, so cancelling costs nothing.
+    /// A timer counts only if its flight still exists and is set for that time, so cancelling costs nothing.
     timers: BinaryHeap<Reverse<(Instant, FlightKey)>>,
 }
 
@@ -132,7 +136,7 @@ impl Flights {
         lookup: Lookup,
         group: NameGroup,
         purpose: Purpose,
-        zone: &mut Zone,
+        zone: &mut WorkerZone,
         now: Instant,
     ) -> FlightKey {
         zone.counters.flights += 1;
@@ -161,7 +165,7 @@ impl Flights {
     }
 
     /// Removes a flight whose waiters have all been taken.
-    pub fn remove(&mut self, key: FlightKey, zone: &mut Zone) {
+    pub fn remove(&mut self, key: FlightKey, zone: &mut WorkerZone) {
         zone.load.flights.remove(self[key].request.group);
         self.close_to_joiners(key);
         self.entries.remove(key);
@@ -176,7 +180,7 @@ impl Flights {
         }
     }
 
-    /// Those that wait for verdicts which their zone now has.
+    /// The flights that wait for verdicts which their zone now has.
     pub fn with_new_verdicts(&self, zones: &Zones) -> Vec<FlightKey> {
         let can_start = |flight: &Flight| {
             flight.awaits_verdicts()
@@ -196,7 +200,7 @@ impl Flights {
         key: FlightKey,
         query: ClientQuery<'_>,
         joined: bool,
-        zone: &mut Zone,
+        zone: &mut WorkerZone,
     ) {
         let FlightEntry {
             flight,
@@ -208,19 +212,21 @@ impl Flights {
         zone.load.waiters.add(group);
         let is_failing = flight.purpose() == Purpose::OutageCheck
             || has_last_good && zone.responsiveness.outlook(group, query.now) >= Outlook::Hanging;
-        flight.start_response_timer(
-            query.now
-                + if is_failing {
-                    SHORT_RESPONSE_TIMEOUT
-                } else {
-                    RESPONSE_TIMEOUT
-                },
-        );
+        let timeout = if is_failing {
+            SHORT_RESPONSE_TIMEOUT
+        } else {
+            RESPONSE_TIMEOUT
+        };
+        flight.start_response_timer(query.now + timeout);
         let waiter = Waiter {
             joined,
             ..Waiter::of(query, query.indirection.clone())
         };
-        let waiter = *last_waiter.insert(self.waiters.insert((Some(waiter), *last_waiter)));
+        let waiter = self.waiters.insert(WaiterLink {
+            waiter: Some(waiter),
+            earlier: *last_waiter,
+        });
+        *last_waiter = Some(waiter);
         if let Some(deadline) = query.indirection.deadline {
             let last_good_at =
                 (query.arrived + RESPONSE_TIMEOUT).max(query.now + SHORT_RESPONSE_TIMEOUT);
@@ -244,7 +250,7 @@ impl Flights {
             ..
         } = &mut self.entries[key];
         loop {
-            let (waiter, earlier) = self.waiters.remove((*last_waiter)?)?;
+            let WaiterLink { waiter, earlier } = self.waiters.remove((*last_waiter)?)?;
             *last_waiter = earlier;
             if let Some(waiter) = waiter {
                 zones[request.lookup.zone]
@@ -262,17 +268,12 @@ impl Flights {
         zones: &mut Zones,
         now: Instant,
     ) -> Option<(Lookup, Waiter)> {
-        while let Some(Reverse((_, key, waiter))) = self
-            .waiter_timers
-            .peek()
-            .copied()
-            .filter(|due| due.0.0 <= now)
+        while let Some(&Reverse((due, key, waiter))) = self.waiter_timers.peek()
+            && due <= now
         {
             self.waiter_timers.pop();
-            if let Some(waiter) = self
-                .waiters
-                .get_mut(waiter)
-                .and_then(|(waiter, _)| waiter.take())
+            if let Some(link) = self.waiters.get_mut(waiter)
+                && let Some(waiter) = link.waiter.take()
             {
                 let FlightRequest { lookup, group, .. } = &self[key].request;
                 zones[lookup.zone].load.waiters.remove(*group);
@@ -307,9 +308,8 @@ impl Flights {
         {
             self.waiter_timers.pop();
         }
-        self.waiter_timers
-            .peek()
-            .map(|&Reverse((at, ..))| at)
+        let for_waiter = self.waiter_timers.peek().map(|&Reverse((at, ..))| at);
+        for_waiter
             .into_iter()
             .chain(self.next_flight_timeout())
             .min()
@@ -334,7 +334,9 @@ impl Flights {
 
     /// A flight whose timer has run out. The timer is then unset.
     pub fn take_due(&mut self, now: Instant) -> Option<FlightKey> {
-        self.next_flight_timeout().filter(|&at| at <= now)?;
+        if now < self.next_flight_timeout()? {
+            return None;
+        }
         let Reverse((_, key)) = self.timers.pop()?;
         self.entries[key].timer = None;
         Some(key)

@@ -14,9 +14,10 @@ use crate::{
     config::Config,
     control::snapshot,
     engine::{
-        lookup::Lookup,
-        upstream::origin::Origin,
-        upstream::{Ask, AttemptLog, Better, FlightRequest, NotSent, Responder, UpstreamProtocol},
+        query::Lookup,
+        upstream::{
+            Ask, AttemptLog, Better, FlightRequest, NotSent, Origin, Responder, UpstreamProtocol,
+        },
         zone::NameGroup,
     },
     wire::{self, Answer, Question, Trail},

@@ -24,7 +24,7 @@ pub struct AnsweredQuery {
     /// In wire form and lower case.
     pub name: NameBytes,
     pub qtype: u16,
-    /// Its slot is not written again before this.
+    /// The query's slot is not written again before this.
     held_until: Instant,
 }
 
@@ -44,7 +44,7 @@ impl Default for AnsweredSample {
 }
 
 impl AnsweredSample {
-    pub(in crate::engine) fn note(
+    pub(super) fn note(
         &mut self,
         client: IpAddr,
         zone: &str,

@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::engine::client::ClientQuery;
-use crate::wire::{self, Answer, Edits, Opt, OwnedAnswer, QuestionBytes, Request, Summary, Ttl};
+use crate::{
+    engine::query::ClientQuery,
+    wire::{self, Answer, Edits, Opt, OwnedAnswer, QuestionBytes, Request, Summary, Ttl},
+};
 
 /// A smaller reply is written at once. All the waiters that a zone admits by default then take 32 MiB.
-pub(in crate::engine) const LARGE_ANSWER: usize = 2048;
+pub(super) const LARGE_ANSWER: usize = 2048;
 /// How many different answers are recognised when they come again.
 const RECENT_ANSWERS: usize = 8;
 
@@ -52,19 +54,23 @@ impl DeferredReply {
         size_of::<Self>() + self.size() / Arc::strong_count(&self.answer)
     }
 
-    /// The memory that these alone would keep.
+    /// The memory that these replies would keep if no others shared their answers.
     pub fn size_together<'a>(replies: impl Iterator<Item = &'a Self>) -> usize {
         let mut previous = None;
-        let mut is_new = |reply: &Self| {
-            previous.replace(Arc::as_ptr(&reply.answer)) != Some(Arc::as_ptr(&reply.answer))
-        };
-        replies
-            .map(|reply| size_of::<Self>() + if is_new(reply) { reply.size() } else { 0 })
-            .sum()
+        let mut size = 0;
+        for reply in replies {
+            size += size_of::<Self>();
+            let answer = Some(Arc::as_ptr(&reply.answer));
+            if answer != previous {
+                size += reply.size();
+            }
+            previous = answer;
+        }
+        size
     }
 
     /// What [`DeferredReply::write`] gives, unless the answer is so near 64 KiB that the OPT record displaces some.
-    pub(in crate::engine) fn summary(&self) -> Summary {
+    pub(super) fn summary(&self) -> Summary {
         let shape = self.answer.view().shape;
         Summary {
             rcode: shape.rcode,
@@ -76,7 +82,7 @@ impl DeferredReply {
 
 /// The answers of the latest deferred replies, for as long as those wait.
 #[derive(Debug, Default)]
-pub(in crate::engine) struct SharedAnswers([Weak<OwnedAnswer>; RECENT_ANSWERS]);
+pub(super) struct SharedAnswers([Weak<OwnedAnswer>; RECENT_ANSWERS]);
 
 impl SharedAnswers {
     pub fn defer(
@@ -108,16 +114,14 @@ impl SharedAnswers {
     }
 
     fn share(&mut self, answer: Answer<'_>) -> Arc<OwnedAnswer> {
-        let same = self
-            .0
-            .iter()
-            .filter_map(Weak::upgrade)
-            .find(|recent| recent.view().has_same_content_as(&answer));
-        same.unwrap_or_else(|| {
-            let shared = Arc::new(answer.to_owned());
-            self.0.rotate_right(1);
-            self.0[0] = Arc::downgrade(&shared);
-            shared
-        })
+        for recent in self.0.iter().filter_map(Weak::upgrade) {
+            if recent.view().has_same_content_as(&answer) {
+                return recent;
+            }
+        }
+        let shared = Arc::new(answer.to_owned());
+        self.0.rotate_right(1);
+        self.0[0] = Arc::downgrade(&shared);
+        shared
     }
 }

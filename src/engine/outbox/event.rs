@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::engine::outcome::{Outcome, Transport};
+use crate::engine::{outbox::Outcome, query::Transport};
 
 /// A burst may grow a batch past these, but it does not stay so. They hold 50 ms at 160,000 queries a second.
 const KEPT_EVENTS: usize = 8192;
@@ -37,7 +37,7 @@ pub struct EndedQuery {
 }
 
 impl EndedQuery {
-    /// When it ended by the wall clock, given one reading of both clocks.
+    /// When the query ended by the wall clock, given one reading of both clocks.
     pub fn time(&self, now: Instant, wall_clock: SystemTime) -> SystemTime {
         wall_clock - now.saturating_duration_since(self.at)
     }
@@ -50,7 +50,7 @@ pub struct QueryEvent<'a> {
     pub name: &'a [u8],
     /// Empty if the query reached no zone.
     pub zone: &'a str,
-    /// As it was sent. Empty without [`EventDetail::WithReply`].
+    /// The reply as it was sent. Empty without [`EventDetail::WithReply`].
     pub reply: &'a [u8],
 }
 
@@ -71,23 +71,19 @@ struct Lengths {
 }
 
 impl EventBatch {
-    pub fn push(
-        &mut self,
-        QueryEvent {
+    pub fn push(&mut self, event: QueryEvent<'_>) {
+        let QueryEvent {
             query,
             name,
             zone,
             reply,
-        }: QueryEvent<'_>,
-    ) {
-        self.queries.push((
-            *query,
-            Lengths {
-                name: name.len(),
-                zone: zone.len(),
-                reply: reply.len(),
-            },
-        ));
+        } = event;
+        let lengths = Lengths {
+            name: name.len(),
+            zone: zone.len(),
+            reply: reply.len(),
+        };
+        self.queries.push((*query, lengths));
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(reply);
         self.zones.push_str(zone);

@@ -1,23 +1,31 @@
 //! What the engine wants sent, and the one place where a query ends and is counted.
 
-pub(super) mod answered;
-pub(super) mod deferred;
-pub(super) mod event;
-pub(super) mod presentation;
+mod answered;
+mod deferred;
+mod event;
+mod outcome;
+mod presentation;
 
 use std::{collections::BTreeMap, net::SocketAddr, ops::Range, time::Instant};
 
 use foldhash::HashMap;
 
+pub(super) use self::presentation::Presentation;
+pub use self::{
+    answered::AnsweredQuery,
+    deferred::DeferredReply,
+    event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
+    outcome::Outcome,
+};
+use self::{
+    answered::AnsweredSample,
+    deferred::{LARGE_ANSWER, SharedAnswers},
+};
 use super::{
-    client::{Client, ClientQuery},
     keys::{AttemptKey, SocketKey},
-    outbox::answered::AnsweredSample,
-    outbox::deferred::{DeferredReply, LARGE_ANSWER, SharedAnswers},
-    outbox::event::{EndedQuery, EventBatch, EventDetail, QueryEvent},
-    outbox::presentation::Presentation,
-    outcome::{Blame, Outcome, Transport},
+    query::{Client, ClientQuery, Transport},
     stats::{Histogram, QueryLabels},
+    upstream::Blame,
 };
 use crate::{
     policy::{AccessList, DomainName, Policy, RoundRequest},
@@ -97,7 +105,7 @@ pub struct Notice {
 
 #[derive(Debug, Default)]
 pub struct Outbox {
-    /// With `deferred`, one for each query that has ended. An empty one means that no reply is due.
+    /// With `deferred`, one for each query that has ended. An empty reply means that no reply is due.
     pub replies: Batch<Client>,
     /// The large replies that do not leave by UDP.
     pub deferred: Vec<(Client, DeferredReply)>,
@@ -144,12 +152,10 @@ impl ReplyRules {
     }
 
     fn opt(&self, outcome: Outcome, extended_error: Option<ExtendedError>) -> Opt<'_> {
-        let is_admitted = !matches!(outcome, Outcome::Denied | Outcome::RateLimited);
-        let nsid = self
-            .identity
-            .as_ref()
-            .filter(|_| is_admitted)
-            .map(Identity::nsid);
+        let nsid = match outcome {
+            Outcome::Denied | Outcome::RateLimited => None,
+            _ => self.identity.as_ref().map(Identity::nsid),
+        };
         Opt {
             extended_error,
             nsid,
@@ -222,18 +228,18 @@ impl Outbox {
             Outcome::Override => mark(ExtendedError::FORGED_ANSWER, "override"),
             _ => None,
         };
-        let subset = || {
-            if presentation.is_ordered {
-                Subset::First
-            } else {
-                Subset::For(query.client.peer.ip())
-            }
+        let subset = if !presentation.subset || !udp {
+            None
+        } else if presentation.is_ordered {
+            Some(Subset::First)
+        } else {
+            Some(Subset::For(query.client.peer.ip()))
         };
         let edits = Edits {
             limit: self.rules.limit(query),
             ttl: presentation.ttl,
             rotation: presentation.rotation,
-            subset: (presentation.subset && udp).then(subset),
+            subset,
             opt: Opt {
                 scoped: presentation.scoped,
                 ..self.rules.opt(presentation.outcome, extended_error)
@@ -263,12 +269,12 @@ impl Outbox {
         shown: Presentation,
     ) {
         // An event takes its bytes from the last of the replies.
-        let (length, wants_bytes) = (
-            self.replies.bytes.len(),
-            self.event_detail == Some(EventDetail::WithReply),
-        );
-        self.replies
-            .push(*query.client, |out| wants_bytes.then(|| reply.write(out)));
+        let length = self.replies.bytes.len();
+        self.replies.push(*query.client, |out| {
+            if self.event_detail == Some(EventDetail::WithReply) {
+                reply.write(out);
+            }
+        });
         self.count(counts, query, shown.outcome, reply.summary(), shown.backend);
         self.replies.items.pop();
         self.replies.bytes.truncate(length);
@@ -329,12 +335,10 @@ impl Outbox {
         fault: Fault,
         packet: &[u8],
     ) {
-        let identity = self
-            .rules
-            .identity
-            .as_ref()
-            .filter(|_| fault == Fault::Unserved);
-        if let Some(answer) = identity.and_then(|identity| identity.answer_to(query.question)) {
+        if fault == Fault::Unserved
+            && let Some(identity) = &self.rules.identity
+            && let Some(answer) = identity.answer_to(query.question)
+        {
             let opt = self.rules.opt(Outcome::Identity, None);
             let edits = Edits {
                 limit: self.rules.limit(query),
@@ -408,15 +412,13 @@ impl Outbox {
         } else {
             0
         };
-        *counts
-            .queries
-            .entry(QueryLabels {
-                transport,
-                qtype: labelled,
-                rcode: sent.rcode,
-                outcome,
-            })
-            .or_default() += 1;
+        let labels = QueryLabels {
+            transport,
+            qtype: labelled,
+            rcode: sent.rcode,
+            outcome,
+        };
+        *counts.queries.entry(labels).or_default() += 1;
         let latency = query.now - query.arrived;
         counts.latency.record(latency);
         counts.truncated += u64::from(sent.truncated);
@@ -426,33 +428,23 @@ impl Outbox {
                 .note(client.ip(), zone, name, qtype, query.now);
         }
         if let Some(detail) = self.event_detail {
-            let (
-                Summary {
-                    rcode,
-                    answers,
-                    truncated,
-                },
-                at,
-            ) = (sent, query.now);
             let query = EndedQuery {
-                at,
+                at: query.now,
                 client,
                 local: SocketAddr::new(query.client.local, query.client.local_port),
                 transport,
                 qtype,
                 outcome,
-                rcode,
-                answers,
-                truncated,
+                rcode: sent.rcode,
+                answers: sent.answers,
+                truncated: sent.truncated,
                 backend,
                 latency,
             };
-            let written = self
-                .replies
-                .items
-                .last()
-                .filter(|_| detail == EventDetail::WithReply);
-            let reply = written.map_or(&[][..], |(_, range)| &self.replies.bytes[range.clone()]);
+            let reply = match (detail, self.replies.items.last()) {
+                (EventDetail::WithReply, Some((_, range))) => &self.replies.bytes[range.clone()],
+                _ => &[],
+            };
             self.events.push(QueryEvent {
                 query: &query,
                 name,

@@ -1,7 +1,9 @@
+//! What differs between the clients that share one answer.
+
 use std::net::SocketAddr;
 
-use crate::engine::outcome::Outcome;
 use crate::{
+    engine::outbox::Outcome,
     policy::{self, Oversize},
     wire::{Question, Ttl},
 };
@@ -42,7 +44,7 @@ impl Presentation {
         }
     }
 
-    /// Whole, and in the order that it has.
+    /// For an answer that is given whole, and in its own order.
     pub fn plain(outcome: Outcome, ttl: Ttl) -> Self {
         Self {
             outcome,

@@ -8,7 +8,9 @@ use tracing::debug;
 use super::{Indirection, Link, Routing, indirection::Cname};
 use crate::{
     engine::{
-        client::ClientQuery, flight::Waiter, outbox::presentation::Presentation, outcome::Outcome,
+        flight::Waiter,
+        outbox::{Outcome, Presentation},
+        query::ClientQuery,
     },
     policy::Route,
     wire::{

@@ -5,8 +5,10 @@ use tracing::debug;
 use super::{Indirection, Link, Routing};
 use crate::{
     engine::{
-        client::ClientQuery, flight::Waiter, keys::ZoneKey, lookup::Lookup,
-        outbox::presentation::Presentation, outcome::Outcome,
+        flight::Waiter,
+        keys::ZoneKey,
+        outbox::{Outcome, Presentation},
+        query::{ClientQuery, Lookup},
     },
     policy::{ZoneKind, consul_name},
     wire::{self, Answer, Denial, Ttl, rcode},

@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use crate::{
     engine::{
-        client::ClientQuery, keys::ZoneKey, outbox::presentation::Presentation, outcome::Outcome,
+        keys::ZoneKey,
+        outbox::{Outcome, Presentation},
+        query::ClientQuery,
     },
     policy::Alias,
     wire::{Answer, Denial, NameBytes, OwnedAnswer, Part, Question, RewriteError, Rewriter, Ttl},

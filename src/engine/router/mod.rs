@@ -24,8 +24,11 @@ use foldhash::fast::FixedState;
 
 pub(super) use self::indirection::Indirection;
 use super::{
-    client::ClientQuery, flight::Waiter, keys::ZoneKey, lookup::Lookup, outbox::Outbox,
-    outbox::presentation::Presentation, outcome::Outcome, zone::zones::Zones,
+    flight::Waiter,
+    keys::ZoneKey,
+    outbox::{Outbox, Outcome, Presentation},
+    query::{ClientQuery, Lookup},
+    zone::Zones,
 };
 use crate::{
     policy::{

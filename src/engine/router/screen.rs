@@ -4,7 +4,10 @@
 
 use super::{Link, NameRules, Routing};
 use crate::{
-    engine::{client::ClientQuery, outbox::presentation::Presentation, outcome::Outcome},
+    engine::{
+        outbox::{Outcome, Presentation},
+        query::ClientQuery,
+    },
     policy::FixedContent,
     wire::{Answer, Denial, RecordEdit, RecordView, Section, Ttl, is_within, rtype},
 };

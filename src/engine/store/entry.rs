@@ -75,10 +75,12 @@ impl Entry {
 
     pub fn find(&self, key: &StoreKey, question: &Question) -> Option<usize> {
         let index = self.position(&key.question).ok()?;
-        self.answers[index]
-            .answer()
-            .is_for(question)
-            .then_some(index)
+        // Two names may have one hash.
+        if self.answers[index].answer().is_for(question) {
+            Some(index)
+        } else {
+            None
+        }
     }
 
     /// The places of all the answers for the same name.
@@ -109,7 +111,8 @@ impl Entry {
     /// When the newest of the answers that this NXDOMAIN would end was asked for, if there are any.
     pub fn ended_by(
         &self,
-        (key, question): (&StoreKey, &Question),
+        key: &StoreKey,
+        question: &Question,
         denial: Answer<'_>,
         judge: Judge<'_>,
     ) -> Option<Instant> {
@@ -138,7 +141,7 @@ impl Entry {
             return false;
         }
         let asked = Selection::of(new.question, self.kind, judge.rules);
-        // One that fails a probe may well be current, so it loses only with what has been seen to go.
+        // A backend that fails a probe may well be current, so it loses only with what has been seen to go.
         let may_be_current = new.provenance.origin.health == Health::Wrong;
         self.answers.iter().any(|stored| {
             if stored.provenance.as_of <= new.provenance.as_of || !judge.is_kept(stored) {
@@ -187,7 +190,7 @@ impl Entry {
         stored.is_unsaved |= is_live && is_change;
 
         let mut refresh_at = None;
-        if let Some(state) = self.state.as_deref_mut().filter(|_| is_live) {
+        if is_live && let Some(state) = &mut self.state {
             if let Some(cause) = difference.surprise {
                 state.note_surprise(new.provenance.origin.backend, cause, now);
             }
@@ -274,12 +277,18 @@ impl Entry {
             && origin.backend == old.provenance.origin.backend
             && origin.health == Health::Good
             && !new.answer.shape.is_truncated();
-        let cause = if is_at_limit && !old.steadiness.rules_out_chance(addresses) {
-            DoubtCause::Sampled
+        let surprise = if !is_surprise {
+            None
+        } else if is_at_limit && !old.steadiness.rules_out_chance(addresses) {
+            Some(DoubtCause::Sampled)
         } else {
-            DoubtCause::Unexplained
+            Some(DoubtCause::Unexplained)
         };
-        let dropped = is_complete.then(|| self.dropped_by(new.answer, old));
+        let dropped = if is_complete {
+            self.dropped_by(new.answer, old)
+        } else {
+            Box::default()
+        };
 
         let stored = &mut self.answers[index];
         if is_exchange {
@@ -290,13 +299,13 @@ impl Entry {
             stored.steadiness = Default::default();
         }
         stored.is_complete = is_complete;
-        stored.dropped = dropped.unwrap_or_default();
+        stored.dropped = dropped;
         stored.replace(new);
         Some(Difference {
             is_change: true,
             is_news: !(is_exchange && stored.steadiness.keeps_varying()),
             may_be_sample,
-            surprise: is_surprise.then_some(cause),
+            surprise,
         })
     }
 
@@ -350,7 +359,7 @@ impl Entry {
                 ended_worth = ended_worth.max(Some(older.worth));
             }
         }
-        if let Some(worth) = ended_worth.filter(|_| is_denial) {
+        if is_denial && let Some(worth) = ended_worth {
             self.answers[index].worth = worth.max(self.answers[index].worth);
         }
         ended_worth.is_some()

@@ -5,6 +5,7 @@
 
 use std::{
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -18,7 +19,7 @@ const PREFETCH_DIVISOR: u32 = 5;
 /// An answer that no watch covers is fetched again in the background, but no sooner than this.
 const UNWATCHED_REFRESH_AFTER: Duration = Duration::from_secs(15);
 
-/// What a stored answer is good for. One that is none of these is unusable.
+/// What a stored answer is good for. An answer that is none of these is unusable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Freshness {
     Fresh,
@@ -29,9 +30,9 @@ pub enum Freshness {
 /// What the watches say of an answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cover {
-    /// A watch on its server has slept since its query was sent.
+    /// A watch on the answer's server has slept since the query was sent.
     Unbroken,
-    /// A watch has woken since then, or its service is watched on another server, or that watch has just failed.
+    /// A watch has woken since then, or the service is watched on another server, or that watch has just failed.
     Broken,
     None,
 }
@@ -67,7 +68,11 @@ impl Judge<'_> {
         let is_last_good = shape.rcode == rcode::NOERROR
             && age < lifetime + self.rules.max_stale
             && self.may_be_served_stale(stored);
-        is_last_good.then_some(Freshness::LastGood)
+        if is_last_good {
+            Some(Freshness::LastGood)
+        } else {
+            None
+        }
     }
 
     /// Whether the answer is recent enough to be held against others.
@@ -105,8 +110,11 @@ impl Judge<'_> {
 
     /// The zone's watch, if the answer is about the watched datacenter's catalog.
     fn watch_for(&self, stored: &Stored) -> Option<&Watch> {
-        let watch = self.rules.watch()?;
-        (self.kind.is_in_catalog() && stored.selection.is_local(self.rules)).then_some(watch)
+        if self.kind.is_in_catalog() && stored.selection.is_local(self.rules) {
+            self.rules.watch().map(Arc::as_ref)
+        } else {
+            None
+        }
     }
 
     pub fn cover(&self, stored: &Stored) -> Cover {

@@ -54,7 +54,7 @@ impl SubjectKind {
     }
 }
 
-/// Tells apart the answers of one subject. Those of one name sort together.
+/// Tells apart the answers of one subject. The answers of one name sort together.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::engine) struct QuestionKey {
     /// A keyed hash of the zone, the name and the subnet.
@@ -179,7 +179,7 @@ impl HashedLabel {
 pub(super) struct Selection {
     tag: Option<HashedLabel>,
     datacenter: Option<HashedLabel>,
-    /// Every Consul knows this spelling. To another, one may say NXDOMAIN although the subject exists.
+    /// Every Consul knows this spelling. To another spelling, a server may say NXDOMAIN although the subject exists.
     pub is_universal: bool,
 }
 
@@ -194,19 +194,25 @@ pub(super) enum Inclusion {
 
 impl Selection {
     pub fn of(question: &Question, kind: SubjectKind, rules: &StoreRules) -> Self {
-        let name = rules.own_name(question.name());
-        let Some(name) = name.filter(|_| kind.has_spellings()) else {
-            return Self {
-                tag: None,
-                datacenter: None,
-                is_universal: true,
-            };
+        let name = match rules.own_name(question.name()) {
+            Some(name) if kind.has_spellings() => name,
+            _ => {
+                return Self {
+                    tag: None,
+                    datacenter: None,
+                    is_universal: true,
+                };
+            }
         };
         let tag = name.tag();
         let has_selector = wire::labels(question.name()).any(consul_name::is_selector);
         let suits_type = name.rfc_2782().is_none() || question.qtype() == rtype::SRV;
         Self {
-            tag: (!tag.is_empty()).then(|| HashedLabel::of(&tag)),
+            tag: if tag.is_empty() {
+                None
+            } else {
+                Some(HashedLabel::of(&tag))
+            },
             datacenter: name.datacenter().map(HashedLabel::of),
             is_universal: suits_type && !(has_selector && name.datacenter().is_some()),
         }

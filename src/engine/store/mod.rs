@@ -27,17 +27,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{
-    entry::Entry,
-    stored::{NewAnswer, Provenance, Stored, denies_name},
-    wholeness::LargestAnswers,
-};
 pub use self::{
     freshness::Freshness,
     stored::SavedAs,
     subject::DoubtCause,
     survey::{Demand, Overdue, WatchDoubt, WatchSurvey},
     view::{StoreView, StoredAnswer},
+};
+use self::{
+    freshness::Judge,
+    stored::{NewAnswer, Provenance, Stored, denies_name},
+    wholeness::LargestAnswers,
 };
 pub(super) use self::{
     key::{NameHasher, StoreKey},
@@ -46,8 +46,11 @@ pub(super) use self::{
     stored::Arrival,
 };
 use super::{
-    consul, lookup::Lookup, outbox::presentation::Presentation, outcome::Outcome,
-    stats::CacheStats, upstream::origin::Origin, zone::zones::Zones,
+    outbox::{Outcome, Presentation},
+    query::Lookup,
+    stats::CacheStats,
+    upstream::{Origin, trimming},
+    zone::Zones,
 };
 use crate::{
     backend::Health,
@@ -69,8 +72,30 @@ pub(super) struct Known {
     pub watched_server: Option<SocketAddr>,
     /// When a watch that covers the name last woke.
     pub woke: Option<Instant>,
-    /// When its subject was last seen to change, by a watch or in an answer.
+    /// When the name's subject was last seen to change, by a watch or in an answer.
     pub changed: Option<Instant>,
+}
+
+impl Known {
+    /// For a question that has no stored answer, although its subject has others.
+    fn of_subject(judge: Judge<'_>) -> Self {
+        Self {
+            woke: judge.state.woke,
+            changed: judge.state.woke.max(judge.state.changed),
+            ..Self::default()
+        }
+    }
+
+    fn of_answer(judge: Judge<'_>, stored: &Stored, freshness: Option<Freshness>) -> Self {
+        let woke = judge.last_wake_up(stored);
+        Self {
+            has_last_good: freshness.is_some() && stored.answer().shape.rcode == rcode::NOERROR,
+            is_large: judge.rules.is_consul && trimming::is_large(stored.answer().size()),
+            watched_server: judge.watched_server(stored),
+            woke,
+            changed: woke.max(judge.state.changed),
+        }
+    }
 }
 
 /// A stored answer that can be served.
@@ -107,7 +132,7 @@ pub(super) struct Fetched<'a> {
     pub origin: Origin,
     /// For a stale backend: when it last had all that its leader had.
     pub leader_contact: Option<Instant>,
-    /// One that is not only ends the answers that it contradicts.
+    /// An answer that is not reusable still ends the answers that it contradicts.
     pub is_reusable: bool,
     pub arrival: Arrival,
 }
@@ -153,7 +178,7 @@ impl Store {
         let mut shard = self.shards.lock(lookup.key.subject);
         let entry = shard.get_mut(lookup.key.subject)?;
         let Some(index) = entry.find(&lookup.key, &lookup.question) else {
-            lookup.known = known(entry, None, rules, now);
+            lookup.known = Known::of_subject(entry.judge(rules, now));
             return None;
         };
         entry.answers[index].note_query(now);
@@ -165,12 +190,12 @@ impl Store {
         let (judge, stored) = (entry.judge(rules, now), &entry.answers[index]);
         let freshness = judge.freshness(stored);
         let Some(freshness @ (Freshness::Fresh | Freshness::Watched)) = freshness else {
-            lookup.known = known(entry, Some((stored, freshness)), rules, now);
+            lookup.known = Known::of_answer(judge, stored, freshness);
             return None;
         };
         let expires_soon = freshness == Freshness::Fresh && judge.expires_soon(stored);
         if expires_soon {
-            lookup.known = known(entry, Some((stored, Some(freshness))), rules, now);
+            lookup.known = Known::of_answer(judge, stored, Some(freshness));
         }
         let stored = &mut entry.answers[index];
         let mut hit = hit(stored, freshness, stale_ttl, &mut self.copy, now);
@@ -187,13 +212,12 @@ impl Store {
         let Some(index) = entry.find(&lookup.key, &lookup.question) else {
             return false;
         };
-        let stored = &entry.answers[index];
-        let freshness = entry.judge(rules, now).freshness(stored);
-        lookup.known = known(entry, Some((stored, freshness)), rules, now);
+        let (judge, stored) = (entry.judge(rules, now), &entry.answers[index]);
+        lookup.known = Known::of_answer(judge, stored, judge.freshness(stored));
         true
     }
 
-    /// The best there is when the backends fail. It is fresh if another worker has fetched it meanwhile.
+    /// The best there is when the backends fail. The answer is fresh if another worker has fetched it meanwhile.
     pub fn stand_in(
         &mut self,
         lookup: &Lookup,
@@ -230,12 +254,16 @@ impl Store {
         }
         let shard = self.shards.lock(lookup.key.subject);
         let entry = shard.get(lookup.key.subject)?;
-        let asked = (&lookup.key, &lookup.question);
-        entry.ended_by(asked, denial, entry.judge(rules, now))
+        entry.ended_by(
+            &lookup.key,
+            &lookup.question,
+            denial,
+            entry.judge(rules, now),
+        )
     }
 
     /// Whether a backend's answer would take clients back to something older than is stored. A good backend's never
-    /// does: if that gives something again, it is back.
+    /// does: a record that a good backend gives again is back.
     pub fn overrules(
         &self,
         lookup: &Lookup,
@@ -248,9 +276,10 @@ impl Store {
         }
         let new = new_answer(&lookup.question, fetched);
         let shard = self.shards.lock(lookup.key.subject);
-        shard
-            .get(lookup.key.subject)
-            .is_some_and(|entry| entry.overrules(&lookup.key, &new, entry.judge(rules, now)))
+        let Some(entry) = shard.get(lookup.key.subject) else {
+            return false;
+        };
+        entry.overrules(&lookup.key, &new, entry.judge(rules, now))
     }
 
     /// Takes in an answer that is believed. Returns when to fetch its subject's other answers again.
@@ -262,7 +291,8 @@ impl Store {
         now: Instant,
     ) -> Option<Instant> {
         self.policy?;
-        let (key, Origin { backend, sent, .. }) = (&lookup.key, fetched.origin);
+        let key = &lookup.key;
+        let Origin { backend, sent, .. } = fetched.origin;
         let mut new = new_answer(&lookup.question, fetched);
         new.provenance.is_below_limit = self.largest.exceed(backend, new.contents.addresses, sent);
         let is_loading = self.shards.is_loading();
@@ -276,7 +306,7 @@ impl Store {
             return None;
         }
         let taken = shard.store(key, &new, rules, now)?;
-        // What it replaces may still be in the file.
+        // The answer that this one replaces may still be in the file.
         if is_loading {
             shard.mark_unsaved(key);
         }
@@ -315,37 +345,18 @@ impl Store {
     }
 
     pub fn view(&self, zones: &Zones) -> StoreView {
-        let stored_zones = zones.current().filter(|_| self.policy.is_some());
-        let rules = stored_zones.map(|(_, zone)| zone.store_rules().clone());
+        let rules = match self.policy {
+            Some(_) => zones
+                .current()
+                .map(|(_, zone)| zone.store_rules().clone())
+                .collect(),
+            None => Vec::new(),
+        };
         StoreView::new(self.shards.clone(), zones.hasher().clone(), rules)
     }
 
     pub fn stats(&self) -> CacheStats {
         self.shards.stats()
-    }
-}
-
-fn known(
-    entry: &Entry,
-    stored: Option<(&Stored, Option<Freshness>)>,
-    rules: &StoreRules,
-    now: Instant,
-) -> Known {
-    let judge = entry.judge(rules, now);
-    let Some((stored, freshness)) = stored else {
-        return Known {
-            woke: judge.state.woke,
-            changed: judge.state.woke.max(judge.state.changed),
-            ..Known::default()
-        };
-    };
-    let woke = judge.last_wake_up(stored);
-    Known {
-        has_last_good: freshness.is_some() && stored.answer().shape.rcode == rcode::NOERROR,
-        is_large: rules.is_consul && consul::is_large(stored.answer().size()),
-        watched_server: judge.watched_server(stored),
-        woke,
-        changed: woke.max(judge.state.changed),
     }
 }
 

@@ -18,9 +18,9 @@ pub(super) struct Proof {
     selection: Selection,
     is_denial: bool,
     is_complete: bool,
-    /// The types of which it holds every record.
+    /// The types of which the answer holds every record.
     listed_types: &'static [u16],
-    /// Both are sorted.
+    /// `members` and `dropped` are sorted.
     members: Vec<AnswerMember>,
     dropped: Vec<AnswerMember>,
 }

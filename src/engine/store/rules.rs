@@ -27,7 +27,7 @@ pub(in crate::engine) struct StoreRules {
     /// Zero if the cache is off.
     pub max_stale: Duration,
     pub never_stale: NeverStale,
-    /// That of the zone's best backend.
+    /// The health of the zone's best backend.
     pub best_health: Health,
     min_ttl: Duration,
     /// The root zone shows no domain, and holds what Consul's recursors answer too.
@@ -37,7 +37,7 @@ pub(in crate::engine) struct StoreRules {
 }
 
 impl StoreRules {
-    /// With no watch.
+    /// The rules begin with no watch.
     pub fn new(zone: &policy::Zone, identity: u64, max_stale: Duration) -> Self {
         Self {
             zone: zone.name.clone(),
@@ -79,7 +79,11 @@ impl StoreRules {
             return None;
         }
         let name = ConsulName::parse(name, self.zone.wire())?;
-        (self.shows_domain || name.kind().is_some()).then_some(name)
+        if self.shows_domain || name.kind().is_some() {
+            Some(name)
+        } else {
+            None
+        }
     }
 
     /// For how long an answer may be reused with no watch.

@@ -24,7 +24,7 @@ pub(super) struct Shard {
 
 /// An answer was stored.
 pub(super) struct Taken {
-    /// When to fetch its subject's other answers again.
+    /// When to fetch the subject's other answers again.
     pub refresh_at: Option<Instant>,
 }
 
@@ -188,5 +188,9 @@ impl Shard {
 fn holder(entries: &HashMap<u64, Entry>, ticket: &Ticket) -> Option<usize> {
     let entry = entries.get(&ticket.subject)?;
     let index = entry.position(&ticket.question).ok()?;
-    ticket.is_held_by(&entry.answers[index]).then_some(index)
+    if ticket.is_held_by(&entry.answers[index]) {
+        Some(index)
+    } else {
+        None
+    }
 }

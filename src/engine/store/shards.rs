@@ -17,7 +17,7 @@ const MIN_SHARD_BYTES: u64 = 4 << 20;
 
 pub(in crate::engine) struct Shards {
     shards: Box<[Mutex<Shard>]>,
-    /// How many of them are used, a power of two. It changes only while all are locked.
+    /// How many shards are used, a power of two. The number changes only while all are locked.
     in_use: AtomicUsize,
     capacity: AtomicU64,
     epoch: Instant,
@@ -32,7 +32,7 @@ fn shard_index(subject: u64, in_use: usize) -> usize {
 }
 
 impl Shards {
-    /// With no room until [`Shards::resize`].
+    /// The shards have no room until [`Shards::resize`].
     pub fn new(epoch: Instant) -> Self {
         Self {
             shards: (0..MAX_SHARDS).map(|_| Mutex::default()).collect(),
@@ -75,7 +75,7 @@ impl Shards {
         }
     }
 
-    /// Each is locked as the iterator reaches it.
+    /// Each shard is locked as the iterator reaches it.
     pub(super) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
         self.shards.iter().map(Mutex::lock)
     }

@@ -9,7 +9,7 @@ use super::{
     wholeness::Steadiness,
 };
 use crate::{
-    engine::upstream::origin::Origin,
+    engine::upstream::Origin,
     wire::{
         self, Answer, AnswerMember, Contents, OwnedAnswer, Question, Section, Subnet, rcode, rtype,
     },
@@ -23,11 +23,11 @@ const BUSY_HITS: u32 = 3;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Provenance {
     pub origin: Origin,
-    /// Until when its backend is known to have followed the catalog. Answers are ordered by this first.
+    /// Until when the answer's backend is known to have followed the catalog. Answers are ordered by this first.
     pub as_of: Option<Instant>,
-    /// False for one that was loaded from disk, and for an NXDOMAIN that got no second opinion.
+    /// False for an answer that was loaded from disk, and for an NXDOMAIN that got no second opinion.
     pub reusable: bool,
-    /// The backend has given more addresses than this, so no limit has cut it.
+    /// The backend has given more addresses than this, so no limit has cut the answer.
     pub is_below_limit: bool,
 }
 
@@ -37,12 +37,12 @@ impl Provenance {
     }
 }
 
-/// How clients have used a question. It outlives each answer to that question.
+/// How clients have used a question. The usage outlives each answer to that question.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Usage {
     pub last: Instant,
     pub is_repeated: bool,
-    /// The question was asked since eviction last passed over it.
+    /// The question was asked since eviction last passed over its answer.
     pub is_recent: bool,
 }
 
@@ -53,17 +53,17 @@ pub(super) struct Stored {
     pub provenance: Provenance,
     pub contents: Contents,
     pub steadiness: Steadiness,
-    /// What it lacks does not exist.
+    /// A record that the answer lacks does not exist.
     pub is_complete: bool,
-    /// What earlier answers to its question held, and it does not.
+    /// What earlier answers to the question held, and this answer does not.
     pub dropped: Box<[AnswerMember]>,
-    /// A newer answer of its subject contradicts it, so it is not served.
+    /// A newer answer of the subject contradicts this answer, which is therefore not served.
     pub is_outdated: bool,
-    /// A newer answer has shown that its subject has changed.
+    /// A newer answer has shown that the subject has changed.
     pub is_suspect: bool,
     /// The answer has changed, or become outdated, since it was last saved.
     pub is_unsaved: bool,
-    /// When it was last chosen to be fetched again with no client waiting.
+    /// When the question was last chosen to be fetched again with no client waiting.
     pub asked_again: Option<Instant>,
     pub usage: Usage,
     pub worth: Worth,
@@ -72,7 +72,7 @@ pub(super) struct Stored {
     has_foreign_addresses: bool,
     bits: u16,
     subnet: Option<Subnet>,
-    /// Since it was stored. Also rotates the records.
+    /// Uses since the answer was stored. The count also rotates the records.
     hits: u32,
 }
 
@@ -105,7 +105,7 @@ pub enum SavedAs {
     Complete,
     /// An NXDOMAIN for a name that had records.
     Removal,
-    /// A newer answer has contradicted it. It is saved only to end its earlier copy.
+    /// An answer that a newer one has contradicted, and that is saved only to end its earlier copy.
     Outdated,
 }
 

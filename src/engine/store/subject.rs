@@ -21,7 +21,7 @@ const DEMAND_DECAY: f32 = 0.966;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct ServiceWatch {
     pub server: SocketAddr,
-    /// When it began or last woke.
+    /// When the watch began or last woke.
     pub since: Instant,
 }
 
@@ -45,13 +45,13 @@ pub(super) struct SubjectDoubt {
 #[derive(Debug, Clone, Default)]
 pub(super) struct SubjectState {
     pub watch: Option<ServiceWatch>,
-    /// When its own watch last woke.
+    /// When the subject's own watch last woke.
     pub woke: Option<Instant>,
     /// When an answer last showed a change.
     pub changed: Option<Instant>,
-    /// When an NXDOMAIN last ended all its local records.
+    /// When an NXDOMAIN last ended all the subject's local records.
     pub removed: Option<Instant>,
-    /// Since the last count.
+    /// Queries since demand was last counted.
     pub queries: u32,
     watch_lost: Option<Instant>,
     demand: f32,
@@ -102,7 +102,11 @@ impl SubjectState {
     pub fn held_watch(&self, zone: &Watch, now: Instant) -> Option<ServiceWatch> {
         let own = self.watch?;
         let server = zone.living_server(own.server, now)?;
-        (own.since >= server.alive_since).then_some(own)
+        if own.since >= server.alive_since {
+            Some(own)
+        } else {
+            None
+        }
     }
 
     pub fn is_doubted(&self, now: Instant) -> bool {
@@ -117,11 +121,14 @@ impl SubjectState {
     }
 
     pub fn note_surprise(&mut self, server: SocketAddr, cause: DoubtCause, now: Instant) {
-        let earlier = self.doubt.filter(|_| self.is_doubted(now));
+        let since = match self.doubt {
+            Some(earlier) if self.is_doubted(now) => earlier.since,
+            _ => now,
+        };
         self.doubt = Some(SubjectDoubt {
             server,
             cause,
-            since: earlier.map_or(now, |doubt| doubt.since),
+            since,
             renewed: now,
         });
     }

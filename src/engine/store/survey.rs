@@ -24,7 +24,7 @@ pub struct Demand {
     pub service: Arc<str>,
     /// The service's recent queries, each counted the less the older it is.
     pub queries: f32,
-    /// The server on which the store takes it to be watched.
+    /// The server on which the store takes the service to be watched.
     pub watched_on: Option<SocketAddr>,
 }
 

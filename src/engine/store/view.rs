@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     backend::Health,
-    engine::upstream::origin::Origin,
+    engine::upstream::Origin,
     policy::DomainName,
     wire::{self, Query, Question, Trail, rcode},
 };
@@ -32,13 +32,13 @@ const SAVED_AGE_PRECISION: Duration = Duration::from_millis(5);
 #[derive(Debug, Clone)]
 pub struct StoredAnswer {
     pub zone: DomainName,
-    /// A DNS query with the name, type, flags and client subnet that it answers.
+    /// A DNS query with the name, type, flags and client subnet of the question.
     pub query: Vec<u8>,
     /// A DNS message, with the TTLs that the backend gave.
     pub message: Vec<u8>,
-    /// Since its query was sent.
+    /// The time since the query was sent.
     pub age: Duration,
-    /// Since a client last asked for it.
+    /// The time since a client last asked the question.
     pub idle: Duration,
     pub backend: SocketAddr,
     /// That backend's health then.
@@ -58,12 +58,11 @@ pub struct StoreView {
 }
 
 impl StoreView {
-    pub(super) fn new(
-        shards: Arc<Shards>,
-        hasher: NameHasher,
-        rules: impl Iterator<Item = StoreRules>,
-    ) -> Self {
-        let rules: HashMap<_, _> = rules.map(|rules| (rules.identity, rules)).collect();
+    pub(super) fn new(shards: Arc<Shards>, hasher: NameHasher, rules: Vec<StoreRules>) -> Self {
+        let rules: HashMap<_, _> = rules
+            .into_iter()
+            .map(|rules| (rules.identity, rules))
+            .collect();
         let identities = rules
             .values()
             .map(|rules| (rules.zone.wire().into(), rules.identity))
@@ -83,7 +82,7 @@ impl StoreView {
         now: Instant,
     ) -> impl Iterator<Item = StoredAnswer> + 'a {
         self.copies(now, move |judge, stored| {
-            if !is_at_or_below(stored, name) {
+            if !wire::is_within(stored.name(), name) {
                 return None;
             }
             judge.freshness(stored)
@@ -111,7 +110,7 @@ impl StoreView {
         let mut servable = 0;
         self.shards.note_flush(now);
         self.shards.remove_where(|entry, stored| {
-            if !is_at_or_below(stored, name) {
+            if !wire::is_within(stored.name(), name) {
                 return false;
             }
             let judge = self.judge(entry, now);
@@ -132,15 +131,10 @@ impl StoreView {
 
     /// What the next process needs: the last good answers and the removals.
     pub fn all_to_save(&self, now: Instant) -> impl Iterator<Item = StoredAnswer> + '_ {
-        self.copies(now, |judge, stored| {
-            let is_needed = match stored.saved_as() {
-                SavedAs::Ordinary | SavedAs::Complete => {
-                    stored.answer().shape.rcode == rcode::NOERROR
-                }
-                SavedAs::Removal => true,
-                SavedAs::Outdated => false,
-            };
-            (is_needed && may_be_saved(judge, stored)).then_some(Freshness::LastGood)
+        self.copies_to_save(now, |stored| match stored.saved_as() {
+            SavedAs::Ordinary | SavedAs::Complete => stored.answer().shape.rcode == rcode::NOERROR,
+            SavedAs::Removal => true,
+            SavedAs::Outdated => false,
         })
     }
 
@@ -151,9 +145,7 @@ impl StoreView {
         then: Instant,
         now: Instant,
     ) -> impl Iterator<Item = StoredAnswer> + '_ {
-        self.copies(now, move |judge, stored| {
-            (stored.sent() >= then && may_be_saved(judge, stored)).then_some(Freshness::LastGood)
-        })
+        self.copies_to_save(now, move |stored| stored.sent() >= then)
     }
 
     /// The answers that have changed or become outdated since the last call.
@@ -187,17 +179,20 @@ impl StoreView {
     }
 
     fn try_restore(&self, saved: &StoredAnswer, now: Instant) -> Option<()> {
-        let query = Query::parse(&saved.query).filter(|query| query.fault.is_none())?;
+        let query = Query::parse(&saved.query)?;
+        if query.fault.is_some() {
+            return None;
+        }
         let mut question = Question::of(&query);
         question.subnet = query.request.subnet;
         let mut scratch = None;
-        let answer =
-            wire::scan(&saved.message, &mut scratch).filter(|answer| answer.is_for(&question))?;
+        let answer = wire::scan(&saved.message, &mut scratch)?;
+        if !answer.is_for(&question) {
+            return None;
+        }
         let rules = self.zone_that_holds(&question, &saved.zone)?;
-        let (key, sent) = (
-            self.hasher.key(rules, &question),
-            now.checked_sub(saved.age)?,
-        );
+        let key = self.hasher.key(rules, &question);
+        let sent = now.checked_sub(saved.age)?;
         let fetched = Fetched {
             answer,
             origin: Origin {
@@ -242,7 +237,11 @@ impl StoreView {
             let mut all = self.rules.values();
             all.any(|other| other.fallback.as_ref() == Some(zone))
         };
-        (is_own || is_fallback()).then_some(rules)
+        if is_own || is_fallback() {
+            Some(rules)
+        } else {
+            None
+        }
     }
 
     fn zone_of(&self, question: &Question) -> Option<&StoreRules> {
@@ -263,6 +262,20 @@ impl StoreView {
     /// `None` if the entry's zone is gone.
     pub(super) fn judge<'a>(&'a self, entry: &'a Entry, now: Instant) -> Option<Judge<'a>> {
         Some(entry.judge(self.rules_of(entry)?, now))
+    }
+
+    fn copies_to_save<'a>(
+        &'a self,
+        now: Instant,
+        is_needed: impl Fn(&Stored) -> bool + 'a,
+    ) -> impl Iterator<Item = StoredAnswer> + 'a {
+        self.copies(now, move |judge, stored| {
+            if is_needed(stored) && may_be_saved(judge, stored) {
+                Some(Freshness::LastGood)
+            } else {
+                None
+            }
+        })
     }
 
     /// Only one shard's copies are held in memory at a time.
@@ -314,8 +327,4 @@ fn copy_out(
         saved_as: stored.saved_as(),
         freshness,
     }
-}
-
-fn is_at_or_below(stored: &Stored, name: &[u8]) -> bool {
-    wire::suffixes(stored.name()).any(|suffix| suffix.eq_ignore_ascii_case(name))
 }

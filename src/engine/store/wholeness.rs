@@ -1,7 +1,7 @@
 //! Whether a set of addresses is all of them.
 //!
 //! With `a_record_limit`, an agent gives a new random subset each time, and does not say so. Such a sample must not
-//! be reused, and proves no removal. An answer is whole if its agent has lately given a larger one. One of the
+//! be reused, and proves no removal. An answer is whole if its agent has lately given a larger one. An answer of the
 //! largest size is whole if it comes the same too often for chance.
 
 use std::{

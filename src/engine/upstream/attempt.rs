@@ -31,7 +31,7 @@ pub(in crate::engine) enum UpstreamProtocol {
 pub(super) struct Attempt {
     pub owner: AttemptOwner,
     pub backend: BackendKey,
-    /// The backend's, at the send.
+    /// The backend's health at the send.
     pub health: Health,
     /// `None` over TCP.
     pub socket: Option<SocketKey>,
@@ -76,7 +76,7 @@ pub(super) enum AttemptOwner {
 #[derive(Default)]
 pub(super) struct Attempts {
     attempts: SlotMap<AttemptKey, Attempt>,
-    /// Those without a flight. All are kept equally long, so a queue holds them in order.
+    /// The attempts without a flight. All are kept equally long, so a queue holds them in order.
     losers: VecDeque<(Instant, AttemptKey)>,
 }
 
@@ -220,15 +220,18 @@ impl AttemptLog {
 
     /// The first backend, if it was asked only over TCP and has not answered there.
     pub(super) fn skipped_udp(&self) -> Option<BackendKey> {
-        let first = self
-            .0
-            .first()
-            .filter(|first| first.protocol == UpstreamProtocol::Tcp)?;
+        let first = self.0.first()?;
         let is_unanswered = matches!(
             first.response,
             Response::Pending(_) | Response::Failed | Response::Discarded | Response::NotSent
         );
-        (is_unanswered && self.count_to(first.backend) == 1).then_some(first.backend)
+        let is_only_over_tcp =
+            first.protocol == UpstreamProtocol::Tcp && self.count_to(first.backend) == 1;
+        if is_only_over_tcp && is_unanswered {
+            Some(first.backend)
+        } else {
+            None
+        }
     }
 
     pub(super) fn pending(&self) -> impl Iterator<Item = AttemptKey> + Clone {

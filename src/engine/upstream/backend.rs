@@ -5,12 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{attempt::Form, blame::BlameRecord, latency::LatencyEstimate, limit::AdaptiveLimit};
+use super::{
+    attempt::Form,
+    blame::{Blame, BlameRecord},
+    latency::LatencyEstimate,
+    limit::AdaptiveLimit,
+};
 use crate::{
     backend::{Health, Verdict},
     engine::{
         keys::ZoneKey,
-        outcome::Blame,
         stats::{BackendCounters, BackendStats, Histogram},
     },
 };
@@ -34,7 +38,7 @@ pub(super) struct Backend {
     pub counters: BackendCounters,
     zone: ZoneKey,
     verdict: Verdict,
-    /// By the verdict, and by a closed port that no verdict knows of yet.
+    /// The verdict's health, lowered for a closed port that no verdict knows of yet.
     health: Health,
     /// No longer in the policy, and kept only for its unanswered attempts.
     retired: bool,
@@ -105,7 +109,7 @@ impl Backend {
     }
 
     pub fn rank(&self, now: Instant) -> Rank {
-        // While it is retested it gets one question at a time.
+        // A backend that is being retested gets one question at a time.
         let busy_with_retest =
             self.blame.suspected_of(now).is_some() && self.counters.outstanding > 0;
         Rank {
@@ -120,17 +124,17 @@ impl Backend {
         (self.counters.outstanding as usize) < max_attempts
     }
 
-    /// Whether it may be given a question that it does not have yet.
+    /// Whether the backend may be given a question that it does not have yet.
     pub fn has_room(&self, max_attempts: usize, now: Instant) -> bool {
         self.is_below(max_attempts) && self.limit.allows(self.counters.outstanding as usize, now)
     }
 
-    /// Whether moving a question away from it needs no budget.
+    /// Whether moving a question away from the backend needs no budget.
     pub fn is_suspect(&self, now: Instant) -> bool {
         !self.health.is_usable() || self.retired || self.blame.suspected_of(now).is_some()
     }
 
-    /// Whether it was lately caught denying a name that exists.
+    /// Whether the backend was lately caught denying a name that exists.
     pub fn is_doubted(&self, now: Instant) -> bool {
         self.blame.suspected_of(now) == Some(Blame::FalseNxdomain)
     }

@@ -1,8 +1,23 @@
-//! Whether a worker avoids a backend for what it did to real queries.
+//! Whether a worker avoids a backend for what that backend did to real queries.
 
 use std::time::{Duration, Instant};
 
-use crate::engine::outcome::Blame;
+use tracing::debug;
+
+use super::{
+    Upstream,
+    attempt::Response,
+    exchange::AttemptContext,
+    request::{FlightRequest, Responder},
+};
+use crate::{
+    engine::{
+        keys::BackendKey,
+        outbox::{Notice, Outbox},
+    },
+    policy::Watch,
+    wire::{Answer, rcode},
+};
 
 /// Faults add points and each proper answer takes one away. This is three silences, two errors or one lie.
 const POINTS_TO_AVOID: u8 = 6;
@@ -17,11 +32,118 @@ const RETEST_ANSWERS: u8 = 3;
 /// A late answer that comes within this shows a scheduling pause rather than a fault.
 const SHORT_PAUSE: Duration = Duration::from_millis(50);
 
-fn points(blame: Blame) -> u8 {
-    match blame {
-        Blame::Silence => 2,
-        Blame::Error => 3,
-        Blame::FalseNxdomain | Blame::Unreachable => POINTS_TO_AVOID,
+/// What a backend did wrong, while another got the same question right or with its port closed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Blame {
+    Silence,
+    Error,
+    FalseNxdomain,
+    Unreachable,
+}
+
+impl Blame {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Silence => "it was silent on questions that another backend answered",
+            Self::Error => "it gave errors for questions that another backend answered",
+            Self::FalseNxdomain => "it said NXDOMAIN for a name that another backend has",
+            Self::Unreachable => "its port is closed or unreachable",
+        }
+    }
+
+    fn points(self) -> u8 {
+        match self {
+            Self::Silence => 2,
+            Self::Error => 3,
+            Self::FalseNxdomain | Self::Unreachable => POINTS_TO_AVOID,
+        }
+    }
+}
+
+impl Upstream {
+    /// Credits the backend whose answer ends a flight, and blames those that got the same question wrong. That is the
+    /// only evidence against a backend, short of a closed port. An answer that is not proven may itself be the fault.
+    pub fn settle(
+        &mut self,
+        request: &mut FlightRequest,
+        winner: &Responder,
+        answer: Answer<'_>,
+        is_proven: bool,
+        context: &mut AttemptContext<'_>,
+    ) {
+        if let Some(backend) = self.backends.get_mut(winner.backend) {
+            backend.counters.wins += 1;
+            backend.counters.recent_wins += 1;
+        }
+        // Just after a wake-up, the watched server may deny a name only because it has heard of the removal first.
+        let woke = request.lookup.known.woke;
+        let may_be_early = woke.is_some_and(|at| request.started < at + Watch::FOLLOWER_DELAY);
+        while let Some((key, response)) = request.attempts.pop() {
+            let Some(loser) = self.backends.get_mut(key) else {
+                continue;
+            };
+            let is_peer = key != winner.backend && winner.origin.health <= loser.health();
+            let (blame, is_shown) = match response {
+                Response::Pending(attempt) => {
+                    let sent = self.exchanges.attempts()[attempt].sent;
+                    let was_silent = sent < winner.origin.sent
+                        && !loser.has_answered_since(sent)
+                        && !self.pauses.any_since(sent);
+                    let can_refute = answer.shape.rcode == rcode::NXDOMAIN
+                        && loser.health() <= winner.origin.health
+                        && !may_be_early;
+                    let denier = if can_refute {
+                        Some(winner.backend)
+                    } else {
+                        None
+                    };
+                    self.exchanges
+                        .detach(attempt, &request.lookup.question, denier, context.now);
+                    (Blame::Silence, was_silent && is_proven)
+                }
+                Response::Failed => (Blame::Error, is_proven),
+                Response::Denied => (
+                    Blame::FalseNxdomain,
+                    answer.shape.has_data() && !may_be_early,
+                ),
+                Response::Answered | Response::Discarded | Response::NotSent => continue,
+            };
+            if is_shown && is_peer {
+                debug!(
+                    "{}: counted against {}: {}",
+                    request.lookup,
+                    loser.address(),
+                    blame.reason()
+                );
+                context.zone.counters.nxdomain_overruled +=
+                    u64::from(blame == Blame::FalseNxdomain);
+                self.blame(key, blame, context.outbox, context.now);
+            }
+        }
+    }
+
+    pub(super) fn blame(
+        &mut self,
+        key: BackendKey,
+        blame: Blame,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
+        if let Some(backend) = self.backends.get_mut(key)
+            && backend.fault(blame, now)
+        {
+            outbox.notices.push(Notice {
+                backend: backend.address(),
+                blame,
+            });
+        }
+    }
+
+    /// Whether a backend's NXDOMAIN counts on its own: not if the backend was lately caught denying a name that exists.
+    pub fn is_credible(&self, backend: BackendKey, now: Instant) -> bool {
+        self.backends
+            .get(backend)
+            .is_some_and(|backend| backend.health().is_usable() && !backend.is_doubted(now))
     }
 }
 
@@ -40,14 +162,15 @@ pub(super) struct BlameRecord {
 }
 
 impl BlameRecord {
-    /// Why it is avoided now, if it is.
+    /// Why the backend is avoided now, if it is.
     pub fn avoided_for(&self, now: Instant) -> Option<Blame> {
-        self.avoidance
-            .filter(|avoidance| now < avoidance.until)
-            .map(|avoidance| avoidance.blame)
+        match self.avoidance {
+            Some(avoidance) if now < avoidance.until => Some(avoidance.blame),
+            _ => None,
+        }
     }
 
-    /// Why it is avoided or being retested, if it is.
+    /// Why the backend is avoided or being retested, if it is.
     pub fn suspected_of(&self, now: Instant) -> Option<Blame> {
         self.in_force(now).map(|avoidance| avoidance.blame)
     }
@@ -76,7 +199,7 @@ impl BlameRecord {
     pub fn fault(&mut self, blame: Blame, now: Instant) -> bool {
         let length = match self.in_force(now) {
             Some(avoidance) if now < avoidance.until => {
-                // This one decides whether its NXDOMAIN is believed, so it replaces any other.
+                // This blame decides whether the backend's NXDOMAIN is believed, so it replaces any other.
                 if blame == Blame::FalseNxdomain {
                     self.avoidance = Some(Avoidance { blame, ..avoidance });
                 }
@@ -84,7 +207,7 @@ impl BlameRecord {
             }
             Some(avoidance) => (avoidance.length * 2).min(LONGEST_AVOIDANCE),
             None => {
-                self.points += points(blame);
+                self.points += blame.points();
                 if self.points < POINTS_TO_AVOID {
                     return false;
                 }

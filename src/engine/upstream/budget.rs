@@ -93,7 +93,7 @@ impl Default for Budgets {
 }
 
 impl Budgets {
-    fn buckets(&mut self, (group, outlook): (NameGroup, Outlook)) -> [&mut Bucket; 2] {
+    fn buckets(&mut self, group: NameGroup, outlook: Outlook) -> [&mut Bucket; 2] {
         let shared = if outlook == Outlook::Answered {
             &mut self.answered
         } else {
@@ -102,26 +102,27 @@ impl Budgets {
         [shared, self.groups.get(group)]
     }
 
-    pub fn flight_started(&mut self, group: (NameGroup, Outlook)) {
-        for bucket in self.buckets(group) {
+    pub fn flight_started(&mut self, group: NameGroup, outlook: Outlook) {
+        for bucket in self.buckets(group, outlook) {
             bucket.add(|terms| terms.earned_per_flight);
         }
     }
 
     pub fn try_spend(
         &mut self,
-        group: (NameGroup, Outlook),
+        group: NameGroup,
+        outlook: Outlook,
         expense: Expense,
         now: Instant,
     ) -> bool {
-        let mut buckets = self.buckets(group);
+        let mut buckets = self.buckets(group, outlook);
         let affordable = buckets
             .iter_mut()
             .all(|bucket| bucket.can_afford(expense, now));
         if affordable {
-            buckets
-                .iter_mut()
-                .for_each(|bucket| bucket.tokens[expense as usize] -= 1.0);
+            for bucket in buckets {
+                bucket.tokens[expense as usize] -= 1.0;
+            }
         }
         affordable
     }

@@ -9,7 +9,7 @@ use super::{
     attempt::{Response, UpstreamProtocol},
     backend::Rank,
     budget::Expense,
-    exchange::{Context, Exchanges},
+    exchange::{AttemptContext, Exchanges},
     latency::MAX_HEDGE_DELAY,
     pool::{Backends, Candidates, MAX_ATTEMPTS_PER_FLIGHT, Pool},
     request::{Ask, FlightRequest, NotSent, Sent},
@@ -33,7 +33,7 @@ const TCP_DELAY_FACTOR: u32 = 4;
 /// One decision about one flight.
 pub(super) struct Dispatch<'a, 'b> {
     pub request: &'a mut FlightRequest,
-    pub context: &'a mut Context<'b>,
+    pub context: &'a mut AttemptContext<'b>,
     pub pool: &'a mut Pool,
     pub backends: &'a mut Backends,
     pub exchanges: &'a mut Exchanges,
@@ -58,7 +58,7 @@ impl Dispatch<'_, '_> {
         let (now, max_attempts) = (self.context.now, self.attempts_for_group());
         self.pool
             .budgets
-            .flight_started((self.request.group, self.outlook));
+            .flight_started(self.request.group, self.outlook);
         let watched = self.request.lookup.known.watched_server;
         let from = Candidates {
             backends: self.backends,
@@ -74,14 +74,12 @@ impl Dispatch<'_, '_> {
             });
         };
         // Only this attempt skips UDP, since the answer may have shrunk, and TCP may be blocked.
-        let mut sent = self.send(
-            first,
-            if self.request.lookup.known.is_large {
-                UpstreamProtocol::Tcp
-            } else {
-                UpstreamProtocol::Udp
-            },
-        );
+        let protocol = if self.request.lookup.known.is_large {
+            UpstreamProtocol::Tcp
+        } else {
+            UpstreamProtocol::Udp
+        };
+        let mut sent = self.send(first, protocol);
         let rules = self.context.zone.rules();
         let fanout = if rules.strategy == Strategy::Race {
             rules.fanout
@@ -93,11 +91,12 @@ impl Dispatch<'_, '_> {
                 avoided: false,
                 ..self.backends[first].rank(now)
             };
-            let Some((next, _)) = self.choose(first.health).filter(|&(_, rank)| rank <= first)
-            else {
-                break;
-            };
-            sent = self.send(next, UpstreamProtocol::Udp);
+            match self.choose(first.health) {
+                Some((next, rank)) if rank <= first => {
+                    sent = self.send(next, UpstreamProtocol::Udp)
+                }
+                _ => break,
+            }
         }
         Ok(sent)
     }
@@ -114,9 +113,11 @@ impl Dispatch<'_, '_> {
             .map(|attempt| self.backends[attempt.backend].health())
             .min();
         let is_young = now < self.request.started + ASK_WORSE_AFTER;
-        let worst = worst
-            .or(best_awaited.filter(|_| is_young))
-            .unwrap_or(Health::Silent);
+        let worst = match (worst, best_awaited) {
+            (Some(worst), _) => worst,
+            (None, Some(best_awaited)) if is_young => best_awaited,
+            _ => Health::Silent,
+        };
         let leaves_suspects = pending.into_iter().all(|attempt| {
             let backend = &self.backends[attempt.backend];
             backend.is_suspect(now) && !backend.has_answered_since(attempt.sent)
@@ -152,12 +153,11 @@ impl Dispatch<'_, '_> {
     }
 
     fn again(&mut self, backend: BackendKey, protocol: UpstreamProtocol) -> Result<Sent, NotSent> {
-        match self
-            .request
-            .attempts
-            .over_tcp(backend)
-            .filter(|_| protocol == UpstreamProtocol::Tcp)
-        {
+        let earlier = match protocol {
+            UpstreamProtocol::Tcp => self.request.attempts.over_tcp(backend),
+            UpstreamProtocol::Udp => None,
+        };
+        match earlier {
             Some(Response::Pending(_)) => Ok(self.expectation(backend, protocol)),
             None | Some(Response::Denied) if self.may_ask_again(backend) => {
                 Ok(self.send(backend, protocol))
@@ -181,14 +181,18 @@ impl Dispatch<'_, '_> {
         })?;
         let last_sent = pending.map(|key| attempts[key].last_sent).max()?;
         let flight_is_quiet = now >= last_sent + RESEND_AFTER;
-        (flight_is_quiet || now >= attempts[best].last_sent + RESEND_AFTER * 3 / 2).then_some(best)
+        let best_is_overdue = now >= attempts[best].last_sent + RESEND_AFTER * 3 / 2;
+        if flight_is_quiet || best_is_overdue {
+            Some(best)
+        } else {
+            None
+        }
     }
 
     fn retry(&mut self, worst: Option<Health>) -> Result<Sent, NotSent> {
         let (best, now) = (self.pool.best(), self.context.now);
-        if let Some(backend) = self
-            .skipped_udp()
-            .filter(|&backend| !self.backends[backend].is_suspect(now))
+        if let Some(backend) = self.skipped_udp()
+            && !self.backends[backend].is_suspect(now)
         {
             return Ok(self.send(backend, UpstreamProtocol::Udp));
         }
@@ -203,11 +207,10 @@ impl Dispatch<'_, '_> {
         let leaves_suspect =
             last_failed.is_none_or(|backend| backend.is_suspect(now) && best.is_usable());
 
-        let backend = self
-            .choose(worst)
-            .map(|(backend, _)| backend)
-            .or(self.skipped_udp());
-        let backend = backend.ok_or(NotSent::NoBackend)?;
+        let backend = match self.choose(worst) {
+            Some((backend, _)) => backend,
+            None => self.skipped_udp().ok_or(NotSent::NoBackend)?,
+        };
         self.pay(
             Expense::Extra,
             leaves_suspect || self.request.attempts.last_was_not_sent(),
@@ -226,21 +229,21 @@ impl Dispatch<'_, '_> {
             .filter(|&backend| self.backends[backend].health() <= worst)
             .last();
         // A backend that is already late is unlikely to give its opinion soon, so one not yet asked is preferred.
-        let unasked = self
-            .choose(worst)
-            .filter(|(_, rank)| awaited.is_none() || !rank.avoided);
-        let paid = unasked.ok_or(NotSent::NoBackend).and_then(|(backend, _)| {
-            self.pay(Expense::SecondOpinion, free)?;
-            Ok(backend)
-        });
-        match paid {
-            Ok(backend) => {
-                self.context.zone.counters.second_opinions += 1;
-                Ok(self.send(backend, UpstreamProtocol::Udp))
+        let why_not = match self.choose(worst) {
+            Some((backend, rank)) if awaited.is_none() || !rank.avoided => {
+                match self.pay(Expense::SecondOpinion, free) {
+                    Ok(()) => {
+                        self.context.zone.counters.second_opinions += 1;
+                        return Ok(self.send(backend, UpstreamProtocol::Udp));
+                    }
+                    Err(why) => why,
+                }
             }
-            Err(why) => awaited
-                .map(|backend| self.expectation(backend, UpstreamProtocol::Udp))
-                .ok_or(why),
+            _ => NotSent::NoBackend,
+        };
+        match awaited {
+            Some(backend) => Ok(self.expectation(backend, UpstreamProtocol::Udp)),
+            None => Err(why_not),
         }
     }
 
@@ -296,7 +299,8 @@ impl Dispatch<'_, '_> {
     fn pay(&mut self, expense: Expense, free: bool) -> Result<(), NotSent> {
         if free
             || self.pool.budgets.try_spend(
-                (self.request.group, self.outlook),
+                self.request.group,
+                self.outlook,
                 expense,
                 self.context.now,
             )
@@ -316,7 +320,7 @@ impl Dispatch<'_, '_> {
         );
         let form = backend.form(self.context.now);
         self.exchanges
-            .send(self.request, (key, backend), (protocol, form), self.context);
+            .send(self.request, key, backend, protocol, form, self.context);
         self.expectation(key, protocol)
     }
 

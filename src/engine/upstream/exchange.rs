@@ -19,7 +19,7 @@ use crate::{
     engine::{
         keys::{AttemptKey, BackendKey, SocketKey},
         outbox::{Destination, Fetch, Outbox},
-        zone::Zone,
+        zone::WorkerZone,
     },
     wire::{self, HEADER_LEN, Question},
 };
@@ -28,8 +28,8 @@ use crate::{
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Where an attempt's effects go.
-pub(in crate::engine) struct Context<'a> {
-    pub zone: &'a mut Zone,
+pub(in crate::engine) struct AttemptContext<'a> {
+    pub zone: &'a mut WorkerZone,
     pub outbox: &'a mut Outbox,
     pub now: Instant,
 }
@@ -70,22 +70,26 @@ impl Exchanges {
     pub fn send(
         &mut self,
         request: &mut FlightRequest,
-        (key, backend): (BackendKey, &mut Backend),
-        (protocol, form): (UpstreamProtocol, Form),
-        context: &mut Context<'_>,
+        key: BackendKey,
+        backend: &mut Backend,
+        protocol: UpstreamProtocol,
+        form: Form,
+        context: &mut AttemptContext<'_>,
     ) {
-        let Context { zone, outbox, now } = context;
+        let AttemptContext { zone, outbox, now } = context;
         let (now, address) = (*now, backend.address());
         backend.counters.attempts += 1;
         backend.counters.outstanding += 1;
         self.cleanup_at
             .get_or_insert_with(|| now + CLEANUP_INTERVAL);
 
-        let socket = (protocol == UpstreamProtocol::Udp).then(|| {
-            let slot = self.sockets.slot(now, &mut self.rng);
-            self.sockets
-                .usable((address, slot), key, now, &mut outbox.closed)
-        });
+        let socket = match protocol {
+            UpstreamProtocol::Udp => {
+                let slot = self.sockets.slot(address, now, &mut self.rng);
+                Some(self.sockets.usable(slot, key, now, &mut outbox.closed))
+            }
+            UpstreamProtocol::Tcp => None,
+        };
         let attempt = self.attempts.insert_with(|attempt| {
             let id = match socket {
                 Some(socket) => self.sockets.claim(socket, attempt, &mut self.rng, now),
@@ -111,11 +115,11 @@ impl Exchanges {
             outbox
                 .datagrams
                 .push(Destination { socket, address }, |out| {
-                    write_query(out, (id, form), request, zone)
+                    write_query(out, id, form, request, zone)
                 });
         } else {
             let mut query = Vec::new();
-            write_query(&mut query, (id, form), request, zone);
+            write_query(&mut query, id, form, request, zone);
             outbox.fetches.push(Fetch {
                 attempt,
                 address,
@@ -132,7 +136,7 @@ impl Exchanges {
         request: &FlightRequest,
         key: AttemptKey,
         backend: &mut Backend,
-        context: &mut Context<'_>,
+        context: &mut AttemptContext<'_>,
     ) {
         let attempt = &mut self.attempts[key];
         let Some(socket) = attempt.socket else { return };
@@ -143,18 +147,17 @@ impl Exchanges {
             address: backend.address(),
         };
         context.outbox.datagrams.push(destination, |out| {
-            write_query(out, (attempt.id, attempt.form), request, context.zone)
+            write_query(out, attempt.id, attempt.form, request, context.zone)
         });
     }
 
-    /// Replaces the sockets to an unanswered attempt's backend that have heard nothing since it was sent. True if its
-    /// own is no longer in use.
-    pub fn retire_if_silent(&mut self, key: AttemptKey, context: &mut Context<'_>) -> bool {
+    /// Replaces the sockets to an unanswered attempt's backend that have heard nothing since the send. True if the
+    /// attempt's own socket is no longer in use.
+    pub fn retire_if_silent(&mut self, key: AttemptKey, context: &mut AttemptContext<'_>) -> bool {
         let Attempt { socket, sent, .. } = self.attempts[key];
-        socket.is_some_and(|socket| {
-            self.sockets
-                .retire_if_silent(socket, sent, &mut context.outbox.closed)
-        })
+        let Some(socket) = socket else { return false };
+        self.sockets
+            .retire_if_silent(socket, sent, &mut context.outbox.closed)
     }
 
     /// Notes that a reply has come on the attempt's socket.
@@ -252,16 +255,20 @@ impl Exchanges {
             self.time_out(attempt, backends, outbox);
         }
         if self.cleanup_at.is_some_and(|at| at <= now) {
-            backends
-                .values_mut()
-                .for_each(|backend| backend.counters.recent_wins /= 2);
+            for backend in backends.values_mut() {
+                backend.counters.recent_wins /= 2;
+            }
             self.sockets.close_unused(now, &mut outbox.closed);
-            self.cleanup_at = (!self.sockets.is_empty()).then(|| now + CLEANUP_INTERVAL);
+            self.cleanup_at = if self.sockets.is_empty() {
+                None
+            } else {
+                Some(now + CLEANUP_INTERVAL)
+            };
         }
     }
 }
 
-fn write_query(out: &mut Vec<u8>, (id, form): (u16, Form), request: &FlightRequest, zone: &Zone) {
+fn write_query(out: &mut Vec<u8>, id: u16, form: Form, request: &FlightRequest, zone: &WorkerZone) {
     let lookup = &request.lookup;
     match form {
         Form::Edns => lookup

@@ -39,10 +39,12 @@ impl HungQuestions {
     /// When the hang that this flight overlaps stops allowing attempts: a quarter of a deadline before it ends.
     fn cutoff(&self, request: &FlightRequest) -> Option<Instant> {
         let (cell, tag) = self.cell(request);
-        let entry = Some(cell.load(Relaxed)).filter(|entry| entry & !TIME_MASK == tag)?;
+        let entry = cell.load(Relaxed);
         let ends = self.epoch + Duration::from_millis(entry & TIME_MASK);
+        if entry & !TIME_MASK != tag || request.started >= ends {
+            return None;
+        }
         ends.checked_sub((request.deadline - request.started) / 4)
-            .filter(|_| request.started < ends)
     }
 
     /// Whether the flight may make another attempt. Its first hedges and retries are always allowed.

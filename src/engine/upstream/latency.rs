@@ -51,15 +51,11 @@ impl LatencyEstimate {
 
     /// How long an answer may take before it is late.
     pub fn hedge_delay(&self) -> Duration {
-        self.0.map_or(
-            UNMEASURED_HEDGE_DELAY,
-            |Estimate {
-                 mean, deviation, ..
-             }| {
-                Duration::from_micros((1.25 * mean + 4.0 * deviation) as u64)
-                    .clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
-            },
-        )
+        let Some(estimate) = self.0 else {
+            return UNMEASURED_HEDGE_DELAY;
+        };
+        let micros = 1.25 * estimate.mean + 4.0 * estimate.deviation;
+        Duration::from_micros(micros as u64).clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
     }
 
     fn recent(&self, now: Instant) -> Option<Estimate> {

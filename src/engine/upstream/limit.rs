@@ -34,8 +34,9 @@ struct Limit {
 #[derive(Debug, Default)]
 pub(super) struct AdaptiveLimit {
     interval: Option<Interval>,
-    /// The last interval's quickest answer, and the attempts unanswered at its end.
-    previous: (Duration, usize),
+    previous_quickest: Duration,
+    /// The attempts that were unanswered at the end of the last interval.
+    previous_outstanding: usize,
     rises: u8,
     limit: Option<Limit>,
 }
@@ -51,10 +52,8 @@ impl AdaptiveLimit {
         if self.limit.is_some() {
             self.limit = self.in_force(now);
         }
-        if let Some(limit) = self
-            .limit
-            .as_mut()
-            .filter(|limit| outstanding >= limit.attempts)
+        if let Some(limit) = &mut self.limit
+            && outstanding >= limit.attempts
         {
             limit.last_reached = now;
         }
@@ -72,23 +71,21 @@ impl AdaptiveLimit {
         }
     }
 
-    fn adapt(
-        &mut self,
-        Interval {
+    fn adapt(&mut self, ended: Interval, outstanding: usize, now: Instant) {
+        let Interval {
             started,
             answers,
             quickest,
-        }: Interval,
-        outstanding: usize,
-        now: Instant,
-    ) {
-        let has_risen = quickest > self.previous.0 && outstanding > self.previous.1;
+        } = ended;
+        let has_risen =
+            quickest > self.previous_quickest && outstanding > self.previous_outstanding;
         self.rises = if has_risen {
             self.rises.saturating_add(1)
         } else {
             0
         };
-        self.previous = (quickest, outstanding);
+        self.previous_quickest = quickest;
+        self.previous_outstanding = outstanding;
         if self.rises >= RISES && quickest > TARGET_DELAY {
             self.limit.get_or_insert(Limit {
                 attempts: usize::MAX,

@@ -9,12 +9,12 @@ mod exchange;
 mod hung;
 mod latency;
 mod limit;
-pub(super) mod origin;
 mod pause;
 mod pool;
 mod request;
 mod rounds;
 mod socket;
+pub(super) mod trimming;
 
 use std::{
     collections::BTreeMap,
@@ -27,12 +27,11 @@ use rand::{SeedableRng, rngs::StdRng};
 use slotmap::SecondaryMap;
 use tracing::debug;
 
-pub use self::request::Culprit;
 pub(super) use self::{
     attempt::{AttemptLog, UpstreamProtocol},
-    exchange::Context,
+    exchange::AttemptContext,
     hung::HungQuestions,
-    request::{Ask, Better, FlightRequest, NotSent, Responder, Sent},
+    request::{Ask, Better, FlightRequest, NotSent, Origin, Responder, Sent},
 };
 use self::{
     attempt::{AttemptOwner, Form, Response},
@@ -40,20 +39,17 @@ use self::{
     exchange::Exchanges,
     pause::Pauses,
     pool::{Backends, Pool},
-    rounds::{Rounds, Waiting},
+    rounds::Rounds,
 };
+pub use self::{blame::Blame, request::Culprit};
 use super::{
     keys::{AttemptKey, BackendKey, FlightKey, SocketKey, ZoneKey},
-    outbox::{Notice, Outbox},
-    outcome::Blame,
+    outbox::Outbox,
     stats::BackendStats,
-    upstream::origin::Origin,
-    zone::Zone,
-    zone::zones::Zones,
+    zone::Zones,
 };
 use crate::{
     backend::Health,
-    policy::{RoundRequest, RoundResult, Watch},
     wire::{Answer, Question, rcode},
 };
 
@@ -89,13 +85,12 @@ impl Upstream {
         let mut previous = std::mem::take(&mut self.pools);
         for (key, zone) in zones.iter() {
             let mut pool = previous.remove(key).unwrap_or_default();
-            pool.update((key, zone.rules()), &mut self.backends, &self.rounds);
+            pool.update(key, zone.rules(), &mut self.backends, &self.rounds);
             self.pools.insert(key, pool);
         }
-        previous
-            .values()
-            .flat_map(Pool::members)
-            .for_each(|&key| self.backends[key].retire());
+        for &key in previous.values().flat_map(Pool::members) {
+            self.backends[key].retire();
+        }
         self.backends
             .retain(|_, backend| !backend.is_retired() || backend.counters.outstanding > 0);
         // Nobody probes what has left the policy.
@@ -112,7 +107,7 @@ impl Upstream {
         &mut self,
         ask: Ask,
         request: &mut FlightRequest,
-        context: &mut Context<'_>,
+        context: &mut AttemptContext<'_>,
     ) -> Result<Sent, NotSent> {
         let is_extra = matches!(ask, Ask::Hedge { .. } | Ask::Retry { .. });
         if is_extra && !self.hung.allows_extra_attempt(request, context.now) {
@@ -171,63 +166,6 @@ impl Upstream {
         }
     }
 
-    /// Asks for a health round of the backend. [`Upstream::round_finished`] will name the flight.
-    pub fn await_round(
-        &mut self,
-        backend: BackendKey,
-        request: &FlightRequest,
-        context: &mut Context<'_>,
-    ) {
-        if let Some(round) = self.round_of(backend, context.zone) {
-            debug!(
-                "{}: waiting for a health round of {}",
-                request.lookup, round.backend
-            );
-            let waiting = Waiting {
-                flight: request.flight,
-                since: context.now,
-                deadline: request.deadline,
-            };
-            self.rounds
-                .await_round((backend, round), waiting, context.outbox);
-        }
-    }
-
-    /// `None` if nobody probes it any more.
-    fn round_of(&self, backend: BackendKey, zone: &Zone) -> Option<RoundRequest> {
-        let backend = self
-            .backends
-            .get(backend)
-            .filter(|backend| !backend.is_retired() && !zone.is_retired())?;
-        Some(RoundRequest {
-            zone: zone.rules().name.clone(),
-            backend: backend.address(),
-            port_closed: false,
-        })
-    }
-
-    /// Returns the flights that waited for this round.
-    pub fn round_finished(
-        &mut self,
-        zone: ZoneKey,
-        round: &RoundResult,
-        outbox: &mut Outbox,
-        now: Instant,
-    ) -> Vec<FlightKey> {
-        let Some(key) = self.pools[zone].find(round.backend, &self.backends) else {
-            return Vec::new();
-        };
-        let served = self.rounds.finished(key, round.started, outbox, now);
-        self.update_health(key);
-        served
-    }
-
-    fn update_health(&mut self, key: BackendKey) {
-        let backend = &mut self.backends[key];
-        backend.set_verdict(*backend.verdict(), self.rounds.has_closed_port(key));
-        self.pools[backend.zone()].health_changed(&self.backends);
-    }
-
     /// Whether this worker has been paused since `then`.
     pub fn was_paused(&mut self, then: Instant, now: Instant) -> bool {
         self.pauses.check(now);
@@ -268,16 +206,15 @@ impl Upstream {
     }
 
     pub fn note_stray(&mut self, socket: SocketKey) {
-        if let Some(backend) = self
-            .exchanges
-            .note_stray(socket)
-            .and_then(|key| self.backends.get_mut(key))
+        if let Some(key) = self.exchanges.note_stray(socket)
+            && let Some(backend) = self.backends.get_mut(key)
         {
             backend.counters.rejected_replies += 1;
         }
     }
 
-    /// Ends an attempt that got a proper answer or a denial. `log` is its flight's, if it still has one.
+    /// Ends an attempt that got a proper answer or a denial. `log` is that of the attempt's flight, unless the
+    /// flight has ended.
     pub fn answered(
         &mut self,
         key: AttemptKey,
@@ -288,7 +225,11 @@ impl Upstream {
     ) -> Option<Responder> {
         self.exchanges.note_reply(key, now);
         let attempt = self.exchanges.end(key, &mut self.backends, outbox)?;
-        let round_trip = (!self.was_paused(attempt.sent, now)).then(|| now - attempt.sent);
+        let round_trip = if self.was_paused(attempt.sent, now) {
+            None
+        } else {
+            Some(now - attempt.sent)
+        };
         let backend = &mut self.backends[attempt.backend];
         backend.answered(round_trip, answer.shape.answer_count() > 0, now);
         if let Some(round_trip) = round_trip {
@@ -318,14 +259,11 @@ impl Upstream {
             protocol: attempt.protocol(),
         };
         if let Some(log) = log {
-            log.record(
-                key,
-                if matches!(answer.shape.rcode, rcode::NXDOMAIN | rcode::SERVFAIL) {
-                    Response::Denied
-                } else {
-                    Response::Answered
-                },
-            );
+            let response = match answer.shape.rcode {
+                rcode::NXDOMAIN | rcode::SERVFAIL => Response::Denied,
+                _ => Response::Answered,
+            };
+            log.record(key, response);
         }
         if let AttemptOwner::Nobody {
             denier: Some(denier),
@@ -350,7 +288,7 @@ impl Upstream {
         &mut self,
         key: AttemptKey,
         request: &mut FlightRequest,
-        context: &mut Context<'_>,
+        context: &mut AttemptContext<'_>,
     ) -> bool {
         let attempt = self.exchanges.attempts()[key];
         if attempt.form != Form::Edns || context.zone.rules().is_consul() {
@@ -372,8 +310,10 @@ impl Upstream {
         };
         self.exchanges.send(
             request,
-            (attempt.backend, backend),
-            (attempt.protocol(), form),
+            attempt.backend,
+            backend,
+            attempt.protocol(),
+            form,
             context,
         );
         true
@@ -390,17 +330,15 @@ impl Upstream {
         let Some(attempt) = self.exchanges.end(key, &mut self.backends, outbox) else {
             return;
         };
-        let is_backends = culprit == Culprit::Backend;
-        self.backends[attempt.backend].counters.errors += u64::from(is_backends);
+        let response = match culprit {
+            Culprit::Backend => {
+                self.backends[attempt.backend].counters.errors += 1;
+                Response::Failed
+            }
+            Culprit::Host => Response::NotSent,
+        };
         if let Some(log) = log {
-            log.record(
-                key,
-                if is_backends {
-                    Response::Failed
-                } else {
-                    Response::NotSent
-                },
-            );
+            log.record(key, response);
         }
     }
 
@@ -415,97 +353,16 @@ impl Upstream {
     ) -> Vec<AttemptKey> {
         let lost = self.exchanges.attempts().on_socket(socket);
         if culprit == Culprit::Backend {
-            lost.iter()
-                .for_each(|&attempt| self.port_closed(attempt, zones, outbox, now));
+            for &attempt in &lost {
+                self.port_closed(attempt, zones, outbox, now);
+            }
         }
         lost
-    }
-
-    /// An attempt has met a closed port. The backend is probably restarting, and will answer from an old log before
-    /// the next probe, so it is away from now until a verdict takes over.
-    fn port_closed(
-        &mut self,
-        attempt: AttemptKey,
-        zones: &Zones,
-        outbox: &mut Outbox,
-        now: Instant,
-    ) {
-        let key = self.exchanges.attempts()[attempt].backend;
-        self.blame(key, Blame::Unreachable, outbox, now);
-        let backend = &self.backends[key];
-        if backend.verdict().health != Health::Silent
-            && !backend.is_retired()
-            && let Some(round) = self.round_of(key, &zones[backend.zone()])
-        {
-            self.rounds.report_closed_port((key, round), outbox, now);
-            self.update_health(key);
-        }
-    }
-
-    /// Whether its NXDOMAIN counts for anything on its own: not if it was lately caught denying a name that exists.
-    pub fn is_credible(&self, backend: BackendKey, now: Instant) -> bool {
-        self.backends
-            .get(backend)
-            .is_some_and(|backend| backend.health().is_usable() && !backend.is_doubted(now))
     }
 
     /// When a stale backend last heard from a leader, if that is known.
     pub fn leader_contact(&self, backend: BackendKey) -> Option<Instant> {
         self.backends.get(backend)?.verdict().leader_contact
-    }
-
-    /// Credits the backend whose answer ends a flight, and blames those that got the same question wrong. That is the
-    /// only evidence against a backend, short of a closed port. An answer that is not `proven` may itself be the fault.
-    pub fn settle(
-        &mut self,
-        request: &mut FlightRequest,
-        (winner, answer): (&Responder, Answer<'_>),
-        proven: bool,
-        context: &mut Context<'_>,
-    ) {
-        if let Some(backend) = self.backends.get_mut(winner.backend) {
-            backend.counters.wins += 1;
-            backend.counters.recent_wins += 1;
-        }
-        // Just after a wake-up, the watched server may deny a name only because it has heard of the removal first.
-        let woke = request.lookup.known.woke;
-        let may_be_early = woke.is_some_and(|at| request.started < at + Watch::FOLLOWER_DELAY);
-        while let Some((key, response)) = request.attempts.pop() {
-            let Some(loser) = self.backends.get_mut(key) else {
-                continue;
-            };
-            let is_peer = key != winner.backend && winner.origin.health <= loser.health();
-            let blame = match response {
-                Response::Pending(attempt) => {
-                    let sent = self.exchanges.attempts()[attempt].sent;
-                    let was_silent = sent < winner.origin.sent
-                        && !loser.has_answered_since(sent)
-                        && !self.pauses.any_since(sent);
-                    let can_refute = answer.shape.rcode == rcode::NXDOMAIN
-                        && loser.health() <= winner.origin.health
-                        && !may_be_early;
-                    let denier = can_refute.then_some(winner.backend);
-                    self.exchanges
-                        .detach(attempt, &request.lookup.question, denier, context.now);
-                    (was_silent && proven).then_some(Blame::Silence)
-                }
-                Response::Failed => proven.then_some(Blame::Error),
-                Response::Denied if may_be_early => None,
-                Response::Denied => answer.shape.has_data().then_some(Blame::FalseNxdomain),
-                Response::Answered | Response::Discarded | Response::NotSent => None,
-            };
-            if let Some(blame) = blame.filter(|_| is_peer) {
-                debug!(
-                    "{}: counted against {}: {}",
-                    request.lookup,
-                    loser.address(),
-                    blame.reason()
-                );
-                context.zone.counters.nxdomain_overruled +=
-                    u64::from(blame == Blame::FalseNxdomain);
-                self.blame(key, blame, context.outbox, context.now);
-            }
-        }
     }
 
     /// Gives up whatever attempts a flight still has.
@@ -522,17 +379,6 @@ impl Upstream {
             }
         }
         self.hung.flight_ended(request, answered, now);
-    }
-
-    fn blame(&mut self, key: BackendKey, blame: Blame, outbox: &mut Outbox, now: Instant) {
-        if let Some(backend) = self.backends.get_mut(key)
-            && backend.fault(blame, now)
-        {
-            outbox.notices.push(Notice {
-                backend: backend.address(),
-                blame,
-            });
-        }
     }
 
     pub fn is_awaiting(&self, socket: SocketKey) -> bool {

@@ -74,7 +74,8 @@ impl Pool {
     /// Backends that stay keep their counters and what was learned about them.
     pub fn update(
         &mut self,
-        (zone, rules): (ZoneKey, &policy::Zone),
+        zone: ZoneKey,
+        rules: &policy::Zone,
         backends: &mut Backends,
         rounds: &Rounds,
     ) {
@@ -90,7 +91,9 @@ impl Pool {
             backends[key].set_verdict(verdict, rounds.has_closed_port(key));
             self.members.push(key);
         }
-        known.into_values().for_each(|key| backends[key].retire());
+        for key in known.into_values() {
+            backends[key].retire();
+        }
         self.in_listed_order = rules.strategy == Strategy::Ordered;
         self.health_changed(backends);
     }
@@ -194,7 +197,7 @@ impl Pool {
     }
 
     pub fn may_use(&self, backend: &Backend) -> bool {
-        // One that fails its probe may serve another datacenter's addresses, so it is not even a hedge.
+        // A backend that fails its probe may serve another datacenter's addresses, so it is not even a hedge.
         let is_last_resort = backend.health().replies_wrongly();
         !(is_last_resort && self.best.is_usable()
             || backend.verdict().drained && self.can_spare_drained)

@@ -1,15 +1,17 @@
 //! What a flight and upstream say to each other.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use super::attempt::{AttemptLog, UpstreamProtocol};
 use crate::{
     backend::Health,
     engine::{
         keys::{BackendKey, FlightKey},
-        lookup::Lookup,
-        upstream::origin::Origin,
-        zone::{NameGroup, Zone},
+        query::Lookup,
+        zone::{NameGroup, WorkerZone},
     },
 };
 
@@ -25,11 +27,15 @@ pub(in crate::engine) struct FlightRequest {
 
 impl FlightRequest {
     /// The name's group, if a backend may have to ask another datacenter for it.
-    pub(super) fn remote_group(&self, zone: &Zone) -> Option<NameGroup> {
+    pub(super) fn remote_group(&self, zone: &WorkerZone) -> Option<NameGroup> {
         let name = self.lookup.question.name();
         let may_be_remote =
             self.group != NameGroup::LOCAL_SERVICES && zone.rules().may_be_remote(name);
-        may_be_remote.then_some(self.group)
+        if may_be_remote {
+            Some(self.group)
+        } else {
+            None
+        }
     }
 }
 
@@ -60,7 +66,7 @@ pub(in crate::engine) enum Ask {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) struct Sent {
-    /// When its answer will be late.
+    /// When the attempt's answer will be late.
     pub late_after: Duration,
     /// The backend is one that is asked only for want of a better.
     pub to_avoided: bool,
@@ -70,7 +76,7 @@ pub(in crate::engine) struct Sent {
 pub(in crate::engine) enum NotSent {
     /// The zone has no backends at all.
     EmptyZone,
-    /// None is left that fits and has room.
+    /// No backend is left that fits and has room.
     NoBackend,
     /// A backend that must be asked is at its cap.
     NoRoom,
@@ -79,7 +85,17 @@ pub(in crate::engine) enum NotSent {
     Hung,
 }
 
-/// Who gave an answer.
+/// Who gave an answer, and when it was asked.
+#[derive(Debug, Clone, Copy)]
+pub(in crate::engine) struct Origin {
+    pub backend: SocketAddr,
+    /// An answer's age counts from here, since its reply may have waited anywhere on the way.
+    pub sent: Instant,
+    /// The worse of the backend's health at the send and at the reply.
+    pub health: Health,
+}
+
+/// The attempt that an answer came from.
 #[derive(Debug, Clone, Copy)]
 pub(in crate::engine) struct Responder {
     pub backend: BackendKey,

@@ -1,27 +1,112 @@
-//! The health rounds that this worker has asked for. It has one request a backend open, whatever waits on it.
+//! The health rounds that this worker has asked for. One request is open for a backend, however many flights wait.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use tracing::debug;
+
+use super::{Upstream, blame::Blame, exchange::AttemptContext, request::FlightRequest};
 use crate::{
+    backend::Health,
     engine::{
-        keys::{BackendKey, FlightKey},
+        keys::{AttemptKey, BackendKey, FlightKey, ZoneKey},
         outbox::Outbox,
+        zone::{WorkerZone, Zones},
     },
-    policy::RoundRequest,
+    policy::{RoundRequest, RoundResult},
 };
 
 /// A request is lost only if the monitor's queue is full. This is the default timeout of a probe.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
+impl Upstream {
+    /// Asks for a health round of the backend. [`Upstream::round_finished`] will name the flight.
+    pub fn await_round(
+        &mut self,
+        backend: BackendKey,
+        request: &FlightRequest,
+        context: &mut AttemptContext<'_>,
+    ) {
+        if let Some(round) = self.round_of(backend, context.zone) {
+            debug!(
+                "{}: waiting for a health round of {}",
+                request.lookup, round.backend
+            );
+            let waiting = Waiting {
+                flight: request.flight,
+                since: context.now,
+                deadline: request.deadline,
+            };
+            self.rounds
+                .await_round(backend, round, waiting, context.outbox);
+        }
+    }
+
+    /// `None` if nobody probes the backend any more.
+    fn round_of(&self, backend: BackendKey, zone: &WorkerZone) -> Option<RoundRequest> {
+        let backend = self.backends.get(backend)?;
+        if backend.is_retired() || zone.is_retired() {
+            return None;
+        }
+        Some(RoundRequest {
+            zone: zone.rules().name.clone(),
+            backend: backend.address(),
+            port_closed: false,
+        })
+    }
+
+    /// Returns the flights that waited for this round.
+    pub fn round_finished(
+        &mut self,
+        zone: ZoneKey,
+        round: &RoundResult,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) -> Vec<FlightKey> {
+        let Some(key) = self.pools[zone].find(round.backend, &self.backends) else {
+            return Vec::new();
+        };
+        let served = self.rounds.finished(key, round.started, outbox, now);
+        self.update_health(key);
+        served
+    }
+
+    fn update_health(&mut self, key: BackendKey) {
+        let backend = &mut self.backends[key];
+        backend.set_verdict(*backend.verdict(), self.rounds.has_closed_port(key));
+        self.pools[backend.zone()].health_changed(&self.backends);
+    }
+
+    /// An attempt has met a closed port. The backend is probably restarting, and will answer from an old log before
+    /// the next probe, so it is away from now until a verdict takes over.
+    pub(super) fn port_closed(
+        &mut self,
+        attempt: AttemptKey,
+        zones: &Zones,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
+        let key = self.exchanges.attempts()[attempt].backend;
+        self.blame(key, Blame::Unreachable, outbox, now);
+        let backend = &self.backends[key];
+        if backend.verdict().health != Health::Silent
+            && !backend.is_retired()
+            && let Some(round) = self.round_of(key, &zones[backend.zone()])
+        {
+            self.rounds.report_closed_port(key, round, outbox, now);
+            self.update_health(key);
+        }
+    }
+}
+
 /// A flight that needs a round that starts no earlier than `since`.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Waiting {
-    pub flight: FlightKey,
-    pub since: Instant,
-    pub deadline: Instant,
+struct Waiting {
+    flight: FlightKey,
+    since: Instant,
+    deadline: Instant,
 }
 
 struct Open {
@@ -55,32 +140,34 @@ impl Rounds {
         self.0.len()
     }
 
-    pub fn await_round(
+    fn await_round(
         &mut self,
-        backend: (BackendKey, RoundRequest),
+        backend: BackendKey,
+        request: RoundRequest,
         waiting: Waiting,
         outbox: &mut Outbox,
     ) {
-        let open = self.open(backend);
+        let open = self.open(backend, request);
         open.flights.push(waiting);
         if open.asked.is_none() {
             open.ask(outbox, waiting.since);
         }
     }
 
-    pub fn report_closed_port(
+    fn report_closed_port(
         &mut self,
-        backend: (BackendKey, RoundRequest),
+        backend: BackendKey,
+        request: RoundRequest,
         outbox: &mut Outbox,
         now: Instant,
     ) {
-        let open = self.open(backend);
+        let open = self.open(backend, request);
         if open.port_closed.replace(now).is_none() {
             open.ask(outbox, now);
         }
     }
 
-    fn open(&mut self, (backend, request): (BackendKey, RoundRequest)) -> &mut Open {
+    fn open(&mut self, backend: BackendKey, request: RoundRequest) -> &mut Open {
         self.0.entry(backend).or_insert(Open {
             request,
             asked: None,
@@ -89,7 +176,7 @@ impl Rounds {
         })
     }
 
-    /// Whether its port was found closed, and no verdict has taken that into account yet.
+    /// Whether the backend's port was found closed, and no verdict has taken that into account yet.
     pub fn has_closed_port(&self, backend: BackendKey) -> bool {
         self.0
             .get(&backend)
@@ -97,7 +184,7 @@ impl Rounds {
     }
 
     /// Returns the flights that a finished round serves, and asks for another if anything came after its start.
-    pub fn finished(
+    fn finished(
         &mut self,
         backend: BackendKey,
         started: Instant,

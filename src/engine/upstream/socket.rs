@@ -27,44 +27,49 @@ const MIN_AGE: Duration = Duration::from_millis(100);
 const REPLACE_AFTER: Duration = Duration::from_millis(250);
 const MAX_REPLACE_AFTER: Duration = Duration::from_secs(2);
 
-struct Socket {
+/// One of the [`SOCKETS_PER_BACKEND`] places for a socket to an address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct SocketSlot {
     address: SocketAddr,
-    /// The one that used it last, of those that share its address.
+    index: usize,
+}
+
+struct SocketState {
+    address: SocketAddr,
+    /// Of the backends that share the address, the last to use the socket.
     backend: BackendKey,
     opened: Instant,
     uses: u32,
     strays: u32,
     pending: u32,
     last_reply: Option<Instant>,
-    /// The first send since then.
+    /// The first send since the last reply.
     unanswered_since: Option<Instant>,
     replace_after: Duration,
     /// The socket takes no new attempts, and closes after its last.
     retired: bool,
 }
 
-impl Socket {
+impl SocketState {
     fn is_due_for_replacement(&self, now: Instant) -> bool {
-        self.retired
-            || self.uses >= MAX_USES
-            || self
-                .unanswered_since
-                .is_some_and(|since| now - since >= self.replace_after)
-            || now
-                >= self.opened
-                    + if self.strays >= MAX_STRAYS {
-                        MIN_AGE
-                    } else {
-                        MAX_AGE
-                    }
+        let max_age = if self.strays >= MAX_STRAYS {
+            MIN_AGE
+        } else {
+            MAX_AGE
+        };
+        let is_silent = self
+            .unanswered_since
+            .is_some_and(|since| now - since >= self.replace_after);
+        self.retired || self.uses >= MAX_USES || is_silent || now >= self.opened + max_age
     }
 }
 
 #[derive(Default)]
 pub(super) struct Sockets {
-    sockets: SlotMap<SocketKey, Socket>,
-    /// By address and slot. Zones with a backend in common share its sockets, and so its batches.
-    current: HashMap<(SocketAddr, usize), SocketKey, FixedState>,
+    sockets: SlotMap<SocketKey, SocketState>,
+    /// Zones with a backend in common share its sockets, and so its batches.
+    current: HashMap<SocketSlot, SocketKey, FixedState>,
+    /// The latest batch, and the index of its slots.
     batch_slot: Option<(Instant, usize)>,
     /// The ids are random already, and a fixed hash keeps a simulation repeatable.
     ids: HashMap<(SocketKey, u16), AttemptKey, FixedState>,
@@ -79,10 +84,10 @@ impl Sockets {
         self.sockets.is_empty()
     }
 
-    /// The socket in that slot for that address, replaced first if that is due.
+    /// The socket in a slot, replaced first if that is due.
     pub fn usable(
         &mut self,
-        slot: (SocketAddr, usize),
+        slot: SocketSlot,
         backend: BackendKey,
         now: Instant,
         closed: &mut Vec<SocketKey>,
@@ -100,8 +105,8 @@ impl Sockets {
             }
             self.retire(key, closed);
         }
-        let key = self.sockets.insert(Socket {
-            address: slot.0,
+        let key = self.sockets.insert(SocketState {
+            address: slot.address,
             backend,
             opened: now,
             uses: 0,
@@ -117,11 +122,13 @@ impl Sockets {
     }
 
     /// Which of a backend's sockets to use: a random one, but the same for all of a batch.
-    pub fn slot(&mut self, batch: Instant, rng: &mut StdRng) -> usize {
-        let chosen = self.batch_slot.filter(|&(at, _)| at == batch);
-        self.batch_slot
-            .insert(chosen.unwrap_or_else(|| (batch, rng.random_range(..SOCKETS_PER_BACKEND))))
-            .1
+    pub fn slot(&mut self, address: SocketAddr, batch: Instant, rng: &mut StdRng) -> SocketSlot {
+        let index = match self.batch_slot {
+            Some((latest, index)) if latest == batch => index,
+            _ => rng.random_range(..SOCKETS_PER_BACKEND),
+        };
+        self.batch_slot = Some((batch, index));
+        SocketSlot { address, index }
     }
 
     /// Gives an attempt a random id that is free on the socket.
@@ -169,15 +176,13 @@ impl Sockets {
 
     pub fn note_reply(&mut self, key: SocketKey, now: Instant) {
         let socket = &mut self.sockets[key];
-        (
-            socket.last_reply,
-            socket.unanswered_since,
-            socket.replace_after,
-        ) = (Some(now), None, REPLACE_AFTER);
+        socket.last_reply = Some(now);
+        socket.unanswered_since = None;
+        socket.replace_after = REPLACE_AFTER;
     }
 
     /// If a socket has heard nothing `since` a send, retires those to its address that worked before and have heard
-    /// nothing either: what breaks one flow tends to break them all. True if it is retired.
+    /// nothing either: what breaks one flow tends to break them all. True if `key` is retired.
     pub fn retire_if_silent(
         &mut self,
         key: SocketKey,
@@ -189,10 +194,10 @@ impl Sockets {
             return false;
         }
         let address = socket.address;
-        for slot in 0..SOCKETS_PER_BACKEND {
+        for index in 0..SOCKETS_PER_BACKEND {
             let has_gone_quiet =
-                |socket: &Socket| socket.last_reply.is_some_and(|reply| reply <= since);
-            if let Some(&other) = self.current.get(&(address, slot))
+                |socket: &SocketState| socket.last_reply.is_some_and(|reply| reply <= since);
+            if let Some(&other) = self.current.get(&SocketSlot { address, index })
                 && self.sockets.get(other).is_some_and(has_gone_quiet)
             {
                 self.retire(other, closed);

@@ -1,7 +1,7 @@
 //! How much of a zone's caps is in use, and how the name groups share what is left.
 
 use super::name_group::{NameGroup, PerGroup};
-use crate::engine::lookup::Lookup;
+use crate::engine::query::Lookup;
 
 #[derive(Default)]
 pub(in crate::engine) struct Load {

@@ -3,7 +3,7 @@
 mod load;
 mod name_group;
 mod responsiveness;
-pub(super) mod zones;
+mod zones;
 
 use std::{
     collections::BTreeMap,
@@ -16,6 +16,7 @@ use self::{load::Load, responsiveness::Responsiveness};
 pub(super) use self::{
     name_group::{NameGroup, PerGroup},
     responsiveness::Outlook,
+    zones::Zones,
 };
 use super::{
     outbox::QueryCounts,
@@ -27,7 +28,7 @@ use crate::policy::{self, Watch};
 /// Timers and queues take a little time, and the reply is due *by* the deadline.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(10);
 
-pub(super) struct Zone {
+pub(super) struct WorkerZone {
     pub counts: QueryCounts,
     pub counters: ZoneCounters,
     pub load: Load,
@@ -38,7 +39,7 @@ pub(super) struct Zone {
     retired: bool,
 }
 
-impl Zone {
+impl WorkerZone {
     pub fn new(rules: &policy::Zone) -> Self {
         let mut counts = QueryCounts::default();
         counts.zone = Some(rules.name.clone());

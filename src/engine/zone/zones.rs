@@ -9,23 +9,22 @@ use std::{
 
 use slotmap::SlotMap;
 
-use crate::engine::{
-    client::ClientQuery,
-    keys::ZoneKey,
-    lookup::Lookup,
-    outbox::QueryCounts,
-    stats::{BackendStats, ZoneStats},
-    store::{Known, NameHasher},
-    zone::Zone,
-};
 use crate::{
+    engine::{
+        keys::ZoneKey,
+        outbox::QueryCounts,
+        query::{ClientQuery, Lookup},
+        stats::{BackendStats, ZoneStats},
+        store::{Known, NameHasher},
+        zone::WorkerZone,
+    },
     policy::{DomainName, Policy, Routes},
     wire::{Question, Trail},
 };
 
 pub(in crate::engine) struct Zones {
-    zones: SlotMap<ZoneKey, Zone>,
-    /// Those of the policy, in its order.
+    zones: SlotMap<ZoneKey, WorkerZone>,
+    /// The policy's zones, in its order.
     keys: Vec<ZoneKey>,
     routes: Routes,
     hasher: NameHasher,
@@ -53,7 +52,7 @@ impl Zones {
         self.keys[position]
     }
 
-    /// With the client's subnet, where the zone passes it on.
+    /// A lookup with the client's subnet, where the zone passes it on.
     pub fn lookup_for(
         &self,
         query: ClientQuery<'_>,
@@ -80,7 +79,7 @@ impl Zones {
     }
 
     /// `None` if the zone has left the policy.
-    pub fn get_current(&self, key: ZoneKey) -> Option<&Zone> {
+    pub fn get_current(&self, key: ZoneKey) -> Option<&WorkerZone> {
         self.zones.get(key).filter(|zone| !zone.is_retired())
     }
 
@@ -94,20 +93,22 @@ impl Zones {
         &self.hasher
     }
 
-    /// Those of the policy.
-    pub fn current(&self) -> impl Iterator<Item = (ZoneKey, &Zone)> {
+    /// The policy's zones.
+    pub fn current(&self) -> impl Iterator<Item = (ZoneKey, &WorkerZone)> {
         self.iter().filter(|(_, zone)| !zone.is_retired())
     }
 
-    /// Retired ones included.
-    pub fn iter(&self) -> impl Iterator<Item = (ZoneKey, &Zone)> {
+    /// Every zone, retired or not.
+    pub fn iter(&self) -> impl Iterator<Item = (ZoneKey, &WorkerZone)> {
         self.zones.iter()
     }
 
     /// Where the queries of a zone are counted, or those that reached none that still exists.
     pub fn counts(&mut self, zone: Option<ZoneKey>) -> &mut QueryCounts {
-        zone.and_then(|zone| self.zones.get_mut(zone))
-            .map_or(&mut self.zoneless, |zone| &mut zone.counts)
+        match zone.and_then(|zone| self.zones.get_mut(zone)) {
+            Some(zone) => &mut zone.counts,
+            None => &mut self.zoneless,
+        }
     }
 
     pub fn zoneless(&self) -> &QueryCounts {
@@ -125,13 +126,13 @@ impl Zones {
 
     /// Zones that stay keep their counters and what was learned about them.
     pub fn update(&mut self, policy: &Policy, now: Instant) {
-        self.zones.values_mut().for_each(Zone::retire);
+        self.zones.values_mut().for_each(WorkerZone::retire);
         let max_stale = policy.cache.map_or(Duration::ZERO, |cache| cache.max_stale);
         let mut keys = Vec::new();
         for rules in &policy.zones {
             let key = self
                 .named(&rules.name)
-                .unwrap_or_else(|| self.zones.insert(Zone::new(rules)));
+                .unwrap_or_else(|| self.zones.insert(WorkerZone::new(rules)));
             self.zones[key].update(rules, self.hasher.identity(rules), max_stale, now);
             keys.push(key);
         }
@@ -143,15 +144,15 @@ impl Zones {
 }
 
 impl Index<ZoneKey> for Zones {
-    type Output = Zone;
+    type Output = WorkerZone;
 
-    fn index(&self, key: ZoneKey) -> &Zone {
+    fn index(&self, key: ZoneKey) -> &WorkerZone {
         &self.zones[key]
     }
 }
 
 impl IndexMut<ZoneKey> for Zones {
-    fn index_mut(&mut self, key: ZoneKey) -> &mut Zone {
+    fn index_mut(&mut self, key: ZoneKey) -> &mut WorkerZone {
         &mut self.zones[key]
     }
 }

@@ -1,21 +1,4 @@
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Transport {
-    Udp,
-    Tcp,
-    Tls,
-    Https,
-}
-
-impl Transport {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Udp => "udp",
-            Self::Tcp => "tcp",
-            Self::Tls => "tls",
-            Self::Https => "https",
-        }
-    }
-}
+//! The ways in which a query can end.
 
 /// How a query ended. Each query has exactly one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -85,26 +68,6 @@ impl Outcome {
             Self::NameTooLong => "name_too_long",
             Self::Malformed => "malformed",
             Self::Ignored => "ignored",
-        }
-    }
-}
-
-/// What a backend did wrong, while another got the same question right or with its port closed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Blame {
-    Silence,
-    Error,
-    FalseNxdomain,
-    Unreachable,
-}
-
-impl Blame {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Silence => "it was silent on questions that another backend answered",
-            Self::Error => "it gave errors for questions that another backend answered",
-            Self::FalseNxdomain => "it said NXDOMAIN for a name that another backend has",
-            Self::Unreachable => "its port is closed or unreachable",
         }
     }
 }

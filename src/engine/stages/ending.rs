@@ -4,25 +4,24 @@ use std::time::Instant;
 
 use tracing::debug;
 
-use super::{
-    Engine,
-    flight::{self, Confidence, Purpose, Resolution},
-    keys::FlightKey,
-    outbox::presentation::Presentation,
-    outcome::Outcome,
-    router::Scope,
-    store::{Arrival, Fetched, StandIn},
+use crate::{
+    engine::{
+        Engine,
+        flight::{self, Confidence, Purpose, Resolution},
+        keys::FlightKey,
+        outbox::{Outcome, Presentation},
+        router::Scope,
+        store::{Arrival, Fetched, StandIn},
+    },
+    wire::Ttl,
 };
-use crate::wire::Ttl;
 
 impl Engine {
     pub(super) fn deliver(&mut self, key: FlightKey, resolution: &Resolution<'_>, now: Instant) {
         let fetched = self.fetched(key, resolution);
         let lookup = &self.flights[key].request.lookup;
-        let (backend, rules) = (
-            fetched.origin.backend,
-            self.zones[lookup.zone].store_rules(),
-        );
+        let backend = fetched.origin.backend;
+        let rules = self.zones[lookup.zone].store_rules();
         debug!(
             "{lookup}: the answer of {backend} is {:?}",
             resolution.confidence
@@ -130,7 +129,7 @@ impl Engine {
         }
     }
 
-    /// False if nothing is stored that they could be given.
+    /// False if nothing is stored that the flight's waiters could be given.
     fn give_waiters_stored(&mut self, key: FlightKey, stand_in: StandIn, now: Instant) -> bool {
         let lookup = &self.flights[key].request.lookup;
         let rules = self.zones[lookup.zone].store_rules();

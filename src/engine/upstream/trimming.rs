@@ -22,7 +22,7 @@ const MAX_TCP_SRV_RECORDS: u16 = 1024;
 const NEARLY_FULL_MESSAGE: usize = 65_000;
 
 /// Whether a question whose last answer had this size is asked over TCP first.
-pub(super) fn is_large(answer_size: usize) -> bool {
+pub(in crate::engine) fn is_large(answer_size: usize) -> bool {
     answer_size >= LARGE_DATAGRAM
 }
 
@@ -54,12 +54,12 @@ fn may_be_trimmed(answer: Answer<'_>) -> bool {
 }
 
 /// Whether an answer over UDP is what Consul gives through a relay that drops EDNS. It is as likely to be whole.
-pub(super) fn is_at_small_buffer_limit(answer: Answer<'_>) -> bool {
+pub(in crate::engine) fn is_at_small_buffer_limit(answer: Answer<'_>) -> bool {
     answer.shape.udp_size.is_none() && answer.shape.answer_count() == SMALL_BUFFER_RECORDS
 }
 
 /// Whether an answer that came over TCP is at one of Consul's limits there.
-pub(super) fn at_tcp_limit(answer: Answer<'_>, qtype: u16) -> bool {
+pub(in crate::engine) fn at_tcp_limit(answer: Answer<'_>, qtype: u16) -> bool {
     let most = if qtype == rtype::SRV {
         MAX_TCP_SRV_RECORDS
     } else {

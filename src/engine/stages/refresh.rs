@@ -1,6 +1,6 @@
 //! The stored answers that wait to be fetched again with no client asking, and the pace at which they are.
 //!
-//! Those of a subject that has changed go first. Those that are only old get the rest of the pace.
+//! The answers of a subject that has changed go first. Answers that are only old get the rest of the pace.
 
 use std::{
     cmp::Reverse,
@@ -10,15 +10,14 @@ use std::{
 
 use tracing::debug;
 
-use super::{
-    Engine,
-    flight::Purpose,
-    keys::ZoneKey,
-    store::{Overdue, Store},
-    zone::Outlook,
-    zone::zones::Zones,
-};
 use crate::{
+    engine::{
+        Engine,
+        flight::Purpose,
+        keys::ZoneKey,
+        store::{Overdue, Store},
+        zone::{Outlook, Zones},
+    },
     policy::ServiceNews,
     wire::{Question, Trail},
 };
@@ -74,19 +73,28 @@ impl Engine {
     }
 }
 
+/// Sorts by when it is due.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ChangedSubject {
+    due: Instant,
+    zone: ZoneKey,
+    subject: u64,
+}
+
 #[derive(Default)]
-pub(super) struct Refreshes {
-    changed_subjects: BinaryHeap<Reverse<(Instant, ZoneKey, u64)>>,
-    /// Those of the changed subject whose turn it is.
+pub(in crate::engine) struct Refreshes {
+    changed_subjects: BinaryHeap<Reverse<ChangedSubject>>,
+    /// The questions of the changed subject that has its turn.
     behind: VecDeque<(ZoneKey, Question)>,
     old: VecDeque<(ZoneKey, Question)>,
     next_batch: Option<Instant>,
 }
 
 impl Refreshes {
-    pub fn add_subject(&mut self, zone: ZoneKey, subject: u64, at: Instant) {
+    pub fn add_subject(&mut self, zone: ZoneKey, subject: u64, due: Instant) {
         if self.changed_subjects.len() < MAX_CHANGED_SUBJECTS {
-            self.changed_subjects.push(Reverse((at, zone, subject)));
+            self.changed_subjects
+                .push(Reverse(ChangedSubject { due, zone, subject }));
         }
     }
 
@@ -105,8 +113,8 @@ impl Refreshes {
         if !self.behind.is_empty() || !self.old.is_empty() {
             return self.next_batch;
         }
-        let &Reverse((at, ..)) = self.changed_subjects.peek()?;
-        self.next_batch.max(Some(at))
+        let Reverse(first) = self.changed_subjects.peek()?;
+        self.next_batch.max(Some(first.due))
     }
 
     /// The questions to ask now.
@@ -133,15 +141,18 @@ impl Refreshes {
         now: Instant,
     ) -> Option<(ZoneKey, Question)> {
         while self.behind.is_empty() {
-            let &Reverse((at, key, subject)) = self.changed_subjects.peek()?;
-            if now < at {
+            let &Reverse(changed) = self.changed_subjects.peek()?;
+            if now < changed.due {
                 return None;
             }
             self.changed_subjects.pop();
-            if let Some(zone) = zones.get_current(key) {
-                let questions = store.behind(subject, zone.store_rules(), now);
-                self.behind
-                    .extend(questions.into_iter().map(|question| (key, question)));
+            if let Some(zone) = zones.get_current(changed.zone) {
+                let questions = store.behind(changed.subject, zone.store_rules(), now);
+                self.behind.extend(
+                    questions
+                        .into_iter()
+                        .map(|question| (changed.zone, question)),
+                );
             }
         }
         self.behind.pop_front()
