@@ -1,3 +1,5 @@
+//! A backend as it is written in `backends` and `--backend`: an address or a host name, and perhaps a port.
+
 use std::{
     fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -34,7 +36,7 @@ impl BackendSpec {
         *port
     }
 
-    /// With the usual port of `kind`, if none was written.
+    /// The backend with the usual port of `kind`, if no port was written.
     pub fn with_port_of(&self, kind: ZoneKind) -> Self {
         let mut filled = self.clone();
         let (Self::Address { port, .. } | Self::Host { port, .. }) = &mut filled;
@@ -51,17 +53,9 @@ impl FromStr for BackendSpec {
             return Err(EXPECTED.into());
         }
         if let Some((address, rest)) = text.split_once('%') {
-            return scoped(address, rest);
+            return parse_scoped(address, rest);
         }
-        let (host, port) = match text.rsplit_once(':').filter(|_| parse_ip(text).is_none()) {
-            Some((host, port)) => {
-                let port = port
-                    .parse::<NonZeroU16>()
-                    .map_err(|_| format!("the port is not 1 to 65535; {EXPECTED}"))?;
-                (host, Some(port.get()))
-            }
-            None => (text, None),
-        };
+        let (host, port) = split_port(text)?;
         // The C library takes "0", "0x0" and "0.0" for addresses, as URLs do, so they are not host names.
         let loose_ip = match Host::parse(host) {
             Ok(Host::Ipv4(ip)) => Some(ip.into()),
@@ -95,25 +89,42 @@ impl FromStr for BackendSpec {
     }
 }
 
-/// `fe80::1%eth0` or `[fe80::1%eth0]:53` (RFC 4007 section 11), cut at the `%`.
-fn scoped(address: &str, rest: &str) -> Result<BackendSpec, String> {
-    let (name, after) = rest.split_at(rest.find(']').unwrap_or(rest.len()));
-    let is_name = (1..libc::IFNAMSIZ).contains(&name.len())
-        && !name.contains(|c: char| c.is_control() || "%:".contains(c));
-    let unscoped = (is_name && !after.contains('%')).then(|| format!("{address}{after}").parse());
-    match unscoped.transpose()? {
-        Some(BackendSpec::Address {
+/// Splits `HOST[:PORT]`.
+fn split_port(text: &str) -> Result<(&str, Option<u16>), String> {
+    // The last colon of a bare IPv6 address does not begin a port.
+    if parse_ip(text).is_some() {
+        return Ok((text, None));
+    }
+    let Some((host, port)) = text.rsplit_once(':') else {
+        return Ok((text, None));
+    };
+    match port.parse::<NonZeroU16>() {
+        Ok(port) => Ok((host, Some(port.get()))),
+        Err(_) => Err(format!("the port is not 1 to 65535; {EXPECTED}")),
+    }
+}
+
+/// Reads `fe80::1%eth0` or `[fe80::1%eth0]:53` (RFC 4007 section 11), from the text on each side of the `%`.
+fn parse_scoped(address: &str, rest: &str) -> Result<BackendSpec, String> {
+    const ONLY_LINK_LOCAL: &str =
+        "only a link-local IPv6 address takes an interface, as in \"[fe80::1%eth0]:53\"";
+    let (interface, after) = rest.split_at(rest.find(']').unwrap_or(rest.len()));
+    let is_interface_name = (1..libc::IFNAMSIZ).contains(&interface.len())
+        && !interface.contains(|c: char| c.is_control() || "%:".contains(c));
+    if !is_interface_name || after.contains('%') {
+        return Err(ONLY_LINK_LOCAL.into());
+    }
+    match format!("{address}{after}").parse::<BackendSpec>()? {
+        BackendSpec::Address {
             ip: IpAddr::V6(ip),
             port,
             ..
-        }) if ip.is_unicast_link_local() => Ok(BackendSpec::Address {
+        } if ip.is_unicast_link_local() => Ok(BackendSpec::Address {
             ip: ip.into(),
-            interface: Some(name.into()),
+            interface: Some(interface.into()),
             port,
         }),
-        _ => Err(
-            "only a link-local IPv6 address takes an interface, as in \"[fe80::1%eth0]:53\"".into(),
-        ),
+        _ => Err(ONLY_LINK_LOCAL.into()),
     }
 }
 

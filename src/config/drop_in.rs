@@ -13,14 +13,14 @@ use crate::text::printable;
 
 /// Hidden files, which include Emacs's locks and macOS's metadata, and the owner files of Microsoft's editors.
 const LEFTOVER_PREFIXES: [&str; 3] = [".", "#", "~$"];
-/// What systemd's habit, a slip, and Notepad make of a name.
+/// Endings that were probably meant as `.toml`: that of systemd's drop-ins, a typo, and the one that Notepad adds.
 const MISTAKEN_ENDINGS: [&str; 3] = [".conf", ".tml", ".toml.txt"];
 
 #[derive(Default)]
 pub(super) struct DropIns {
     /// In the byte order of their names.
     pub files: Vec<PathBuf>,
-    /// Not read, though they look as if they were meant to be.
+    /// Files that are not read, though they look as if they were meant to be.
     misnamed: Vec<PathBuf>,
 }
 
@@ -41,15 +41,14 @@ impl DropIns {
                 .unwrap_or_default()
                 .to_string_lossy()
                 .to_ascii_lowercase();
-            if LEFTOVER_PREFIXES
+            let is_leftover = LEFTOVER_PREFIXES
                 .iter()
-                .any(|prefix| name.starts_with(prefix))
-                || path.is_dir()
-            {
+                .any(|prefix| name.starts_with(prefix));
+            if is_leftover || path.is_dir() {
                 continue;
             }
             if name.ends_with(".toml") {
-                // Opening one would wait for a writer, and hold up a reload for ever.
+                // Opening a pipe would wait for a writer, and hold up a reload for ever.
                 let is_pipe = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
                 ensure!(
                     !is_pipe,

@@ -8,11 +8,14 @@ use std::{
 use anyhow::{anyhow, ensure};
 use figment::value::{Dict, Value};
 use serde::{Deserialize, Serialize};
-use toml::de::{DeTable, DeValue, ValueDeserializer};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, ValueDeserializer},
+};
 
 use super::{
-    layer::Layer,
-    problem::{KeyPath, Problem, clip},
+    layer::{CheckedLayer, Layer},
+    problem::{KeyPath, clip},
     secret::may_hold_secret,
 };
 use crate::text::{printable, read_bytes, read_file};
@@ -50,16 +53,15 @@ impl File {
         self.text.trim().is_empty()
     }
 
-    /// The settings that are right, and a problem for each that is not.
-    pub fn layer(&self) -> anyhow::Result<(Layer, Vec<Problem>)> {
+    pub fn layer(&self) -> anyhow::Result<CheckedLayer> {
         let written = toml::from_str(&self.text).map_err(|error| self.syntax_error(&error))?;
         layer_of(&self.path, written)
     }
 
     pub fn lines(&self) -> Lines<'_> {
         Lines {
-            document: DeValue::Table(DeTable::parse_recoverable(&self.text).0.into_inner()),
-            ends: self.text.match_indices('\n').map(|(end, _)| end).collect(),
+            document: DeValue::Table(parse_past_errors(&self.text)),
+            line_ends: self.text.match_indices('\n').map(|(end, _)| end).collect(),
         }
     }
 
@@ -73,7 +75,7 @@ impl File {
         } else {
             format!(" {}:", clip(line.trim_ascii()))
         };
-        // No key takes a fraction, so what the parser took for one is an address.
+        // No key takes a fraction, so what the parser took for a fraction is an address.
         let cause = match error.message() {
             message if message.starts_with("invalid float") => "an address needs quotes",
             message => message,
@@ -90,10 +92,10 @@ impl File {
 pub(super) fn salvage(path: &Path) -> anyhow::Result<Layer> {
     let bytes = read_bytes(path).map_err(|error| unreadable(path, &error))?;
     let text = String::from_utf8_lossy(&bytes);
-    let mut document = DeTable::parse_recoverable(&text).0.into_inner();
+    let mut document = parse_past_errors(&text);
     let mut written = Dict::new();
     for name in ["server", "admin"] {
-        let Some(DeValue::Table(table)) = document.remove(name).map(|it| it.into_inner()) else {
+        let Some(DeValue::Table(table)) = document.remove(name).map(Spanned::into_inner) else {
             continue;
         };
         let mut keys = Dict::new();
@@ -104,10 +106,15 @@ pub(super) fn salvage(path: &Path) -> anyhow::Result<Layer> {
         }
         written.insert(name.into(), keys.into());
     }
-    Ok(layer_of(path, written)?.0)
+    Ok(layer_of(path, written)?.layer)
 }
 
-fn layer_of(path: &Path, written: Dict) -> anyhow::Result<(Layer, Vec<Problem>)> {
+fn parse_past_errors(text: &str) -> DeTable<'_> {
+    let (document, _errors) = DeTable::parse_recoverable(text);
+    document.into_inner()
+}
+
+fn layer_of(path: &Path, written: Dict) -> anyhow::Result<CheckedLayer> {
     let absolute = path::absolute(path)?;
     let folder = absolute.parent().unwrap_or(&absolute);
     Ok(Layer::read(path.into(), written, folder))
@@ -133,7 +140,7 @@ fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
 /// A second parse of a file, which keeps the position of each value.
 pub(super) struct Lines<'a> {
     document: DeValue<'a>,
-    ends: Vec<usize>,
+    line_ends: Vec<usize>,
 }
 
 impl Lines<'_> {
@@ -149,6 +156,7 @@ impl Lines<'_> {
             offset = Some(inner.span().start);
             value = inner.get_ref();
         }
-        offset.map(|offset| 1 + self.ends.partition_point(|&end| end < offset))
+        let offset = offset?;
+        Some(1 + self.line_ends.partition_point(|&end| end < offset))
     }
 }

@@ -5,18 +5,21 @@ use std::sync::LazyLock;
 use super::{
     Config,
     kind::{Key, Kind},
-    spelling::closest,
 };
 
 /// The keys that take values, by their dotted path, in which a repeated table has no index.
 pub static KEYS: LazyLock<Vec<(String, Key)>> = LazyLock::new(|| flatten("", Config::KEYS));
 
 fn flatten(table: &str, keys: &[Key]) -> Vec<(String, Key)> {
-    let below = |key: &Key| match key.kind {
-        Kind::Table(inner) | Kind::Tables(inner) => flatten(&join(table, key.name), inner),
-        _ => vec![(join(table, key.name), *key)],
-    };
-    keys.iter().flat_map(below).collect()
+    let mut flat = Vec::new();
+    for key in keys {
+        let path = join(table, key.name);
+        match key.kind {
+            Kind::Table(inner) | Kind::Tables(inner) => flat.extend(flatten(&path, inner)),
+            _ => flat.push((path, *key)),
+        }
+    }
+    flat
 }
 
 /// The dotted path of `name` in `table`. The top level is "".
@@ -75,14 +78,39 @@ pub(super) fn advise_on_unknown(table: &str, keys: &[Key], name: &str) -> String
     if name == "consul" {
         return "write [zones.consul], below the [[zones]] that it belongs to".into();
     }
-    let homes = KEYS
-        .iter()
-        .filter_map(|(key, _)| key.rsplit_once('.').filter(|(_, last)| *last == name));
-    let homes: Vec<_> = homes.map(|(home, _)| heading(home)).collect();
+    let homes = headings_with_key(&name);
     match closest(&name, &members) {
         Some(member) if member == name || homes.is_empty() => format!("did you mean {member}?"),
         _ if !homes.is_empty() => format!("it belongs under {}", homes.join(" or ")),
         _ if table.is_empty() => format!("the tables are {}", members.join(", ")),
         _ => format!("{} takes {}", heading(table), members.join(", ")),
     }
+}
+
+/// The heading of each table that has a key of this name.
+fn headings_with_key(name: &str) -> Vec<String> {
+    let mut headings = Vec::new();
+    for (path, _) in KEYS.iter() {
+        if let Some((table, key)) = path.rsplit_once('.')
+            && key == name
+        {
+            headings.push(heading(table));
+        }
+    }
+    headings
+}
+
+/// The known word that `typed` is most likely a typing mistake for.
+pub(super) fn closest<'a>(typed: &str, known: &[&'a str]) -> Option<&'a str> {
+    const LONGEST_TYPO: usize = 64;
+    const LEAST_SIMILARITY: f64 = 0.82;
+    if typed.len() > LONGEST_TYPO {
+        return None;
+    }
+    known
+        .iter()
+        .map(|&word| (strsim::jaro_winkler(typed, word), word))
+        .filter(|(similarity, _)| *similarity > LEAST_SIMILARITY)
+        .max_by(|(a, _), (b, _)| a.total_cmp(b))
+        .map(|(_, word)| word)
 }

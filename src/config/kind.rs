@@ -9,8 +9,9 @@ use std::{
 use bytesize::ByteSize;
 use figment::value::Value;
 use ipnet::IpNet;
+use url::Url;
 
-use super::{BackendSpec, backend::parse_ip, is_pasted_secret, spelling::closest};
+use super::{BackendSpec, backend::parse_ip, is_pasted_secret, keys::closest, problem::show};
 use crate::policy::DomainName;
 
 /// As much as a TXT string, or a host name, can hold.
@@ -20,7 +21,7 @@ const LONGEST_WORD: usize = 255;
 pub struct Key {
     pub name: &'static str,
     pub kind: Kind,
-    /// A reload cannot change it.
+    /// A reload cannot change this key.
     pub needs_restart: bool,
 }
 
@@ -47,7 +48,7 @@ impl Key {
     }
 }
 
-/// Bounds are inclusive.
+/// What a key's value must be. The bounds of a number, a time and a size are inclusive.
 #[derive(Debug, Clone, Copy)]
 pub enum Kind {
     Switch,
@@ -66,7 +67,7 @@ pub enum Kind {
     /// The name of a service or a prepared query, in which `*` stands for any text.
     ServicePattern,
     Word,
-    /// Kept as it is written.
+    /// Any text, which is not even trimmed.
     Text,
     Url,
     /// A `unix` or `tcp` URL.
@@ -108,7 +109,7 @@ impl Kind {
             Value::String(_, text) if matches!(self, Self::Text) => text.clone(),
             Value::String(_, text) => text.trim().to_owned(),
             Value::Bool(_, on) => on.to_string(),
-            Value::Num(..) => super::problem::show(value),
+            Value::Num(..) => show(value),
             Value::Array(..) => {
                 return Err(format!(
                     "this takes one value, not a list; {}",
@@ -117,6 +118,7 @@ impl Kind {
             }
             _ => return Err(self.advice()),
         };
+        let is_string = matches!(value, Value::String(..));
         match self {
             Self::Switch => Value::from(text)
                 .to_bool_lossy()
@@ -128,10 +130,10 @@ impl Kind {
             Self::Backend => text
                 .parse::<BackendSpec>()
                 .map(|backend| backend.to_string().into()),
-            Self::Name if matches!(value, Value::String(..)) => {
+            Self::Name if is_string => {
                 read_name(&text, str::parse).map(|name| name.to_string().into())
             }
-            Self::RecordName if matches!(value, Value::String(..)) => {
+            Self::RecordName if is_string => {
                 read_name(&text, DomainName::parse_record_name).map(|name| name.to_string().into())
             }
             Self::Credential if is_pasted_secret(&folder.join(&text)) => Err(
@@ -139,11 +141,13 @@ impl Kind {
                     .into(),
             ),
             Self::Credential => Self::Path.read(value, folder),
-            Self::Path | Self::Program if !matches!(value, Value::String(..)) => Err(self.advice()),
+            Self::Path | Self::Program if !is_string => Err(self.advice()),
             _ => self.read_text(&text, folder).map(Value::from),
         }
     }
 
+    /// Reads the kinds that the schema takes as strings. A helper gives `None` for text that the kind's usual advice
+    /// fits, and an error when it has better advice.
     fn read_text(self, text: &str, folder: &path::Path) -> Result<String, String> {
         let is_word = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
         let read = match self {
@@ -159,26 +163,18 @@ impl Kind {
             Self::Size(least, most) => {
                 Some(format_size(self.within(text.parse().ok(), least, most)?))
             }
-            Self::Choice(choices) => {
-                let chosen = choices
-                    .iter()
-                    .find(|choice| choice.eq_ignore_ascii_case(text));
-                if let (None, Some(likely)) = (chosen, closest(&text.to_ascii_lowercase(), choices))
-                {
-                    return Err(format!("did you mean {likely:?}?"));
-                }
-                chosen.map(ToString::to_string)
-            }
-            Self::Address => parse_ip(text).filter(is_one_host).map(|ip| ip.to_string()),
+            Self::Choice(choices) => read_choice(text, choices)?,
+            Self::Address => read_host_address(text).map(|ip| ip.to_string()),
             Self::Listener(port) => read_listener(text, port).map(|address| address.to_string()),
             Self::Network => read_network(text).map(|network| network.to_string()),
-            Self::Word => (is_word && text.len() <= LONGEST_WORD).then(|| text.into()),
+            Self::Word if is_word && text.len() <= LONGEST_WORD => Some(text.into()),
             Self::ServicePattern => read_service_pattern(text)?,
             Self::Text => Some(text.into()),
             Self::SocketUrl => read_socket_url(text),
             Self::Url => read_url(text)?,
-            Self::UrlPath => (is_word && text.starts_with('/') && !text.contains(['?', '#']))
-                .then(|| text.into()),
+            Self::UrlPath if is_word && text.starts_with('/') && !text.contains(['?', '#']) => {
+                Some(text.into())
+            }
             Self::Path | Self::Program if text.is_empty() || text.contains(char::is_control) => {
                 None
             }
@@ -265,6 +261,19 @@ pub(super) fn format_size(size: ByteSize) -> String {
     format!("{}{name}", bytes / unit)
 }
 
+fn read_choice(text: &str, choices: &[&str]) -> Result<Option<String>, String> {
+    if let Some(chosen) = choices
+        .iter()
+        .find(|choice| choice.eq_ignore_ascii_case(text))
+    {
+        return Ok(Some(chosen.to_string()));
+    }
+    match closest(&text.to_ascii_lowercase(), choices) {
+        Some(likely) => Err(format!("did you mean {likely:?}?")),
+        None => Ok(None),
+    }
+}
+
 fn read_name(
     text: &str,
     parse: fn(&str) -> Result<DomainName, String>,
@@ -272,19 +281,19 @@ fn read_name(
     if let Some(network) = read_network(text).or_else(|| read_short_network(text)) {
         return Err(advise_on_reverse_name(network));
     }
-    // The problem's line shows the value already.
-    let why = |error: String| {
-        error
-            .trim_start_matches(&format!("{text:?} is "))
-            .to_owned()
+    let error = match parse(text) {
+        Ok(name) => return Ok(name),
+        Err(error) => error,
     };
-    parse(text).map_err(|error| match url::Host::parse(text) {
-        Ok(ascii) if !text.is_ascii() => format!("{}; in ASCII it is \"{ascii}\"", why(error)),
-        _ => why(error),
-    })
+    // The problem's line shows the value already.
+    let why = error.trim_start_matches(&format!("{text:?} is "));
+    match url::Host::parse(text) {
+        Ok(ascii) if !text.is_ascii() => Err(format!("{why}; in ASCII it is \"{ascii}\"")),
+        _ => Err(why.to_owned()),
+    }
 }
 
-/// Such as "10/8".
+/// A network without its trailing zeros, such as "10/8".
 fn read_short_network(text: &str) -> Option<IpNet> {
     let (octets, prefix) = text.split_once('/')?;
     let missing = 4_usize.checked_sub(octets.split('.').count())?;
@@ -325,30 +334,38 @@ fn read_service_pattern(text: &str) -> Result<Option<String>, String> {
     if later_labels.any(|label| matches!(label, "service" | "query" | "consul" | "_tcp")) {
         return Err("write the name alone, such as \"pg\" for pg.service.consul".into());
     }
-    let pattern = text.trim_end_matches('.').to_ascii_lowercase();
-    Ok((!name.is_root()).then_some(pattern))
+    if name.is_root() {
+        return Ok(None);
+    }
+    Ok(Some(text.trim_end_matches('.').to_ascii_lowercase()))
 }
 
-fn is_one_host(ip: &IpAddr) -> bool {
-    !ip.is_unspecified() && !ip.is_multicast()
+fn read_host_address(text: &str) -> Option<IpAddr> {
+    let ip = parse_ip(text)?;
+    if ip.is_unspecified() || ip.is_multicast() {
+        return None;
+    }
+    Some(ip)
 }
 
 fn read_listener(text: &str, default_port: u16) -> Option<SocketAddr> {
-    let mut address = text
-        .parse()
-        .ok()
-        .or_else(|| Some(SocketAddr::new(parse_ip(text)?, default_port)))?;
+    let mut address = match text.parse() {
+        Ok(address) => address,
+        Err(_) => SocketAddr::new(parse_ip(text)?, default_port),
+    };
     address.set_ip(address.ip().to_canonical());
-    (!address.ip().is_multicast()).then_some(address)
+    if address.ip().is_multicast() {
+        return None;
+    }
+    Some(address)
 }
 
 fn read_network(text: &str) -> Option<IpNet> {
     const MAPPED_PREFIX: u8 = 96;
-    let network = text
-        .parse::<IpNet>()
-        .ok()
-        .or_else(|| parse_ip(text).map(IpNet::from))?
-        .trunc();
+    let network = match text.parse::<IpNet>() {
+        Ok(network) => network.trunc(),
+        Err(_) => IpNet::from(parse_ip(text)?),
+    };
     // Clients are compared in their IPv4 form, which a mapped network would never match.
     match network.addr().to_canonical() {
         ip if ip == network.addr() => Some(network),
@@ -357,29 +374,24 @@ fn read_network(text: &str) -> Option<IpNet> {
 }
 
 fn read_socket_url(text: &str) -> Option<String> {
-    let implied_scheme = if text.starts_with('/') {
+    let implied_scheme = if text.contains(":/") {
+        ""
+    } else if text.starts_with('/') {
         "unix://"
     } else {
         "tcp://"
     };
-    let url = url::Url::parse(&format!(
-        "{}{text}",
-        if text.contains(":/") {
-            ""
-        } else {
-            implied_scheme
-        }
-    ))
-    .ok()?;
+    let url = Url::parse(&format!("{implied_scheme}{text}")).ok()?;
     let has_path = !matches!(url.path(), "" | "/");
     let is_complete = match url.scheme() {
         "unix" => !url.has_host() && has_path,
         "tcp" => url.port().is_some_and(|port| port != 0) && !has_path,
         _ => false,
     };
-    let has_extras =
-        !url.username().is_empty() || url.password().is_some() || url.query().is_some();
-    (is_complete && !has_extras).then(|| url.into())
+    if !is_complete || has_credentials_or_query(&url) {
+        return None;
+    }
+    Some(url.into())
 }
 
 fn read_url(text: &str) -> Result<Option<String>, String> {
@@ -389,14 +401,18 @@ fn read_url(text: &str) -> Result<Option<String>, String> {
     } else {
         format!("http://{text}")
     };
-    let Some(url) = url::Url::parse(&text)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https" | "unix"))
-    else {
+    let Ok(url) = Url::parse(&text) else {
         return Ok(None);
     };
-    if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
+    if !matches!(url.scheme(), "http" | "https" | "unix") {
+        return Ok(None);
+    }
+    if has_credentials_or_query(&url) {
         return Err("the URL takes no credentials or query; name a token with token_file".into());
     }
     Ok(Some(url.into()))
+}
+
+fn has_credentials_or_query(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some() || url.query().is_some()
 }

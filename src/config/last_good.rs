@@ -39,11 +39,14 @@ impl LastGood {
 
     pub(super) fn read(main_file: &Path, state_dir: &Path) -> Result<Option<Self>> {
         let path = path::absolute(main_file)?;
-        let saved: Option<Self> = state_file(&path, state_dir).read_json()?;
-        Ok(saved.filter(|saved| saved.path == path))
+        match state_file(&path, state_dir).read_json::<Self>()? {
+            // Two paths may have the same hash, and so the same state file.
+            Some(saved) if saved.path == path => Ok(Some(saved)),
+            _ => Ok(None),
+        }
     }
 
-    /// Waits for the disk.
+    /// Blocks until the disk has the file.
     pub fn save(&self, state_dir: &Path) -> Result<()> {
         let file = state_file(&self.path, state_dir);
         if self.files.is_empty() {
@@ -65,7 +68,7 @@ impl LastGood {
     }
 }
 
-/// Each main file has its own, so that a trial with another file does not replace the service's.
+/// Each main file has its own state file, so that a trial with another file does not replace the service's.
 fn state_file(main_file: &Path, state_dir: &Path) -> StateFile {
     let name = format!(
         "configuration-{:08x}.json",

@@ -1,4 +1,4 @@
-//! What one source wrote, checked against the known keys: a figment provider of all that is right in it.
+//! Checks what one source wrote against the known keys. The valid settings become a layer, for figment to merge.
 
 use std::{path::Path, rc::Rc};
 
@@ -18,17 +18,26 @@ pub(super) type ValueOrigin = figment::Source;
 
 pub(super) struct Layer {
     pub origin: Rc<ValueOrigin>,
-    /// For a zone or a record: which of its origin's it is.
+    /// For a zone or a record: its position among those that its origin lists.
     pub index: usize,
     pub settings: Dict,
 }
 
+/// A source's valid settings, and a problem for each of the others.
+pub(super) struct CheckedLayer {
+    pub layer: Layer,
+    pub problems: Vec<Problem>,
+}
+
 impl Layer {
     /// Checks a whole configuration. Relative paths start from `folder`.
-    pub fn read(origin: ValueOrigin, written: Dict, folder: &Path) -> (Self, Vec<Problem>) {
+    pub fn read(origin: ValueOrigin, written: Dict, folder: &Path) -> CheckedLayer {
         let mut reader = Reader::new(folder);
         let settings = reader.table("", Config::KEYS, &KeyPath::default(), written);
-        (Self::new(origin, 0, settings), reader.problems)
+        CheckedLayer {
+            layer: Self::new(origin, 0, settings),
+            problems: reader.problems,
+        }
     }
 
     /// Checks one zone or record by itself.
@@ -37,12 +46,14 @@ impl Layer {
         table: &str,
         index: usize,
         written: Value,
-    ) -> (Self, Vec<Problem>) {
+    ) -> CheckedLayer {
         let mut reader = Reader::new(Path::new(""));
         let at = KeyPath::dotted(table).child(index);
         let settings = reader.inner_table(table, keys::members(table), at, written);
-        let layer = Self::new(origin, index, settings.unwrap_or_default());
-        (layer, reader.problems)
+        CheckedLayer {
+            layer: Self::new(origin, index, settings.unwrap_or_default()),
+            problems: reader.problems,
+        }
     }
 
     /// Settings that need no check, such as a flag's.
@@ -74,7 +85,7 @@ impl Layer {
 }
 
 impl Provider for Layer {
-    /// The name is the index, since a zone has another one in each file that names it.
+    /// The metadata's name carries the index, since a zone has a different index in each file that names it.
     fn metadata(&self) -> Metadata {
         Metadata::from(self.index.to_string(), ValueOrigin::clone(&self.origin))
     }
@@ -84,6 +95,7 @@ impl Provider for Layer {
     }
 }
 
+/// Walks what a source wrote beside the schema. A wrong value is left out and noted, so that one pass finds them all.
 struct Reader<'a> {
     folder: &'a Path,
     problems: Vec<Problem>,
@@ -195,9 +207,13 @@ impl<'a> Reader<'a> {
     }
 
     fn single(&mut self, kind: Kind, at: KeyPath, value: &Value) -> Option<Value> {
-        kind.read(value, self.folder)
-            .map_err(|advice| self.refuse(at, value, advice))
-            .ok()
+        match kind.read(value, self.folder) {
+            Ok(read) => Some(read),
+            Err(advice) => {
+                self.refuse(at, value, advice);
+                None
+            }
+        }
     }
 
     fn refuse(&mut self, at: KeyPath, value: &Value, advice: String) {

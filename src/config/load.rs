@@ -13,7 +13,7 @@ use super::{
     AdminConfig, BackendSpec, Config, LastGood,
     drop_in::DropIns,
     file::{self, File},
-    layer::Layer,
+    layer::{CheckedLayer, Layer},
     merged::Merged,
     own_folder,
     report::{ConfigFault, Report, SHOWN},
@@ -51,7 +51,7 @@ enum LoadVerdict {
     },
     Invalid {
         faults: Vec<ConfigFault>,
-        /// With those that are too many to show.
+        /// The number of faults, including any that are too many to show.
         count: usize,
     },
 }
@@ -72,7 +72,7 @@ impl Source {
         self.file.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
     }
 
-    /// The drop-in files that [`Source::load`] reads after that, in order.
+    /// The drop-in files that [`Source::load`] reads after the main file, in order.
     pub fn drop_in_paths(&self) -> Result<Vec<PathBuf>> {
         Ok(DropIns::beside(self.main_file())?.files)
     }
@@ -82,37 +82,55 @@ impl Source {
         Ok(self.load_after(None)?.config)
     }
 
-    /// The same, for a gateway that runs on `running`, or else is about to start.
+    /// Loads for a gateway. `running` holds the files that it runs on, and is `None` at the start.
     pub fn load_after(&self, running: Option<&LastGood>) -> Result<Loaded> {
         let drop_ins = DropIns::beside(self.main_file())?;
-        let mut files = Vec::from_iter(self.path().as_deref().map(File::open).transpose()?);
+        let mut files = Vec::new();
+        if let Some(path) = self.path() {
+            files.push(File::open(&path)?);
+        }
         for path in &drop_ins.files {
             files.push(File::open_drop_in(path)?);
         }
-        let mut saved = None;
-        if running.is_none() && files.iter().any(File::is_blank) {
-            // Only the service's user can read it.
-            saved = self.saved().unwrap_or_default();
-        }
-        if let Some(earlier) = running.or(saved.as_ref()) {
-            for file in files.iter().filter(|file| file.is_blank()) {
-                earlier.refuse_if_emptied(file)?;
-            }
-        }
+        self.refuse_emptied_files(&files, running)?;
         let mut loaded = self.load_files(&files)?;
         loaded.config.source_warnings.extend(drop_ins.warnings());
         Ok(loaded)
     }
 
+    /// Compares each blank file with the files that run, or else with those that last ran.
+    fn refuse_emptied_files(&self, files: &[File], running: Option<&LastGood>) -> Result<()> {
+        let blank_files: Vec<_> = files.iter().filter(|file| file.is_blank()).collect();
+        if blank_files.is_empty() {
+            return Ok(());
+        }
+        let saved = match running {
+            Some(_) => None,
+            // Only the service's user can read the saved files, so an error is no reason to refuse.
+            None => self.saved().unwrap_or_default(),
+        };
+        if let Some(earlier) = running.or(saved.as_ref()) {
+            for file in blank_files {
+                earlier.refuse_if_emptied(file)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The configuration with the files that last ran from this path in place of today's, if they were saved.
     pub fn load_last_good(&self) -> Result<Option<Loaded>> {
-        let saved = self.saved()?;
-        saved.map(|saved| self.load_files(&saved.files)).transpose()
+        let Some(saved) = self.saved()? else {
+            return Ok(None);
+        };
+        Ok(Some(self.load_files(&saved.files)?))
     }
 
     /// Reads `[admin]` past any fault, so that a running gateway is found even after a file was broken.
     pub fn load_admin(&self) -> Result<AdminConfig> {
-        let main = self.path().as_deref().map(file::salvage).transpose()?;
+        let main = match self.path() {
+            Some(path) => Some(file::salvage(&path)?),
+            None => None,
+        };
         Ok(self.salvage(main)?.admin)
     }
 
@@ -135,7 +153,8 @@ impl Source {
         merged.tables()
     }
 
-    /// The layers are gone before a line is looked up, since either takes many times the file's size in memory.
+    /// The layers are dropped before any line is looked up, since the layers and the second parse each take many times
+    /// the file's size in memory.
     fn load_files(&self, files: &[File]) -> Result<Loaded> {
         let verdict = self.judge(files)?;
         let report = Report::new(files);
@@ -157,7 +176,7 @@ impl Source {
         let mut last_good = LastGood::new(self.main_file())?;
         let mut faults = Vec::new();
         for file in files {
-            let (layer, problems) = file.layer()?;
+            let CheckedLayer { layer, problems } = file.layer()?;
             for problem in problems {
                 faults.push(ConfigFault::of(file.path.as_path().into(), problem));
             }
@@ -176,6 +195,7 @@ impl Source {
         }
         self.add_flags(&mut merged)?;
 
+        // Each value is valid by itself, so the rules that span keys can now be applied.
         let zones = merged.zones()?;
         let config = Config {
             zones: zones.configs,

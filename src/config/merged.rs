@@ -10,15 +10,15 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Config, RecordConfig, ZoneConfig, keys,
-    layer::Layer,
+    layer::{CheckedLayer, Layer},
     problem::{KeyPath, Problem},
     report::{ConfigFault, Place},
-    variables::{self, Variable},
+    variables::{self, Item, Variable},
     zone_kind::{self, WrittenZone},
 };
 use crate::policy::ZoneKind;
 
-/// The layers of one table. The later wins.
+/// The layers of one table. A later layer overrides an earlier one.
 #[derive(Default)]
 struct Stack(Vec<Layer>);
 
@@ -41,7 +41,7 @@ impl Stack {
 
 #[derive(Default)]
 pub(super) struct Merged {
-    /// All but the zones and records.
+    /// Every setting outside the zones and records.
     tables: Stack,
     zones: Vec<Stack>,
     records: Vec<Stack>,
@@ -65,7 +65,8 @@ impl Merged {
         self.tables.0.push(layer);
     }
 
-    /// A zone joins the one of its name in an earlier file. Two in one file stay apart, and are refused later.
+    /// A zone joins the zone of the same name from an earlier file. Namesakes in one file stay apart, to be refused
+    /// later.
     fn add_zone(&mut self, zone: Layer, is_drop_in: bool) {
         let name = match zone.settings.get("name").and_then(Value::as_str) {
             Some(name) => name.to_owned(),
@@ -106,51 +107,73 @@ impl Merged {
             return refuse(advice);
         }
         let Some(item) = variable.item() else {
-            let (mut layer, problems) = variable.layer();
-            for table in keys::repeated() {
-                if layer.settings.contains_key(table) {
-                    let items = layer.take_items(table).into_iter();
-                    *self.items(table) = items.map(|item| Stack(vec![item])).collect();
-                }
-            }
-            if layer.settings.contains_key("zones") {
-                self.added_zones = 0;
-            }
-            self.tables.0.push(layer);
+            let CheckedLayer { layer, problems } = variable.layer();
+            self.add_replacing_items(layer);
             return problems;
         };
-        let (table, count) = (item.table, self.items(item.table).len());
+        let index = match self.index_of(&item) {
+            Ok(index) => index,
+            Err(advice) => return refuse(advice),
+        };
+        let CheckedLayer { layer, problems } = variable.item_layer(&item, index);
+        let items = self.items_mut(item.table);
+        match items.get_mut(index) {
+            Some(stack) => stack.0.push(layer),
+            None => items.push(Stack(vec![layer])),
+        }
+        problems
+    }
+
+    /// A variable that lists zones or records replaces those of the files.
+    fn add_replacing_items(&mut self, mut layer: Layer) {
+        for table in keys::repeated() {
+            if layer.settings.contains_key(table) {
+                let items = layer.take_items(table).into_iter();
+                *self.items_mut(table) = items.map(|item| Stack(vec![item])).collect();
+            }
+        }
+        if layer.settings.contains_key("zones") {
+            self.added_zones = 0;
+        }
+        self.tables.0.push(layer);
+    }
+
+    /// The position of the zone or record that a variable is about. The position after the last adds one.
+    fn index_of(&self, item: &Item) -> Result<usize, String> {
+        let table = item.table;
+        let count = self.items(table).len();
         // A drop-in that adds a zone must not change what a variable means.
         let added = if table == "zones" {
             self.added_zones
         } else {
             0
         };
-        let index = match item.index {
-            Some(index) => index,
-            None if count - added <= 1 => 0,
+        match item.index {
+            Some(index) if index <= count => Ok(index),
+            Some(index) => {
+                let item = keys::singular(table);
+                Err(format!(
+                    "{item} {index} is set but {item} {count} is not; {table} count from 0"
+                ))
+            }
+            None if count - added <= 1 => Ok(0),
             None => {
                 let indexed = variables::name_for(&format!("{table}.0.{}", item.keys.join(".")));
-                return refuse(format!(
+                Err(format!(
                     "there are {count} {table}; say which by its index, as in {indexed}"
-                ));
+                ))
             }
-        };
-        if index > count {
-            let item = keys::singular(table);
-            return refuse(format!(
-                "{item} {index} is set but {item} {count} is not; {table} count from 0"
-            ));
         }
-        let (layer, problems) = variable.item_layer(&item, index);
-        match self.items(table).get_mut(index) {
-            Some(stack) => stack.0.push(layer),
-            None => self.items(table).push(Stack(vec![layer])),
-        }
-        problems
     }
 
-    fn items(&mut self, table: &str) -> &mut Vec<Stack> {
+    fn items(&self, table: &str) -> &[Stack] {
+        match table {
+            "zones" => &self.zones,
+            _ => &self.records,
+        }
+    }
+
+    fn items_mut(&mut self, table: &str) -> &mut Vec<Stack> {
         match table {
             "zones" => &mut self.zones,
             _ => &mut self.records,
@@ -202,22 +225,12 @@ impl Merged {
     }
 
     fn place_of(&self, path: &KeyPath) -> Place {
-        let item = match path.0.as_slice() {
-            [table, index, ..] if keys::repeats(table) => {
-                let items = if table == "zones" {
-                    &self.zones
-                } else {
-                    &self.records
-                };
-                index.parse().ok().and_then(|index: usize| items.get(index))
-            }
-            _ => None,
-        };
         let mut path = path.clone();
-        let source = match item {
+        let source = match self.item_at(&path) {
             Some(stack) => {
-                let first = || stack.figment().metadata().next().cloned();
-                let source = stack.source_of(&path.0[2..]).or_else(first);
+                let first_layer = || stack.figment().metadata().next().cloned();
+                let source = stack.source_of(&path.0[2..]).or_else(first_layer);
+                // The source knows the item by the index that it has there.
                 if let Some(source) = &source {
                     path.0[1] = source.name.to_string();
                 }
@@ -228,6 +241,16 @@ impl Merged {
         Place {
             origin: source.and_then(|source| source.source),
             path,
+        }
+    }
+
+    /// The zone or record that `path` leads into, if any.
+    fn item_at(&self, path: &KeyPath) -> Option<&Stack> {
+        match path.0.as_slice() {
+            [table, index, ..] if keys::repeats(table) => {
+                self.items(table).get(index.parse::<usize>().ok()?)
+            }
+            _ => None,
         }
     }
 }

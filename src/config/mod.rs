@@ -1,10 +1,15 @@
 //! The configuration: a TOML file, its drop-ins, then `DNSGATE_SECTION__KEY` variables, then flags.
 //!
-//! Each source is checked against [`KEYS`] by itself, so that a problem is reported where it was written. figment
-//! then merges the sources into a [`Config`], and the rules that span keys are applied.
+//! Loading has four steps, which `load` takes in turn:
+//!
+//! 1. Each source is checked against [`KEYS`] by itself and becomes a layer, so that a problem is reported where it was
+//!    written (`file`, `variables`, `layer`, `kind`).
+//! 2. The layers are merged into a [`Config`], and each zone is given its kind (`merged`, `zone_kind`).
+//! 3. The rules that span keys are applied (`validate`, `names`).
+//! 4. Each problem is put into words, with its file and line or its variable (`problem`, `report`).
 
 mod backend;
-mod digest;
+mod derived;
 mod drop_in;
 mod file;
 mod keys;
@@ -19,8 +24,6 @@ mod problem;
 mod report;
 mod schema;
 mod secret;
-mod spelling;
-mod table;
 mod validate;
 mod variables;
 mod warnings;

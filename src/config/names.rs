@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Config {
-    /// One for each `[[records]]` table. A loaded configuration has none that is invalid.
+    /// A set for each `[[records]]` table. Loading has refused any table that is invalid.
     pub fn record_sets(&self) -> impl Iterator<Item = RecordSet> {
         self.records
             .iter()
@@ -23,6 +23,7 @@ impl Config {
 }
 
 impl RecordConfig {
+    /// `None` if the table has no name.
     fn parse(&self) -> Option<Result<RecordSet, RecordError>> {
         Some(RecordSet::parse(
             self.name.clone()?,
@@ -37,10 +38,11 @@ impl RecordConfig {
 pub(super) fn record_name<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<DomainName>, D::Error> {
-    let text = Option::<String>::deserialize(deserializer)?;
-    text.map(|text| DomainName::parse_any(&text))
-        .transpose()
-        .map_err(de::Error::custom)
+    let Some(text) = Option::<String>::deserialize(deserializer)? else {
+        return Ok(None);
+    };
+    let name = DomainName::parse_any(&text).map_err(de::Error::custom)?;
+    Ok(Some(name))
 }
 
 pub(super) fn conflicts(config: &Config) -> Vec<Problem> {
@@ -124,32 +126,17 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
     let mut links = Vec::new();
     for (index, record) in config.records.iter().enumerate() {
         let at = |name| key("records", index, name);
-        let set = match record.parse() {
-            Some(Ok(set)) => set,
-            Some(Err(RecordError::BadValue {
-                index,
-                value,
-                rtype,
-                advice,
-            })) => {
-                let advice = format!("not valid for the type {rtype}; {advice}");
-                problems.push(Problem::new(at("values").child(index), advice).with_text(value));
-                continue;
-            }
-            Some(Err(error)) => {
-                problems.push(Problem::new(at("values"), error.to_string()));
-                continue;
-            }
-            None => {
-                problems.push(Problem::new(
-                    at("name"),
-                    "a record needs a name, such as \"db.service.consul\"",
-                ));
+        let set = match read_record(record, index) {
+            Ok(set) => set,
+            Err(problem) => {
+                problems.push(problem);
                 continue;
             }
         };
-        links.extend(set.target().map(|target| (set.name().clone(), target)));
         let name = set.name().clone();
+        if let Some(target) = set.target() {
+            links.push((name.clone(), target));
+        }
         let first = *first_tables.entry(name.clone()).or_insert(index);
         if let Some(advice) = wildcard_fault(&set) {
             problems.push(Problem::new(at("name"), advice).with_text(name));
@@ -170,6 +157,28 @@ fn check_records(config: &Config, problems: &mut Vec<Problem>) {
     }
 }
 
+/// The records of the table at `index`, or what is wrong with that table by itself.
+fn read_record(record: &RecordConfig, index: usize) -> Result<RecordSet, Problem> {
+    let at = |name| key("records", index, name);
+    match record.parse() {
+        Some(Ok(set)) => Ok(set),
+        Some(Err(RecordError::BadValue {
+            index,
+            value,
+            rtype,
+            advice,
+        })) => {
+            let advice = format!("not valid for the type {rtype}; {advice}");
+            Err(Problem::new(at("values").child(index), advice).with_text(value))
+        }
+        Some(Err(error)) => Err(Problem::new(at("values"), error.to_string())),
+        None => Err(Problem::new(
+            at("name"),
+            "a record needs a name, such as \"db.service.consul\"",
+        )),
+    }
+}
+
 fn wildcard_fault(set: &RecordSet) -> Option<&'static str> {
     let parent = set.name().wildcard_parent();
     let literal_part = parent.unwrap_or(set.name().wire());
@@ -183,7 +192,10 @@ fn wildcard_fault(set: &RecordSet) -> Option<&'static str> {
     None
 }
 
-/// Each cycle once, among names that each lead to one other.
+/// Each cycle among `links`, which lead from a name to its fallback or its CNAME's target.
+///
+/// The walk from each name stops at the first name that any walk has visited. If that name is on the walk's own path,
+/// the rest of the path is a cycle. So each cycle is found once.
 fn cycles(links: &[(DomainName, DomainName)]) -> Vec<Vec<&DomainName>> {
     let next: HashMap<_, _> = links.iter().map(|(from, to)| (from, to)).collect();
     let (mut visited, mut found) = (HashSet::new(), Vec::new());
@@ -199,7 +211,7 @@ fn cycles(links: &[(DomainName, DomainName)]) -> Vec<Vec<&DomainName>> {
 }
 
 fn show_cycle(cycle: &[&DomainName]) -> String {
-    /// Enough to recognise it on one line.
+    /// Enough names to recognise a cycle by, on one line.
     const SHOWN: usize = 8;
     let names = cycle.iter().cycle().take(SHOWN.min(cycle.len() + 1));
     names

@@ -18,7 +18,7 @@ use crate::sys;
 const PRIVATE: u32 = 0o700;
 
 impl AdminConfig {
-    /// Whether nobody asked for the socket's path.
+    /// Whether the socket is at one of its two default paths.
     pub fn has_default_socket(&self) -> bool {
         self.socket == Self::default().socket || self.socket == socket()
     }
@@ -27,10 +27,10 @@ impl AdminConfig {
 /// The defaults that a gateway of this user starts with.
 pub(super) fn defaults_for_gateway() -> Vec<Layer> {
     let mut layers = Vec::new();
-    if is_closed(&AdminConfig::default().socket) && create() {
+    if is_closed(&AdminConfig::default().socket) && claim_folder() {
         layers.extend(layer("admin.socket", &socket()));
     }
-    if is_closed(&ServerConfig::default().state_dir) && create() {
+    if is_closed(&ServerConfig::default().state_dir) && claim_folder() {
         layers.extend(layer("server.state_dir", &folder().join("state")));
     }
     layers
@@ -38,7 +38,7 @@ pub(super) fn defaults_for_gateway() -> Vec<Layer> {
 
 /// The defaults that lead a command to this user's own gateway, while one runs.
 pub(super) fn defaults_for_command() -> Vec<Layer> {
-    if is_ours() && UnixStream::connect(socket()).is_ok() {
+    if folder_is_ours() && UnixStream::connect(socket()).is_ok() {
         return defaults_for_gateway();
     }
     Vec::new()
@@ -52,14 +52,15 @@ fn socket() -> PathBuf {
     folder().join("control.sock")
 }
 
-fn create() -> bool {
+/// Makes the folder if need be, and returns whether it is safe to use.
+fn claim_folder() -> bool {
     // The folder may be there from an earlier start.
     let _ = fs::DirBuilder::new().mode(PRIVATE).create(folder());
-    is_ours()
+    folder_is_ours()
 }
 
-/// Any user could have made a folder of that name.
-fn is_ours() -> bool {
+/// Any user could have made a folder with this user's id in its name.
+fn folder_is_ours() -> bool {
     folder().symlink_metadata().is_ok_and(|found| {
         found.is_dir() && found.uid() == sys::user_id() && found.mode() & 0o777 == PRIVATE
     })

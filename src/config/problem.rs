@@ -68,7 +68,10 @@ impl Problem {
     }
 
     pub fn with_value(self, value: &Value) -> Self {
-        let value = (!matches!(value, Value::Dict(..))).then(|| show(value));
+        let value = match value {
+            Value::Dict(..) => None,
+            _ => Some(show(value)),
+        };
         Self { value, ..self }
     }
 
@@ -104,7 +107,8 @@ pub(super) fn show(value: &Value) -> String {
 
 pub(super) fn clip(text: &str) -> String {
     const LONGEST: usize = 100;
-    text.char_indices()
-        .nth(LONGEST)
-        .map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+    match text.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
 }

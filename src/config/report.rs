@@ -22,7 +22,7 @@ pub(super) struct Place {
 pub(super) struct ConfigFault {
     pub problem: Problem,
     pub place: Place,
-    /// Of the setting that this one clashes with.
+    /// The place of the setting that this setting clashes with.
     pub other: Option<Place>,
 }
 
@@ -41,7 +41,7 @@ impl ConfigFault {
     }
 }
 
-/// Finding a line takes a second parse, so only the files that have a problem get one.
+/// Finding a line takes a second parse, so only the files that have a problem are parsed again.
 pub(super) struct Report<'a> {
     files: &'a [File],
     positions: HashMap<&'a Path, usize>,
@@ -57,7 +57,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// The first of `count` problems, in the files' order, as one error.
+    /// One error that lists the first [`SHOWN`] of `count` problems, in the files' order.
     pub fn refusal(&self, mut faults: Vec<ConfigFault>, count: usize) -> anyhow::Error {
         if let [only] = faults.as_slice() {
             return anyhow::Error::msg(self.describe(only));

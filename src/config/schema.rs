@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::{
     BackendSpec,
     kind::{
+        Key,
         Kind::{self, *},
         format_size,
     },
-    table::table,
 };
 use crate::policy::{DomainName, FixedType, Oversize, Strategy, ZoneKind};
 
@@ -41,6 +41,37 @@ pub const HEALTH_CHECK_RANGES: &[&str] =
 const NETWORKS: Kind = List(&Network);
 const COUNT: Kind = Number(1, 1_000_000);
 const ZERO: Duration = Duration::ZERO;
+
+/// Makes one declaration of a table into its struct, its defaults and its list of keys.
+///
+/// Each key is `name: Type = default => Kind;`, with `, needs_restart` after the kind if a reload cannot change it.
+/// A field without a kind is not a key.
+macro_rules! table {
+    (
+        $(#[$table_attribute:meta])*
+        $table:ident {
+            $($(#[$attribute:meta])* $field:ident: $type:ty = $default:expr $(=> $kind:expr $(, $mark:ident)?)?;)*
+        }
+    ) => {
+        $(#[$table_attribute])*
+        #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $table {
+            $($(#[$attribute])* pub $field: $type,)*
+        }
+
+        impl Default for $table {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl $table {
+            pub(super) const KEYS: &[Key] =
+                &[$($(Key::new(stringify!($field), $kind)$(.$mark())?,)?)*];
+        }
+    };
+}
 
 table! {
     Config {
@@ -72,14 +103,14 @@ table! {
         listen: Vec<SocketAddr> = vec![(Ipv4Addr::UNSPECIFIED, 53).into(), (Ipv6Addr::UNSPECIFIED, 53).into()]
             => List(&Listener(53));
         allow: Vec<IpNet> = networks(&[PRIVATE_RANGES, LINK_LOCAL_RANGES, CLOUD_DNS_RANGES]) => NETWORKS;
-        /// Without it, one a core.
+        /// By default, one for each core.
         workers: Option<usize> = None => Number(1, 1024), needs_restart;
         /// How long the gateway is unready but still answers, after SIGTERM.
         #[serde(with = "humantime_serde")]
         drain: Duration = ZERO => Time(ZERO, seconds(300));
-        /// Without it, what each client offers, but 1,232 for `cloud_ranges`.
+        /// By default, what each client offers, but 1,232 for `cloud_ranges`.
         max_udp_size: Option<u16> = None => Number(512, 65_507);
-        /// For each UDP listening socket. It holds the queries that arrive during a restart.
+        /// Each UDP listener's buffer, which holds the queries that arrive during a restart.
         #[serde(serialize_with = "exact_size")]
         receive_buffer: ByteSize = ByteSize::mib(4) => Size(ByteSize::kib(4), ByteSize::mib(512));
         /// Gives all UDP queries for a name to one worker, rather than all those from a client's port.
@@ -116,7 +147,7 @@ table! {
         fallback: Option<DomainName> = None => Name;
         /// Never used as backends.
         exclude: Vec<IpNet> = Vec::new() => NETWORKS;
-        /// Each must resolve to an address. Empty means the kind's default probe.
+        /// Names that must each resolve to an address. Empty means the kind's default probe.
         probe: Vec<DomainName> = Vec::new() => List(&Name);
         #[serde(with = "humantime_serde")]
         deadline: Duration = seconds(2) => Time(millis(50), seconds(30));
@@ -141,19 +172,19 @@ table! {
 table! {
     /// Consul's HTTP API. A key that is absent falls back on its usual `CONSUL_*` variable.
     ConsulConfig {
-        /// Off, only DNS probes decide health.
+        /// With the API off, only DNS probes decide health.
         enabled: bool = true => Switch;
-        /// Without it: `CONSUL_HTTP_ADDR`, else `http://127.0.0.1:8500`.
+        /// By default `CONSUL_HTTP_ADDR`, else `http://127.0.0.1:8500`.
         http: Option<url::Url> = None => Url;
         discover: bool = true => Switch;
         /// An agent that last heard from its leader longer ago than this is stale.
         #[serde(with = "humantime_serde")]
         max_lag: Duration = seconds(2) => Time(millis(100), hours(1));
-        /// The datacenter that the backends must be in. Without it, it is inferred.
+        /// The datacenter that the backends must be in. By default, the datacenter is inferred.
         datacenter: Option<String> = None => Word;
         /// Reuses answers until the catalog changes.
         watch: bool = true => Switch;
-        /// Bounds the changes that move no index, such as those to ACLs.
+        /// How long an answer may outlast a change that moves no index, such as one to ACLs.
         #[serde(with = "humantime_serde")]
         watch_max_age: Duration = seconds(5) => Time(millis(100), hours(1));
         /// Agents whose node has all of this metadata are asked first.
@@ -177,7 +208,7 @@ table! {
         #[serde(deserialize_with = "super::names::record_name")]
         name: Option<DomainName> = None => RecordName;
         r#type: FixedType = FixedType::A => Choice(FixedType::NAMES);
-        /// Each as a zone file has it.
+        /// The data of each record, as a zone file has it.
         values: Vec<String> = Vec::new() => List(&Text);
         #[serde(with = "humantime_serde")]
         ttl: Duration = seconds(5) => Time(ZERO, hours(7 * 24));
@@ -240,7 +271,7 @@ table! {
     RateLimitConfig {
         /// Zero turns the limit off.
         queries_per_second: u32 = 0 => Number(0, 10_000_000);
-        /// Without it, one second's worth.
+        /// By default, one second's worth.
         burst: Option<u32> = None => Number(1, 10_000_000);
         exempt: Vec<IpNet> = networks(&[CLOUD_DNS_RANGES]) => NETWORKS;
     }
@@ -257,7 +288,7 @@ table! {
         drop_unlisted: bool = false => Switch;
         /// Redirects port 53 to the listener's unprivileged port.
         redirect: bool = false => Switch;
-        /// The `nft` program. Without it, the usual places are searched.
+        /// The `nft` program. By default, the usual places are searched.
         program: Option<PathBuf> = None => Program;
     }
 }

@@ -1,4 +1,4 @@
-//! Tells the text that a message must not repeat.
+//! Recognises text that may be a secret, so that no message repeats it.
 
 use std::path::Path;
 

@@ -4,10 +4,10 @@ use std::{
     cell::LazyCell,
     collections::HashMap,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    sync::LazyLock,
 };
 
 use bytesize::ByteSize;
+use ipnet::IpNet;
 
 use super::{
     BackendSpec, Config, ConsulConfig, ZoneConfig,
@@ -19,40 +19,13 @@ use crate::{
     host::LocalAddresses,
     net::loops::receiving_listener,
     policy::{DomainName, ZoneKind},
+    wire,
 };
 
 const DNS_PORT: u16 = 53;
 const SMALLEST_CACHE: ByteSize = ByteSize::mib(1);
 /// `sun_path` holds 108 bytes with the terminator.
 const LONGEST_SOCKET_PATH: usize = 107;
-
-impl ZoneConfig {
-    /// The zone's name and its aliases.
-    pub fn suffixes(&self) -> impl Iterator<Item = &DomainName> + Clone {
-        std::iter::once(&self.name).chain(&self.aliases)
-    }
-
-    pub fn is_reverse(&self) -> bool {
-        crate::wire::labels(self.name.wire()).last() == Some(b"arpa")
-    }
-
-    /// How to use Consul's API, if the zone does.
-    pub fn api(&self) -> Option<&ConsulConfig> {
-        static IMPLIED: LazyLock<ConsulConfig> = LazyLock::new(|| ConsulConfig {
-            is_implied: true,
-            ..ConsulConfig::default()
-        });
-        match &self.consul {
-            Some(written) => written.enabled.then_some(written),
-            None if self.kind == ZoneKind::Consul => Some(&IMPLIED),
-            None => None,
-        }
-    }
-
-    fn excludes(&self, backend: &BackendSpec) -> bool {
-        matches!(backend, BackendSpec::Address { ip, .. } if self.exclude.iter().any(|network| network.contains(ip)))
-    }
-}
 
 pub(super) fn conflicts(config: &Config) -> Vec<Problem> {
     let local = LazyCell::new(LocalAddresses::read);
@@ -135,34 +108,38 @@ impl Rules<'_> {
             ("encrypted.tls_listen", &encrypted.tls_listen),
             ("encrypted.https_listen", &encrypted.https_listen),
         ];
-        let listed = lists.into_iter().flat_map(|(key, list)| {
-            list.iter()
-                .enumerate()
-                .map(move |(index, &address)| (format!("{key}.{index}"), address))
+        let mut listeners = Vec::new();
+        for (key, addresses) in lists {
+            for (index, &address) in addresses.iter().enumerate() {
+                let key = KeyPath::dotted(key).child(index);
+                listeners.push(ListenerSetting { key, address });
+            }
+        }
+        listeners.push(ListenerSetting {
+            key: KeyPath::dotted("admin.listen"),
+            address: admin.listen,
         });
-        let mut by_port = HashMap::<_, HashMap<IpAddr, (String, SocketAddr)>>::new();
-        for (key, address) in listed
-            .chain([("admin.listen".into(), admin.listen)])
-            .filter(|(_, at)| at.port() != 0)
-        {
-            let (ip, taken) = (
-                address.ip(),
-                by_port
-                    .entry((address.is_ipv4(), address.port()))
-                    .or_default(),
-            );
-            let first = taken
-                .values()
-                .next()
-                .filter(|(_, other)| ip.is_unspecified() || other.ip().is_unspecified());
-            if let Some((other_key, other)) = first.or_else(|| taken.get(&ip)) {
-                let advice = format!(
-                    "{} already takes {other}; remove one, or change its port",
-                    KeyPath::dotted(other_key)
-                );
-                self.refuse_value(&key, address, advice);
-            } else {
-                taken.insert(ip, (key, address));
+
+        let mut by_family_and_port = HashMap::<_, PortHolders>::new();
+        for listener in listeners {
+            let address = listener.address;
+            // The kernel picks a free port for port 0.
+            if address.port() == 0 {
+                continue;
+            }
+            let holders = by_family_and_port
+                .entry((address.is_ipv4(), address.port()))
+                .or_default();
+            match holders.overlapping(address.ip()) {
+                Some(other) => {
+                    let advice = format!(
+                        "{} already takes {}; remove one, or change its port",
+                        other.key, other.address
+                    );
+                    self.problems
+                        .push(Problem::new(listener.key, advice).with_text(address));
+                }
+                None => holders.add(listener),
             }
         }
     }
@@ -180,13 +157,7 @@ impl Rules<'_> {
                 let advice = "an empty list refuses every client; name networks, or remove the key to admit them all";
                 self.refuse(&format!("{key}.allow"), advice);
             }
-            let discovers = zone
-                .api()
-                .is_some_and(|api| api.discover && !api.is_implied);
-            if !discovers
-                && !zone.backends.is_empty()
-                && zone.backends.iter().all(|backend| zone.excludes(backend))
-            {
+            if excludes_every_backend(zone) && !zone.expects_discovery() {
                 self.refuse(
                     &format!("{key}.exclude"),
                     "this leaves the zone no backend; narrow it, or add a backend",
@@ -238,7 +209,7 @@ impl Rules<'_> {
     }
 
     fn resolves_through_us(&self, host: &DomainName) -> Option<String> {
-        let mut below_root = crate::wire::suffixes(host.wire()).filter(|suffix| suffix.len() > 1);
+        let mut below_root = wire::suffixes(host.wire()).filter(|suffix| suffix.len() > 1);
         let zone = below_root.find_map(|suffix| self.zones.get(suffix))?;
         Some(format!(
             "{host} lies in the zone \"{zone}\", so only this gateway could resolve it; use an IP address"
@@ -250,9 +221,9 @@ impl Rules<'_> {
             self.refuse(key, "a zone of kind \"dns\" has no Consul API; remove this table, or set kind = \"consul\"");
         }
         if let Some(url) = &consul.http
-            && let Some(advice) = url
-                .domain()
-                .and_then(|host| self.resolves_through_us(&host.parse().ok()?))
+            && let Some(host) = url.domain()
+            && let Ok(host) = host.parse()
+            && let Some(advice) = self.resolves_through_us(&host)
         {
             self.refuse_value(&format!("{key}.http"), url, advice);
         }
@@ -260,14 +231,8 @@ impl Rules<'_> {
 
     fn nftables(&mut self) {
         let nftables = &self.config.nftables;
-        if nftables.redirect
-            && self
-                .config
-                .server
-                .listen
-                .iter()
-                .all(|listener| listener.port() == DNS_PORT)
-        {
+        let listeners = &self.config.server.listen;
+        if nftables.redirect && listeners.iter().all(|listener| listener.port() == DNS_PORT) {
             let advice = "server.listen is on port 53 already; listen on another, such as \"0.0.0.0:5353\", or remove this key";
             self.refuse("nftables.redirect", advice);
         }
@@ -275,11 +240,8 @@ impl Rules<'_> {
             return;
         };
         let family = if source.is_ipv4() { "IPv4" } else { "IPv6" };
-        let clients = &nftables.rewrite_clients;
-        if !clients
-            .iter()
-            .any(|network| network.addr().is_ipv4() == source.is_ipv4())
-        {
+        let is_of_family = |network: &IpNet| network.addr().is_ipv4() == source.is_ipv4();
+        if !nftables.rewrite_clients.iter().any(is_of_family) {
             let advice = format!(
                 "nftables.rewrite_clients has no {family} network for this {family} address; add one"
             );
@@ -296,10 +258,12 @@ impl Rules<'_> {
             ("cert_file", "certificate chain", &encrypted.cert_file),
             ("key_file", "private key", &encrypted.key_file),
         ];
-        for (key, content, _) in files.into_iter().filter(|(_, _, file)| file.is_none()) {
-            let advice =
-                format!("encrypted listeners need a {content}; set this key to its PEM file");
-            self.refuse(&format!("encrypted.{key}"), advice);
+        for (key, content, file) in files {
+            if file.is_none() {
+                let advice =
+                    format!("encrypted listeners need a {content}; set this key to its PEM file");
+                self.refuse(&format!("encrypted.{key}"), advice);
+            }
         }
     }
 
@@ -311,5 +275,36 @@ impl Rules<'_> {
     fn refuse_value(&mut self, key: &str, value: impl ToString, advice: impl Into<String>) {
         self.problems
             .push(Problem::new(KeyPath::dotted(key), advice).with_text(value));
+    }
+}
+
+fn excludes_every_backend(zone: &ZoneConfig) -> bool {
+    let is_excluded = |backend: &BackendSpec| match backend {
+        BackendSpec::Address { ip, .. } => zone.exclude.iter().any(|network| network.contains(ip)),
+        BackendSpec::Host { .. } => false,
+    };
+    !zone.backends.is_empty() && zone.backends.iter().all(is_excluded)
+}
+
+struct ListenerSetting {
+    key: KeyPath,
+    address: SocketAddr,
+}
+
+/// The listeners on one port of one address family: either a wildcard alone, or any number of single addresses.
+#[derive(Default)]
+struct PortHolders(HashMap<IpAddr, ListenerSetting>);
+
+impl PortHolders {
+    fn overlapping(&self, ip: IpAddr) -> Option<&ListenerSetting> {
+        let any_holder = self.0.values().next()?;
+        if ip.is_unspecified() || any_holder.address.ip().is_unspecified() {
+            return Some(any_holder);
+        }
+        self.0.get(&ip)
+    }
+
+    fn add(&mut self, listener: ListenerSetting) {
+        self.0.insert(listener.address.ip(), listener);
     }
 }

@@ -1,4 +1,7 @@
 //! `DNSGATE_SECTION__KEY` variables.
+//!
+//! Two underscores stand for each dot of a key. A zone or a record is named by its index, as in
+//! `DNSGATE_ZONES__1__BACKENDS`, and the index may be left out while there is only one.
 
 use std::path::Path;
 
@@ -6,8 +9,8 @@ use figment::{providers::Env, util::nest, value::Value};
 
 use super::{
     keys::{self, KEYS},
-    layer::{Layer, ValueOrigin},
-    problem::{KeyPath, Problem},
+    layer::{CheckedLayer, Layer, ValueOrigin},
+    problem::KeyPath,
 };
 
 const PREFIX: &str = "DNSGATE_";
@@ -57,17 +60,22 @@ impl Variable {
 
     pub fn item(&self) -> Option<Item<'_>> {
         let (table, rest) = self.path.0.split_first()?;
-        let index = rest.first()?.parse().ok();
-        let keys = if index.is_some() { &rest[1..] } else { rest };
-        keys::repeats(table).then_some(Item { table, index, keys })
+        if !keys::repeats(table) {
+            return None;
+        }
+        let (index, keys) = match rest.first()?.parse() {
+            Ok(index) => (Some(index), &rest[1..]),
+            Err(_) => (None, rest),
+        };
+        Some(Item { table, index, keys })
     }
 
-    pub fn layer(&self) -> (Layer, Vec<Problem>) {
+    pub fn layer(&self) -> CheckedLayer {
         let written = self.nested(&self.path.0).into_dict().unwrap_or_default();
         Layer::read(self.origin(), written, Path::new(""))
     }
 
-    pub fn item_layer(&self, item: &Item, index: usize) -> (Layer, Vec<Problem>) {
+    pub fn item_layer(&self, item: &Item, index: usize) -> CheckedLayer {
         Layer::read_item(self.origin(), item.table, index, self.nested(item.keys))
     }
 

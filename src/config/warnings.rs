@@ -1,8 +1,8 @@
 //! Settings that are valid but seldom meant.
 
-use std::time::Duration;
+use ipnet::IpNet;
 
-use super::{BackendSpec, Config, HealthConfig};
+use super::{BackendSpec, Config, ZoneConfig};
 use crate::policy::{AccessList, ZoneKind, is_cloud_resolver};
 
 const CONSUL_HTTP_PORTS: [u16; 2] = [8500, 8501];
@@ -10,111 +10,128 @@ const CONSUL_HTTP_PORTS: [u16; 2] = [8500, 8501];
 impl Config {
     /// Each doubtful setting, with its effect and the likely fix.
     pub fn warnings(&self) -> Vec<String> {
-        let Self {
-            server, nftables, ..
-        } = self;
         let mut warnings = self.source_warnings.clone();
-        if let Some(everyone) = server
-            .allow
-            .iter()
-            .find(|network| network.prefix_len() == 0)
-        {
-            warnings.push(format!(
-                "server.allow has {everyone}, which admits every client; list your own networks"
-            ));
-        }
-        let rules = [
-            ("rewrite_source", nftables.rewrite_source.is_some()),
-            ("notrack", nftables.notrack),
-            ("drop_unlisted", nftables.drop_unlisted),
-            ("redirect", nftables.redirect),
-        ];
-        for (key, _) in rules
-            .into_iter()
-            .filter(|&(_, is_set)| is_set && !nftables.enabled)
-        {
-            warnings.push(format!(
-                "nftables.{key} makes no rule while nftables.enabled is false; set it to true"
-            ));
-        }
-        let allow = AccessList::new(&server.allow);
-        let rewritten = nftables
-            .rewrite_clients
-            .iter()
-            .filter(|_| nftables.rewrite_source.is_some());
-        for clients in rewritten.filter(|network| !allow.contains(network.addr())) {
-            warnings.push(format!(
-                "server.allow refuses {clients}, which is in nftables.rewrite_clients; add it"
-            ));
-        }
+        check_open_access(self, &mut warnings);
+        check_idle_nftables_keys(self, &mut warnings);
+        check_rewritten_clients(self, &mut warnings);
         for zone in &self.zones {
-            for backend in zone
-                .backends
-                .iter()
-                .filter(|_| zone.kind == ZoneKind::Consul)
-            {
-                if backend
-                    .port()
-                    .is_some_and(|port| CONSUL_HTTP_PORTS.contains(&port))
-                {
-                    warnings.push(format!(
-                        "backend {backend} is on Consul's usual HTTP port; its DNS port is 8600"
-                    ));
-                }
-            }
-            if !zone.min_ttl.is_zero() && !self.cache.enabled {
-                warnings.push(format!(
-                    "min_ttl of zone \"{}\" has no effect while cache.enabled is false",
-                    zone.name
-                ));
-            }
-            let fallback = self
-                .zones
-                .iter()
-                .find(|other| Some(&other.name) == zone.fallback.as_ref());
-            let is_clouds = |it: &&BackendSpec| matches!(it, BackendSpec::Address { ip, .. } if is_cloud_resolver(*ip));
-            if let Some(resolver) =
-                fallback.and_then(|fallback| fallback.backends.iter().find(is_clouds))
-            {
-                warnings.push(format!(
-                    "zone \"{}\" falls back to the cloud's resolver {resolver}; if Cloud DNS forwards the zone here, \
-                     its names loop and get SERVFAIL, so fall back to another resolver",
-                    zone.name
-                ));
-            }
-            for clients in zone.allow.iter().flatten() {
-                if !server
-                    .allow
-                    .iter()
-                    .any(|admitted| admitted.contains(clients) || clients.contains(admitted))
-                {
-                    let name = &zone.name;
-                    warnings.push(format!(
-                        "server.allow refuses {clients}, which zone \"{name}\" allows; add it there"
-                    ));
-                }
-            }
+            check_backend_ports(zone, &mut warnings);
+            check_min_ttl(self, zone, &mut warnings);
+            check_fallback(self, zone, &mut warnings);
+            check_zone_clients(self, zone, &mut warnings);
         }
-        let backends = self.zones.iter().map(|zone| zone.backends.len()).sum();
-        let interval = self.health.stretched_interval(backends);
-        if interval > self.health.interval {
-            warnings.push(format!(
-                "the zones have {backends} backends in all, so each is probed only every {} and a failure is seen \
-                 later; merge zones that have the same backends, or raise health.interval",
-                humantime::format_duration(interval)
-            ));
-        }
+        check_probe_interval(self, &mut warnings);
         warnings
     }
 }
 
-impl HealthConfig {
-    /// At most 500 rounds a second, so that probes stay a small part of what one Consul agent can answer.
-    pub const ROUND_SPACING: Duration = Duration::from_millis(2);
+fn check_open_access(config: &Config, warnings: &mut Vec<String>) {
+    let allow = &config.server.allow;
+    if let Some(everyone) = allow.iter().find(|network| network.prefix_len() == 0) {
+        warnings.push(format!(
+            "server.allow has {everyone}, which admits every client; list your own networks"
+        ));
+    }
+}
 
-    /// The time between a backend's rounds, where `backends` is the sum over all zones.
-    pub fn stretched_interval(&self, backends: usize) -> Duration {
-        self.interval
-            .max(Self::ROUND_SPACING.saturating_mul(backends.try_into().unwrap_or(u32::MAX)))
+fn check_idle_nftables_keys(config: &Config, warnings: &mut Vec<String>) {
+    let nftables = &config.nftables;
+    if nftables.enabled {
+        return;
+    }
+    let rules = [
+        ("rewrite_source", nftables.rewrite_source.is_some()),
+        ("notrack", nftables.notrack),
+        ("drop_unlisted", nftables.drop_unlisted),
+        ("redirect", nftables.redirect),
+    ];
+    for (key, is_set) in rules {
+        if is_set {
+            warnings.push(format!(
+                "nftables.{key} makes no rule while nftables.enabled is false; set it to true"
+            ));
+        }
+    }
+}
+
+fn check_rewritten_clients(config: &Config, warnings: &mut Vec<String>) {
+    if config.nftables.rewrite_source.is_none() {
+        return;
+    }
+    let allow = AccessList::new(&config.server.allow);
+    for clients in &config.nftables.rewrite_clients {
+        if !allow.contains(clients.addr()) {
+            warnings.push(format!(
+                "server.allow refuses {clients}, which is in nftables.rewrite_clients; add it"
+            ));
+        }
+    }
+}
+
+fn check_backend_ports(zone: &ZoneConfig, warnings: &mut Vec<String>) {
+    if zone.kind != ZoneKind::Consul {
+        return;
+    }
+    for backend in &zone.backends {
+        if let Some(port) = backend.port()
+            && CONSUL_HTTP_PORTS.contains(&port)
+        {
+            warnings.push(format!(
+                "backend {backend} is on Consul's usual HTTP port; its DNS port is 8600"
+            ));
+        }
+    }
+}
+
+fn check_min_ttl(config: &Config, zone: &ZoneConfig, warnings: &mut Vec<String>) {
+    if !zone.min_ttl.is_zero() && !config.cache.enabled {
+        warnings.push(format!(
+            "min_ttl of zone \"{}\" has no effect while cache.enabled is false",
+            zone.name
+        ));
+    }
+}
+
+fn check_fallback(config: &Config, zone: &ZoneConfig, warnings: &mut Vec<String>) {
+    let is_in_cloud = |backend: &&BackendSpec| match backend {
+        BackendSpec::Address { ip, .. } => is_cloud_resolver(*ip),
+        BackendSpec::Host { .. } => false,
+    };
+    if let Some(name) = &zone.fallback
+        && let Some(fallback) = config.zones.iter().find(|other| other.name == *name)
+        && let Some(resolver) = fallback.backends.iter().find(is_in_cloud)
+    {
+        warnings.push(format!(
+            "zone \"{}\" falls back to the cloud's resolver {resolver}; if Cloud DNS forwards the zone here, \
+             its names loop and get SERVFAIL, so fall back to another resolver",
+            zone.name
+        ));
+    }
+}
+
+fn check_zone_clients(config: &Config, zone: &ZoneConfig, warnings: &mut Vec<String>) {
+    let Some(allow) = &zone.allow else {
+        return;
+    };
+    for clients in allow {
+        let overlaps = |admitted: &IpNet| admitted.contains(clients) || clients.contains(admitted);
+        if !config.server.allow.iter().any(overlaps) {
+            warnings.push(format!(
+                "server.allow refuses {clients}, which zone \"{}\" allows; add it there",
+                zone.name
+            ));
+        }
+    }
+}
+
+fn check_probe_interval(config: &Config, warnings: &mut Vec<String>) {
+    let backends = config.zones.iter().map(|zone| zone.backends.len()).sum();
+    let interval = config.health.stretched_interval(backends);
+    if interval > config.health.interval {
+        warnings.push(format!(
+            "the zones have {backends} backends in all, so each is probed only every {} and a failure is seen \
+             later; merge zones that have the same backends, or raise health.interval",
+            humantime::format_duration(interval)
+        ));
     }
 }

@@ -25,33 +25,50 @@ pub(super) struct ZoneKinds {
     pub warnings: Vec<Problem>,
 }
 
+/// What the signs say about one zone.
+enum Inference {
+    /// The kind stays as written, or else is the default, Consul.
+    Settled,
+    /// Nothing shows what the zone is, so it is taken for Consul's, with a warning.
+    AssumedConsul,
+    Dns,
+    TooDoubtful,
+}
+
+/// The backends of the zones that are Consul's. A zone that shares one of them is Consul's too.
+struct ConsulBackends {
+    certain: HashSet<String>,
+    assumed: HashSet<String>,
+}
+
 pub(super) fn infer(written: Vec<WrittenZone>) -> ZoneKinds {
     let backends_where = |holds: fn(&WrittenZone) -> bool| -> HashSet<String> {
         let zones = written.iter().filter(|zone| holds(zone));
         zones.flat_map(WrittenZone::consul_backends).collect()
     };
-    let certain = backends_where(WrittenZone::is_plainly_consul);
-    let assumed = backends_where(WrittenZone::is_consul_by_default);
+    let consul = ConsulBackends {
+        certain: backends_where(WrittenZone::is_plainly_consul),
+        assumed: backends_where(WrittenZone::is_consul_by_default),
+    };
     let mut zones = ZoneKinds::default();
     for (index, mut zone) in written.into_iter().enumerate() {
         let at = KeyPath::dotted("zones").child(index).child("kind");
-        if zone.has_kind || zone.is_plainly_consul() || zone.shares(&certain) {
-            // The kind is as written, or else the default.
-        } else if zone.is_consul_by_default() {
-            let advice = format!(
-                "not set, so zone \"{}\" is taken for Consul, whose port is 8600; \
-                 write kind = \"dns\" for an ordinary resolver, or kind = \"consul\"",
-                zone.config.name
-            );
-            zones.warnings.push(Problem::new(at, advice));
-        } else if zone.shares(&assumed) {
-            // The other zone has the warning.
-        } else if zone.is_on_port(ZoneKind::Dns) {
-            zone.config.kind = ZoneKind::Dns;
-        } else {
-            let advice = "zone \".\" needs this key, since a bare address could be either; \
-                 write kind = \"dns\" for an ordinary resolver on port 53, or kind = \"consul\" for port 8600";
-            zones.problems.push(Problem::new(at, advice));
+        match zone.inference(&consul) {
+            Inference::Settled => {}
+            Inference::AssumedConsul => {
+                let advice = format!(
+                    "not set, so zone \"{}\" is taken for Consul, whose port is 8600; \
+                     write kind = \"dns\" for an ordinary resolver, or kind = \"consul\"",
+                    zone.config.name
+                );
+                zones.warnings.push(Problem::new(at, advice));
+            }
+            Inference::Dns => zone.config.kind = ZoneKind::Dns,
+            Inference::TooDoubtful => {
+                let advice = "zone \".\" needs this key, since a bare address could be either; \
+                     write kind = \"dns\" for an ordinary resolver on port 53, or kind = \"consul\" for port 8600";
+                zones.problems.push(Problem::new(at, advice));
+            }
         }
         zones.configs.push(zone.config);
     }
@@ -59,6 +76,21 @@ pub(super) fn infer(written: Vec<WrittenZone>) -> ZoneKinds {
 }
 
 impl WrittenZone {
+    fn inference(&self, consul: &ConsulBackends) -> Inference {
+        if self.has_kind || self.is_plainly_consul() || self.shares(&consul.certain) {
+            Inference::Settled
+        } else if self.is_consul_by_default() {
+            Inference::AssumedConsul
+        } else if self.shares(&consul.assumed) {
+            // The zone that it shares a backend with has the warning.
+            Inference::Settled
+        } else if self.is_on_port(ZoneKind::Dns) {
+            Inference::Dns
+        } else {
+            Inference::TooDoubtful
+        }
+    }
+
     fn is_plainly_consul(&self) -> bool {
         let zone = &self.config;
         if self.has_kind {
