@@ -16,7 +16,7 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct BackendArgs {
     #[command(subcommand)]
     command: BackendCommand,
     #[command(flatten)]
@@ -43,7 +43,7 @@ enum BackendCommand {
     },
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: BackendArgs) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let action = match args.command {
         BackendCommand::Drain { backend, duration } => Action::Drain { backend, duration },

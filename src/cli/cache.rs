@@ -13,7 +13,7 @@ use crate::{admin::socket::CachedAnswer, config::Source};
 const SHOWN_RECORDS: usize = 3;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct CacheArgs {
     #[command(subcommand)]
     command: CacheCommand,
     #[command(flatten)]
@@ -42,7 +42,7 @@ enum CacheCommand {
     },
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: CacheArgs) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     let or_root = |name: Option<String>| name.unwrap_or_else(|| ".".into());
     match args.command {

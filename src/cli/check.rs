@@ -6,13 +6,13 @@ use std::{
 use crate::{config::Source, control::health, encrypted::Credentials, text::printable};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     /// Print the configuration in effect as TOML, with the defaults and variables applied
     #[arg(long)]
     print: bool,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: CheckArgs) -> anyhow::Result<ExitCode> {
     let config = source.load()?;
     health::prepare(&config)?;
     Credentials::load(&config.encrypted)?;

@@ -33,7 +33,7 @@ const FAILED: u8 = 2;
 const LISTED_QUESTIONS: usize = 12;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct CompareArgs {
     /// Two or more DNS servers, such as 10.0.0.5 or 127.0.0.1:5353
     #[arg(value_name = "ADDRESS", required = true, num_args = 1.., value_parser = parse_server)]
     servers: Vec<SocketAddr>,
@@ -62,14 +62,14 @@ fn parse_server(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// As with `diff`, the exit status tells a difference from an error.
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: CompareArgs) -> anyhow::Result<ExitCode> {
     Ok(compare(source, args).await.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         FAILED.into()
     }))
 }
 
-async fn compare(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+async fn compare(source: Source, args: CompareArgs) -> anyhow::Result<ExitCode> {
     ensure!(
         args.servers.len() > 1,
         "name two or more servers to compare"

@@ -39,13 +39,13 @@ const COMMANDS: [[&str; 2]; 5] = [
 ];
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct DemoArgs {
     /// The port for DNS on 127.0.0.1 [default: 8053, or any free one if that is busy]
     #[arg(long, short)]
     port: Option<u16>,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: DemoArgs) -> anyhow::Result<ExitCode> {
     let folder = tempfile::Builder::new()
         .prefix("dnsgate-")
         .tempdir()

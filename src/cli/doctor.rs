@@ -17,13 +17,13 @@ const LEVEL_WIDTH: usize = 9;
 const STEP_WIDTH: usize = 15;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: DoctorArgs) -> anyhow::Result<ExitCode> {
     let findings = doctor::examine(&source).await;
     let count = |level| {
         findings

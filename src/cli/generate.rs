@@ -13,7 +13,7 @@ use super::help;
 use crate::config::Source;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct GenerateArgs {
     #[command(subcommand)]
     output: Generated,
 }
@@ -32,7 +32,7 @@ enum Generated {
     },
 }
 
-pub async fn execute(_source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(_source: Source, args: GenerateArgs) -> anyhow::Result<ExitCode> {
     match args.output {
         Generated::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(help::command(), &folder))

@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct LogLevelArgs {
     /// The configured level, with no --for, ends an earlier change
     #[arg(ignore_case = true)]
     level: LogLevel,
@@ -35,8 +35,8 @@ impl clap::ValueEnum for LogLevel {
     }
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
-    let Args {
+pub async fn execute(source: Source, args: LogLevelArgs) -> anyhow::Result<ExitCode> {
+    let LogLevelArgs {
         level,
         duration,
         remote,

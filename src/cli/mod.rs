@@ -1,4 +1,4 @@
-//! The command line. Each command has a module with its `Args` and `execute`.
+//! The command line. Each command has a module with its arguments and an `execute`.
 
 mod backend;
 mod backoff;
@@ -43,44 +43,44 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Try the gateway before built-in backends, with no root
-    Demo(demo::Args),
+    Demo(demo::DemoArgs),
     /// Serve DNS
     ///
     /// SIGHUP reloads, SIGTERM drains and stops, and SIGUSR2 stops for a restart.
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Validate the configuration, and change nothing
-    Check(check::Args),
+    Check(check::CheckArgs),
     /// Apply the configuration to the running gateway, or say why not
-    Reload(reload::Args),
+    Reload(reload::ReloadArgs),
     /// Show each backend's state, with its cause and remedy
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// Explain why a name does or does not resolve
-    Trace(trace::Args),
+    Trace(trace::TraceArgs),
     /// Check the host and Consul, whether or not the gateway runs
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Ask DNS servers the same questions, and show where they differ
     ///
     /// Order, letter case and TTLs are no difference, and a question that differs is asked again first. The exit
     /// status is 0 if the servers agree, 1 if they do not, and 2 for an error.
-    Compare(compare::Args),
+    Compare(compare::CompareArgs),
     /// Show rates, latency, and the busiest names and clients
-    Top(top::Args),
+    Top(top::TopArgs),
     /// Print queries as they finish
     ///
     /// A filter may be repeated, or given a list with commas. A query must match one value of each filter given.
-    Tail(tail::Args),
+    Tail(tail::TailArgs),
     /// Drain a backend, or resume it
-    Backend(backend::Args),
+    Backend(backend::BackendArgs),
     /// Answer a name with your own records for a while
-    Override(overrides::Args),
+    Override(overrides::OverrideArgs),
     /// List or flush stored answers
-    Cache(cache::Args),
+    Cache(cache::CacheArgs),
     /// Change the log level
-    LogLevel(log_level::Args),
+    LogLevel(log_level::LogLevelArgs),
     /// Show, apply, remove or bypass the nftables table `inet dnsgate`
-    Nft(nft::Args),
+    Nft(nft::NftArgs),
     /// Write shell completions or manual pages
-    Generate(generate::Args),
+    Generate(generate::GenerateArgs),
 }
 
 pub fn main() -> ExitCode {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct NftArgs {
     #[command(subcommand)]
     action: NftCommand,
 }
@@ -41,7 +41,7 @@ enum NftCommand {
     Bypass,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: NftArgs) -> anyhow::Result<ExitCode> {
     let config = match source.load() {
         // A typo may be the very reason that a table was left behind.
         Err(_) if matches!(args.action, NftCommand::Remove) => match source.load_last_good() {

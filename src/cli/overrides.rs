@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct OverrideArgs {
     #[command(subcommand)]
     command: OverrideCommand,
     #[command(flatten)]
@@ -58,7 +58,7 @@ enum OverrideCommand {
     },
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: OverrideArgs) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(&source)?;
     match args.command {
         OverrideCommand::Set {

@@ -6,12 +6,12 @@ use super::remote::Remote;
 use crate::{admin::socket::ClientError, config::Source};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct ReloadArgs {
     #[command(flatten)]
     remote: Remote,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: ReloadArgs) -> anyhow::Result<ExitCode> {
     let warnings = match args.remote.client(&source)?.reload().await {
         Err(ClientError::Refused(why)) => {
             bail!("the reload failed, and the gateway keeps its configuration: {why}")

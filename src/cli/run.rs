@@ -12,7 +12,7 @@ use crate::{
 const BAD_CONFIGURATION: u8 = 78;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     /// Answer on this address instead of server.listen; may be repeated
     #[arg(long, value_name = "ADDRESS:PORT", value_delimiter = ',')]
     listen: Vec<SocketAddr>,
@@ -21,7 +21,7 @@ pub struct Args {
     backend: Vec<BackendSpec>,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: RunArgs) -> anyhow::Result<ExitCode> {
     // First, since a large configuration takes seconds to read.
     let signals = Signals::listen()?;
     let source = Source {

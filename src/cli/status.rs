@@ -28,7 +28,7 @@ use crate::{
 const HTTP_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     /// Print the same JSON as the HTTP route /status
     #[arg(long)]
     json: bool,
@@ -36,7 +36,7 @@ pub struct Args {
     remote: Remote,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: StatusArgs) -> anyhow::Result<ExitCode> {
     let status = match args.remote.client(&source)?.status().await {
         Ok(status) => status,
         Err(error) if args.remote.socket.is_some() => return Err(error.into()),

@@ -24,7 +24,7 @@ const DROP_NOTICE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
-pub struct Args {
+pub struct TailArgs {
     /// Only this service, in every spelling: with a tag or a datacenter, as _web._tcp, or under an alias
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_service)]
     service: Vec<ServiceName>,
@@ -71,7 +71,7 @@ fn parse_network(text: &str) -> Result<IpNet, &'static str> {
         .map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/8")
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: TailArgs) -> anyhow::Result<ExitCode> {
     let filter = TailFilter {
         names: args.name,
         services: args.service,

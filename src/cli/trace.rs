@@ -22,7 +22,7 @@ use crate::{
 const MAX_RECORDS: usize = 8;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct TraceArgs {
     /// Such as web.service.consul. An address stands for its PTR name
     #[arg(value_parser = |text: &str| parse_name(text).map(|_| text.to_owned()))]
     name: String,
@@ -42,7 +42,7 @@ pub struct Args {
     remote: Remote,
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: TraceArgs) -> anyhow::Result<ExitCode> {
     let (name, usual_type) = match args.name.parse::<IpAddr>() {
         Ok(address) => (name_text(Name::from(address).iter()), RecordType::PTR),
         Err(_) => (args.name, RecordType::A),

@@ -11,7 +11,7 @@ use tokio::{net::UnixStream, time::timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{
-    CachedAnswer, Frame, TailBatch, TailFilter,
+    CachedAnswer, TailBatch, TailFilter, TopFrame,
     protocol::{ControlReply, ControlRequest, MAX_REPLY_BYTES, write_line},
 };
 use crate::{
@@ -113,18 +113,18 @@ impl Client {
         }
     }
 
-    pub async fn top(&self) -> Result<Stream<Frame>, ClientError> {
+    pub async fn top(&self) -> Result<ReplyStream<TopFrame>, ClientError> {
         self.watch(&ControlRequest::Top).await
     }
 
     /// The stream covers every query that finishes after this returns.
-    pub async fn tail(&self, filter: TailFilter) -> Result<Stream<TailBatch>, ClientError> {
+    pub async fn tail(&self, filter: TailFilter) -> Result<ReplyStream<TailBatch>, ClientError> {
         self.watch(&ControlRequest::Tail(filter)).await
     }
 
-    async fn watch<T>(&self, request: &ControlRequest) -> Result<Stream<T>, ClientError> {
+    async fn watch<T>(&self, request: &ControlRequest) -> Result<ReplyStream<T>, ClientError> {
         let ((), lines) = self.ask(request, TIME_LIMIT).await?;
-        Ok(Stream {
+        Ok(ReplyStream {
             lines,
             item: PhantomData,
         })
@@ -165,12 +165,12 @@ impl Client {
 
 type SocketLines = FramedRead<UnixStream, LinesCodec>;
 
-pub struct Stream<T> {
+pub struct ReplyStream<T> {
     lines: SocketLines,
     item: PhantomData<T>,
 }
 
-impl<T: DeserializeOwned> Stream<T> {
+impl<T: DeserializeOwned> ReplyStream<T> {
     pub async fn next(&mut self) -> Result<T, ClientError> {
         read_line(&mut self.lines).await
     }

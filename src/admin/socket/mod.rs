@@ -13,7 +13,7 @@ mod tail;
 mod top;
 
 pub use cache::CachedAnswer;
-pub use client::{Client, ClientError, Stream};
+pub use client::{Client, ClientError, ReplyStream};
 pub use server::Server;
 pub use tail::{QueryRecord, TailBatch, TailFilter};
-pub use top::{Frame, Ranked, Rankings};
+pub use top::{Ranked, Rankings, TopFrame};

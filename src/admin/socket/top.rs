@@ -29,7 +29,7 @@ const ROWS: usize = 50;
 const MEMORY_SECONDS: f64 = 10.0;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Frame {
+pub struct TopFrame {
     /// Rates and latencies come from these counters, and so are exact.
     pub status: Status,
     pub rankings: Rankings,
@@ -149,7 +149,7 @@ pub async fn stream(
     loop {
         write_line(
             out,
-            &Frame {
+            &TopFrame {
                 status: Status::of(Snapshot::take(gateway).await),
                 rankings,
             },

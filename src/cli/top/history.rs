@@ -5,7 +5,7 @@ use std::{collections::VecDeque, rc::Rc};
 use serde::Serialize;
 
 use crate::{
-    admin::socket::Frame,
+    admin::socket::TopFrame,
     engine::Outcome,
     observe::status::{BackendStatus, Status, ZoneStatus},
 };
@@ -34,9 +34,9 @@ pub struct Point {
 
 #[derive(Clone, Default)]
 pub struct History {
-    pub latest: Option<Rc<Frame>>,
+    pub latest: Option<Rc<TopFrame>>,
     /// The frame before, if the counters of the two can be compared.
-    previous: Option<Rc<Frame>>,
+    previous: Option<Rc<TopFrame>>,
     /// Oldest first.
     pub points: VecDeque<Point>,
     /// Why the latest frame is out of date.
@@ -44,7 +44,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn add(&mut self, frame: Frame) {
+    pub fn add(&mut self, frame: TopFrame) {
         let now = &frame.status;
         let comparable = |before: &Status| {
             before.started == now.started

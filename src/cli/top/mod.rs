@@ -22,7 +22,7 @@ use tokio::{
 use self::history::History;
 use super::remote::Remote;
 use crate::{
-    admin::socket::{Client, ClientError, Frame, Stream},
+    admin::socket::{Client, ClientError, ReplyStream, TopFrame},
     config::Source,
 };
 
@@ -31,7 +31,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct TopArgs {
     /// Print one reading, which takes a second, and end
     #[arg(long)]
     once: bool,
@@ -43,13 +43,13 @@ pub struct Args {
 }
 
 enum TopInput {
-    Frame(Box<Frame>),
+    Frame(Box<TopFrame>),
     /// Why frames have stopped coming.
     Trouble(String),
     Terminal(io::Result<Event>),
 }
 
-pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
+pub async fn execute(source: Source, args: TopArgs) -> anyhow::Result<ExitCode> {
     ensure!(
         args.once || io::stdout().is_terminal(),
         "top needs a terminal; for a pipe or a file, use `dnsgate top --once`, `dnsgate status` or `dnsgate tail`"
@@ -75,7 +75,7 @@ pub async fn execute(source: Source, args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Passes frames on, and connects again after a restart.
-async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<TopInput>) {
+async fn follow(client: Client, frames: ReplyStream<TopFrame>, inputs: mpsc::Sender<TopInput>) {
     let mut connection = Ok(frames);
     while !inputs.is_closed() {
         let why = match connection {
@@ -89,7 +89,10 @@ async fn follow(client: Client, frames: Stream<Frame>, inputs: mpsc::Sender<TopI
 }
 
 /// Returns why the stream ended.
-async fn pass_on(mut frames: Stream<Frame>, inputs: &mpsc::Sender<TopInput>) -> ClientError {
+async fn pass_on(
+    mut frames: ReplyStream<TopFrame>,
+    inputs: &mpsc::Sender<TopInput>,
+) -> ClientError {
     loop {
         let input = match timeout(SILENCE, frames.next()).await {
             Ok(Ok(frame)) => TopInput::Frame(Box::new(frame)),

@@ -15,7 +15,7 @@ use super::{
     view::rate,
 };
 use crate::{
-    admin::socket::{Frame, Rankings, Stream},
+    admin::socket::{Rankings, ReplyStream, TopFrame},
     backend::BackendState,
     cli::{
         status::{readiness, state_text},
@@ -49,7 +49,11 @@ struct BackendRate<'a> {
 }
 
 /// Rates need two frames, so this takes a second.
-pub async fn print(mut frames: Stream<Frame>, json: bool, silence: Duration) -> anyhow::Result<()> {
+pub async fn print(
+    mut frames: ReplyStream<TopFrame>,
+    json: bool,
+    silence: Duration,
+) -> anyhow::Result<()> {
     let mut history = History::default();
     for _ in 0..2 {
         let frame = timeout(silence, frames.next())
