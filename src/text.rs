@@ -4,10 +4,11 @@ use std::{
     fmt::Write,
     fs::File,
     io::{self, Read},
+    net::IpAddr,
     path::Path,
 };
 
-use hickory_proto::rr::RecordType;
+use hickory_proto::rr::{Name, RecordType};
 use ring::digest::{SHA256, digest};
 
 const LARGEST_FILE_MIB: u64 = 4;
@@ -42,6 +43,11 @@ pub fn name_text<'a>(labels: impl Iterator<Item = &'a [u8]>) -> String {
         }
     }
     if text.is_empty() { ".".into() } else { text }
+}
+
+/// The name that holds the PTR record of an address.
+pub fn reverse_name_text(address: IpAddr) -> String {
+    name_text(Name::from(address).iter())
 }
 
 /// The labels of a name as `dig` would read it. A trailing dot makes no difference.
@@ -99,14 +105,15 @@ pub fn parse_name(text: &str) -> Result<Vec<Vec<u8>>, String> {
     Ok(labels)
 }
 
-/// What [`parse_name`] gave, in wire form and lower case.
+/// The labels that [`parse_name`] gave, in wire form and lower case.
 pub fn wire_name(labels: &[Vec<u8>]) -> Vec<u8> {
-    labels
-        .iter()
-        .flat_map(|label| [vec![label.len() as u8], label.to_ascii_lowercase()])
-        .flatten()
-        .chain([0])
-        .collect()
+    let mut name = Vec::new();
+    for label in labels {
+        name.push(label.len() as u8);
+        name.extend(label.to_ascii_lowercase());
+    }
+    name.push(0);
+    name
 }
 
 pub fn type_text(qtype: u16) -> String {
@@ -118,14 +125,20 @@ pub fn type_text(qtype: u16) -> String {
 
 pub fn parse_type(text: &str) -> Result<u16, String> {
     let text = text.to_ascii_uppercase();
-    let number = text.strip_prefix("TYPE").unwrap_or(&text).parse().ok();
-    number
-        .or_else(|| text.parse::<RecordType>().ok().map(u16::from))
-        .ok_or_else(|| "expected a record type such as A, AAAA, SRV, TXT, PTR or TYPE65".into())
+    if let Ok(number) = text.strip_prefix("TYPE").unwrap_or(&text).parse() {
+        return Ok(number);
+    }
+    match text.parse::<RecordType>() {
+        Ok(known) => Ok(known.into()),
+        Err(_) => Err("expected a record type such as A, AAAA, SRV, TXT, PTR or TYPE65".into()),
+    }
 }
 
 pub fn rcode_text(rcode: u16) -> String {
-    known_rcode(rcode).map_or_else(|| format!("RCODE{rcode}"), Into::into)
+    match known_rcode(rcode) {
+        Some(name) => name.into(),
+        None => format!("RCODE{rcode}"),
+    }
 }
 
 pub fn known_rcode(rcode: u16) -> Option<&'static str> {
@@ -137,23 +150,19 @@ pub fn known_rcode(rcode: u16) -> Option<&'static str> {
 
 pub fn parse_rcode(text: &str) -> Result<u16, String> {
     let text = text.to_ascii_uppercase();
-    let number = text.strip_prefix("RCODE").unwrap_or(&text).parse().ok();
-    number
-        .or_else(|| {
-            RCODES
-                .iter()
-                .find(|(_, name)| *name == text)
-                .map(|(code, _)| *code)
-        })
-        .ok_or_else(|| {
-            format!(
-                "expected a number or one of {}",
-                RCODES.map(|(_, name)| name).join(", ")
-            )
-        })
+    if let Ok(number) = text.strip_prefix("RCODE").unwrap_or(&text).parse() {
+        return Ok(number);
+    }
+    match RCODES.iter().find(|(_, name)| *name == text) {
+        Some(&(code, _)) => Ok(code),
+        None => {
+            let names = RCODES.map(|(_, name)| name).join(", ");
+            Err(format!("expected a number or one of {names}"))
+        }
+    }
 }
 
-/// Others' text on one line, with control and invisible characters spelled out.
+/// Text from outside the program on one line, with control and invisible characters spelled out.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
@@ -170,11 +179,11 @@ pub fn excerpt(text: &str) -> String {
     printable(&text.chars().take(200).collect::<String>())
 }
 
-/// A file that a person wrote. One that is not UTF-8 is [`io::ErrorKind::InvalidData`].
+/// Reads a file that a person wrote. A file that is not UTF-8 gives [`io::ErrorKind::InvalidData`].
 pub fn read_file(path: &Path) -> io::Result<String> {
     let text = String::from_utf8(read_bytes(path)?)
         .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))?;
-    // Files that were joined have a byte order mark each. Left in, one hides a section of PEM without a word.
+    // Files that were joined have a byte order mark each. A mark that is left in silently hides a section of PEM.
     let lines = text.split_inclusive('\n');
     Ok(lines
         .map(|line| line.trim_start_matches('\u{feff}'))
@@ -183,7 +192,8 @@ pub fn read_file(path: &Path) -> io::Result<String> {
 
 /// What [`read_file`] reads, before it is taken as text.
 pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
-    let (largest, mut bytes) = (LARGEST_FILE_MIB << 20, Vec::new());
+    let largest = LARGEST_FILE_MIB << 20;
+    let mut bytes = Vec::new();
     File::open(path)?
         .take(largest + 1)
         .read_to_end(&mut bytes)?;

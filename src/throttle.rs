@@ -22,7 +22,8 @@ impl<const LINES: u32> LogThrottle<LINES> {
     /// Whether a line may be written now. If so, the line is counted.
     pub fn allows(&mut self, now: Instant) -> bool {
         if self.is_over(now) {
-            (self.window_start, self.used) = (Some(now), 0);
+            self.window_start = Some(now);
+            self.used = 0;
         }
         if self.is_spent() {
             return false;
@@ -31,12 +32,12 @@ impl<const LINES: u32> LogThrottle<LINES> {
         true
     }
 
-    /// Whether the minute has ended, so that a new throttle would do the same.
+    /// Whether the minute has ended, so that this throttle is as good as new.
     pub fn is_over(&self, now: Instant) -> bool {
         self.window_start.is_none_or(|start| now >= start + WINDOW)
     }
 
-    /// Whether the last line that was allowed is the last of its minute.
+    /// Whether the minute's lines are used up.
     pub fn is_spent(&self) -> bool {
         self.used >= LINES
     }

@@ -73,7 +73,8 @@ async fn wait_until_good(
     Ok(())
 }
 
-/// A server that restarts may leave the catalog for a while, so a drained one that is no backend is waited for.
+/// A server that restarts may leave the catalog for a while. So a drained server that is missing from the backends
+/// counts as not good yet.
 fn why_not_good(status: &Status, choice: &BackendChoice) -> Option<String> {
     let drains = status.operation.drains.iter();
     let drained: Vec<_> = drains

@@ -1,43 +1,56 @@
 //! Slows down systemd's restarts of a gateway that cannot start. `RestartSteps=` would need systemd 254, and would
 //! also delay the restart after a crash.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::sys::systemd;
 
-/// By the number of earlier failures. The first ends at once, so that `systemctl start` reports it.
+/// The wait before exiting, by the number of earlier failures. The first failure exits at once, so that
+/// `systemctl start` reports it.
 const WAIT_SECONDS: [u64; 6] = [0, 1, 2, 4, 8, 15];
 
-/// systemd keeps this folder from one restart to the next, and removes it at a stop.
+/// The file that counts failed starts, under systemd only. systemd keeps its folder from one restart to the next, and
+/// removes the folder at a stop.
 fn count_file() -> Option<PathBuf> {
     env::var_os("NOTIFY_SOCKET")?;
-    Some(
-        env::split_paths(&env::var_os("RUNTIME_DIRECTORY")?)
-            .next()?
-            .join("failed-starts"),
-    )
+    let folders = env::var_os("RUNTIME_DIRECTORY")?;
+    let folder = env::split_paths(&folders).next()?;
+    Some(folder.join("failed-starts"))
 }
 
 pub fn forget_failures() {
-    // There is usually none.
-    let _ = count_file().map(fs::remove_file);
+    if let Some(file) = count_file() {
+        // Usually no start has failed, and the file does not exist.
+        let _ = fs::remove_file(file);
+    }
 }
 
-/// Shows the cause in `systemctl status`, and returns when it is time to exit. Without systemd, that is at once.
+/// Counts one more failed start, and returns how long to wait after it.
+fn count_failure(file: &Path) -> Duration {
+    let last_step = WAIT_SECONDS.len() - 1;
+    let count = fs::read_to_string(file).unwrap_or_default();
+    let earlier_failures: usize = count.parse().unwrap_or(0);
+    let mut step = earlier_failures.min(last_step);
+    // A full disk cannot keep the count, so take the longest wait.
+    if fs::write(file, (step + 1).to_string()).is_err() {
+        step = last_step;
+    }
+    Duration::from_secs(WAIT_SECONDS[step])
+}
+
+/// Shows the cause in `systemctl status`, and returns when it is time to exit. Without systemd, returns at once.
 pub async fn wait_after(error: &anyhow::Error) {
     let cause = format!("cannot start: {error:#}").replace('\n', " ");
     systemd::notify(&[NotifyState::Status(&cause)]);
     let Some(file) = count_file() else { return };
-    let earlier = fs::read_to_string(&file)
-        .ok()
-        .and_then(|count| count.parse().ok())
-        .unwrap_or(0);
-    let step = usize::min(earlier, WAIT_SECONDS.len() - 1);
-    // On a full disk, which cannot count, take the longest wait.
-    let step = fs::write(&file, (step + 1).to_string()).map_or(WAIT_SECONDS.len() - 1, |()| step);
+    let wait = count_failure(&file);
     let kinds = [
         SignalKind::terminate(),
         SignalKind::interrupt(),
@@ -47,7 +60,7 @@ pub async fn wait_after(error: &anyhow::Error) {
         return;
     };
     tokio::select! {
-        () = tokio::time::sleep(Duration::from_secs(WAIT_SECONDS[step])) => return,
+        () = tokio::time::sleep(wait) => return,
         _ = stop.recv() => {}
         _ = interrupt.recv() => {}
         _ = restart.recv() => {}

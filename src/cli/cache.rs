@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{admin::socket::CachedAnswer, config::Source};
 
-/// For each answer, in text. JSON has them all.
+/// How many records of each answer the text shows. JSON has them all.
 const SHOWN_RECORDS: usize = 3;
 
 #[derive(Debug, clap::Args)]
@@ -57,10 +57,10 @@ pub async fn execute(source: Source, args: CacheArgs) -> anyhow::Result<ExitCode
             answers.sort_unstable_by(|a, b| (&a.name, &a.qtype).cmp(&(&b.name, &b.qtype)));
             let out = &mut anstream::stdout().lock();
             if json {
-                write_json(out, &answers)
+                write_json(out, &answers)?;
             } else {
-                write_list(out, &answers)
-            }?;
+                write_list(out, &answers)?;
+            }
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -76,10 +76,8 @@ fn write_list(out: &mut impl Write, answers: &[CachedAnswer]) -> io::Result<()> 
         let CachedAnswer {
             name, qtype, state, ..
         } = answer;
-        let (age, backend) = (
-            age_from_seconds(answer.age_seconds),
-            answer.backend.to_string(),
-        );
+        let age = age_from_seconds(answer.age_seconds);
+        let backend = answer.backend.to_string();
         table.row(
             PLAIN,
             [name, qtype, state, &age, &backend, &summary(answer)],

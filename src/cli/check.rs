@@ -3,7 +3,12 @@ use std::{
     process::ExitCode,
 };
 
-use crate::{config::Source, control::health, encrypted::Credentials, text::printable};
+use crate::{
+    config::{Config, Source},
+    control::health,
+    encrypted::Credentials,
+    text::printable,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct CheckArgs {
@@ -12,19 +17,25 @@ pub struct CheckArgs {
     print: bool,
 }
 
-pub async fn execute(source: Source, args: CheckArgs) -> anyhow::Result<ExitCode> {
+pub fn execute(source: Source, args: CheckArgs) -> anyhow::Result<ExitCode> {
     let config = source.load()?;
     health::prepare(&config)?;
     Credentials::load(&config.encrypted)?;
-    // A failed copy or template leaves an empty file, which is valid.
     let drop_ins = source.drop_in_paths()?;
-    let only_file = source.path().filter(|_| drop_ins.is_empty());
-    let empty = only_file.filter(|path| {
-        path.metadata()
+    // A failed copy or template leaves an empty file, which is valid.
+    if let Some(path) = source.path()
+        && drop_ins.is_empty()
+        && path
+            .metadata()
             .is_ok_and(|file| file.is_file() && file.len() == 0)
-    });
-    let empty = empty.map(|path| format!("{} is empty, so the defaults apply", path.display()));
-    for warning in empty.into_iter().chain(config.warnings()) {
+    {
+        let path = path.display();
+        writeln!(
+            io::stderr(),
+            "warning: {path} is empty, so the defaults apply"
+        )?;
+    }
+    for warning in config.warnings() {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
     let mut out = io::stdout().lock();
@@ -43,12 +54,14 @@ pub async fn execute(source: Source, args: CheckArgs) -> anyhow::Result<ExitCode
     for path in drop_ins {
         writeln!(out, "  with {}", printable(&path.to_string_lossy()))?;
     }
+    write_zones_and_records(&mut out, &config)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write_zones_and_records(out: &mut impl Write, config: &Config) -> io::Result<()> {
     for zone in &config.zones {
         let backends: Vec<_> = zone.backends.iter().map(ToString::to_string).collect();
-        let discovers = zone
-            .api()
-            .is_some_and(|api| api.discover && !api.is_implied);
-        let more = if discovers {
+        let more = if zone.expects_discovery() {
             ", and the servers that Consul lists"
         } else {
             ""
@@ -62,14 +75,8 @@ pub async fn execute(source: Source, args: CheckArgs) -> anyhow::Result<ExitCode
         }
     }
     if !config.records.is_empty() {
-        writeln!(
-            out,
-            "  fixed records: {}",
-            config
-                .record_sets()
-                .map(|set| set.data().len())
-                .sum::<usize>()
-        )?;
+        let count: usize = config.record_sets().map(|set| set.data().len()).sum();
+        writeln!(out, "  fixed records: {count}")?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -29,7 +29,7 @@ use crate::{
 
 const DIFFERENT: u8 = 1;
 const FAILED: u8 = 2;
-/// For each group, after its examples. JSON has them all.
+/// How many of a group's questions the text lists after the examples. JSON has them all.
 const LISTED_QUESTIONS: usize = 12;
 
 #[derive(Debug, clap::Args)]
@@ -63,10 +63,13 @@ fn parse_server(text: &str) -> Result<SocketAddr, &'static str> {
 
 /// As with `diff`, the exit status tells a difference from an error.
 pub async fn execute(source: Source, args: CompareArgs) -> anyhow::Result<ExitCode> {
-    Ok(compare(source, args).await.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        FAILED.into()
-    }))
+    match compare(source, args).await {
+        Ok(code) => Ok(code),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            Ok(FAILED.into())
+        }
+    }
 }
 
 async fn compare(source: Source, args: CompareArgs) -> anyhow::Result<ExitCode> {
@@ -147,7 +150,8 @@ async fn ask_all<'a>(
     questions: &'a BTreeSet<NameAndType>,
 ) -> anyhow::Result<CompareReport<'a>> {
     let mut comparison = CompareReport::new(servers, questions.len());
-    let (mut settled, mut interrupt) = (pin!(settle_all(asker, questions)), pin!(ctrl_c()));
+    let mut settled = pin!(settle_all(asker, questions));
+    let mut interrupt = pin!(ctrl_c());
     let progress = ProgressLine::new();
     let mut ticks = interval(progress.period());
     loop {
@@ -162,7 +166,7 @@ async fn ask_all<'a>(
     }
 }
 
-/// On standard error: one line that is redrawn on a terminal, and a line now and then in a log.
+/// Progress on standard error: one line that is redrawn on a terminal, and a line now and then in a log.
 struct ProgressLine {
     on_terminal: bool,
     started: Instant,
@@ -230,7 +234,7 @@ fn write_text(out: &mut impl Write, comparison: &CompareReport) -> io::Result<()
     write_caveats(out, &comparison.agreed)
 }
 
-/// Agreement can prove less than it seems to.
+/// Notes on agreement that proves little, as when every server fails alike.
 fn write_caveats(out: &mut impl Write, agreed: &Agreed) -> io::Result<()> {
     let mut caveats = Table::default();
     if agreed.total > 0 && agreed.with_records == 0 {
@@ -278,7 +282,8 @@ fn write_group(out: &mut impl Write, group: &DifferenceGroup) -> io::Result<()> 
             } else {
                 PLAIN
             };
-            let (server, details) = (replies.server.to_string(), replies.details.join(", "));
+            let server = replies.server.to_string();
+            let details = replies.details.join(", ");
             table.row(
                 style,
                 [

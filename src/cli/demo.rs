@@ -1,3 +1,5 @@
+//! `dnsgate demo`: a real gateway before three built-in backends, which the user breaks by typing commands.
+
 use std::{
     io::{self, IsTerminal, Write},
     net::{Ipv4Addr, SocketAddr},
@@ -62,23 +64,21 @@ pub async fn execute(source: Source, args: DemoArgs) -> anyhow::Result<ExitCode>
         .dns_addresses()
         .first()
         .context("the gateway has no listener")?;
-    let (admin, mut zones) = (daemon.admin_address(), daemon.gateway().zones);
+    let admin = daemon.admin_address();
+    let mut zones = daemon.gateway().zones;
     let guide = async {
         zones
             .wait_for(|zones| {
-                zones
-                    .iter()
-                    .flat_map(|zone| &zone.backends)
-                    .all(|b| b.health.is_usable())
+                let mut backends = zones.iter().flat_map(|zone| &zone.backends);
+                backends.all(|backend| backend.health.is_usable())
             })
             .await?;
-        Demo {
+        let demo = Demo {
             dns,
             backends,
             load: None,
-        }
-        .attend(admin, &socket)
-        .await
+        };
+        demo.attend(admin, &socket).await
     };
     tokio::select! {
         result = daemon.run() => result?,
@@ -96,22 +96,12 @@ async fn configure(
 ) -> anyhow::Result<Config> {
     let mut config = Config::default();
     if source.file.is_some() {
-        let Config {
-            health,
-            cache,
-            limits,
-            rate_limit,
-            log,
-            ..
-        } = source.load()?;
-        config = Config {
-            health,
-            cache,
-            limits,
-            rate_limit,
-            log,
-            ..config
-        };
+        let tuned = source.load()?;
+        config.health = tuned.health;
+        config.cache = tuned.cache;
+        config.limits = tuned.limits;
+        config.rate_limit = tuned.rate_limit;
+        config.log = tuned.log;
     }
     // The first backend holds its port alone, so of two demos started together only one tries for the usual ports.
     let first_demo = backends[0].address().port() == BACKEND_PORTS[0];
@@ -160,12 +150,10 @@ struct Demo {
 impl Demo {
     /// Obeys commands until `quit`. The end of the input ends nothing, so the demo can run unattended.
     async fn attend(mut self, admin: SocketAddr, socket: &Path) -> anyhow::Result<()> {
-        let (mut toggle, mut hangup) = (
-            signal(SignalKind::user_defined1())?,
-            signal(SignalKind::hangup())?,
-        );
+        let mut toggle = signal(SignalKind::user_defined1())?;
+        let mut hangup = signal(SignalKind::hangup())?;
         let on_terminal = io::stdin().is_terminal();
-        // An answer in the store, for when every backend is taken down.
+        // Puts an answer in the store, for when every backend is taken down.
         Burst::send(self.dns).await?;
         // A demo whose reader has left, as after `| head`, still serves.
         let _ = self.introduce(&mut anstream::stdout(), admin, socket);
@@ -189,11 +177,8 @@ impl Demo {
                     COMMANDS.map(|[command, _]| command).join(", ")
                 )),
             };
-            let _ = writeln!(
-                io::stdout(),
-                "{}",
-                said.unwrap_or_else(|error| format!("{error:#}"))
-            );
+            let said = said.unwrap_or_else(|error| format!("{error:#}"));
+            let _ = writeln!(io::stdout(), "{said}");
         }
     }
 
@@ -221,18 +206,13 @@ impl Demo {
             )?;
         }
         writeln!(out, "\n{BOLD}Look inside it:{BOLD:#}")?;
-        let program = shell_word(
-            &std::env::args_os()
-                .next()
-                .unwrap_or_else(|| "dnsgate".into())
-                .to_string_lossy(),
-        );
+        let program = std::env::args_os()
+            .next()
+            .unwrap_or_else(|| "dnsgate".into());
+        let program = shell_word(&program.to_string_lossy());
+        let socket = shell_word(&socket.to_string_lossy());
         for command in ["status", "top", "tail", "trace web.service.consul"] {
-            writeln!(
-                out,
-                "  {program} {command} --socket {}",
-                shell_word(&socket.to_string_lossy())
-            )?;
+            writeln!(out, "  {program} {command} --socket {socket}")?;
         }
         writeln!(out, "  curl http://{admin}/metrics")?;
         writeln!(
@@ -251,7 +231,8 @@ impl Demo {
         )
     }
 
-    /// Without a condition, takes the backend down or brings it back. Then tries the gateway.
+    /// Puts backends in `condition`, and says how a burst of queries then fares. `None` takes a backend down if it is
+    /// up, and otherwise brings it back.
     async fn set(&mut self, which: &str, condition: Option<Condition>) -> anyhow::Result<String> {
         let mut said = String::new();
         for (number, backend) in (1..).zip(&mut self.backends) {

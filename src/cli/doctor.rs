@@ -3,9 +3,9 @@ use std::{
     process::ExitCode,
 };
 
-use anstyle::{AnsiColor, Style};
 use serde_json::json;
 
+use super::terminal::{BAD, GOOD, WARNING};
 use crate::{
     config::Source,
     doctor::{self, StepFinding, status_word},
@@ -15,6 +15,8 @@ use crate::{
 
 const LEVEL_WIDTH: usize = 9;
 const STEP_WIDTH: usize = 15;
+/// The column at which each line of a message or a remedy begins.
+const INDENT: usize = LEVEL_WIDTH + STEP_WIDTH;
 
 #[derive(Debug, clap::Args)]
 pub struct DoctorArgs {
@@ -39,7 +41,7 @@ pub async fn execute(source: Source, args: DoctorArgs) -> anyhow::Result<ExitCod
     } else {
         print_all(&mut out, &findings, failures, warnings)
     };
-    // The verdict stands even if nobody read it all.
+    // A reader such as `head` must not change the verdict.
     if failures > 0 {
         return Ok(ExitCode::FAILURE);
     }
@@ -61,10 +63,10 @@ fn print_all(
 }
 
 fn print(out: &mut impl Write, finding: &StepFinding) -> io::Result<()> {
-    let style: Style = match finding.status {
-        Severity::Note => AnsiColor::Green.on_default(),
-        Severity::Warning => AnsiColor::Yellow.on_default(),
-        Severity::Problem => AnsiColor::Red.on_default().bold(),
+    let style = match finding.status {
+        Severity::Note => GOOD,
+        Severity::Warning => WARNING,
+        Severity::Problem => BAD.bold(),
     };
     let (level, step) = (status_word(finding.status), finding.step);
     writeln!(
@@ -72,20 +74,14 @@ fn print(out: &mut impl Write, finding: &StepFinding) -> io::Result<()> {
         "{style}{level:LEVEL_WIDTH$}{style:#}{step:STEP_WIDTH$}{}",
         indented(&finding.message)
     )?;
-    match &finding.remedy {
-        Some(remedy) => writeln!(
-            out,
-            "{:1$}fix: {2}",
-            "",
-            LEVEL_WIDTH + STEP_WIDTH,
-            indented(remedy)
-        ),
-        None => Ok(()),
+    if let Some(remedy) = &finding.remedy {
+        writeln!(out, "{:INDENT$}fix: {}", "", indented(remedy))?;
     }
+    Ok(())
 }
 
 /// Names of processes, tables and nodes are other people's text, which must not steer the terminal.
 fn indented(text: &str) -> String {
     let lines: Vec<_> = text.lines().map(printable).collect();
-    lines.join(&format!("\n{:1$}", "", LEVEL_WIDTH + STEP_WIDTH))
+    lines.join(&format!("\n{:INDENT$}", ""))
 }

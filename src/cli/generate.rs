@@ -10,7 +10,6 @@ use clap::Subcommand;
 use clap_complete::Shell;
 
 use super::help;
-use crate::config::Source;
 
 #[derive(Debug, clap::Args)]
 pub struct GenerateArgs {
@@ -32,7 +31,7 @@ enum Generated {
     },
 }
 
-pub async fn execute(_source: Source, args: GenerateArgs) -> anyhow::Result<ExitCode> {
+pub fn execute(args: GenerateArgs) -> anyhow::Result<ExitCode> {
     match args.output {
         Generated::Man { folder } => fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(help::command(), &folder))

@@ -6,7 +6,8 @@ use clap::{Command, CommandFactory, builder::StyledStr};
 
 use super::Cli;
 
-/// Each command is in the group of its examples. The overview shows the first, and the command's own help shows all.
+/// The groups' headings and examples. A command belongs to the group that has its examples. The overview shows a
+/// command's first example, and the command's own help shows them all.
 const EXAMPLES: [(&str, &[&str]); 5] = [
     (
         "Run a gateway",
@@ -100,7 +101,8 @@ fn overview(command: &Command) -> StyledStr {
     for (heading, examples) in EXAMPLES {
         let _ = write!(text, "\n{header}{heading}:{header:#}\n");
         for of_one_command in examples.chunk_by(|a, b| name_of(a) == name_of(b)) {
-            let (name, example) = (name_of(of_one_command[0]), of_one_command[0]);
+            let example = of_one_command[0];
+            let name = name_of(example);
             let about = command.find_subcommand(name).and_then(Command::get_about);
             let about = about.map(ToString::to_string).unwrap_or_default();
             let _ = writeln!(text, "  {literal}{name:9}{literal:#}  {about}");

@@ -119,7 +119,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         match cli.command {
             Command::Run(args) => run::execute(source, args).await,
             Command::Demo(args) => demo::execute(source, args).await,
-            Command::Check(args) => check::execute(source, args).await,
+            Command::Check(args) => check::execute(source, args),
             Command::Reload(args) => reload::execute(source, args).await,
             Command::Status(args) => status::execute(source, args).await,
             Command::Trace(args) => trace::execute(source, args).await,
@@ -132,7 +132,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::LogLevel(args) => log_level::execute(source, args).await,
             Command::Doctor(args) => doctor::execute(source, args).await,
             Command::Nft(args) => nft::execute(source, args).await,
-            Command::Generate(args) => generate::execute(source, args).await,
+            Command::Generate(args) => generate::execute(args),
         }
     });
     // A host name lookup or a read of the terminal may still block a thread; do not wait for it.

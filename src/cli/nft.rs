@@ -84,7 +84,8 @@ async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let plan = TablePlan::new(config, &surroundings);
     let old = nft.ours().await?;
     let is_bypassed = old.as_ref().is_some_and(|old| old.mode() == Mode::Bypass);
-    if is_bypassed || surroundings.has_other_server && plan.serving != plan.standby {
+    let displaces_a_server = surroundings.has_other_server && plan.serving != plan.standby;
+    if is_bypassed || displaces_a_server {
         let is_ready = match socket::Client::new(&config.admin.socket).status().await {
             Ok(status) => status.ready,
             // A gateway may run without its control socket.
@@ -133,7 +134,7 @@ async fn bypass(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let listeners = sockets::listeners().context("cannot list this host's sockets")?;
     let on_port: Vec<_> = listeners
         .iter()
-        .map(|one| one.address)
+        .map(|listener| listener.address)
         .filter(|address| address.port() == port)
         .collect();
     if on_port.iter().all(|address| address.ip().is_loopback()) {
@@ -172,20 +173,21 @@ fn gateway_port_is_open(config: &Config, listeners: &[Listener]) -> bool {
         .any(|&address| listeners.iter().any(|listener| listener.overlaps(address)))
 }
 
-/// The DNS port of the Consul backend on this host, else of the first one, since agents usually share a port.
+/// The DNS port of the Consul backend on this host, or else of the first backend, since agents usually share a port.
 fn consul_port(config: &Config) -> anyhow::Result<u16> {
     let local = LocalAddresses::read().unwrap_or_default();
-    let backends = config
+    let backends: Vec<_> = config
         .zones
         .iter()
         .filter(|zone| zone.kind == ZoneKind::Consul)
-        .flat_map(|zone| &zone.backends);
-    let ports = backends.map(|backend| match *backend {
-        BackendSpec::Address { ip, port, .. } => (local.contains(ip), port),
-        BackendSpec::Host { port, .. } => (false, port),
+        .flat_map(|zone| &zone.backends)
+        .collect();
+    let on_this_host = backends.iter().find(|backend| match backend {
+        BackendSpec::Address { ip, .. } => local.contains(*ip),
+        BackendSpec::Host { .. } => false,
     });
-    let (_, port) = ports
-        .min_by_key(|&(is_local, _)| !is_local)
-        .context("no zone has a Consul backend to bypass to")?;
-    Ok(port.unwrap_or(ZoneKind::Consul.default_port()))
+    let Some(backend) = on_this_host.or(backends.first()) else {
+        bail!("no zone has a Consul backend to bypass to");
+    };
+    Ok(backend.port().unwrap_or(ZoneKind::Consul.default_port()))
 }

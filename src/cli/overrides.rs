@@ -73,17 +73,14 @@ pub async fn execute(source: Source, args: OverrideArgs) -> anyhow::Result<ExitC
             } else {
                 values
             };
-            write_receipt(
-                &client
-                    .act(Action::SetOverride {
-                        name,
-                        rtype,
-                        values,
-                        ttl,
-                        duration,
-                    })
-                    .await?,
-            )?;
+            let action = Action::SetOverride {
+                name,
+                rtype,
+                values,
+                ttl,
+                duration,
+            };
+            write_receipt(&client.act(action).await?)?;
         }
         OverrideCommand::Remove { name, rtype } => {
             write_receipt(&client.act(Action::RemoveOverride { name, rtype }).await?)?
@@ -92,10 +89,10 @@ pub async fn execute(source: Source, args: OverrideArgs) -> anyhow::Result<ExitC
             let overrides = client.status().await?.operation.overrides;
             let out = &mut anstream::stdout().lock();
             if json {
-                write_json(out, &overrides)
+                write_json(out, &overrides)?;
             } else {
-                write_list(out, &overrides)
-            }?;
+                write_list(out, &overrides)?;
+            }
         }
     }
     Ok(ExitCode::SUCCESS)

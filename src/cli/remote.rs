@@ -19,7 +19,7 @@ impl Remote {
         })
     }
 
-    /// Whether the configuration is that of the gateway meant. With `--socket` alone it may be another's.
+    /// Whether `source` configures the gateway that the command addresses. `--socket` alone may name another gateway.
     pub fn is_configured_by(&self, source: &Source) -> bool {
         self.socket.is_none() || source.file.is_some()
     }

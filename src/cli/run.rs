@@ -8,7 +8,7 @@ use crate::{
     firewall::remove_abandoned_table,
 };
 
-/// `EX_CONFIG`, on which the unit does not restart the service, since that could not help.
+/// `EX_CONFIG`. The unit does not restart the service after this status, since a restart could not help.
 const BAD_CONFIGURATION: u8 = 78;
 
 #[derive(Debug, clap::Args)]
@@ -22,7 +22,7 @@ pub struct RunArgs {
 }
 
 pub async fn execute(source: Source, args: RunArgs) -> anyhow::Result<ExitCode> {
-    // First, since a large configuration takes seconds to read.
+    // Signals are caught first, since a large configuration takes seconds to read.
     let signals = Signals::listen()?;
     let source = Source {
         listen: args.listen,

@@ -37,26 +37,32 @@ pub struct StatusArgs {
 }
 
 pub async fn execute(source: Source, args: StatusArgs) -> anyhow::Result<ExitCode> {
-    let status = match args.remote.client(&source)?.status().await {
-        Ok(status) => status,
-        Err(error) if args.remote.socket.is_some() => return Err(error.into()),
-        Err(error) => {
-            let address = reachable(source.load_admin()?.listen);
-            over_http(address).await.map_err(|http| {
-                anyhow!(
-                    "{error}\nhttp://{address}/status failed too: {}",
-                    anyhow::Error::new(http).root_cause()
-                )
-            })?
-        }
-    };
+    let status = fetch(&source, &args.remote).await?;
     let out = &mut anstream::stdout().lock();
     if args.json {
-        write_json(out, &status)
+        write_json(out, &status)?;
     } else {
-        write_text(out, &status)
-    }?;
+        write_text(out, &status)?;
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Asks over the control socket, and then over HTTP unless `--socket` has named the gateway.
+async fn fetch(source: &Source, remote: &Remote) -> anyhow::Result<Status> {
+    let socket_error = match remote.client(source)?.status().await {
+        Ok(status) => return Ok(status),
+        Err(error) => error,
+    };
+    if remote.socket.is_some() {
+        return Err(socket_error.into());
+    }
+    let address = reachable(source.load_admin()?.listen);
+    over_http(address).await.map_err(|http_error| {
+        anyhow!(
+            "{socket_error}\nhttp://{address}/status failed too: {}",
+            anyhow::Error::new(http_error).root_cause()
+        )
+    })
 }
 
 async fn over_http(address: SocketAddr) -> reqwest::Result<Status> {
@@ -126,13 +132,14 @@ fn write_text(out: &mut impl Write, status: &Status) -> io::Result<()> {
     }
     for zone in &status.zones {
         writeln!(out, "\n{BOLD}zone {}{BOLD:#}", zone.name)?;
-        write_zone(out, zone)?;
+        backend_table(zone).write(out)?;
+        advice_table(zone).write(out)?;
     }
     writeln!(out)?;
     summary(status).write(out)
 }
 
-fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
+fn backend_table(zone: &ZoneStatus) -> Table {
     let has_nodes = zone
         .backends
         .iter()
@@ -165,8 +172,11 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
             ],
         );
     }
-    table.write(out)?;
+    table
+}
 
+/// The rows below a zone's backends: the state of the watch, notes and remedies.
+fn advice_table(zone: &ZoneStatus) -> Table {
     let mut advice = Table::default();
     if let Some(watch) = &zone.watch {
         add_watch(&mut advice, watch);
@@ -189,7 +199,7 @@ fn write_zone(out: &mut impl Write, zone: &ZoneStatus) -> io::Result<()> {
         advice.row(style, ["note:", text]);
     }
     add_remedies(&mut advice, &zone.backends);
-    advice.write(out)
+    advice
 }
 
 /// Each remedy once, with all the backends that need it.

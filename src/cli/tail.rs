@@ -83,12 +83,13 @@ pub async fn execute(source: Source, args: TailArgs) -> anyhow::Result<ExitCode>
     let mut batches = args.remote.client(&source)?.tail(filter).await?;
     writeln!(io::stderr(), "watching queries; Ctrl-C stops")?;
     let mut wanted = args.count.unwrap_or(usize::MAX);
-    let (mut unreported, mut reported_at) = (0, None::<Instant>);
+    let mut skipped = SkippedQueries::default();
     while wanted > 0 {
         // A count of skipped queries that was held back must come out even if the traffic stops.
-        let batch = timeout(DROP_NOTICE_INTERVAL, batches.next())
-            .await
-            .unwrap_or_else(|_| Ok(TailBatch::default()))?;
+        let batch = match timeout(DROP_NOTICE_INTERVAL, batches.next()).await {
+            Ok(batch) => batch?,
+            Err(_) => TailBatch::default(),
+        };
         let mut lines = Vec::new();
         for query in batch.queries.iter().take(wanted) {
             if args.json {
@@ -99,16 +100,35 @@ pub async fn execute(source: Source, args: TailArgs) -> anyhow::Result<ExitCode>
             wanted -= 1;
         }
         anstream::stdout().lock().write_all(&lines)?;
-        unreported += batch.dropped;
-        if unreported > 0 && reported_at.is_none_or(|at| at.elapsed() >= DROP_NOTICE_INTERVAL) {
-            writeln!(
-                io::stderr(),
-                "skipped {unreported} queries: they came faster than they could be shown"
-            )?;
-            (unreported, reported_at) = (0, Some(Instant::now()));
-        }
+        skipped.report(batch.dropped)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Counts the queries that the gateway skipped, so that there is at most one notice in each interval.
+#[derive(Default)]
+struct SkippedQueries {
+    unreported: u64,
+    reported_at: Option<Instant>,
+}
+
+impl SkippedQueries {
+    fn report(&mut self, more: u64) -> io::Result<()> {
+        self.unreported += more;
+        let is_due = self
+            .reported_at
+            .is_none_or(|at| at.elapsed() >= DROP_NOTICE_INTERVAL);
+        if self.unreported > 0 && is_due {
+            writeln!(
+                io::stderr(),
+                "skipped {} queries: they came faster than they could be shown",
+                self.unreported
+            )?;
+            self.unreported = 0;
+            self.reported_at = Some(Instant::now());
+        }
+        Ok(())
+    }
 }
 
 /// What matters most comes first, to fit 80 columns.
@@ -120,16 +140,14 @@ fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
         "NOERROR" | "NXDOMAIN" => WARNING,
         _ => BAD,
     };
-    let time = query.time.split_once('T').map_or("", |(_, time)| time);
+    let (_date, time) = query.time.split_once('T').unwrap_or_default();
     let QueryRecord {
         transport, outcome, ..
     } = query;
-    let (client, took) = (query.client.ip(), latency(query.seconds));
-    let records = format!(
-        "{}{}",
-        query.answers,
-        if query.truncated { "+" } else { "" }
-    );
+    let client = query.client.ip();
+    let took = latency(query.seconds);
+    let more = if query.truncated { "+" } else { "" };
+    let records = format!("{}{more}", query.answers);
     write!(
         out,
         "{style}{time} {client:15} {rcode:8} {qtype:4} {name:30} {records:>3} {took:>6} {transport} {outcome}"

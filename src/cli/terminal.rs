@@ -17,6 +17,13 @@ pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 
+/// Fills a first column, which is cut off again before printing. The mark tells the first line of a row from the lines
+/// that the row wraps onto, so that each line gets its row's style.
+const ROW_MARK: &str = "|";
+const COLUMN_GAP: u16 = 2;
+/// With less room than this for the last column, the terminal's own wrapping reads better.
+const NARROWEST_WRAP: usize = 20;
+
 /// Aligned rows, each in one style. On a terminal the last column wraps; elsewhere a row is one line.
 #[derive(Default)]
 pub struct Table {
@@ -27,19 +34,33 @@ pub struct Table {
 impl Table {
     /// Cells are made [`printable`] here, so that no caller can forget.
     pub fn row<T: AsRef<str>>(&mut self, style: Style, cells: impl IntoIterator<Item = T>) {
-        // A mark in a first column tells a row from the wrapped rest of the one before.
         let cells = cells.into_iter().map(|cell| printable(cell.as_ref()));
         self.cells
-            .add_row(std::iter::once("|".to_owned()).chain(cells));
+            .add_row(std::iter::once(ROW_MARK.to_owned()).chain(cells));
         self.styles.push(style);
     }
 
     pub fn write(mut self, out: &mut impl Write) -> io::Result<()> {
+        self.lay_out();
+        let mut styles = self.styles.into_iter();
+        let mut style = PLAIN;
+        for line in self.cells.lines() {
+            let (mark, text) = line.split_at_checked(ROW_MARK.len()).unwrap_or_default();
+            if mark == ROW_MARK {
+                style = styles.next().unwrap_or(PLAIN);
+            }
+            writeln!(out, "{style}{}{style:#}", text.trim_end())?;
+        }
+        Ok(())
+    }
+
+    /// Gives each column but the last its full width. The last column gets the rest of the terminal.
+    fn lay_out(&mut self) {
         self.cells.load_style(presets::NOTHING);
         let columns = self.cells.column_count();
         for column in self.cells.column_iter_mut() {
             let is_inner = (1..columns - 1).contains(&column.index);
-            column.set_padding((0, if is_inner { 2 } else { 0 }));
+            column.set_padding((0, if is_inner { COLUMN_GAP } else { 0 }));
             if column.index + 1 < columns {
                 column.set_constraint(ColumnConstraint::ContentWidth);
             }
@@ -49,7 +70,7 @@ impl Table {
             .iter()
             .rev()
             .skip(1)
-            .map(|&width| usize::from(width) + 2)
+            .map(|&width| usize::from(width) + usize::from(COLUMN_GAP))
             .sum();
         if let Some(width) = terminal_width()
             && usize::from(width) >= fixed + NARROWEST_WRAP
@@ -58,20 +79,8 @@ impl Table {
                 .set_content_arrangement(ContentArrangement::Dynamic)
                 .set_width(width);
         }
-        let (mut styles, mut style) = (self.styles.into_iter(), PLAIN);
-        for line in self.cells.lines() {
-            let (mark, text) = line.split_at_checked(1).unwrap_or_default();
-            if mark == "|" {
-                style = styles.next().unwrap_or(PLAIN);
-            }
-            writeln!(out, "{style}{}{style:#}", text.trim_end())?;
-        }
-        Ok(())
     }
 }
-
-/// With less room than this for the last column, the terminal's own wrapping reads better.
-const NARROWEST_WRAP: usize = 20;
 
 fn terminal_width() -> Option<u16> {
     if !io::stdout().is_terminal() {
@@ -114,7 +123,7 @@ pub fn age(duration: Duration) -> String {
     }
 }
 
-/// From a report's field. A number that is no duration counts as zero.
+/// The [`age`] for a report's number of seconds. A number that is no duration counts as zero.
 pub fn age_from_seconds(seconds: f64) -> String {
     age(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }

@@ -4,7 +4,7 @@ use std::{
     process::ExitCode,
 };
 
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::rr::RecordType;
 
 use super::{
     remote::Remote,
@@ -14,11 +14,11 @@ use crate::{
     admin::socket::ClientError,
     config::Source,
     observe::Severity,
-    text::{counted, name_text, parse_name, parse_type},
+    text::{counted, parse_name, parse_type, reverse_name_text},
     trace::{Answer, Exchange, Question, Trace},
 };
 
-/// For each source, without `--all`.
+/// How many records of each answer the text shows without `--all`.
 const MAX_RECORDS: usize = 8;
 
 #[derive(Debug, clap::Args)]
@@ -44,7 +44,7 @@ pub struct TraceArgs {
 
 pub async fn execute(source: Source, args: TraceArgs) -> anyhow::Result<ExitCode> {
     let (name, usual_type) = match args.name.parse::<IpAddr>() {
-        Ok(address) => (name_text(Name::from(address).iter()), RecordType::PTR),
+        Ok(address) => (reverse_name_text(address), RecordType::PTR),
         Err(_) => (args.name, RecordType::A),
     };
     let question = Question {
@@ -53,7 +53,7 @@ pub async fn execute(source: Source, args: TraceArgs) -> anyhow::Result<ExitCode
         client: args.client,
     };
     let client = args.remote.client(&source)?;
-    // A frozen gateway shows in seconds here, but only after a trace's long wait below.
+    // The status is asked for first, since its short time limit finds a frozen gateway sooner than a trace's would.
     let traced = async {
         client.status().await?;
         client.trace(question.clone()).await
@@ -75,16 +75,16 @@ pub async fn execute(source: Source, args: TraceArgs) -> anyhow::Result<ExitCode
         }
     };
     let out = &mut anstream::stdout().lock();
-    let most = if args.all { usize::MAX } else { MAX_RECORDS };
+    let most_records = if args.all { usize::MAX } else { MAX_RECORDS };
     if args.json {
-        write_json(out, &trace)
+        write_json(out, &trace)?;
     } else {
-        write_text(out, &trace, most)
-    }?;
+        write_text(out, &trace, most_records)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()> {
+fn write_text(out: &mut impl Write, trace: &Trace, most_records: usize) -> io::Result<()> {
     let zone = match &trace.zone {
         Some(zone) => format!("zone {zone}"),
         None => "no zone".into(),
@@ -95,17 +95,9 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
         trace.name, trace.qtype
     )?;
 
-    let mut sources = Sources {
-        table: Table::default(),
-        consensus: trace.consensus(),
-        shown: false,
-        most,
-    };
-    sources
-        .table
-        .row(BOLD, ["", "SOURCE", "STATE", "TIME", "RCODE", "RECORDS"]);
+    let mut sources = SourceTable::new(trace.consensus(), most_records);
     for backend in &trace.backends {
-        sources.exchange(
+        sources.add_exchange(
             &backend.address.to_string(),
             &backend.state.to_string(),
             &backend.exchange,
@@ -119,14 +111,15 @@ fn write_text(out: &mut impl Write, trace: &Trace, most: usize) -> io::Result<()
                 (false, true) => "fresh",
                 (false, false) => "expired",
             };
-            sources.answer(["stored", state, &when], &stored.answer, None);
+            sources.add_answer("stored", state, &when, &stored.answer, None);
         }
         None => sources.table.row(PLAIN, ["", "stored", "", "", "-", ""]),
     }
+    // A rewritten answer is meant to differ from the backends', so it is not compared with them.
     if trace.rewritten {
         sources.consensus = None;
     }
-    sources.exchange("gateway", "", &trace.gateway);
+    sources.add_exchange("gateway", "", &trace.gateway);
     sources.table.write(out)?;
     writeln!(out)?;
     write_diagnosis(out, trace)
@@ -155,16 +148,27 @@ fn write_diagnosis(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
     diagnosis.write(out)
 }
 
-/// The table of answers. The consensus is listed once, and the others by their differences.
-struct Sources<'a> {
+/// The table of each source's answer. The consensus is listed once, and any other answer by how it differs.
+struct SourceTable<'a> {
     table: Table,
     consensus: Option<&'a Answer>,
-    shown: bool,
-    most: usize,
+    has_listed_consensus: bool,
+    most_records: usize,
 }
 
-impl Sources<'_> {
-    fn exchange(&mut self, source: &str, state: &str, exchange: &Exchange) {
+impl<'a> SourceTable<'a> {
+    fn new(consensus: Option<&'a Answer>, most_records: usize) -> Self {
+        let mut table = Table::default();
+        table.row(BOLD, ["", "SOURCE", "STATE", "TIME", "RCODE", "RECORDS"]);
+        Self {
+            table,
+            consensus,
+            has_listed_consensus: false,
+            most_records,
+        }
+    }
+
+    fn add_exchange(&mut self, source: &str, state: &str, exchange: &Exchange) {
         let Exchange {
             seconds,
             answer,
@@ -172,51 +176,44 @@ impl Sources<'_> {
         } = exchange;
         let time = latency(*seconds);
         match answer {
-            Some(answer) => self.answer([source, state, &time], answer, error.as_deref()),
-            None => self.table.row(
-                BAD,
-                [
-                    "!",
-                    source,
-                    state,
-                    &time,
-                    "-",
-                    error.as_deref().unwrap_or_default(),
-                ],
-            ),
+            Some(answer) => self.add_answer(source, state, &time, answer, error.as_deref()),
+            None => {
+                let error = error.as_deref().unwrap_or_default();
+                self.table.row(BAD, ["!", source, state, &time, "-", error]);
+            }
         }
     }
 
-    fn answer(&mut self, [source, state, time]: [&str; 3], answer: &Answer, caveat: Option<&str>) {
-        let dissent = self
-            .consensus
-            .filter(|consensus| !answer.agrees_with(consensus));
-        let mut lines = match dissent {
-            Some(consensus) if !answer.records.is_empty() && !consensus.records.is_empty() => [
-                self.only_in(answer, consensus, "extra"),
-                self.only_in(consensus, answer, "lacks"),
-            ]
-            .concat(),
-            None if self.shown && answer.records.len() > 1 => {
-                vec![format!(
-                    "the same {}",
-                    counted(answer.records.len(), "record")
-                )]
+    fn add_answer(
+        &mut self,
+        source: &str,
+        state: &str,
+        time: &str,
+        answer: &Answer,
+        caveat: Option<&str>,
+    ) {
+        let (mut lines, dissents) = match self.consensus {
+            Some(consensus) if !answer.agrees_with(consensus) => {
+                (self.differences(answer, consensus), true)
             }
-            _ => self.capped(answer.records.clone()),
+            _ => (self.records(answer), false),
         };
-        self.shown |= dissent.is_none() && self.consensus.is_some();
+        if self.consensus.is_some() && !dissents {
+            self.has_listed_consensus = true;
+        }
         if let (Some(first), Some(ttl @ 1..)) = (lines.first_mut(), answer.ttl) {
             *first += &format!(" (TTL {ttl})");
         }
         lines.extend(answer.extended_error.iter().map(ToString::to_string));
         lines.extend(caveat.map(String::from));
-        let style = match dissent {
-            _ if !answer.is_definite() => BAD,
-            Some(_) => WARNING,
-            None => PLAIN,
+        let style = if !answer.is_definite() {
+            BAD
+        } else if dissents {
+            WARNING
+        } else {
+            PLAIN
         };
-        let mark = if dissent.is_some() { "!" } else { "" };
+        let mark = if dissents { "!" } else { "" };
         let first = lines.first().map_or("none", String::as_str);
         self.table
             .row(style, [mark, source, state, time, &answer.rcode, first]);
@@ -225,14 +222,32 @@ impl Sources<'_> {
         }
     }
 
+    /// The records of an answer that does not dissent, or only their number if an earlier row has listed them.
+    fn records(&self, answer: &Answer) -> Vec<String> {
+        let count = answer.records.len();
+        if self.has_listed_consensus && count > 1 {
+            return vec![format!("the same {}", counted(count, "record"))];
+        }
+        self.capped(answer.records.clone())
+    }
+
+    fn differences(&self, answer: &Answer, consensus: &Answer) -> Vec<String> {
+        if answer.records.is_empty() || consensus.records.is_empty() {
+            return self.capped(answer.records.clone());
+        }
+        let mut lines = self.only_in(answer, consensus, "extra");
+        lines.extend(self.only_in(consensus, answer, "lacks"));
+        lines
+    }
+
     fn only_in(&self, answer: &Answer, other: &Answer, label: &str) -> Vec<String> {
         let records = answer.records.iter().filter(|record| !other.has(record));
         self.capped(records.map(|record| format!("{label} {record}")).collect())
     }
 
     fn capped(&self, mut lines: Vec<String>) -> Vec<String> {
-        let more = lines.len().saturating_sub(self.most);
-        lines.truncate(self.most);
+        let more = lines.len().saturating_sub(self.most_records);
+        lines.truncate(self.most_records);
         if more > 0 {
             lines.push(format!("and {more} more (--all lists them)"));
         }

@@ -7,15 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::rr::RecordType;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
     engine::Outcome,
-    text::{name_text, parse_name, parse_type, printable, type_text},
+    text::{name_text, parse_name, parse_type, printable, reverse_name_text, type_text},
 };
 
-/// These take about 100 MB, and an hour at the usual pace.
+/// This many questions take about 100 MB, and an hour at the usual pace.
 const MAX_QUESTIONS: usize = 1_000_000;
 /// Several times the longest line of a query log.
 const MAX_LINE_BYTES: usize = 16 * 1024;
@@ -53,7 +53,8 @@ impl NameAndType {
 /// Each question of a file once, in the order of the alphabet. A log of any length takes the memory of its distinct
 /// questions.
 pub fn read(mut file: impl BufRead) -> anyhow::Result<BTreeSet<NameAndType>> {
-    let (mut questions, mut line) = (BTreeSet::new(), Vec::new());
+    let mut questions = BTreeSet::new();
+    let mut line = Vec::new();
     for number in 1_u64.. {
         line.clear();
         let mut bounded = file.by_ref().take(MAX_LINE_BYTES as u64);
@@ -104,10 +105,7 @@ fn parse_typed(line: &str) -> Result<Option<NameAndType>, String> {
         }
     };
     let question = match name.parse::<IpAddr>() {
-        Ok(address) => {
-            let reverse = name_text(Name::from(address).iter());
-            NameAndType::parse(&reverse, qtype.unwrap_or("PTR"))?
-        }
+        Ok(address) => NameAndType::parse(&reverse_name_text(address), qtype.unwrap_or("PTR"))?,
         Err(_) => {
             check_characters(name)?;
             NameAndType::parse(name, qtype.unwrap_or("A"))?

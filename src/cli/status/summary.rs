@@ -57,10 +57,8 @@ fn ago(time: SystemTime) -> String {
 }
 
 fn process(status: &Status) -> String {
-    let (uptime, workers) = (
-        age_from_seconds(status.uptime_seconds),
-        counted(status.workers, "worker"),
-    );
+    let uptime = age_from_seconds(status.uptime_seconds);
+    let workers = counted(status.workers, "worker");
     let facts = format!("version {}, up {uptime}, {workers}", status.version);
     match &status.identity {
         Some(identity) => format!("{identity}, {facts}"),
@@ -162,7 +160,7 @@ fn add_query_log(table: &mut Table, destination: &DestinationStatus) {
     table.row(style, ["query log", &text]);
 }
 
-/// The soonest to expire has a row in any case, to show that certificates are looked at.
+/// The first certificate, which expires soonest, always has a row, to show that expiry is being watched.
 fn add_certificates(table: &mut Table, certificates: &[CertificateExpiry]) {
     let now = SystemTime::now();
     for (index, certificate) in certificates.iter().enumerate() {

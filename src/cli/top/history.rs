@@ -10,9 +10,10 @@ use crate::{
     observe::status::{BackendStatus, Status, ZoneStatus},
 };
 
+/// Two minutes of history, at one frame a second.
 pub const POINTS: usize = 120;
 
-/// One second, or thereabouts. Rates are in queries a second, and latencies in seconds.
+/// The traffic between two frames. Rates are in queries a second, and latencies in seconds.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Point {
     #[serde(rename = "queries_per_second")]
@@ -45,22 +46,16 @@ pub struct History {
 
 impl History {
     pub fn add(&mut self, frame: TopFrame) {
-        let now = &frame.status;
-        let comparable = |before: &Status| {
-            before.started == now.started
-                && before.live
-                && now.live
-                && before.uptime_seconds < now.uptime_seconds
-        };
-        self.previous = self
-            .latest
-            .take()
-            .filter(|before| comparable(&before.status));
-        if let Some(before) = &self.previous {
+        self.previous = None;
+        if let Some(before) = self.latest.take()
+            && are_comparable(&before.status, &frame.status)
+        {
             if self.points.len() == POINTS {
                 self.points.pop_front();
             }
-            self.points.push_back(Point::between(&before.status, now));
+            self.points
+                .push_back(Point::between(&before.status, &frame.status));
+            self.previous = Some(before);
         }
         self.latest = Some(Rc::new(frame));
         self.trouble = None;
@@ -68,24 +63,26 @@ impl History {
 
     /// How many answers a second a backend of the latest frame supplied.
     pub fn backend_rate(&self, zone: &ZoneStatus, backend: &BackendStatus) -> Option<f64> {
-        let (before, now) = (
-            &self.previous.as_ref()?.status,
-            &self.latest.as_ref()?.status,
-        );
-        let backends = &before
-            .zones
+        let before = &self.previous.as_ref()?.status;
+        let now = &self.latest.as_ref()?.status;
+        let zone_before = before.zones.iter().find(|other| other.name == zone.name)?;
+        let backend_before = zone_before
+            .backends
             .iter()
-            .find(|other| other.name == zone.name)?
-            .backends;
-        let earlier = backends
-            .iter()
-            .find(|other| other.report.address == backend.report.address)?
-            .answers_used;
-        Some(
-            backend.answers_used.saturating_sub(earlier) as f64
-                / (now.uptime_seconds - before.uptime_seconds),
-        )
+            .find(|other| other.report.address == backend.report.address)?;
+        let answers = backend
+            .answers_used
+            .saturating_sub(backend_before.answers_used);
+        Some(answers as f64 / (now.uptime_seconds - before.uptime_seconds))
     }
+}
+
+/// A restart resets the counters, and they read zero while a worker is stuck.
+fn are_comparable(before: &Status, now: &Status) -> bool {
+    before.started == now.started
+        && before.live
+        && now.live
+        && before.uptime_seconds < now.uptime_seconds
 }
 
 impl Point {

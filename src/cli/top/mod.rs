@@ -1,3 +1,6 @@
+//! `dnsgate top`. The gateway sends a frame of counters and rankings each second, `history` turns the counters into
+//! rates, and `view` draws them. Frames and key presses arrive on one channel, and each input redraws the screen.
+
 mod history;
 mod once;
 mod view;
@@ -57,21 +60,26 @@ pub async fn execute(source: Source, args: TopArgs) -> anyhow::Result<ExitCode> 
     let client = args.remote.client(&source)?;
     let frames = client.top().await?;
     if args.once {
-        once::print(frames, args.json, SILENCE).await?;
+        once::print(frames, args.json).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     let (sender, inputs) = mpsc::channel(16);
     tokio::spawn(follow(client, frames, sender.clone()));
-    std::thread::spawn(move || {
-        while sender
-            .blocking_send(TopInput::Terminal(event::read()))
-            .is_ok()
-        {}
-    });
+    std::thread::spawn(move || read_terminal(&sender));
     let result = show(&mut terminal, inputs).await;
     ratatui::restore();
     result.map(|()| ExitCode::SUCCESS)
+}
+
+/// Passes key presses and resizes on, until the view has ended. Reading the terminal blocks.
+fn read_terminal(inputs: &mpsc::Sender<TopInput>) {
+    loop {
+        let input = TopInput::Terminal(event::read());
+        if inputs.blocking_send(input).is_err() {
+            return;
+        }
+    }
 }
 
 /// Passes frames on, and connects again after a restart.
@@ -110,21 +118,15 @@ async fn show(
     terminal: &mut DefaultTerminal,
     mut inputs: mpsc::Receiver<TopInput>,
 ) -> anyhow::Result<()> {
-    // Dying of these would leave the terminal in raw mode.
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    // To die of either signal would leave the terminal in raw mode.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut history = History::default();
-    let mut paused = None::<History>;
+    // A pause shows a copy of the history, while the history itself goes on growing.
+    let mut paused: Option<History> = None;
     loop {
-        terminal.draw(|screen| {
-            view::draw(
-                screen,
-                paused.as_ref().unwrap_or(&history),
-                paused.is_some(),
-            )
-        })?;
+        let shown = paused.as_ref().unwrap_or(&history);
+        terminal.draw(|screen| view::draw(screen, shown, paused.is_some()))?;
         let input = tokio::select! {
             Some(input) = inputs.recv() => input,
             _ = terminate.recv() => return Ok(()),

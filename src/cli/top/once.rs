@@ -3,16 +3,16 @@
 use std::{
     io::{self, Write},
     net::SocketAddr,
-    time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::{
+    SILENCE,
     history::{History, Point},
-    view::rate,
+    view::{backends_with_zones, rate, titled_rankings},
 };
 use crate::{
     admin::socket::{Rankings, ReplyStream, TopFrame},
@@ -26,7 +26,7 @@ use crate::{
     text::printable,
 };
 
-/// Of each ranking, in text. JSON has them all.
+/// How many rows of each ranking the text shows. JSON has them all.
 const TEXT_ROWS: usize = 10;
 
 #[derive(Serialize)]
@@ -49,28 +49,18 @@ struct BackendRate<'a> {
 }
 
 /// Rates need two frames, so this takes a second.
-pub async fn print(
-    mut frames: ReplyStream<TopFrame>,
-    json: bool,
-    silence: Duration,
-) -> anyhow::Result<()> {
+pub async fn print(mut frames: ReplyStream<TopFrame>, json: bool) -> anyhow::Result<()> {
     let mut history = History::default();
     for _ in 0..2 {
-        let frame = timeout(silence, frames.next())
-            .await
-            .ok()
-            .context("the gateway sent no figures; it may be frozen")?;
+        let Ok(frame) = timeout(SILENCE, frames.next()).await else {
+            bail!("the gateway sent no figures; it may be frozen");
+        };
         history.add(frame?);
     }
     let (Some(frame), Some(&totals)) = (&history.latest, history.points.back()) else {
         bail!("a worker is stuck, so there are no figures; see `dnsgate status`");
     };
-    let backends = frame
-        .status
-        .zones
-        .iter()
-        .flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)));
-    let backends = backends.map(|(zone, backend)| BackendRate {
+    let backends = backends_with_zones(&frame.status).map(|(zone, backend)| BackendRate {
         zone: &zone.name,
         address: backend.report.address,
         state: backend.state,
@@ -84,11 +74,12 @@ pub async fn print(
         status: &frame.status,
     };
     let out = &mut anstream::stdout().lock();
-    Ok(if json {
-        write_json(out, &reading)
+    if json {
+        write_json(out, &reading)?;
     } else {
-        write_text(out, &reading)
-    }?)
+        write_text(out, &reading)?;
+    }
+    Ok(())
 }
 
 fn write_text(out: &mut impl Write, reading: &TopReading) -> io::Result<()> {
@@ -132,17 +123,11 @@ fn write_text(out: &mut impl Write, reading: &TopReading) -> io::Result<()> {
     }
     table.write(out)?;
 
-    let lists = [
-        ("Busiest names", &rankings.names),
-        ("Failing names", &rankings.failing),
-        ("Clients", &rankings.clients),
-    ];
-    for (title, rows) in lists.into_iter().filter(|(_, rows)| !rows.is_empty()) {
-        writeln!(
-            out,
-            "\n{BOLD}{title}/s{}{BOLD:#}",
-            if rankings.sampled { ", sampled" } else { "" }
-        )?;
+    for (title, rows) in titled_rankings(rankings) {
+        if rows.is_empty() {
+            continue;
+        }
+        writeln!(out, "\n{BOLD}{title}{BOLD:#}")?;
         let mut table = Table::default();
         for row in rows.iter().take(TEXT_ROWS) {
             table.row(PLAIN, [&rate(row.rate), &row.kind, &row.text]);

@@ -1,3 +1,5 @@
+//! Draws the screen of `top`: the verdict, the totals, two plots, the backends, and the rankings.
+
 use std::time::Duration;
 
 use ratatui::{
@@ -20,7 +22,7 @@ use crate::{
         status::{backend_reason, backend_style, readiness, state_text},
         terminal::{BAD, GOOD, WARNING, age, latency, or_dash},
     },
-    observe::status::Status,
+    observe::status::{BackendStatus, Status, ZoneStatus},
     text::printable,
 };
 
@@ -28,25 +30,17 @@ use crate::{
 const HEIGHT_FOR_PLOTS: u16 = 22;
 /// Below this width the failing names go under the busiest, not beside them.
 const WIDTH_FOR_THREE_RANKINGS: u16 = 120;
+/// The lines that the table of backends takes for its two borders and its header.
+const TABLE_MARGIN: usize = 3;
 
 pub fn draw(screen: &mut Screen, history: &History, paused: bool) {
     let Some(frame) = &history.latest else {
-        return screen.render_widget(
-            history
-                .trouble
-                .as_deref()
-                .unwrap_or("waiting for the gateway"),
-            screen.area(),
-        );
+        let trouble = history.trouble.as_deref();
+        return screen.render_widget(trouble.unwrap_or("waiting for the gateway"), screen.area());
     };
     let height = screen.area().height;
-    let backends: usize = frame
-        .status
-        .zones
-        .iter()
-        .map(|zone| zone.backends.len())
-        .sum();
-    let backends_height = (backends + 3).min(usize::from(height) * 2 / 5) as u16;
+    let backends = backends_with_zones(&frame.status).count();
+    let backends_height = (backends + TABLE_MARGIN).min(usize::from(height) * 2 / 5) as u16;
     let plots_height = if height >= HEIGHT_FOR_PLOTS {
         (height / 4).min(14)
     } else {
@@ -79,6 +73,25 @@ pub fn draw(screen: &mut Screen, history: &History, paused: bool) {
     draw_plots(screen, plots, history);
     draw_backends(screen, backends, &frame.status, history);
     draw_rankings(screen, rankings, &frame.rankings);
+}
+
+pub fn backends_with_zones(status: &Status) -> impl Iterator<Item = (&ZoneStatus, &BackendStatus)> {
+    let zones = status.zones.iter();
+    zones.flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)))
+}
+
+/// The busiest names, the failing names and the clients, each with its title.
+pub fn titled_rankings(rankings: &Rankings) -> [(String, &[Ranked]); 3] {
+    let unit = if rankings.sampled {
+        "/s, sampled"
+    } else {
+        "/s"
+    };
+    [
+        (format!("Busiest names{unit}"), &rankings.names),
+        (format!("Failing names{unit}"), &rankings.failing),
+        (format!("Clients{unit}"), &rankings.clients),
+    ]
 }
 
 fn colour(style: anstyle::Style) -> Color {
@@ -152,7 +165,14 @@ fn draw_plots(screen: &mut Screen, area: Rect, history: &History) {
         Series {
             name: "errors".into(),
             colour: Color::Red,
-            value: |point| Some(point.errors).filter(|&r| r > 0.0),
+            // A second with no errors draws nothing, rather than a red line along the axis.
+            value: |point| {
+                if point.errors > 0.0 {
+                    Some(point.errors)
+                } else {
+                    None
+                }
+            },
         },
     ];
     let plot = Plot {
@@ -199,13 +219,8 @@ fn draw_plot(screen: &mut Screen, area: Rect, plot: &Plot, history: &History) {
             .collect()
     };
     let lines: Vec<_> = series.iter().map(line).collect();
-    let top = round_up(
-        lines
-            .iter()
-            .flatten()
-            .map(|&(_, value)| value)
-            .fold(*least_height, f64::max),
-    );
+    let values = lines.iter().flatten().map(|&(_, value)| value);
+    let top = round_up(values.fold(*least_height, f64::max));
     // A line is broken wherever a second has no value, so that nothing is drawn that did not happen.
     let datasets = series.iter().zip(&lines).flat_map(|(series, line)| {
         let runs = line.chunk_by(|newer, older| newer.0 - older.0 < 1.5);
@@ -245,16 +260,12 @@ fn round_up(value: f64) -> f64 {
 }
 
 fn draw_backends(screen: &mut Screen, area: Rect, status: &Status, history: &History) {
-    let mut backends: Vec<_> = status
-        .zones
-        .iter()
-        .flat_map(|zone| zone.backends.iter().map(move |backend| (zone, backend)))
-        .collect();
-    let hidden = backends
-        .len()
-        .saturating_sub(area.height.saturating_sub(3).into());
+    let mut backends: Vec<_> = backends_with_zones(status).collect();
+    let room = usize::from(area.height).saturating_sub(TABLE_MARGIN);
+    let hidden = backends.len().saturating_sub(room);
     let mut title = " Backends ".to_owned();
     if hidden > 0 {
+        // The good backends go last, so that they are the ones hidden.
         backends.sort_by_key(|(_, backend)| backend.state == BackendState::Good);
         title += &format!("({hidden} more: see dnsgate status) ");
     }
@@ -302,16 +313,8 @@ fn draw_rankings(screen: &mut Screen, area: Rect, rankings: &Rankings) {
         Layout::vertical
     };
     let [busiest, failing] = direction([Fill(1), Fill(1)]).areas(names);
-    let unit = if rankings.sampled {
-        "/s, sampled"
-    } else {
-        "/s"
-    };
-    for (area, title, rows) in [
-        (busiest, "Busiest names", &rankings.names),
-        (failing, "Failing names", &rankings.failing),
-        (clients, "Clients", &rankings.clients),
-    ] {
+    let areas = [busiest, failing, clients];
+    for (area, (title, rows)) in areas.into_iter().zip(titled_rankings(rankings)) {
         let kind_width = rows.iter().map(|row| row.kind.len()).max().unwrap_or(0);
         let gap = if kind_width == 0 { "" } else { " " };
         let line = |row: &Ranked| {
@@ -323,7 +326,7 @@ fn draw_rankings(screen: &mut Screen, area: Rect, rankings: &Rankings) {
         };
         let list = ratatui::widgets::List::new(rows.iter().map(line));
         screen.render_widget(
-            list.block(Block::bordered().title(format!(" {title}{unit} "))),
+            list.block(Block::bordered().title(format!(" {title} "))),
             area,
         );
     }
