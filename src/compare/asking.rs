@@ -53,7 +53,9 @@ pub struct Replies {
 
 pub struct Asker {
     servers: Vec<ComparedServer>,
+    /// Bounds the questions that are being asked at once.
     places: Semaphore,
+    /// The time from the start of one question to that of the next.
     period: Duration,
     next_turn: Cell<Instant>,
 }
@@ -97,8 +99,8 @@ struct ComparedServer {
 }
 
 impl ComparedServer {
-    /// One way after another, since a forwarder would give queries that overlap the same answer. The fullest comes
-    /// first, so that a cache is not left holding a trimmed one.
+    /// Asks in one way after another, since a forwarder would give overlapping queries the same answer. TCP comes
+    /// first because its answer is the fullest, so that a cache is not left holding a trimmed answer.
     async fn ask_each_way(&self, query: &Query) -> anyhow::Result<Replies> {
         Ok(Replies {
             tcp: self.ask(query, Way::Tcp).await?,
@@ -112,23 +114,24 @@ impl ComparedServer {
         let reply = self.exchange(query, way).await;
         match &reply {
             Err(why @ NoReply::NotSent(_)) => bail!("{why}; try a lower --rate"),
+            // The server has not replied to any question since this one was sent.
             Err(_) if self.last_reply.get() < Some(sent) => self.check_for_life().await?,
             _ => {}
         }
         Ok(reply)
     }
 
-    /// Silence about one name is a difference, but a server that is not there would make every name one.
+    /// Silence about one name is a difference, but a server that is not there would differ on every name.
     async fn check_for_life(&self) -> anyhow::Result<()> {
         // Servers answer or refuse this question themselves, whatever the state of their upstreams.
         let mut query = Query::query(Name::from_ascii("version.bind.")?, RecordType::TXT);
         query.query_class = DNSClass::CH;
-        let Err(over_udp) = self.exchange(&query, Way::Plain).await else {
+        let Err(udp_error) = self.exchange(&query, Way::Plain).await else {
             return Ok(());
         };
         if self.exchange(&query, Way::Tcp).await.is_err() {
             bail!(
-                "{} replies to nothing: {over_udp}. Check the address, the port, and any firewall on the way",
+                "{} replies to nothing: {udp_error}. Check the address, the port, and any firewall on the way",
                 self.address
             );
         }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::asking::{Heard, Replies, Way};
 use crate::{net::exchange::NoReply, trace::Answer};
 
-/// The gravest come first.
+/// The gravest kinds come first, and a report keeps this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DifferenceKind {
@@ -29,7 +29,7 @@ pub enum DifferenceKind {
 }
 
 impl DifferenceKind {
-    /// To be followed by the servers that the difference singles out.
+    /// The start of a group's heading, which ends with the servers that the difference singles out.
     pub fn title(self) -> &'static str {
         match self {
             Self::NoReply => "no reply from",
@@ -109,6 +109,12 @@ pub struct ServerDifference {
     pub servers: Vec<usize>,
 }
 
+/// The difference that one try has shown, and the way of asking that shows it.
+pub struct Sighting {
+    pub difference: ServerDifference,
+    pub way: Way,
+}
+
 /// What one way of asking gave, seen beside the server's answer over TCP.
 #[derive(Debug, Clone, Copy)]
 pub enum Delivery<'a> {
@@ -142,6 +148,7 @@ impl<'a> Delivery<'a> {
         }
     }
 
+    /// The answer that the client ends up with, or would get by asking over TCP.
     pub fn substance(self) -> Option<&'a Answer> {
         match self {
             Self::Nothing(_) => None,
@@ -157,8 +164,8 @@ fn is_part_of(part: &Answer, whole: &Answer) -> bool {
 }
 
 impl ServerDifference {
-    /// The difference and the way of asking that shows it, or `None` if the servers agree.
-    pub fn among(replies: &[Replies]) -> Option<(Self, Way)> {
+    /// `None` if the servers agree.
+    pub fn among(replies: &[Replies]) -> Option<Sighting> {
         let checks = [Self::in_substance, Self::in_truncation, Self::in_trimming];
         for check in checks {
             for way in [Way::Tcp, Way::Edns, Way::Plain] {
@@ -167,7 +174,7 @@ impl ServerDifference {
                     .map(|replies| Delivery::of(replies, way))
                     .collect();
                 if let Some(difference) = check(&deliveries) {
-                    return Some((difference, way));
+                    return Some(Sighting { difference, way });
                 }
             }
         }
@@ -261,7 +268,7 @@ impl ServerDifference {
     }
 }
 
-/// The answer that most servers give. In a tie, that of the one named first.
+/// The answer that most servers give. A tie goes to the server that was named first.
 fn most_usual<'a>(answers: &[&'a Answer]) -> &'a Answer {
     let votes = |answer: &Answer| {
         answers
@@ -278,6 +285,7 @@ fn most_usual<'a>(answers: &[&'a Answer]) -> &'a Answer {
     usual
 }
 
+/// Whether an answer has only CNAMEs, to which another server's answer adds more records.
 fn is_start_of_chain(answer: &Answer, all: &[&Answer]) -> bool {
     answer
         .records
@@ -330,7 +338,7 @@ mod tests {
         };
         let replies: Vec<_> = servers.iter().map(replies).collect();
         ServerDifference::among(&replies)
-            .map(|(difference, _)| (difference.kind, difference.servers))
+            .map(|Sighting { difference, .. }| (difference.kind, difference.servers))
     }
 
     #[test]

@@ -20,38 +20,29 @@ pub use self::{
     report::{Agreed, CompareReport, DifferenceGroup, address_list},
 };
 use self::{
-    asking::{Replies, Way},
-    difference::{Delivery, DifferenceKind, ServerDifference},
+    asking::Replies,
+    difference::{Delivery, DifferenceKind, ServerDifference, Sighting},
 };
 
-const SIGHTINGS: usize = 3;
-/// Reached only if the kind of difference keeps changing. The last one is then reported.
+const SIGHTINGS_TO_REPORT: usize = 3;
+/// Reached only if the kind of difference keeps changing. The last kind is then reported.
 const MAX_TRIES: usize = 5;
 /// Longer than a change takes to reach every Consul server, and every gateway that watches them.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// A later pause outlasts the answers' TTL, within these bounds, since a cache may rightly be that far behind.
 const SHORTEST_LATER_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_LATER_PAUSE: Duration = Duration::from_secs(11);
-/// Enough to keep the pace while every question pauses. A question holds no reply then, so each takes little memory.
+/// Enough to keep the pace while every question pauses. A pausing question holds no reply, so it takes little
+/// memory.
 const MAX_UNSETTLED: usize = 1024;
 
 /// How one question ended.
 pub struct Settled<'a> {
     question: &'a NameAndType,
-    difference: Option<(ServerDifference, Way)>,
+    /// `None` if the servers agreed.
+    sighting: Option<Sighting>,
     replies: Vec<Replies>,
     tries: usize,
-}
-
-impl<'a> CompareReport<'a> {
-    pub fn add(&mut self, settled: Settled<'a>) {
-        match settled.difference {
-            Some((difference, way)) => {
-                self.add_difference(settled.question, difference, &settled.replies, way)
-            }
-            None => self.add_agreement(&settled.replies, settled.tries > 1),
-        }
-    }
 }
 
 pub fn settle_all<'a>(
@@ -64,49 +55,52 @@ pub fn settle_all<'a>(
 }
 
 async fn settle<'a>(asker: &Asker, question: &'a NameAndType) -> anyhow::Result<Settled<'a>> {
-    let mut history = Sightings::default();
+    let mut seen = Sightings::default();
     loop {
         let replies = asker.ask(question).await?;
-        let tries = history.kinds.len() + 1;
-        let Some((mut difference, way)) = ServerDifference::among(&replies) else {
+        let tries = seen.kinds.len() + 1;
+        let Some(mut sighting) = ServerDifference::among(&replies) else {
             return Ok(Settled {
                 question,
-                difference: None,
+                sighting: None,
                 replies,
                 tries,
             });
         };
-        if history.add(difference.kind, &replies, way) == SIGHTINGS || tries == MAX_TRIES {
-            if difference.kind == DifferenceKind::OtherRecords && history.every_server_changed() {
-                difference = ServerDifference {
+        let kind = sighting.difference.kind;
+        seen.add(&sighting, &replies);
+        if seen.count(kind) == SIGHTINGS_TO_REPORT || tries == MAX_TRIES {
+            if kind == DifferenceKind::OtherRecords && seen.every_server_changed() {
+                sighting.difference = ServerDifference {
                     kind: DifferenceKind::Changing,
                     servers: (0..replies.len()).collect(),
                 };
             }
             return Ok(Settled {
                 question,
-                difference: Some((difference, way)),
+                sighting: Some(sighting),
                 replies,
                 tries,
             });
         }
         let pause = match tries {
             1 => FIRST_PAUSE,
-            _ => later_pause(difference.kind, &replies, way),
+            _ => later_pause(&sighting, &replies),
         };
         drop(replies);
         sleep(pause).await;
     }
 }
 
-fn later_pause(kind: DifferenceKind, replies: &[Replies], way: Way) -> Duration {
-    if !matches!(
-        kind,
+fn later_pause(sighting: &Sighting, replies: &[Replies]) -> Duration {
+    let may_be_cached = matches!(
+        sighting.difference.kind,
         DifferenceKind::OtherRecords | DifferenceKind::OnlySomeAnswer
-    ) {
+    );
+    if !may_be_cached {
         return SHORTEST_LATER_PAUSE;
     }
-    let ttl = |replies| Delivery::of(replies, way).substance()?.ttl;
+    let ttl = |replies| Delivery::of(replies, sighting.way).substance()?.ttl;
     let longest = replies.iter().filter_map(ttl).max().unwrap_or(0);
     Duration::from_secs(u64::from(longest) + 1).clamp(SHORTEST_LATER_PAUSE, LONGEST_LATER_PAUSE)
 }
@@ -120,14 +114,16 @@ struct Sightings {
 }
 
 impl Sightings {
-    /// Returns how often this kind has now been seen.
-    fn add(&mut self, kind: DifferenceKind, replies: &[Replies], way: Way) -> usize {
+    fn add(&mut self, sighting: &Sighting, replies: &[Replies]) {
         let hash = |replies| {
-            let answer = Delivery::of(replies, way).substance();
+            let answer = Delivery::of(replies, sighting.way).substance();
             FixedState::default().hash_one(answer.map(|answer| &answer.records))
         };
         self.hashes.push(replies.iter().map(hash).collect());
-        self.kinds.push(kind);
+        self.kinds.push(sighting.difference.kind);
+    }
+
+    fn count(&self, kind: DifferenceKind) -> usize {
         self.kinds.iter().filter(|&&seen| seen == kind).count()
     }
 

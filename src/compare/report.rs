@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use serde::Serialize;
 
 use super::{
-    NameAndType,
+    NameAndType, Settled,
     asking::{Replies, Way},
-    difference::{Delivery, DifferenceKind, ServerDifference},
+    difference::{Delivery, DifferenceKind, ServerDifference, Sighting},
 };
 use crate::{text::counted, trace::Answer};
 
@@ -28,7 +28,7 @@ pub struct CompareReport<'a> {
     pub differences: Vec<DifferenceGroup<'a>>,
 }
 
-/// The questions on which the servers agreed. The counts after the first are parts of it.
+/// The questions on which the servers agreed. The other counts are parts of `total`.
 #[derive(Debug, Default, Serialize)]
 pub struct Agreed {
     pub total: usize,
@@ -44,11 +44,11 @@ pub struct DifferenceGroup<'a> {
     #[serde(skip)]
     difference: ServerDifference,
     pub kind: DifferenceKind,
-    /// The ones that the summary names.
+    /// The servers that the summary names.
     pub servers: Vec<SocketAddr>,
     pub summary: String,
     pub explanation: &'static str,
-    /// For the first few of `questions`.
+    /// The replies to the first few of `questions`.
     pub examples: Vec<Example<'a>>,
     pub questions: Vec<&'a NameAndType>,
 }
@@ -82,13 +82,20 @@ impl<'a> CompareReport<'a> {
         }
     }
 
-    pub(super) fn add_agreement(&mut self, replies: &[Replies], was_asked_again: bool) {
+    pub fn add(&mut self, settled: Settled<'a>) {
+        self.compared += 1;
+        match settled.sighting {
+            Some(sighting) => self.add_difference(settled.question, sighting, &settled.replies),
+            None => self.add_agreement(&settled.replies, settled.tries > 1),
+        }
+    }
+
+    fn add_agreement(&mut self, replies: &[Replies], was_asked_again: bool) {
         let answers = || {
             replies
                 .iter()
                 .filter_map(|replies| Delivery::of(replies, Way::Edns).substance())
         };
-        self.compared += 1;
         self.agreed.total += 1;
         self.agreed.with_records += usize::from(answers().any(|answer| !answer.records.is_empty()));
         self.agreed.on_an_error += usize::from(!answers().any(Answer::is_definite));
@@ -96,21 +103,18 @@ impl<'a> CompareReport<'a> {
         self.agreed.when_asked_again += usize::from(was_asked_again);
     }
 
-    /// `way` is the one that shows the difference.
-    pub(super) fn add_difference(
+    fn add_difference(
         &mut self,
         question: &'a NameAndType,
-        difference: ServerDifference,
+        sighting: Sighting,
         replies: &[Replies],
-        way: Way,
     ) {
-        self.compared += 1;
         self.differed += 1;
         let example = Example {
             question,
-            replies: in_words(self.servers, replies, way),
+            replies: in_words(self.servers, replies, sighting.way),
         };
-        let group = self.group_for(difference);
+        let group = self.group_for(sighting.difference);
         // Questions end nearly in order, so the place is near the end.
         let place = group.questions.partition_point(|&known| known < question);
         group.questions.insert(place, question);
@@ -201,7 +205,8 @@ fn details(delivery: Delivery, all: &[&Answer]) -> Vec<String> {
     let another_lacks = |record: &&String| all.iter().any(|other| !other.has(record));
     let mut own = answer.records.iter().filter(another_lacks);
     let mut details: Vec<_> = own.by_ref().take(RECORDS_IN_AN_EXAMPLE).cloned().collect();
-    if let more @ 1.. = own.count() {
+    let more = own.count();
+    if more > 0 {
         details.push(format!("and {more} more"));
     }
     if let Some(error) = &answer.extended_error {

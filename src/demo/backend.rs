@@ -1,3 +1,5 @@
+//! A built-in backend, which can be taken down or frozen without giving up its port.
+
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
@@ -34,7 +36,10 @@ impl Condition {
     }
 }
 
-type BoundPort = (UdpSocket, TcpListener);
+struct BoundPort {
+    udp: UdpSocket,
+    tcp: TcpListener,
+}
 
 enum AgentPort {
     Up(Server<Catalog>),
@@ -53,13 +58,14 @@ impl DemoAgent {
     pub async fn start(usual_port: u16) -> anyhow::Result<Self> {
         let mut sockets = bind(usual_port).await;
         for _ in 0..PORT_TRIES {
-            if sockets.is_err() {
-                sockets = bind(0).await;
+            if sockets.is_ok() {
+                break;
             }
+            sockets = bind(0).await;
         }
         let sockets = sockets.context("cannot open a port on 127.0.0.1 for a built-in backend")?;
         Ok(Self {
-            address: sockets.0.local_addr()?,
+            address: sockets.udp.local_addr()?,
             state: serve(sockets)?,
         })
     }
@@ -80,11 +86,7 @@ impl DemoAgent {
         if condition == self.condition() {
             return Ok(());
         }
-        if let AgentPort::Up(mut server) =
-            std::mem::replace(&mut self.state, AgentPort::Down { _held: None })
-        {
-            server.shutdown_gracefully().await?;
-        }
+        self.close().await?;
         let reopen = async || {
             bind(self.address.port())
                 .await
@@ -99,6 +101,15 @@ impl DemoAgent {
         };
         Ok(())
     }
+
+    /// Lets go of the port, so that it can be bound again.
+    async fn close(&mut self) -> anyhow::Result<()> {
+        let closed = AgentPort::Down { _held: None };
+        if let AgentPort::Up(mut server) = std::mem::replace(&mut self.state, closed) {
+            server.shutdown_gracefully().await?;
+        }
+        Ok(())
+    }
 }
 
 /// Whether nothing holds this loopback port, for UDP or for TCP.
@@ -109,10 +120,10 @@ pub async fn is_free(port: u16) -> bool {
 async fn bind(port: u16) -> io::Result<BoundPort> {
     let udp = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).await?;
     let tcp = TcpListener::bind(udp.local_addr()?).await?;
-    Ok((udp, tcp))
+    Ok(BoundPort { udp, tcp })
 }
 
-fn serve((udp, tcp): BoundPort) -> anyhow::Result<AgentPort> {
+fn serve(BoundPort { udp, tcp }: BoundPort) -> anyhow::Result<AgentPort> {
     let mut server = Server::new(catalog()?);
     server.register_socket(udp);
     server.register_listener(tcp, TCP_IDLE_TIMEOUT, TCP_QUEUED_REPLIES);
@@ -120,7 +131,7 @@ fn serve((udp, tcp): BoundPort) -> anyhow::Result<AgentPort> {
 }
 
 /// Keeps the port from other programs. The UDP socket hears only itself, so to anyone else the port is closed.
-async fn refuse((udp, _): BoundPort) -> io::Result<AgentPort> {
+async fn refuse(BoundPort { udp, .. }: BoundPort) -> io::Result<AgentPort> {
     udp.connect(udp.local_addr()?).await?;
     Ok(AgentPort::Down { _held: Some(udp) })
 }

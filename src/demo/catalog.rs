@@ -19,24 +19,56 @@ struct DemoInstance {
     port: u16,
 }
 
-fn instances() -> Vec<DemoInstance> {
-    let group = |service: &'static str, subnet: u8, count: u8, port: u16| {
-        (1..=count).map(move |number| DemoInstance {
-            service,
-            tag: (service == "db").then_some(if number == 1 { "primary" } else { "replica" }),
-            node: format!("{service}-{number}"),
-            address: [10, 0, subnet, number].into(),
-            port,
-        })
-    };
+struct DemoService {
+    name: &'static str,
+    instances: u8,
+    port: u16,
+}
+
+const SERVICES: [DemoService; 4] = [
+    DemoService {
+        name: "consul",
+        instances: 3,
+        port: 8300,
+    },
+    DemoService {
+        name: "web",
+        instances: 3,
+        port: 8080,
+    },
+    DemoService {
+        name: "db",
+        instances: 2,
+        port: 5432,
+    },
     // More workers than fit in a UDP reply, to show truncation.
-    let groups = [
-        group("consul", 0, 3, 8300),
-        group("web", 1, 3, 8080),
-        group("db", 2, 2, 5432),
-        group("worker", 3, 120, 9000),
-    ];
-    groups.into_iter().flatten().collect()
+    DemoService {
+        name: "worker",
+        instances: 120,
+        port: 9000,
+    },
+];
+
+/// Each service has a subnet to itself, and each instance a node.
+fn instances() -> Vec<DemoInstance> {
+    let mut instances = Vec::new();
+    for (subnet, service) in (0_u8..).zip(SERVICES) {
+        for number in 1..=service.instances {
+            let tag = match (service.name, number) {
+                ("db", 1) => Some("primary"),
+                ("db", _) => Some("replica"),
+                _ => None,
+            };
+            instances.push(DemoInstance {
+                service: service.name,
+                tag,
+                node: format!("{}-{number}", service.name),
+                address: [10, 0, subnet, number].into(),
+                port: service.port,
+            });
+        }
+    }
+    instances
 }
 
 pub fn catalog() -> anyhow::Result<Catalog> {
@@ -48,10 +80,8 @@ pub fn catalog() -> anyhow::Result<Catalog> {
         zone.upsert_mut(Record::from_rdata(Name::from_ascii(owner)?, 0, data), 1);
         Ok(())
     };
-    let (server, contact) = (
-        Name::from_ascii("ns.consul.")?,
-        Name::from_ascii("hostmaster.consul.")?,
-    );
+    let server = Name::from_ascii("ns.consul.")?;
+    let contact = Name::from_ascii("hostmaster.consul.")?;
     add(
         "consul.",
         RData::SOA(SOA::new(server, contact, 1, 3600, 600, 86_400, 0)),
@@ -64,17 +94,16 @@ pub fn catalog() -> anyhow::Result<Catalog> {
         port,
     } in instances()
     {
-        let srv = RData::SRV(SRV::new(
-            1,
-            1,
-            port,
-            Name::from_ascii(format!("{node}.node.dc1.consul."))?,
-        ));
+        let target = Name::from_ascii(format!("{node}.node.dc1.consul."))?;
+        let srv = RData::SRV(SRV::new(1, 1, port, target));
+        let mut names = vec![service.to_owned()];
+        if let Some(tag) = tag {
+            names.push(format!("{tag}.{service}"));
+        }
         for domain in ["consul.", "dc1.consul."] {
             add(&format!("{node}.node.{domain}"), address.into())?;
             add(&format!("_{service}._tcp.service.{domain}"), srv.clone())?;
-            let tagged = tag.map(|tag| format!("{tag}.{service}"));
-            for name in tagged.as_deref().into_iter().chain([service]) {
+            for name in &names {
                 add(&format!("{name}.service.{domain}"), address.into())?;
                 add(&format!("{name}.service.{domain}"), srv.clone())?;
             }

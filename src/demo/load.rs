@@ -12,7 +12,7 @@ use crate::{
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 const LOAD_PAUSE: Duration = Duration::from_millis(20);
-/// Repeats make a name busier. One is misspelt, so that something fails.
+/// A name that is listed more often is asked more often. The last name is misspelt, so that some queries fail.
 const LOAD: [(&str, RecordType); 8] = [
     ("web.service.consul", RecordType::A),
     ("web.service.consul", RecordType::A),
@@ -28,7 +28,7 @@ const LOAD: [(&str, RecordType); 8] = [
 #[derive(Debug, Default)]
 pub struct Burst {
     pub answered: usize,
-    /// How many of those were last good answers.
+    /// How many of the answers were last good answers.
     pub last_good: usize,
     pub slowest_seconds: f64,
 }
@@ -60,12 +60,11 @@ pub async fn steady_load(gateway: SocketAddr) -> anyhow::Result<()> {
 }
 
 async fn ask(gateway: SocketAddr, name: &str, qtype: RecordType) -> anyhow::Result<Exchange> {
-    let query = Question {
+    let question = Question {
         name: name.into(),
         qtype: qtype.into(),
         client: None,
-    }
-    .query()
-    .map_err(anyhow::Error::msg)?;
+    };
+    let query = question.query().map_err(anyhow::Error::msg)?;
     Ok(Exchange::with(gateway, ZoneKind::Dns, &query, TIME_LIMIT).await)
 }
