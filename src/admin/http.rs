@@ -1,6 +1,7 @@
 //! The read-only HTTP listener.
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -20,10 +21,10 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::error;
 
-use super::pages::{self, AdminPage};
+use super::pages::{AdminPage, AdminPages};
 use crate::{control::Gateway, listen::connections::Permit, observe::metrics};
 
-/// For sending a request and taking the reply. Longer than a load balancer's usual 5 s between checks.
+/// How long a client may take over a request and its reply. Longer than a load balancer's usual 5 s between checks.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 
@@ -31,15 +32,15 @@ const ROUTES: &str = "dnsgate serves /ready, /serving, /live, /status and /metri
 
 /// Serves until dropped. The listener must be non-blocking.
 pub async fn serve(listener: std::net::TcpListener, gateway: Gateway) {
-    let started = TcpListener::from_std(listener)
-        .and_then(|listener| Ok((listener, pages::start(gateway.clone())?)));
-    let (listener, (metrics, status)) = match started {
-        Ok(started) => started,
-        Err(error) => {
-            error!("cannot serve the admin routes: {error}");
-            return std::future::pending().await;
-        }
-    };
+    if let Err(error) = try_serve(listener, gateway).await {
+        error!("cannot serve the admin routes: {error}");
+        std::future::pending().await
+    }
+}
+
+async fn try_serve(listener: std::net::TcpListener, gateway: Gateway) -> io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    let AdminPages { metrics, status } = AdminPages::start(gateway.clone())?;
     let routes = Router::new()
         .route("/", get(ROUTES))
         .route("/ready", get(ready))
@@ -57,6 +58,7 @@ pub async fn serve(listener: std::net::TcpListener, gateway: Gateway) {
         .admin
         .serve(listener, std::future::pending(), serve_client)
         .await;
+    Ok(())
 }
 
 async fn serve_client(
@@ -71,17 +73,13 @@ async fn serve_client(
         // Asked for each request, so that a reload also binds connections that are already open.
         if !is_allowed(&gateway, client.ip()) {
             let refusal = format!("{} is not in admin.allow\n", client.ip());
-            return Ok((
-                StatusCode::FORBIDDEN,
-                [(header::CONNECTION, "close")],
-                refusal,
-            )
-                .into_response());
+            let close = [(header::CONNECTION, "close")];
+            return Ok((StatusCode::FORBIDDEN, close, refusal).into_response());
         }
         permit.during(routes.call(request)).await
     });
     let mut http = http1::Builder::new();
-    // The permit keeps the time. Half-closing lets `printf ... | nc` serve as a health check.
+    // The permit's idle timeout replaces hyper's. Half-closing lets `printf ... | nc` serve as a health check.
     http.header_read_timeout(None)
         .half_close(true)
         .max_buf_size(MAX_REQUEST_BYTES);
@@ -94,13 +92,8 @@ async fn serve_client(
 }
 
 fn is_allowed(gateway: &Gateway, client: IpAddr) -> bool {
-    gateway
-        .config
-        .borrow()
-        .admin
-        .allow
-        .iter()
-        .any(|network| network.contains(&client))
+    let allow = &gateway.config.borrow().admin.allow;
+    allow.iter().any(|network| network.contains(&client))
 }
 
 async fn ready(State(gateway): State<Gateway>) -> Response {
@@ -108,35 +101,34 @@ async fn ready(State(gateway): State<Gateway>) -> Response {
     if readiness.ready {
         format!("ready: {}\n", readiness.reason).into_response()
     } else {
-        (
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("not ready: {}\n", readiness.reason),
-        )
-            .into_response()
+        unavailable(format!("not ready: {}\n", readiness.reason))
     }
 }
 
 /// Stays 200 through an outage of Consul, when last good answers are better than none.
 async fn serving(State(gateway): State<Gateway>) -> Response {
     let lifecycle = gateway.lifecycle.borrow();
-    let why = match &lifecycle.readiness {
-        readiness if readiness.draining => readiness.reason.clone(),
-        _ if lifecycle.has_answers => return "serving\n".into_response(),
-        readiness => format!("never ready, and no saved answers; {}", readiness.reason),
-    };
-    let body = format!("not serving: {why}\n");
-    (StatusCode::SERVICE_UNAVAILABLE, body).into_response()
+    let reason = &lifecycle.readiness.reason;
+    if lifecycle.readiness.draining {
+        unavailable(format!("not serving: {reason}\n"))
+    } else if lifecycle.has_answers {
+        "serving\n".into_response()
+    } else {
+        unavailable(format!(
+            "not serving: never ready, and no saved answers; {reason}\n"
+        ))
+    }
 }
 
 async fn live(State(gateway): State<Gateway>) -> Response {
     match gateway.workers.stats().await {
         Some(_) => "live\n".into_response(),
-        None => (
-            StatusCode::SERVICE_UNAVAILABLE,
-            "not live: a worker is stuck; restart dnsgate\n",
-        )
-            .into_response(),
+        None => unavailable("not live: a worker is stuck; restart dnsgate\n".into()),
     }
+}
+
+fn unavailable(body: String) -> Response {
+    (StatusCode::SERVICE_UNAVAILABLE, body).into_response()
 }
 
 async fn page(page: AdminPage, content_type: &'static str) -> Response {

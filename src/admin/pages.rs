@@ -15,7 +15,7 @@ use crate::{
 
 type PageRequest = oneshot::Sender<Bytes>;
 
-/// There is at most one request for each connection, and those have a cap.
+/// The queue needs no bound, since a connection has at most one request and the connections have a cap.
 #[derive(Clone)]
 pub(super) struct AdminPage(mpsc::UnboundedSender<PageRequest>);
 
@@ -28,29 +28,41 @@ impl AdminPage {
     }
 }
 
-/// The metrics and the status. The thread ends when both are dropped.
-pub(super) fn start(gateway: Gateway) -> io::Result<(AdminPage, AdminPage)> {
-    let ((metrics, scrapes), (status, requests)) =
-        (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let runtime = runtime::Builder::new_current_thread()
-        .enable_time()
-        .build()?;
-    let serve = || async move {
-        let metrics = async || metrics::render(&Snapshot::take(&gateway).await).into();
-        let status = async || {
-            serde_json::to_vec(&Status::of(Snapshot::take(&gateway).await))
-                .unwrap_or_default()
-                .into()
-        };
-        tokio::join!(answer(scrapes, metrics), answer(requests, status));
-    };
-    thread::Builder::new()
-        .name("pages".into())
-        .spawn(move || runtime.block_on(serve()))?;
-    Ok((AdminPage(metrics), AdminPage(status)))
+pub(super) struct AdminPages {
+    pub metrics: AdminPage,
+    pub status: AdminPage,
 }
 
-/// All who are waiting share one copy.
+impl AdminPages {
+    /// Starts the thread, which ends when both pages are dropped.
+    pub fn start(gateway: Gateway) -> io::Result<Self> {
+        let (metrics, metrics_requests) = mpsc::unbounded_channel();
+        let (status, status_requests) = mpsc::unbounded_channel();
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()?;
+        let serve = || async move {
+            let write_metrics = async || metrics::render(&Snapshot::take(&gateway).await).into();
+            let write_status = async || {
+                let status = Status::of(Snapshot::take(&gateway).await);
+                serde_json::to_vec(&status).unwrap_or_default().into()
+            };
+            tokio::join!(
+                answer(metrics_requests, write_metrics),
+                answer(status_requests, write_status)
+            );
+        };
+        thread::Builder::new()
+            .name("pages".into())
+            .spawn(move || runtime.block_on(serve()))?;
+        Ok(Self {
+            metrics: AdminPage(metrics),
+            status: AdminPage(status),
+        })
+    }
+}
+
+/// Writes the page once for all the requests that are waiting.
 async fn answer(
     mut requests: mpsc::UnboundedReceiver<PageRequest>,
     write: impl AsyncFn() -> Bytes,
@@ -58,8 +70,9 @@ async fn answer(
     let mut waiting = Vec::new();
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         let page = write().await;
-        waiting
-            .drain(..)
-            .for_each(|request| drop(request.send(page.clone())));
+        for request in waiting.drain(..) {
+            // The client may have gone.
+            let _ = request.send(page.clone());
+        }
     }
 }

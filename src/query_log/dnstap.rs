@@ -37,7 +37,7 @@ fn socket_protocol(transport: Transport) -> i32 {
     }
 }
 
-/// An empty field is left out.
+/// The envelope of each message. An empty field is left out of the encoding.
 #[derive(prost::Message)]
 struct Dnstap {
     #[prost(string, tag = "1")]
@@ -84,7 +84,7 @@ struct DnstapMessage {
 pub struct Collector {
     url: Url,
     stream: Option<FrameStream>,
-    // These three are reused, so that an entry allocates nothing.
+    // `entry`, `payload` and `frame` are reused, so that an entry allocates nothing.
     entry: Dnstap,
     payload: Vec<u8>,
     frame: BytesMut,
@@ -113,22 +113,20 @@ impl Collector {
     }
 
     /// A host name is resolved at each attempt, since a collector that comes back may have moved.
+    fn addresses(&self) -> io::Result<Vec<SockAddr>> {
+        if self.url.scheme() == "unix" {
+            let Ok(path) = self.url.to_file_path() else {
+                return Err(ErrorKind::InvalidFilename.into());
+            };
+            return Ok(vec![SockAddr::unix(path)?]);
+        }
+        let resolved = self.url.socket_addrs(|| None)?;
+        Ok(resolved.into_iter().map(SockAddr::from).collect())
+    }
+
     fn connect(&self) -> io::Result<FrameStream> {
-        let addresses = match self.url.scheme() {
-            "unix" => vec![SockAddr::unix(
-                self.url
-                    .to_file_path()
-                    .map_err(|()| ErrorKind::InvalidFilename)?,
-            )?],
-            _ => self
-                .url
-                .socket_addrs(|| None)?
-                .into_iter()
-                .map(SockAddr::from)
-                .collect(),
-        };
         let mut failure = io::Error::other("the host has no address");
-        for address in addresses {
+        for address in self.addresses()? {
             match FrameStream::connect(&address, CONTENT_TYPE) {
                 Ok(stream) => return Ok(stream),
                 Err(error) => failure = error,
@@ -193,9 +191,10 @@ impl LogDestination for Collector {
         } else {
             set_address(&mut message.response_address, query.local.ip());
         }
-        (message.query_time_sec, message.query_time_nsec) = (asked.as_secs(), asked.subsec_nanos());
-        (message.response_time_sec, message.response_time_nsec) =
-            (replied.as_secs(), replied.subsec_nanos());
+        message.query_time_sec = asked.as_secs();
+        message.query_time_nsec = asked.subsec_nanos();
+        message.response_time_sec = replied.as_secs();
+        message.response_time_nsec = replied.subsec_nanos();
         set(&mut message.response_message, reply);
         set(&mut self.entry.extra, query.outcome.as_str().as_bytes());
 
@@ -208,19 +207,18 @@ impl LogDestination for Collector {
     }
 
     fn prepare(&mut self) -> io::Result<Opened> {
-        self.stream.take_if(|stream| !stream.is_open());
-        if self.stream.is_some() {
+        if self.stream.as_ref().is_some_and(FrameStream::is_open) {
             return Ok(Opened::Before);
         }
+        // The dead connection is closed even if no new one can be made.
+        self.stream = None;
         self.stream = Some(self.connect()?);
         Ok(Opened::Anew)
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream
-            .as_mut()
-            .ok_or(ErrorKind::NotConnected)?
-            .write(bytes)
+        let stream = self.stream.as_mut().ok_or(ErrorKind::NotConnected)?;
+        stream.write(bytes)
     }
 
     fn reload(&mut self, config: &Config) {

@@ -18,7 +18,7 @@ use crate::{
     observe::services::ServiceReader,
 };
 
-/// Names and clients are for the same people as the control socket.
+/// The log shows names and clients, so like the control socket it is only for the user and the group.
 const MODE: u32 = 0o640;
 
 pub struct LogFile {
@@ -66,7 +66,7 @@ impl LogFile {
         Ok((file, FileId::of(&metadata)))
     }
 
-    /// As after a crash or a full disk. The torn line must not spoil the next.
+    /// A crash or a full disk can leave half a line, which must not spoil the next entry.
     fn ends_within_a_line(&self, metadata: &Metadata) -> bool {
         if !metadata.is_file() || metadata.len() == 0 {
             return false;
@@ -115,7 +115,7 @@ impl LogDestination for LogFile {
         {
             return Ok(Opened::Before);
         }
-        // First, so that a deleted file gives its space back even if no new one can be made.
+        // The old file is closed first, so that a deleted file gives its space back even if no new one can be made.
         self.open = None;
         self.open = Some(self.open().map_err(with_remedy)?);
         Ok(Opened::Anew)

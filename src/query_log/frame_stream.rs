@@ -1,7 +1,10 @@
 //! The writing end of a two-way Frame Streams connection, which carries dnstap.
 //!
 //! A frame is a length of four bytes and that much data, and an empty frame announces a control frame. tokio-util's
-//! codec does that framing. The `framestream` crate lacks the handshake that collectors wait for.
+//! codec does that framing.
+//!
+//! The writer sends READY, awaits ACCEPT, and sends START. Data frames follow. At the end the writer sends STOP and
+//! awaits FINISH. The `framestream` crate lacks this handshake, which collectors wait for.
 
 use std::{
     io::{self, ErrorKind, Read, Write},
@@ -15,7 +18,7 @@ use tokio_util::{
     codec::{Decoder, Encoder, LengthDelimitedCodec},
 };
 
-/// For connecting, and for each read and write. A stop waits behind at most a few of these.
+/// The limit for connecting, and for each read and write. The gateway's stop waits for at most a few such calls.
 const IO_TIMEOUT: Duration = Duration::from_secs(1);
 /// The limit of libfstrm, the reference implementation.
 const MAX_CONTROL_FRAME_BYTES: usize = 512;
@@ -62,7 +65,8 @@ impl FrameStream {
         Ok(stream)
     }
 
-    /// The kernel takes one more write after the peer has gone, and those entries would be lost uncounted.
+    /// Whether the collector is still there. The kernel takes one more write after the peer has gone, and those
+    /// entries would be lost uncounted.
     pub fn is_open(&self) -> bool {
         let peeked = self.socket.recv_with_flags(
             &mut [MaybeUninit::uninit()],

@@ -101,7 +101,7 @@ impl LineEncoder {
     }
 }
 
-/// The text of values that recur.
+/// Keeps the text of values that recur, so that each is formatted once.
 #[derive(Default)]
 struct Remembered<K>(HashMap<K, Vec<u8>>);
 
@@ -136,21 +136,21 @@ fn write_address(address: SocketAddr, out: &mut Vec<u8>) {
     write_value(&address.port(), out);
 }
 
+/// Writes a name as a JSON string. A name of plain labels is copied, with no allocation.
 fn write_name<'a>(labels: impl Iterator<Item = &'a [u8]> + Clone, out: &mut Vec<u8>) {
+    let is_plain = |&byte: &u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
     let start = out.len();
     let mut separator = b'"';
     for label in labels.clone() {
-        if !label
-            .iter()
-            .all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
-        {
+        if !label.iter().all(is_plain) {
             out.truncate(start);
             break;
         }
-        out.push(std::mem::replace(&mut separator, b'.'));
+        out.push(separator);
         out.extend_from_slice(label);
+        separator = b'.';
     }
-    // The root, or a name that needs escapes.
+    // Nothing was written for the root, or for a name that needs escapes.
     if out.len() == start {
         return write_value(&name_text(labels), out);
     }

@@ -62,34 +62,34 @@ impl QueryLog {
         let setting = format!("query_log.file = {path:?}");
         let mut file = self.file_at(path);
         let opening = timeout(RELOAD_WAIT, spawn_blocking(move || file.prepare()));
-        let opened = opening
+        let finished = opening
             .await
             .with_context(|| format!("{setting} did not open within {RELOAD_WAIT:?}"))?;
-        opened?.map(drop).context(setting)
+        let opened = finished?;
+        opened.context(setting)?;
+        Ok(())
     }
 
-    /// Starts and stops writers to match, and reopens the file.
+    /// Starts and stops writers to match `config`, and reopens the file.
     pub async fn apply(&mut self, config: &Arc<Config>) {
         let mut unwanted = std::mem::take(&mut self.writers);
         let mut kept = Vec::new();
         for destination in self.destinations(config) {
-            match unwanted
+            let running = unwanted
                 .iter()
-                .position(|writer| writer.writes_to(&*destination))
-            {
-                Some(index) => kept.push(unwanted.swap_remove(index)),
-                None => self
-                    .writers
-                    .extend(LogWriter::start(destination, &self.workers).await),
+                .position(|writer| writer.writes_to(&*destination));
+            if let Some(index) = running {
+                kept.push(unwanted.swap_remove(index));
+            } else if let Some(started) = LogWriter::start(destination, &self.workers).await {
+                self.writers.push(started);
             }
         }
-        // Only now, so that no query falls between an old destination and a new one.
+        // The old writers stop after the new ones have started, so that no query falls between them.
         join_all(unwanted.into_iter().map(|writer| writer.stop(RELOAD_WAIT))).await;
-        join_all(
-            kept.iter()
-                .map(|writer| writer.reload(config.clone(), RELOAD_WAIT)),
-        )
-        .await;
+        let reloads = kept
+            .iter()
+            .map(|writer| writer.reload(config.clone(), RELOAD_WAIT));
+        join_all(reloads).await;
         self.writers.extend(kept);
         self.progress
             .send_replace(self.writers.iter().map(LogWriter::progress).collect());

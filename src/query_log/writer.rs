@@ -1,4 +1,8 @@
 //! The thread that moves queries from the workers' queues to one destination.
+//!
+//! At each interval the thread opens the destination if need be, writes what an earlier write left over, and then
+//! encodes and writes the queued queries. While the destination fails, queries wait in the queues and the thread tries
+//! less often. Once a failure has lasted some seconds, queries are dropped and counted.
 
 use std::{
     io::{self, ErrorKind},
@@ -24,7 +28,7 @@ use crate::{
 
 /// Long enough that waking and writing cost little for each query, and too short to notice in `tail -f`.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// For each worker, enough for a pause of 6 s at 10,000 queries a second.
+/// The length of each worker's queue: enough for a pause of 6 s at 10,000 queries a second.
 const QUEUE: usize = 65_536;
 /// A destination that is away is tried this often.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -44,10 +48,11 @@ pub enum Opened {
 pub trait LogDestination: Send {
     /// The destination's key in `[query_log]`.
     fn key(&self) -> &'static str;
-    /// That key's value.
+    /// The value of that key: a path or a URL.
     fn target(&self) -> String;
     fn detail(&self) -> EventDetail;
     fn encode(&mut self, event: QueryEvent<'_>, time: SystemTime, out: &mut Vec<u8>);
+    /// Opens the file or the connection, unless the one that is open is still good.
     fn prepare(&mut self) -> io::Result<Opened>;
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize>;
     fn reload(&mut self, config: &Config);
@@ -60,7 +65,9 @@ pub struct Progress {
     key: &'static str,
     target: String,
     written: AtomicU64,
+    /// Entries that did not fit in a worker's queue.
     overflowed: Arc<AtomicU64>,
+    /// Entries that were taken from the queues and dropped, because the destination was failing.
     discarded: AtomicU64,
     error: Mutex<Option<String>>,
 }
@@ -100,7 +107,8 @@ pub struct LogWriter {
 }
 
 impl LogWriter {
-    /// Covers every query that ends after this returns. `None`, with a line in the log, if no thread can be had.
+    /// The writer gets every query that ends after this returns. If no thread can be started, logs the error and
+    /// returns `None`.
     pub async fn start(destination: Box<dyn LogDestination>, workers: &Handle) -> Option<Self> {
         let events = workers.subscribe(QUEUE, destination.detail()).await;
         let key = destination.key();
@@ -195,17 +203,15 @@ impl WriterThread {
     }
 
     fn tick(&mut self, now: Instant) {
-        if self
-            .failure
-            .as_ref()
-            .is_none_or(|failure| now >= failure.retry_at)
-        {
+        let is_due = match &self.failure {
+            Some(failure) => now >= failure.retry_at,
+            None => true,
+        };
+        if is_due {
             self.attempt();
         }
-        if self
-            .failure
-            .as_ref()
-            .is_some_and(|failure| now >= failure.since + KEEP_WHILE_FAILING)
+        if let Some(failure) = &self.failure
+            && now >= failure.since + KEEP_WHILE_FAILING
         {
             self.discard_queued();
         }
@@ -235,7 +241,8 @@ impl WriterThread {
     /// Writes as much as the destination takes, and reports when a failure begins and ends.
     fn attempt(&mut self) {
         let result = self.write_all();
-        let (key, target, now) = (self.progress.key, &self.progress.target, Instant::now());
+        let Progress { key, target, .. } = &*self.progress;
+        let now = Instant::now();
         let retry_at = now + RETRY_INTERVAL;
         match (&result, &mut self.failure) {
             (Ok(()), None) => {}
@@ -326,10 +333,10 @@ impl Unsent {
 
     /// A new file or connection must not begin in the middle of an entry.
     fn restart_entry(&mut self) {
-        self.sent = self.ends[..self.entries_sent()]
-            .last()
-            .copied()
-            .unwrap_or(0);
+        self.sent = match self.entries_sent() {
+            0 => 0,
+            count => self.ends[count - 1],
+        };
     }
 
     fn clear(&mut self) {

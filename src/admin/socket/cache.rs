@@ -9,15 +9,16 @@ use tokio::{sync::mpsc, task::spawn_blocking};
 use crate::{
     config::Config,
     control::{Gateway, operator::Receipt},
-    engine::{Freshness, StoreView, StoredAnswer},
+    engine::{Freshness, StoredAnswer},
     policy::DomainName,
     text::{counted, name_text, parse_name, type_text, wire_name},
     trace::Answer,
-    wire,
+    wire::{self, is_within},
 };
 
-/// Of the largest answers, this many still make a line that the client accepts.
+/// A batch of this many answers fits in a line that the client accepts, however large they are.
 const BATCH: usize = 64;
+const STOPPING: &str = "the gateway is stopping";
 
 /// One element of `dnsgate cache list --json`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -29,7 +30,7 @@ pub struct CachedAnswer {
     /// `fresh`, `watched` or `last_good`.
     pub state: String,
     pub age_seconds: f64,
-    /// The one that gave it.
+    /// The backend that gave the answer.
     pub backend: SocketAddr,
     pub rcode: String,
     pub records: Vec<String>,
@@ -38,10 +39,11 @@ pub struct CachedAnswer {
 impl CachedAnswer {
     fn new(stored: StoredAnswer) -> Option<Self> {
         let question = Message::from_vec(&stored.query).ok()?.queries.pop()?;
-        // An answer is relayed even if hickory cannot read its records, and must still be listed.
-        let unreadable = |why| ("?".into(), vec![why]);
-        let (rcode, records) =
-            Answer::decode(&stored.message).map_or_else(unreadable, |it| (it.rcode, it.records));
+        let (rcode, records) = match Answer::decode(&stored.message) {
+            Ok(answer) => (answer.rcode, answer.records),
+            // An answer is relayed even if hickory cannot read its records, and must still be listed.
+            Err(why) => ("?".into(), vec![why]),
+        };
         let state = match stored.freshness {
             Freshness::Fresh => "fresh",
             Freshness::Watched => "watched",
@@ -65,7 +67,8 @@ pub async fn list(
     gateway: &Gateway,
     name: &str,
 ) -> Result<mpsc::Receiver<Vec<CachedAnswer>>, String> {
-    let (store, names) = open(gateway, name).await?;
+    let names = stored_names(name, &gateway.config.borrow())?;
+    let store = gateway.workers.store().await.ok_or(STOPPING)?;
     let (sender, batches) = mpsc::channel(1);
     spawn_blocking(move || {
         // The listing reads each shard later than this, and an answer stored meanwhile has the age 0.
@@ -85,12 +88,13 @@ pub async fn list(
 }
 
 pub async fn flush(gateway: &Gateway, name: &str, uid: u32) -> Result<Receipt, String> {
-    let (store, names) = open(gateway, name).await?;
+    let names = stored_names(name, &gateway.config.borrow())?;
+    let store = gateway.workers.store().await.ok_or(STOPPING)?;
     let scope = match name_text(wire::labels(&names[0])) {
         root if root == "." => "in all zones".into(),
         name => format!("at and below {name}"),
     };
-    // The rest of the load would bring them back.
+    // Saved answers that are still being loaded would undo the flush.
     if store.is_loading() {
         gateway.saved_answers.idle().await;
     }
@@ -111,30 +115,27 @@ pub async fn flush(gateway: &Gateway, name: &str, uid: u32) -> Result<Receipt, S
     Ok(receipt)
 }
 
-const STOPPING: &str = "the gateway is stopping";
-
-async fn open(gateway: &Gateway, name: &str) -> Result<(StoreView, Vec<Vec<u8>>), String> {
-    let names = stored_names(name, &gateway.config.borrow())?;
-    Ok((gateway.workers.store().await.ok_or(STOPPING)?, names))
-}
-
-/// In wire form: the name, then the same under its zone's own name if it is under an alias. None is below another.
+/// The names, in wire form, under which the answers at and below `typed` are stored.
+///
+/// An answer for a name under an alias is stored under the zone's own name, so that spelling is added. No name in the
+/// result lies below another, so that no answer is listed twice.
 fn stored_names(typed: &str, config: &Config) -> Result<Vec<Vec<u8>>, String> {
     if typed.contains(|c: char| c == '*' || c.is_whitespace()) {
         return Err(format!(
             "{typed:?} is not a name; one such as service.consul covers all the names below it"
         ));
     }
-    let name =
-        wire_name(&parse_name(typed).map_err(|why| format!("{typed:?} is not a name: {why}"))?);
-    let covers = |upper: &[u8], lower: &[u8]| wire::suffixes(lower).any(|suffix| suffix == upper);
+    let labels = parse_name(typed).map_err(|why| format!("{typed:?} is not a name: {why}"))?;
+    let name = wire_name(&labels);
     let suffixes = || {
         config
             .zones
             .iter()
             .flat_map(|zone| zone.aliases.iter().chain([&zone.name]))
     };
-    if !suffixes().any(|suffix| covers(suffix.wire(), &name) || covers(&name, suffix.wire())) {
+    let overlaps =
+        |suffix: &DomainName| is_within(&name, suffix.wire()) || is_within(suffix.wire(), &name);
+    if !suffixes().any(overlaps) {
         let listed: Vec<_> = suffixes().map(DomainName::as_str).collect();
         return Err(format!(
             "{typed} is in no zone; the zones are {}",
@@ -142,19 +143,19 @@ fn stored_names(typed: &str, config: &Config) -> Result<Vec<Vec<u8>>, String> {
         ));
     }
     let mut names = vec![name.clone()];
-    for (zone, alias) in config
-        .zones
-        .iter()
-        .flat_map(|zone| zone.aliases.iter().map(move |alias| (zone, alias)))
-    {
-        let own = match name.strip_suffix(alias.wire()) {
-            Some(labels) if covers(alias.wire(), &name) => [labels, zone.name.wire()].concat(),
-            _ if covers(&name, alias.wire()) => zone.name.wire().to_vec(),
-            _ => continue,
-        };
-        if !names.iter().any(|known| covers(known, &own)) {
-            names.retain(|known| !covers(&own, known));
-            names.push(own);
+    for zone in &config.zones {
+        for alias in &zone.aliases {
+            let own = match name.strip_suffix(alias.wire()) {
+                Some(labels) if is_within(&name, alias.wire()) => {
+                    [labels, zone.name.wire()].concat()
+                }
+                _ if is_within(alias.wire(), &name) => zone.name.wire().to_vec(),
+                _ => continue,
+            };
+            if !names.iter().any(|known| is_within(&own, known)) {
+                names.retain(|known| !is_within(known, &own));
+                names.push(own);
+            }
         }
     }
     Ok(names)

@@ -1,3 +1,5 @@
+//! The commands' end of the control socket.
+
 use std::{
     io::{self, ErrorKind},
     marker::PhantomData,
@@ -49,7 +51,7 @@ pub enum ClientError {
     Refused(String),
 }
 
-/// The commands' end of the control socket. Each request makes its own connection.
+/// Makes a connection of its own for each request.
 #[derive(Debug, Clone)]
 pub struct Client {
     path: PathBuf,
@@ -63,34 +65,28 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<Status, ClientError> {
-        Ok(self.ask(&ControlRequest::Status, TIME_LIMIT).await?.0)
+        self.ask(&ControlRequest::Status, TIME_LIMIT).await
     }
 
     /// Returns the warnings. [`ClientError::Refused`] means that the reload failed and changed nothing.
     pub async fn reload(&self) -> Result<Vec<String>, ClientError> {
-        Ok(self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT).await?.0)
+        self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT).await
     }
 
     pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {
-        Ok(self
-            .ask(&ControlRequest::Trace(question), LONG_TIME_LIMIT)
-            .await?
-            .0)
+        self.ask(&ControlRequest::Trace(question), LONG_TIME_LIMIT)
+            .await
     }
 
     /// Returns once the change is in force. [`ClientError::Refused`] means that nothing changed.
     pub async fn act(&self, action: Action) -> Result<Receipt, ClientError> {
-        Ok(self
-            .ask(&ControlRequest::Act(action), LONG_TIME_LIMIT)
-            .await?
-            .0)
+        self.ask(&ControlRequest::Act(action), LONG_TIME_LIMIT)
+            .await
     }
 
     pub async fn flush_cache(&self, name: String) -> Result<Receipt, ClientError> {
-        Ok(self
-            .ask(&ControlRequest::FlushCache { name }, LONG_TIME_LIMIT)
-            .await?
-            .0)
+        self.ask(&ControlRequest::FlushCache { name }, LONG_TIME_LIMIT)
+            .await
     }
 
     pub async fn list_cache(
@@ -101,15 +97,15 @@ impl Client {
         let mut batches = self
             .watch::<Vec<_>>(&ControlRequest::ListCache { name })
             .await?;
-        let silent = |_| ClientError::Silent(self.path.clone(), LONG_TIME_LIMIT);
         loop {
-            match timeout(LONG_TIME_LIMIT, batches.next())
-                .await
-                .map_err(silent)??
-            {
-                batch if batch.is_empty() => return Ok(()),
-                batch => batch.into_iter().for_each(&mut take),
+            let Ok(batch) = timeout(LONG_TIME_LIMIT, batches.next()).await else {
+                return Err(ClientError::Silent(self.path.clone(), LONG_TIME_LIMIT));
+            };
+            let batch = batch?;
+            if batch.is_empty() {
+                return Ok(());
             }
+            batch.into_iter().for_each(&mut take);
         }
     }
 
@@ -123,7 +119,7 @@ impl Client {
     }
 
     async fn watch<T>(&self, request: &ControlRequest) -> Result<ReplyStream<T>, ClientError> {
-        let ((), lines) = self.ask(request, TIME_LIMIT).await?;
+        let ((), lines) = self.exchange(request, TIME_LIMIT).await?;
         Ok(ReplyStream {
             lines,
             item: PhantomData,
@@ -131,6 +127,16 @@ impl Client {
     }
 
     async fn ask<T: DeserializeOwned>(
+        &self,
+        request: &ControlRequest,
+        time_limit: Duration,
+    ) -> Result<T, ClientError> {
+        let (reply, _) = self.exchange(request, time_limit).await?;
+        Ok(reply)
+    }
+
+    /// Returns the reply, and the connection on which more lines may follow it.
+    async fn exchange<T: DeserializeOwned>(
         &self,
         request: &ControlRequest,
         time_limit: Duration,
@@ -165,6 +171,7 @@ impl Client {
 
 type SocketLines = FramedRead<UnixStream, LinesCodec>;
 
+/// The lines that follow the reply to `top`, `tail` or `cache list`.
 pub struct ReplyStream<T> {
     lines: SocketLines,
     item: PhantomData<T>,

@@ -1,3 +1,5 @@
+//! The gateway's end of the control socket.
+
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
@@ -66,7 +68,9 @@ impl Server {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                    Ok((stream, _)) => drop(connections.spawn(serve_client(stream, gateway.clone(), watchers.clone()))),
+                    Ok((stream, _)) => {
+                        connections.spawn(serve_client(stream, gateway.clone(), watchers.clone()));
+                    }
                     // Out of descriptors, most likely: trying again at once would spin.
                     Err(_) => sleep(ACCEPT_PAUSE).await,
                 },
@@ -82,25 +86,28 @@ async fn serve_client(
 ) -> io::Result<()> {
     // The kernel vouches for the user id, so a caller cannot act under another's name.
     let uid = stream.peer_cred()?.uid();
-    match read_request(&mut stream).await {
-        Err(why) => reply::<()>(&mut stream, Err(why)).await,
-        Ok(ControlRequest::Status) => {
+    let request = match read_request(&mut stream).await {
+        Ok(request) => request,
+        Err(why) => return refuse(&mut stream, why).await,
+    };
+    match request {
+        ControlRequest::Status => {
             reply(&mut stream, Ok(Status::of(Snapshot::take(&gateway).await))).await
         }
-        Ok(ControlRequest::Reload) => {
+        ControlRequest::Reload => {
             Receipt::of("asked for a reload".into()).log(uid);
             reply(&mut stream, gateway.reload().await).await
         }
-        Ok(ControlRequest::Trace(question)) => {
+        ControlRequest::Trace(question) => {
             reply(&mut stream, Trace::inside(&gateway, &question).await).await
         }
-        Ok(ControlRequest::Top) => watch(stream, &gateway, &watchers, LiveView::Top).await,
-        Ok(ControlRequest::Tail(filter)) => {
+        ControlRequest::Top => watch(stream, &gateway, &watchers, LiveView::Top).await,
+        ControlRequest::Tail(filter) => {
             watch(stream, &gateway, &watchers, LiveView::Tail(filter)).await
         }
-        Ok(ControlRequest::Act(action)) => reply(&mut stream, gateway.act(action, uid).await).await,
-        Ok(ControlRequest::ListCache { name }) => list_cache(&mut stream, &gateway, &name).await,
-        Ok(ControlRequest::FlushCache { name }) => {
+        ControlRequest::Act(action) => reply(&mut stream, gateway.act(action, uid).await).await,
+        ControlRequest::ListCache { name } => list_cache(&mut stream, &gateway, &name).await,
+        ControlRequest::FlushCache { name } => {
             reply(&mut stream, cache::flush(&gateway, &name, uid).await).await
         }
     }
@@ -109,7 +116,7 @@ async fn serve_client(
 async fn list_cache(stream: &mut UnixStream, gateway: &Gateway, name: &str) -> io::Result<()> {
     let mut batches = match cache::list(gateway, name).await {
         Ok(batches) => batches,
-        Err(why) => return reply::<()>(stream, Err(why)).await,
+        Err(why) => return refuse(stream, why).await,
     };
     reply(stream, Ok(())).await?;
     loop {
@@ -137,7 +144,7 @@ async fn watch(
         let why = format!(
             "{MAX_WATCHERS} `top` or `tail` commands are already watching; end one of them"
         );
-        return reply::<()>(&mut stream, Err(why)).await;
+        return refuse(&mut stream, why).await;
     };
     let queue = match view {
         LiveView::Top => top::QUEUE,
@@ -152,19 +159,15 @@ async fn watch(
     let streaming = async {
         match view {
             LiveView::Tail(filter) => {
-                tail::stream(
-                    events,
-                    filter,
-                    ServiceReader::new(gateway.policy.clone()),
-                    &mut output,
-                )
-                .await
+                let services = ServiceReader::new(gateway.policy.clone());
+                tail::stream(events, filter, services, &mut output).await
             }
             LiveView::Top => top::stream(events, gateway, &mut output).await,
         }
     };
     tokio::select! {
         result = streaming => result,
+        // A client sends nothing after its request, so this read ends when the client hangs up.
         _ = input.read_u8() => Ok(()),
     }
 }
@@ -191,4 +194,8 @@ async fn reply<T: Serialize>(stream: &mut UnixStream, result: Result<T, String>)
         Err(why) => ControlReply::Error(why),
     };
     timeout(TIME_LIMIT, write_line(stream, &reply)).await?
+}
+
+async fn refuse(stream: &mut UnixStream, why: String) -> io::Result<()> {
+    reply::<()>(stream, Err(why)).await
 }

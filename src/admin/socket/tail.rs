@@ -20,10 +20,11 @@ use crate::{
     worker::Subscription,
 };
 
+/// How often the workers' queues are emptied.
 const TURN: Duration = Duration::from_millis(20);
-/// So the filter sees up to 200,000 queries a second.
+/// The most queries that are taken in a turn, so the filter sees up to 200,000 a second.
 pub const QUEUE: usize = 4096;
-/// So up to 50,000 a second are formatted, on a thread that has other work.
+/// The most queries that are formatted in a turn, which makes 50,000 a second. The thread has other work too.
 const BATCH: usize = 1024;
 
 /// A query must pass each list that is not empty, by matching any entry.
@@ -112,13 +113,19 @@ impl QueryRecord {
         let QueryEvent {
             query, name, zone, ..
         } = event;
-        let has_question = !name.is_empty();
+        let (name, qtype) = match name {
+            [] => (None, None),
+            name => (
+                Some(name_text(wire::labels(name))),
+                Some(type_text(query.qtype)),
+            ),
+        };
         Self {
             time: humantime::format_rfc3339_millis(time).to_string(),
             client: query.client,
             transport: query.transport.as_str().into(),
-            name: has_question.then(|| name_text(wire::labels(name))),
-            qtype: has_question.then(|| type_text(query.qtype)),
+            name,
+            qtype,
             zone: zone.parse().ok(),
             service: service.map(|label| name_text([label].into_iter())),
             rcode: (query.outcome != Outcome::Ignored).then(|| rcode_text(query.rcode)),
@@ -140,7 +147,8 @@ pub async fn stream(
     loop {
         sleep(TURN).await;
         let (now, wall_clock) = (Instant::now(), SystemTime::now());
-        let (mut queries, mut passed_over) = (Vec::new(), 0);
+        let mut queries = Vec::new();
+        let mut passed_over = 0;
         let dropped = events.drain(|event| {
             if !filter.passes(event, &mut reader) {
                 return;
@@ -149,14 +157,10 @@ pub async fn stream(
                 passed_over += 1;
                 return;
             }
-            let (service, time) = (
-                reader.service(event.name),
-                event.query.time(now, wall_clock),
-            );
-            queries.push((
-                event.query.at,
-                QueryRecord::new(event, service.as_deref(), time),
-            ));
+            let service = reader.service(event.name);
+            let time = event.query.time(now, wall_clock);
+            let record = QueryRecord::new(event, service.as_deref(), time);
+            queries.push((event.query.at, record));
         });
         // The events come worker by worker, not in order of time.
         queries.sort_by_key(|(at, _)| *at);

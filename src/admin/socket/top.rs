@@ -1,4 +1,8 @@
 //! The stream behind `dnsgate top`: one frame a second.
+//!
+//! A frame has the gateway's status, and rankings of names and clients. The rankings come from a sample: a query that
+//! is taken from a worker's queue also stands for its share of those that did not fit. The weights fade after each
+//! frame, so a rate is a moving average.
 
 use std::{
     io,
@@ -19,8 +23,9 @@ use crate::{
     worker::Subscription,
 };
 
+/// How often the workers' queues are emptied.
 const TURN: Duration = Duration::from_millis(25);
-/// So up to 20,000 queries a second are seen. Beyond that they are a sample, and stand for the rest.
+/// The most queries that are taken in a turn, so up to 20,000 a second are seen.
 pub const QUEUE: usize = 512;
 const FRAME: Duration = Duration::from_secs(1);
 const SKETCH_KEYS: usize = 2048;
@@ -54,9 +59,12 @@ pub struct Ranked {
     pub text: String,
 }
 
+/// A name in wire form, with a type or an rcode.
+type NameAndCode = (Vec<u8>, u16);
+
 struct TopTally {
-    names: Sketch<(Vec<u8>, u16)>,
-    failing: Sketch<(Vec<u8>, u16)>,
+    names: Sketch<NameAndCode>,
+    failing: Sketch<NameAndCode>,
     clients: Sketch<IpAddr>,
     sampled: bool,
     /// The time that the sketches cover, faded as they are.
@@ -98,44 +106,45 @@ impl TopTally {
         }
     }
 
+    /// Ends a frame that lasted `seconds`: ranks what the sketches hold, and then lets it fade.
     fn finish(&mut self, seconds: f64) -> Rankings {
+        self.remembered_seconds += seconds;
+        let rankings = Rankings {
+            names: self.rank_names(&self.names, type_text),
+            failing: self.rank_names(&self.failing, rcode_text),
+            clients: self.rank_clients(),
+            sampled: self.sampled,
+        };
         let fading = (-seconds / MEMORY_SECONDS).exp();
-        let remembered = self.remembered_seconds + seconds;
-        self.remembered_seconds = remembered * fading;
-        let named = |name: &[u8], kind| (kind, name_text(wire::labels(name)));
-        Rankings {
-            names: rank(&mut self.names, remembered, fading, |(name, qtype)| {
-                named(name, type_text(*qtype))
-            }),
-            failing: rank(&mut self.failing, remembered, fading, |(name, rcode)| {
-                named(name, rcode_text(*rcode))
-            }),
-            clients: rank(&mut self.clients, remembered, fading, |ip| {
-                (String::new(), ip.to_string())
-            }),
-            sampled: std::mem::take(&mut self.sampled),
-        }
+        self.names.fade(fading);
+        self.failing.fade(fading);
+        self.clients.fade(fading);
+        self.remembered_seconds *= fading;
+        self.sampled = false;
+        rankings
     }
-}
 
-/// The heaviest keys as rates over `seconds`. The sketch then fades.
-fn rank<K: std::hash::Hash + Ord>(
-    sketch: &mut Sketch<K>,
-    seconds: f64,
-    fading: f64,
-    describe: impl Fn(&K) -> (String, String),
-) -> Vec<Ranked> {
-    let row = |(key, weight): (&K, f64)| {
-        let (kind, text) = describe(key);
-        Ranked {
-            rate: weight / seconds,
-            kind,
-            text,
-        }
-    };
-    let rows = sketch.heaviest(ROWS).into_iter().map(row).collect();
-    sketch.fade(fading);
-    rows
+    fn rank_names(&self, names: &Sketch<NameAndCode>, code_text: fn(u16) -> String) -> Vec<Ranked> {
+        let heaviest = names.heaviest(ROWS).into_iter();
+        heaviest
+            .map(|((name, code), weight)| Ranked {
+                rate: weight / self.remembered_seconds,
+                kind: code_text(*code),
+                text: name_text(wire::labels(name)),
+            })
+            .collect()
+    }
+
+    fn rank_clients(&self) -> Vec<Ranked> {
+        let heaviest = self.clients.heaviest(ROWS).into_iter();
+        heaviest
+            .map(|(client, weight)| Ranked {
+                rate: weight / self.remembered_seconds,
+                kind: String::new(),
+                text: client.to_string(),
+            })
+            .collect()
+    }
 }
 
 pub async fn stream(
@@ -147,14 +156,8 @@ pub async fn stream(
     let mut rankings = Rankings::default();
     let mut began = Instant::now();
     loop {
-        write_line(
-            out,
-            &TopFrame {
-                status: Status::of(Snapshot::take(gateway).await),
-                rankings,
-            },
-        )
-        .await?;
+        let status = Status::of(Snapshot::take(gateway).await);
+        write_line(out, &TopFrame { status, rankings }).await?;
         let elapsed = loop {
             sleep(TURN).await;
             events.drain_by_worker(|taken, dropped| tally.add(taken, dropped));
