@@ -133,8 +133,9 @@ impl SkippedQueries {
 
 /// What matters most comes first, to fit 80 columns.
 fn write_text(out: &mut impl Write, query: &QueryRecord) -> io::Result<()> {
-    let [name, qtype, rcode] =
-        [&query.name, &query.qtype, &query.rcode].map(|text| text.as_deref().unwrap_or("-"));
+    let name = query.name.as_deref().unwrap_or("-");
+    let qtype = query.qtype.as_deref().unwrap_or("-");
+    let rcode = query.rcode.as_str();
     let style = match rcode {
         "NOERROR" if query.outcome != Outcome::Stale.as_str() => PLAIN,
         "NOERROR" | "NXDOMAIN" => WARNING,

@@ -12,7 +12,7 @@ use tokio::{io::AsyncWrite, time::sleep};
 
 use super::protocol::write_line;
 use crate::{
-    engine::{Outcome, QueryEvent},
+    engine::QueryEvent,
     observe::services::ServiceReader,
     policy::DomainName,
     text::{name_text, rcode_text, type_text},
@@ -61,8 +61,7 @@ pub struct QueryRecord {
     pub zone: Option<DomainName>,
     /// The service that the name is about, whatever its spelling.
     pub service: Option<String>,
-    /// Absent if no reply was sent.
-    pub rcode: Option<String>,
+    pub rcode: String,
     pub answers: u16,
     pub truncated: bool,
     pub outcome: String,
@@ -73,10 +72,9 @@ pub struct QueryRecord {
 impl TailFilter {
     fn passes(&self, event: QueryEvent<'_>, reader: &mut ServiceReader) -> bool {
         let QueryEvent { query, name, .. } = event;
-        let got_reply = query.outcome != Outcome::Ignored;
         let client = query.client.ip().to_canonical();
         query.latency >= self.slow
-            && allows(&self.rcodes, |&rcode| got_reply && rcode == query.rcode)
+            && allows(&self.rcodes, |&rcode| rcode == query.rcode)
             && allows(&self.types, |&qtype| qtype == query.qtype)
             && allows(&self.clients, |network| network.contains(&client))
             && allows(&self.names, |wanted| has_labels(name, wanted))
@@ -128,7 +126,7 @@ impl QueryRecord {
             qtype,
             zone: zone.parse().ok(),
             service: service.map(|label| name_text([label].into_iter())),
-            rcode: (query.outcome != Outcome::Ignored).then(|| rcode_text(query.rcode)),
+            rcode: rcode_text(query.rcode),
             answers: query.answers,
             truncated: query.truncated,
             outcome: query.outcome.as_str().into(),

@@ -16,7 +16,7 @@ use tokio::{io::AsyncWrite, time::sleep};
 use super::{protocol::write_line, sketch::Sketch};
 use crate::{
     control::Gateway,
-    engine::{EndedQuery, EventBatch, Outcome, QueryEvent},
+    engine::{EndedQuery, EventBatch, QueryEvent},
     observe::{Snapshot, status::Status},
     text::{name_text, rcode_text, type_text},
     wire,
@@ -90,11 +90,10 @@ impl TopTally {
                 client,
                 qtype,
                 rcode,
-                outcome,
                 ..
             } = *query;
             self.clients.add(client.ip().to_canonical(), weight);
-            if name.is_empty() || outcome == Outcome::Ignored {
+            if name.is_empty() {
                 continue;
             }
             // A label's length is below 'A', so this leaves the lengths alone.
