@@ -1,4 +1,4 @@
-//! The endpoints that health and discovery read.
+//! The endpoints that the gateway reads, and the parts of their replies that it uses.
 
 use std::{
     collections::BTreeMap,
@@ -13,23 +13,69 @@ use super::{ApiError, ApiReply, Client};
 use crate::policy::consul_name::{ConsulName, LookupKind};
 
 // The filter matches no node, so these give a table's index with an empty body, however large the catalog.
-pub(super) const SERVICES: &str = "/v1/catalog/services?node-meta=dnsgate:none";
-pub(super) const CHECKS: &str = "/v1/health/state/warning?node-meta=dnsgate:none";
+const SERVICES: &str = "/v1/catalog/services?node-meta=dnsgate:none";
+const CHECKS: &str = "/v1/health/state/warning?node-meta=dnsgate:none";
 
-/// How far an agent has got through the log, in the two tables that DNS answers come from.
+/// How far an agent has got through the log: the entries that last changed the tables that DNS answers come from.
+/// ACLs do not affect them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Position {
-    services: u64,
-    checks: u64,
+pub struct Indexes {
+    /// The index of services and nodes together.
+    pub catalog: u64,
+    pub checks: u64,
 }
 
-impl Position {
-    /// How many log entries lie between this position and a later one.
+impl Indexes {
+    /// How many log entries lie between these indexes and later ones.
     pub fn distance_to(self, target: Self) -> u64 {
-        target
-            .services
-            .saturating_sub(self.services)
-            .max(target.checks.saturating_sub(self.checks))
+        let catalog = target.catalog.saturating_sub(self.catalog);
+        let checks = target.checks.saturating_sub(self.checks);
+        catalog.max(checks)
+    }
+
+    pub fn has_fallen_from(self, earlier: Self) -> bool {
+        self.catalog < earlier.catalog || self.checks < earlier.checks
+    }
+
+    pub fn latest(self) -> u64 {
+        self.catalog.max(self.checks)
+    }
+}
+
+/// The part of `/v1/agent/self` that says whether the agent can be watched.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct AgentRole {
+    config: AgentConfig,
+    #[serde(default)]
+    debug_config: DebugConfig,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AgentConfig {
+    datacenter: String,
+    server: bool,
+}
+
+/// Consul does not promise to keep these names.
+#[derive(Default, Deserialize)]
+struct DebugConfig {
+    #[serde(rename = "DNSUseCache")]
+    dns_use_cache: Option<bool>,
+}
+
+impl AgentRole {
+    pub fn datacenter(&self) -> &str {
+        &self.config.datacenter
+    }
+
+    pub fn is_server(&self) -> bool {
+        self.config.server
+    }
+
+    pub fn dns_uses_cache(&self) -> bool {
+        self.debug_config.dns_use_cache == Some(true)
     }
 }
 
@@ -48,11 +94,8 @@ pub struct CatalogNode {
 impl CatalogNode {
     /// `None` for a host name, which the catalog also takes.
     pub fn ip(&self) -> Option<IpAddr> {
-        self.address
-            .trim_matches(['[', ']'])
-            .parse()
-            .ok()
-            .map(|ip: IpAddr| ip.to_canonical())
+        let ip: IpAddr = self.address.trim_matches(['[', ']']).parse().ok()?;
+        Some(ip.to_canonical())
     }
 
     pub fn meta(&self, key: &str) -> Option<&String> {
@@ -83,7 +126,7 @@ impl InstanceHealth {
             .all(|check| check.status == "passing")
     }
 
-    /// Whether `consul maint -enable` was run on it.
+    /// Whether `consul maint -enable` was run on the instance's node.
     pub fn is_in_maintenance(&self) -> bool {
         self.checks
             .iter()
@@ -133,9 +176,10 @@ impl GossipMember {
     const ALIVE: u8 = 1;
 
     fn server(self) -> Option<GossipServer> {
-        let tags = self
-            .tags
-            .filter(|tags| tags.role.as_deref() == Some("consul"))?;
+        let tags = self.tags?;
+        if tags.role.as_deref() != Some("consul") {
+            return None;
+        }
         Some(GossipServer {
             rpc: SocketAddr::new(self.addr, tags.port?.parse().ok()?),
             alive: self.status == Self::ALIVE,
@@ -150,33 +194,54 @@ impl Client {
         self.get(&format!("{SERVICES}&stale"), timeout).await
     }
 
-    pub async fn own_position(&self, timeout: Duration) -> Result<Position, ApiError> {
-        self.position("stale", timeout).await
+    /// The indexes of the agent's own copy of the catalog, read side by side, with the headers on its freshness. The
+    /// cost does not grow with the catalog.
+    pub async fn indexes(&self, timeout: Duration) -> Result<ApiReply<Indexes>, ApiError> {
+        let read = async |path| {
+            self.get::<IgnoredAny>(&format!("{path}&stale"), timeout)
+                .await
+        };
+        let (catalog, checks) = tokio::try_join!(read(SERVICES), read(CHECKS))?;
+        let indexes = Indexes {
+            catalog: catalog.required_index()?,
+            checks: checks.required_index()?,
+        };
+        Ok(checks.with_body(indexes))
+    }
+
+    /// The same indexes, read over one connection.
+    pub async fn own_indexes(&self, timeout: Duration) -> Result<Indexes, ApiError> {
+        self.indexes_in_turn("stale", timeout).await
     }
 
     /// A consistent read, because a new leader serves ordinary ones while it is still replaying.
-    pub async fn leader_position(&self, timeout: Duration) -> Result<Position, ApiError> {
-        self.position("consistent", timeout).await
+    pub async fn leader_indexes(&self, timeout: Duration) -> Result<Indexes, ApiError> {
+        self.indexes_in_turn("consistent", timeout).await
     }
 
-    async fn position(&self, mode: &str, timeout: Duration) -> Result<Position, ApiError> {
+    async fn indexes_in_turn(&self, mode: &str, timeout: Duration) -> Result<Indexes, ApiError> {
         let index = async |path| {
             self.get::<IgnoredAny>(&format!("{path}&{mode}"), timeout)
                 .await?
                 .required_index()
         };
-        Ok(Position {
-            services: index(SERVICES).await?,
+        Ok(Indexes {
+            catalog: index(SERVICES).await?,
             checks: index(CHECKS).await?,
         })
     }
 
-    /// Keeps a request open for a while. It fails the moment that the agent's process ends.
+    /// Keeps a request open for a while. The request fails the moment that the agent's process ends.
     pub async fn hold(&self) -> Result<(), ApiError> {
         let never = i64::MAX.unsigned_abs();
         self.get_blocking::<IgnoredAny>(&format!("{SERVICES}&stale"), never)
             .await?;
         Ok(())
+    }
+
+    /// This read needs `agent:read`.
+    pub async fn role(&self, timeout: Duration) -> Result<AgentRole, ApiError> {
+        Ok(self.get("/v1/agent/self", timeout).await?.body)
     }
 
     /// The instances of the service `consul`, which anyone with `service:write` can add to.
@@ -226,7 +291,7 @@ impl Client {
             .body)
     }
 
-    /// Why the agent cannot read from another datacenter, if it cannot. An error leaves that open.
+    /// Why the agent cannot read from another datacenter, if it cannot. An error means that this is not known.
     pub async fn datacenter_outage(
         &self,
         name: &str,
@@ -256,16 +321,6 @@ impl Client {
         }
     }
 
-    /// The leader's RPC address, if the agent can name one.
-    pub async fn leader(&self, timeout: Duration) -> Result<Option<SocketAddr>, ApiError> {
-        Ok(self
-            .get::<String>("/v1/status/leader", timeout)
-            .await?
-            .body
-            .parse()
-            .ok())
-    }
-
     /// The datacenters that the agent knows, nearest first, so its own comes first.
     pub async fn datacenters(&self, timeout: Duration) -> Result<Vec<String>, ApiError> {
         Ok(self.get("/v1/catalog/datacenters", timeout).await?.body)
@@ -273,15 +328,12 @@ impl Client {
 
     /// Whether the agent can name a leader.
     pub async fn has_leader(&self, timeout: Duration) -> Result<bool, ApiError> {
-        Ok(!self
-            .get::<String>("/v1/status/leader", timeout)
-            .await?
-            .body
-            .is_empty())
+        let leader: String = self.get("/v1/status/leader", timeout).await?.body;
+        Ok(!leader.is_empty())
     }
 
-    /// Raft's members, with or without a vote. There are none until a cluster has formed. It needs no token, and no
-    /// write to the catalog changes it.
+    /// Raft's members, with or without a vote. There are none until a cluster has formed. The read needs no token, and
+    /// no write to the catalog changes the list.
     pub async fn peers(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
         let peers = self
             .get::<Option<Vec<String>>>("/v1/status/peers", timeout)
@@ -294,7 +346,7 @@ impl Client {
             .collect())
     }
 
-    /// Those of Raft's members that have a vote. It needs `operator:read`.
+    /// Those of Raft's members that have a vote. This read needs `operator:read`.
     pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
         let raft = self
             .get::<RaftConfiguration>("/v1/operator/raft/configuration?stale", timeout)

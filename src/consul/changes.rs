@@ -6,13 +6,9 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
-use super::{
-    ApiError, ApiReply, Client,
-    api::{CHECKS, SERVICES},
-};
+use super::{ApiError, Client};
 
 /// Vault, Nomad and the CLI share the connections that Consul allows 127.0.0.1, so watches come from here.
 const OWN_LOOPBACK_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 53, 53, 53);
@@ -20,7 +16,7 @@ const OWN_LOOPBACK_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 53, 53, 53);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 /// A connection that no query has taken up by then is not needed, and still counts against Consul's limit.
 const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(1);
-/// Beyond a blocking query's wait, to which Consul adds up to a sixteenth.
+/// Added to a blocking query's wait, which Consul lengthens by up to a sixteenth.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The tables that DNS answers come from.
@@ -78,7 +74,8 @@ pub struct ScopeIndex {
     pub is_multiplexed: bool,
 }
 
-/// Connections to one agent that only watches use, so that they never hold up a health check. Over HTTP/2 it is one.
+/// A pool of connections to one agent that only watches use, so that they never hold up a health check. Over HTTP/2
+/// the pool has one connection.
 #[derive(Clone)]
 pub struct WatchLine {
     client: Client,
@@ -102,54 +99,6 @@ impl WatchLine {
             is_multiplexed: reply.is_multiplexed,
         })
     }
-}
-
-/// The log entries that last changed the tables. ACLs do not affect them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Indexes {
-    /// Of services and nodes together.
-    pub catalog: u64,
-    pub checks: u64,
-}
-
-impl Indexes {
-    pub fn has_fallen_from(self, earlier: Self) -> bool {
-        self.catalog < earlier.catalog || self.checks < earlier.checks
-    }
-
-    pub fn latest(self) -> u64 {
-        self.catalog.max(self.checks)
-    }
-}
-
-/// What an agent says of itself.
-#[derive(Debug, Clone)]
-pub struct Description {
-    pub datacenter: String,
-    pub is_server: bool,
-    pub dns_uses_cache: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct AgentSelf {
-    config: AgentConfig,
-    #[serde(default)]
-    debug_config: DebugConfig,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct AgentConfig {
-    datacenter: String,
-    server: bool,
-}
-
-/// Consul does not promise to keep these names.
-#[derive(Default, Deserialize)]
-struct DebugConfig {
-    #[serde(rename = "DNSUseCache")]
-    dns_use_cache: Option<bool>,
 }
 
 impl Client {
@@ -176,29 +125,5 @@ impl Client {
 
     fn can_watch_from_own_address(&self) -> bool {
         matches!(self.tcp_address(), Some(IpAddr::V4(address)) if address.is_loopback())
-    }
-
-    /// The indexes of the agent's own copy of the catalog. The cost does not grow with the catalog.
-    pub async fn indexes(&self, timeout: Duration) -> Result<ApiReply<Indexes>, ApiError> {
-        let read = async |path| {
-            self.get::<IgnoredAny>(&format!("{path}&stale"), timeout)
-                .await
-        };
-        let (catalog, checks) = tokio::try_join!(read(SERVICES), read(CHECKS))?;
-        let indexes = Indexes {
-            catalog: catalog.required_index()?,
-            checks: checks.required_index()?,
-        };
-        Ok(checks.with_body(indexes))
-    }
-
-    /// This read needs `agent:read`.
-    pub async fn description(&self, timeout: Duration) -> Result<Description, ApiError> {
-        let own: AgentSelf = self.get("/v1/agent/self", timeout).await?.body;
-        Ok(Description {
-            datacenter: own.config.datacenter,
-            is_server: own.config.server,
-            dns_uses_cache: own.debug_config.dns_use_cache == Some(true),
-        })
     }
 }

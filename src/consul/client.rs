@@ -1,3 +1,5 @@
+//! One agent's API, and which credentials that agent is given.
+
 use std::{
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -18,8 +20,8 @@ use super::{
 };
 use crate::{config::ConsulConfig, host::LocalAddresses, text::excerpt};
 
-/// How long a blocking query waits. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a response at 30 s.
-const WAIT: Duration = Duration::from_secs(25);
+/// The most that a blocking query asks to wait. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a response at 30 s.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// When a blocking query is given up.
 const WAIT_LIMIT: Duration = Duration::from_secs(29);
 
@@ -28,9 +30,9 @@ const WAIT_LIMIT: Duration = Duration::from_secs(29);
 pub enum Standing {
     /// The operator named the agent.
     Named,
-    /// Raft lists the agent. It gets the credentials, unless they were meant for this host only.
+    /// Raft lists the agent, which gets the credentials, unless they were meant for this host only.
     Listed,
-    /// Only a saved list of version 1 has the agent. It gets none.
+    /// Only a saved list of version 1 has the agent, which gets no credentials.
     Unconfirmed,
 }
 
@@ -96,12 +98,11 @@ impl Client {
         // Only URLs that cannot have a host fail here, and ours has one.
         let _ = location.set_ip_host(ip);
         let tls = self.settings.tls.as_ref();
-        let connections = AgentConnections::to(
-            &location,
-            None,
-            tls.and(self.connections.server_name()),
-            tls,
-        )?;
+        let server_name = match tls {
+            Some(_) => self.connections.server_name(),
+            None => None,
+        };
+        let connections = AgentConnections::to(&location, None, server_name, tls)?;
         Ok(Self {
             settings,
             connections,
@@ -147,7 +148,10 @@ impl Client {
 
     /// `None` for a host name or a Unix socket.
     pub(super) fn tcp_address(&self) -> Option<IpAddr> {
-        match self.location.host().filter(|_| self.socket().is_none())? {
+        if self.socket().is_some() {
+            return None;
+        }
+        match self.location.host()? {
             Host::Ipv4(address) => Some(address.into()),
             Host::Ipv6(address) => Some(address.into()),
             Host::Domain(_) => None,
@@ -161,9 +165,12 @@ impl Client {
             || self.tcp_address().is_some_and(|ip| ip.is_loopback())
     }
 
+    /// Only the configured agent is behind the Unix socket.
     fn socket(&self) -> Option<&Path> {
-        let socket = self.settings.socket.as_deref();
-        socket.filter(|_| self.location == self.settings.url)
+        if self.location != self.settings.url {
+            return None;
+        }
+        self.settings.socket.as_deref()
     }
 
     /// The same agent asked with no token, so that it falls back on its default one.
@@ -179,7 +186,10 @@ impl Client {
     }
 
     fn token(&self) -> Option<&HeaderValue> {
-        self.settings.token.as_ref().filter(|_| self.sends_token)
+        if !self.sends_token {
+            return None;
+        }
+        self.settings.token.as_ref()
     }
 
     /// `None` without TLS.
@@ -205,15 +215,18 @@ impl Client {
         self.request(path.into(), timeout, false).await
     }
 
-    /// The same, once the index passes `index` or the wait ends. It may join a query that is already waiting.
-    pub async fn get_blocking<T: DeserializeOwned>(
+    /// Like [`Client::get`], once the index passes `index` or the wait ends. An equal query that waits is joined.
+    pub(super) async fn get_blocking<T: DeserializeOwned>(
         &self,
         path: &str,
         index: u64,
     ) -> Result<ApiReply<T>, ApiError> {
         let separator = if path.contains('?') { '&' } else { '?' };
         self.request(
-            format!("{path}{separator}index={index}&wait={}s", WAIT.as_secs()),
+            format!(
+                "{path}{separator}index={index}&wait={}s",
+                LONGEST_WAIT.as_secs()
+            ),
             WAIT_LIMIT,
             true,
         )
@@ -262,11 +275,10 @@ impl Client {
     ) -> Result<ApiReply<T>, ApiError> {
         let request = self.authorized(path, timeout, blocking)?;
         let reply = self.connections.get(request).await?;
-        let body = serde_json::from_slice(&reply.body);
-        Ok(
-            reply
-                .with_body(body.map_err(|error| ApiError::Malformed(excerpt(&error.to_string())))?),
-        )
+        match serde_json::from_slice(&reply.body) {
+            Ok(body) => Ok(reply.with_body(body)),
+            Err(error) => Err(ApiError::Malformed(excerpt(&error.to_string()))),
+        }
     }
 }
 

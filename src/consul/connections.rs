@@ -22,7 +22,7 @@ use crate::net::coalesce::Coalescer;
 
 /// Enough for the member list of a datacenter of 10,000 nodes.
 const MAX_BODY: usize = 16 << 20;
-/// A round's diagnosis makes three at once. With the blocking queries, an agent then sees at most about a dozen.
+/// A round's diagnosis makes three reads at once. With the blocking queries, an agent then sees at most about a dozen.
 const MAX_SHORT_READS: usize = 6;
 
 static OPEN: LazyLock<Mutex<HashMap<AgentEndpoint, Weak<AgentConnections>>>> =
@@ -77,7 +77,7 @@ impl AgentEndpoint {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ApiRequest {
-    /// With its query.
+    /// The path includes the query string.
     pub path: String,
     pub token: Option<HeaderValue>,
     pub basic_auth: Option<(String, Option<String>)>,
@@ -97,7 +97,7 @@ pub struct AgentConnections {
 }
 
 impl AgentConnections {
-    /// Those that are open already, or else a new and empty set.
+    /// The connections that the process already has to this endpoint, or else a new and empty pool.
     pub fn to(
         location: &Url,
         socket: Option<&PathBuf>,
@@ -143,31 +143,21 @@ impl AgentConnections {
 
     /// Asks over a new connection, since an open one may date from before the agent got another certificate.
     pub async fn presented_certificate(&self, tls: &Tls, timeout: Duration) -> Option<Vec<u8>> {
-        let url = format!(
-            "{}/v1/status/leader?stale",
-            self.base.as_str().trim_end_matches('/')
-        );
-        let response = Self::new(&self.endpoint, Some(tls))
-            .ok()?
-            .http
-            .get(url)
-            .timeout(timeout)
-            .send()
-            .await
-            .ok()?;
-        Some(
-            response
-                .extensions()
-                .get::<TlsInfo>()?
-                .peer_certificate()?
-                .to_vec(),
-        )
+        let fresh = Self::new(&self.endpoint, Some(tls)).ok()?;
+        let request = fresh.http.get(self.url("/v1/status/leader?stale"));
+        let response = request.timeout(timeout).send().await.ok()?;
+        let handshake = response.extensions().get::<TlsInfo>()?;
+        Some(handshake.peer_certificate()?.to_vec())
+    }
+
+    fn url(&self, path: &str) -> String {
+        format!("{}{path}", self.base.as_str().trim_end_matches('/'))
     }
 
     /// Equal requests are sent once: a short read until it is sent, and a blocking query until it ends.
     ///
     /// A blocking query outlives its callers, because Consul counts a dropped one until its wait is over. The next
-    /// caller, after a reload for one, takes it over.
+    /// caller, as after a reload, takes the query over.
     pub async fn get(self: &Arc<Self>, request: ApiRequest) -> ApiResult {
         let connections = self.clone();
         let send = move |request: ApiRequest, joinable| async move {
@@ -195,8 +185,7 @@ impl AgentConnections {
             ..
         }: &ApiRequest,
     ) -> ApiResult {
-        let url = format!("{}{path}", self.base.as_str().trim_end_matches('/'));
-        let mut request = http.get(url).timeout(*timeout);
+        let mut request = http.get(self.url(path)).timeout(*timeout);
         if let Some(token) = token {
             request = request.header("x-consul-token", token);
         }

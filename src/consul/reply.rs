@@ -27,21 +27,13 @@ impl<T> ApiReply<T> {
     }
 
     pub(super) fn with_body<U>(&self, body: U) -> ApiReply<U> {
-        let &Self {
-            index,
-            known_leader,
-            last_contact,
-            filtered_by_acls,
-            is_multiplexed,
-            ..
-        } = self;
         ApiReply {
             body,
-            index,
-            known_leader,
-            last_contact,
-            filtered_by_acls,
-            is_multiplexed,
+            index: self.index,
+            known_leader: self.known_leader,
+            last_contact: self.last_contact,
+            filtered_by_acls: self.filtered_by_acls,
+            is_multiplexed: self.is_multiplexed,
         }
     }
 }

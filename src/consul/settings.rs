@@ -44,7 +44,7 @@ pub struct Settings {
     pub basic_auth: Option<(String, Option<String>)>,
     /// Present for `https`.
     pub tls: Option<Tls>,
-    /// As in [`ConsulConfig`].
+    /// The zone has no `[zones.consul]`.
     pub is_implied: bool,
     /// Why no request can be made, such as a token file that is missing.
     pub fault: Option<String>,
@@ -58,7 +58,7 @@ pub struct Tls {
     pub files: CertificateFiles,
     pub server_name: Option<String>,
     pub verify: bool,
-    /// Of all the above, since certificates cannot be compared. Connections are reused while it stays the same.
+    /// A hash of all the above, since certificates cannot be compared. Connections are reused while it stays the same.
     pub digest: u64,
 }
 
@@ -147,8 +147,9 @@ impl Settings {
             Some(url) => (url.clone(), "zones.consul.http"),
             None => (url_from(variables)?, "CONSUL_HTTP_ADDR"),
         };
-        let socket = (url.scheme() == "unix").then(|| PathBuf::from(url.path()));
-        if socket.is_some() {
+        let mut socket = None;
+        if url.scheme() == "unix" {
+            socket = Some(PathBuf::from(url.path()));
             url = "http://localhost:8500".parse()?;
         }
         ensure!(
@@ -163,9 +164,10 @@ impl Settings {
             Some((user, password)) => (user.to_owned(), Some(password.to_owned())),
             None => (text, None),
         });
-        let tls = (url.scheme() == "https")
-            .then(|| Tls::read(config, variables))
-            .transpose()?;
+        let tls = match url.scheme() {
+            "https" => Some(Tls::read(config, variables)?),
+            _ => None,
+        };
         Ok(Self {
             url,
             socket,
@@ -291,10 +293,10 @@ impl Tls {
 
 fn certificates(pem: &str, digest: &mut impl Hasher) -> Result<Vec<Certificate>> {
     pem.hash(digest);
-    let found = Certificate::from_pem_bundle(pem.as_bytes())
-        .ok()
-        .filter(|found| !found.is_empty());
-    found.context("it holds no PEM certificate")
+    match Certificate::from_pem_bundle(pem.as_bytes()) {
+        Ok(found) if !found.is_empty() => Ok(found),
+        _ => bail!("it holds no PEM certificate"),
+    }
 }
 
 fn authority_files(config: &ConsulConfig, variables: Variables) -> Result<Vec<NamedFile>> {
@@ -333,16 +335,16 @@ fn identity(
     match (certificate, key) {
         (None, None) => Ok(None),
         (Some(certificate), Some(key)) => {
-            let chain =
-                certificate.parse(|pem| certificates(pem, digest).map(|_| pem.to_owned()))?;
-            let mut pair = |pem: &str| {
+            let chain = certificate.parse(|pem| {
+                certificates(pem, digest)?;
+                Ok(pem.to_owned())
+            })?;
+            let identity = key.parse(|pem| {
                 pem.hash(digest);
                 Identity::from_pem(format!("{chain}\n{pem}").as_bytes())
-            };
-            key.parse(|pem| {
-                pair(pem).map_err(|_| anyhow!("it holds no unencrypted PEM private key"))
-            })
-            .map(Some)
+                    .map_err(|_| anyhow!("it holds no unencrypted PEM private key"))
+            })?;
+            Ok(Some(identity))
         }
         (Some(only), None) => bail!(
             "{} needs zones.consul.key_file or CONSUL_CLIENT_KEY",

@@ -22,13 +22,13 @@ const CLOUD_RESOLVERS: [Ipv4Addr; 5] = [
     RESOLVED_STUBS[1],
 ];
 
-/// The reply to `/v1/agent/self`.
+/// The part of `/v1/agent/self` that says where the agent's DNS passes names on to.
 #[derive(Deserialize)]
 pub struct AgentSelf {
     #[serde(rename = "DebugConfig")]
     dns: AgentDns,
     #[serde(rename = "Member")]
-    member: GossipMember,
+    member: OwnMember,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +42,7 @@ struct AgentDns {
 }
 
 #[derive(Deserialize)]
-struct GossipMember {
+struct OwnMember {
     #[serde(rename = "Addr")]
     address: IpAddr,
 }
@@ -75,22 +75,24 @@ pub fn judge(
     let mut is_sound = true;
     for text in recursors {
         let has = format!("{api} has the recursor {text}");
-        match text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, DNS_PORT))) {
-            Err(_) => step.warn(
+        match parse_recursor(text) {
+            None => step.warn(
                 format!("{has}, which is not an address, so it is not checked"),
                 "make sure that it does not lead to this gateway, or give its address in `recursors`",
             ),
-            Ok(recursor) if CLOUD_RESOLVERS.iter().any(|&resolver| recursor.ip() == resolver) => {
+            Some(recursor) if is_cloud_resolver(recursor.ip()) => {
                 if !passes_on {
                     continue;
                 }
                 let why = format!("the cloud forwards zone {name} here, and it is outside Consul's domain");
                 step.warn(format!("{has}, which would loop back if {why}"), remedy);
             }
-            Ok(recursor) if is_gateway(scene, recursor, is_on_this_host) && (passes_on || !has_way_out) => {
+            Some(recursor)
+                if is_gateway(scene, recursor, is_on_this_host) && (passes_on || !has_way_out) =>
+            {
                 step.fail(format!("{has}, which is this gateway: queries loop back"), remedy);
             }
-            Ok(_) => continue,
+            Some(_) => continue,
         }
         is_sound = false;
     }
@@ -104,9 +106,20 @@ pub fn judge(
     }
 }
 
+fn parse_recursor(text: &str) -> Option<SocketAddr> {
+    match text.parse() {
+        Ok(ip) => Some(SocketAddr::new(ip, DNS_PORT)),
+        Err(_) => text.parse().ok(),
+    }
+}
+
+fn is_cloud_resolver(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V4(ip) if CLOUD_RESOLVERS.contains(&ip))
+}
+
 fn is_gateway(scene: &Scene, recursor: SocketAddr, agent_is_on_this_host: bool) -> bool {
     let (config, ip) = (&scene.config, recursor.ip().to_canonical());
-    // These mean the agent's own host.
+    // A loopback or unspecified address means the agent's own host.
     let is_relative = ip.is_loopback() || ip.is_unspecified();
     if is_relative && !agent_is_on_this_host {
         return false;

@@ -8,6 +8,7 @@ mod change_log;
 mod election;
 mod explain;
 mod monitor;
+mod pace;
 pub(super) mod plan;
 mod probe;
 mod report;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     backend::{ApiObservation, Comparison, Contact, Health, Observation, Reading, Round},
-    consul::{ApiError, Client, Position},
+    consul::{ApiError, Client, Indexes},
     host::shortage::Resource,
     policy::DomainName,
     text::excerpt,
@@ -44,7 +44,7 @@ struct ApiCheck {
     agent: Client,
     election: Election,
     /// Where the leader was, and when. This stands for a while, or a follower of a busy leader would never reach it.
-    target: Option<(Position, Instant)>,
+    target: Option<(Indexes, Instant)>,
     has_datacenter: bool,
 }
 
@@ -332,16 +332,16 @@ impl ApiCheck {
             Some((target, at)) if at.elapsed() < max_lag => target,
             _ => {
                 self.target
-                    .insert((self.agent.leader_position(limit).await?, Instant::now()))
+                    .insert((self.agent.leader_indexes(limit).await?, Instant::now()))
                     .0
             }
         };
         // The order matters: until a server has heard from its leader, it forwards even stale reads.
-        if self.agent.own_position(limit).await?.distance_to(target) == 0 {
+        if self.agent.own_indexes(limit).await?.distance_to(target) == 0 {
             return Ok(0);
         }
         sleep(COMMIT_DELAY).await;
-        Ok(self.agent.own_position(limit).await?.distance_to(target))
+        Ok(self.agent.own_indexes(limit).await?.distance_to(target))
     }
 }
 

@@ -18,20 +18,15 @@ use tokio::{
 use tracing::debug;
 
 use super::{
-    ZoneReport, ZoneReports, agent_of, change_log::ChangeLog, plan::ZonePlan, report::standing,
-    round::Checker, schedule::Timetable, sounding::Sounding,
+    ZoneReport, ZoneReports, agent_of, change_log::ChangeLog, pace::RequestPace, plan::ZonePlan,
+    report::standing, round::Checker, schedule::Timetable, sounding::Sounding,
 };
 use crate::{
     backend::{BackendReport, BackendSet, Cause, Health, Machine, Observation, Round},
-    consul::{Client, Pace, Standing},
+    consul::{Client, Standing},
     control::discovery::{DatacenterReport, Roster, Topic},
     policy::RoundResult,
 };
-
-/// Requested rounds of one backend: this many at once, so that a lone removal is confirmed without a wait...
-const REQUEST_BURST: u32 = 3;
-/// ...and then one in this time, which is half of what a query waits before it gets its last good answer.
-const REQUEST_SPACING: Duration = Duration::from_millis(200);
 
 /// A zone under one plan, shared by its tasks.
 pub struct ZoneMonitor {
@@ -381,7 +376,7 @@ impl ZoneMonitor {
     ) {
         let address = checker.address();
         let mut disconnection = pin!(checker.disconnection(Duration::ZERO));
-        let mut pace = Pace::with(REQUEST_BURST, REQUEST_SPACING, Instant::now());
+        let mut pace = RequestPace::new(Instant::now());
         let (mut regular, mut extra) = (None, Some(Instant::now()));
         let mut follows_disconnection = false;
         loop {
@@ -401,7 +396,7 @@ impl ZoneMonitor {
                 }
                 let started = Instant::now();
                 if self.has_request(address) {
-                    pace.take(started);
+                    pace.take_token(started);
                 }
                 self.run_round(&mut checker, sounding.as_mut()).await;
                 started
@@ -434,7 +429,7 @@ impl ZoneMonitor {
     }
 
     /// Ends when a worker has asked for a round, and the pace allows one.
-    async fn request(&self, address: SocketAddr, requests: &Notify, pace: &Pace) {
+    async fn request(&self, address: SocketAddr, requests: &Notify, pace: &RequestPace) {
         while !self.has_request(address) {
             requests.notified().await;
         }

@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::consul::LONGEST_WAIT;
+
 /// A thousand cost a server under a tenth of a core.
 pub const MOST_STREAMS: usize = 1000;
 /// With the other reads of this process and of the one before it, that is 112 at most.
@@ -14,8 +16,6 @@ const MOST_CONNECTIONS: usize = 84;
 const MOST_SHARED_CONNECTIONS: usize = 32;
 const FIRST_CONNECTIONS: usize = 8;
 
-/// Consul 1.22.4 and many proxies cut a response at 30 s.
-const STREAM_WAIT: Duration = Duration::from_secs(25);
 const CONNECTION_WAIT: Duration = Duration::from_secs(5);
 /// Consul adds up to a sixteenth to a wait.
 const LEFTOVERS_END_WITHIN: Duration = Duration::from_millis(5500);
@@ -77,7 +77,7 @@ impl Allowance {
 
     pub fn wait(&self) -> Duration {
         if self.is_multiplexed {
-            STREAM_WAIT
+            LONGEST_WAIT
         } else {
             CONNECTION_WAIT
         }

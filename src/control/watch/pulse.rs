@@ -6,15 +6,13 @@
 
 use std::time::{Duration, Instant};
 
-use crate::consul::{Blocking, CatalogTable, Indexes};
+use crate::consul::{Blocking, CatalogTable, Indexes, LONGEST_WAIT};
 
 pub const READING_INTERVAL: Duration = Duration::from_millis(500);
 /// How long one reading keeps the watches alive. It is inside the two seconds that an answer may lag behind.
 const LIFETIME: Duration = Duration::from_millis(1500);
 /// Each blocking query makes Consul scan a table twice, so they are sent only after this long without a move.
 const STILL_FOR: Duration = Duration::from_secs(2);
-/// Consul 1.22.4 and many proxies cut a response at 30 s.
-const TABLE_WAIT: Duration = Duration::from_secs(25);
 
 /// The server's state is one from between the two times.
 #[derive(Debug, Clone, Copy)]
@@ -91,7 +89,7 @@ impl TableQueries {
         }
         let blocking = Blocking {
             index: pulse.latest_index(),
-            wait: TABLE_WAIT,
+            wait: LONGEST_WAIT,
         };
         let waiting = std::mem::replace(&mut self.waiting, CatalogTable::ALL.into());
         self.last_sent = Some(now);

@@ -40,10 +40,10 @@ impl ServerRole {
     /// Needs no rights, though with `agent:read` it also rules out `use_cache`.
     pub async fn datacenter_if_fit(&self) -> Result<String, Obstacle> {
         if !self.lacks_agent_read.load(Relaxed) {
-            match self.client.description(TIMEOUT).await {
-                Ok(own) if !own.is_server => return Err(Obstacle::NotAServer),
-                Ok(own) if own.dns_uses_cache => return Err(Obstacle::AgentCache),
-                Ok(own) => return Ok(own.datacenter),
+            match self.client.role(TIMEOUT).await {
+                Ok(own) if !own.is_server() => return Err(Obstacle::NotAServer),
+                Ok(own) if own.dns_uses_cache() => return Err(Obstacle::AgentCache),
+                Ok(own) => return Ok(own.datacenter().to_owned()),
                 Err(ApiError::Denied(_)) => self.lacks_agent_read.store(true, Relaxed),
                 Err(error) => return Err(error.into()),
             }
