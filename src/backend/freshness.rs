@@ -16,7 +16,7 @@ enum Currency {
     OutOfTouch(Diagnosis),
     /// The agent has not applied this many of its leader's entries, and may have restarted.
     Replaying(u64),
-    /// The same, but the agent has run all along, so what it does hold is merely old.
+    /// The agent lacks this many entries but has run all along, so what it does hold is merely old.
     Lagging(u64),
     /// The agent hears from a leader, but that leader did not say how far the log goes.
     Unconfirmed,
@@ -25,7 +25,7 @@ enum Currency {
 /// Whether an agent that was seen to restart has applied its leader's log since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum CatchUp {
-    /// Also if no restart was seen.
+    /// The agent has caught up, or no restart was seen.
     Done,
     Behind,
     Unknown,
@@ -45,12 +45,12 @@ pub(super) struct CatalogRecord {
     pub index: Option<u64>,
     /// How long before the last reading the agent had heard from a leader.
     pub staleness: Option<Duration>,
-    /// When that was.
+    /// When the agent last heard from a leader.
     pub leader_contact: Option<Instant>,
-    /// When the agent last had all that its leader had. A lagging agent hears its leader without that.
+    /// When the agent last had all that its leader had. A lagging agent hears its leader, yet lacks entries.
     pub complete_until: Option<Instant>,
     pub datacenter: Option<String>,
-    /// `None` while the API fails. While it only withholds its answers, the finding before that stands.
+    /// `None` while the API fails. While the API only withholds its answers, the earlier finding stands.
     currency: Option<Currency>,
     doubt: Doubt,
     /// Since the agent was last current, its DNS port has been closed or its log has been seen to replay. A failure of
@@ -58,8 +58,14 @@ pub(super) struct CatalogRecord {
     has_restarted: bool,
     /// How many entries the agent lacked when it was last seen replaying, unless it has caught up since.
     unreplayed: Option<u64>,
-    /// An index that another backend had before this one, and since when.
-    owed: Option<(u64, Instant)>,
+    owed: Option<OwedIndex>,
+}
+
+/// An index that another backend reached first.
+#[derive(Debug, Clone, Copy)]
+struct OwedIndex {
+    index: u64,
+    since: Instant,
 }
 
 impl CatalogRecord {
@@ -88,7 +94,7 @@ impl CatalogRecord {
     /// a doubt and proves nothing.
     pub fn least_index(&self, max_lag: Duration, now: Instant) -> Option<u64> {
         match self.owed {
-            Some((owed, since)) if now > since + max_lag => self.index.max(Some(owed)),
+            Some(owed) if now > owed.since + max_lag => self.index.max(Some(owed.index)),
             _ => self.index,
         }
     }
@@ -146,20 +152,25 @@ impl CatalogRecord {
         if reading.datacenter.is_some() {
             self.datacenter.clone_from(&reading.datacenter);
         }
-        let is_still_owed = self.owed.is_some_and(|(owed, _)| Some(owed) > self.index);
+        let is_still_owed = self.owed.is_some_and(|owed| Some(owed.index) > self.index);
         if !is_still_owed || !matches!(reading.comparison, Comparison::NotNeeded) {
-            self.owed = peer_index.map(|index| (index, reading.at));
+            self.owed = peer_index.map(|index| OwedIndex {
+                index,
+                since: reading.at,
+            });
         }
 
         let currency = self.currency_of(&reading.comparison, peer_index);
         self.doubt = self.doubt.max(Doubt::MayLag);
         match currency {
             Currency::Current => {
-                (self.doubt, self.unreplayed) = (Doubt::None, None);
+                self.doubt = Doubt::None;
                 self.has_restarted = false;
+                self.unreplayed = None;
             }
             Currency::Replaying(entries) => {
-                (self.has_restarted, self.unreplayed) = (true, Some(entries))
+                self.has_restarted = true;
+                self.unreplayed = Some(entries);
             }
             Currency::Lagging(_) | Currency::OutOfTouch(_) | Currency::Unconfirmed => {}
         }
@@ -174,30 +185,29 @@ impl CatalogRecord {
 
     fn currency_of(&self, comparison: &Comparison, peer_index: Option<u64>) -> Currency {
         let may_have_restarted = self.doubt == Doubt::MayHaveRestarted;
-        match (comparison, self.index.zip(peer_index)) {
-            (Comparison::NotNeeded | Comparison::Lacks(0), _) => Currency::Current,
-            (&Comparison::Lacks(entries), _) if may_have_restarted => Currency::Replaying(entries),
-            (&Comparison::Lacks(entries), _) => Currency::Lagging(entries),
-            (Comparison::NoWordFromLeader, Some((own, peer)))
-                if may_have_restarted && own < peer =>
-            {
-                Currency::Replaying(peer - own)
-            }
-            (Comparison::NoWordFromLeader, _) => self
-                .unreplayed
-                .map_or(Currency::Unconfirmed, Currency::Replaying),
-            (Comparison::OutOfTouch(why), _) => match self.unreplayed {
+        match comparison {
+            Comparison::NotNeeded | Comparison::Lacks(0) => Currency::Current,
+            &Comparison::Lacks(entries) if may_have_restarted => Currency::Replaying(entries),
+            &Comparison::Lacks(entries) => Currency::Lagging(entries),
+            Comparison::NoWordFromLeader => match (self.index, peer_index, self.unreplayed) {
+                (Some(own), Some(peer), _) if may_have_restarted && own < peer => {
+                    Currency::Replaying(peer - own)
+                }
+                (_, _, Some(entries)) => Currency::Replaying(entries),
+                (_, _, None) => Currency::Unconfirmed,
+            },
+            Comparison::OutOfTouch(why) => match self.unreplayed {
                 Some(entries) => Currency::Replaying(entries),
                 None => Currency::OutOfTouch(why.clone()),
             },
         }
     }
 
-    /// Whether Consul itself has said what [`CatalogRecord::diagnose`] says, so that it needs no second look.
+    /// Whether Consul itself has said what [`CatalogRecord::diagnose`] says, so that no second round need agree.
     pub fn is_certain(&self, is_requested: bool) -> bool {
         match self.currency {
             Some(Currency::Unconfirmed) => false,
-            // A requested round compares an agent with its leader on no suspicion, and a busy one may be a moment late.
+            // A requested round compares an agent with its leader on no suspicion, and a busy agent may be a moment late.
             Some(Currency::Lagging(_)) => !is_requested,
             _ => true,
         }

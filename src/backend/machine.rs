@@ -43,15 +43,14 @@ pub struct Peers {
     pub index: Option<u64>,
     /// The latest contact with a leader among those that are good.
     pub leader_contact: Option<Instant>,
-    /// One of them resolves every probe name.
+    /// Some other backend resolves every probe name.
     pub resolve_canaries: bool,
 }
 
 #[derive(Debug, Clone)]
 pub struct Machine {
     verdict: Diagnosis,
-    /// The latest rounds in a row that would move the verdict the same way.
-    streak: Option<(Ordering, u32)>,
+    streak: Option<Streak>,
     /// The last reply that was wrong, since the backend was last silent.
     wrong_reply: Option<Diagnosis>,
     away: Option<Absence>,
@@ -68,14 +67,23 @@ pub struct Machine {
     lacks_canary: bool,
     failed_canaries: Vec<DomainName>,
     pub(super) probe_latency: Option<Duration>,
-    edns: bool,
-    leader_contact: Option<Instant>,
+    pub(super) edns: bool,
+    /// As in the [`Verdict`].
+    pub(super) leader_contact: Option<Instant>,
+}
+
+/// The latest rounds in a row that would move the verdict the same way.
+#[derive(Debug, Clone, Copy)]
+struct Streak {
+    /// How the state that these rounds saw compares with the verdict's. `Less` is better.
+    direction: Ordering,
+    rounds: u32,
 }
 
 #[derive(Debug, Clone, Copy)]
 struct Absence {
     since: Instant,
-    /// When the backend was last seen to be gone. A round that began before that says nothing about its return.
+    /// When the backend was last seen to be gone. A round that began earlier says nothing about its return.
     last_missed: Instant,
     replies: u32,
     unconfirmed_since: Option<Instant>,
@@ -108,12 +116,12 @@ impl Default for Machine {
 }
 
 impl Machine {
-    /// A worker wants a round that begins after `now`. If it found the port closed, the backend is away at once.
+    /// A worker wants a round that begins after `now`. If the worker found the port closed, the backend is away at once.
     pub fn request_round(&mut self, port_closed: bool, now: Instant) {
         self.requested = Some(now);
         if port_closed {
             self.port_was_closed = true;
-            self.miss(now);
+            self.note_absence(now);
         }
     }
 
@@ -156,8 +164,9 @@ impl Machine {
         peers: Peers,
         thresholds: Thresholds,
     ) -> bool {
-        self.requested
-            .take_if(|at| round.is_requested && *at <= round.started);
+        if round.is_requested && self.requested.is_some_and(|at| at <= round.started) {
+            self.requested = None;
+        }
         if seen.contact == Contact::Unknown {
             if let (Health::Unprobed, Err(why)) = (self.verdict.health, seen.probes) {
                 self.verdict = why;
@@ -195,11 +204,9 @@ impl Machine {
             ),
         };
         let diagnosis = self.beside_peers(diagnosis, peers);
-        self.count(
-            diagnosis,
-            is_certain || round.may_follow_restart || seen.contact == Contact::PortClosed,
-            thresholds,
-        );
+        let is_certain =
+            is_certain || round.may_follow_restart || seen.contact == Contact::PortClosed;
+        self.count(diagnosis, is_certain, thresholds);
         let denies = matches!(self.verdict.cause, Cause::Nxdomain | Cause::AclDenied);
         self.lacks_canary = denies && (self.lacks_canary || !passed && peers.resolve_canaries);
 
@@ -220,7 +227,8 @@ impl Machine {
             .remedy("check the network between it and the other servers, on the RPC port (8300)")
     }
 
-    /// Rise and fall. The first round decides at once, and so does a certain one that is no better than the verdict.
+    /// Counts a round towards a rise or a fall. The first round decides at once, and so does a certain round that is
+    /// no better than the verdict.
     fn count(&mut self, diagnosis: Diagnosis, is_certain: bool, thresholds: Thresholds) {
         match diagnosis.health {
             Health::Wrong => self.wrong_reply = Some(diagnosis.clone()),
@@ -236,21 +244,25 @@ impl Machine {
             Ordering::Equal if diagnosis.cause == self.verdict.cause => 1,
             Ordering::Equal => 2,
         };
-        let count = match self.streak.take() {
-            Some((earlier, count)) if earlier == direction => count + 1,
+        let rounds = match self.streak.take() {
+            Some(streak) if streak.direction == direction => streak.rounds + 1,
             _ => 1,
         };
-        if count >= needed {
+        if rounds >= needed {
             self.verdict = diagnosis;
         } else {
-            self.streak = Some((direction, count));
+            self.streak = Some(Streak { direction, rounds });
         }
     }
 
-    fn miss(&mut self, now: Instant) {
+    fn note_absence(&mut self, now: Instant) {
+        let (since, last_missed) = match self.away {
+            Some(away) => (away.since, away.last_missed.max(now)),
+            None => (now, now),
+        };
         self.away = Some(Absence {
-            since: self.away.map_or(now, |away| away.since),
-            last_missed: self.away.map_or(now, |away| away.last_missed.max(now)),
+            since,
+            last_missed,
             replies: 0,
             unconfirmed_since: None,
         });
@@ -261,14 +273,15 @@ impl Machine {
         let is_replaying = self.catalog.is_replaying() && catch_up == CatchUp::Behind;
         let is_gone = match contact {
             Contact::PortClosed => true,
-            // One lost probe is no absence, so silence begins one only once it is the verdict.
+            // One lost probe is no absence, so silence begins an absence only once silence is the verdict.
             Contact::Silent => self.away.is_some() || self.verdict.health == Health::Silent,
             _ => is_replaying && self.away.is_none(),
         };
         if is_gone {
-            self.miss(started);
+            self.note_absence(started);
         }
-        self.is_recovering = is_replaying || matches!(self.streak, Some((Ordering::Less, _)));
+        let is_rising = self.streak.is_some_and(|streak| streak.direction.is_lt());
+        self.is_recovering = is_replaying || is_rising;
         let Some(away) = &mut self.away else { return };
         if contact != Contact::Replied {
             self.is_recovering |=
@@ -334,7 +347,7 @@ impl Machine {
         diagnosis
     }
 
-    /// `listed` with what the rounds have shown.
+    /// `listed`, with the fields that the rounds decide filled in.
     pub fn verdict(&self, listed: Verdict) -> Verdict {
         Verdict {
             health: self.health(),

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     BackendOrigin, BackendReport, BackendState, Cause, Diagnosis, Health, Machine, Observation,
-    Peers, Round, Thresholds, Verdict,
+    Peers, Round, Thresholds,
 };
 use crate::policy::DomainName;
 
@@ -35,7 +35,7 @@ pub enum DatacenterRule {
     #[default]
     Any,
     Exactly(String),
-    /// That of most backends, unless the first label of the zone's name turns out to be a datacenter.
+    /// The datacenter of most backends, unless the first label of the zone's name turns out to be a datacenter.
     Majority {
         first_label: String,
     },
@@ -213,7 +213,7 @@ impl Member {
             );
             diagnosis.remedy = Some("to have it used, let its DNS listen beyond loopback (client_addr or addresses.dns)".into());
         }
-        // In an election all are stale, and one that was cut off long before must not come back into use.
+        // In an election all backends are stale, and a backend that was cut off long before must not come back into use.
         if let (Some(own), Some(newest)) = (self.recency(), newest)
             && own.leader_contact + OUTDATED < newest.leader_contact
             && own.index < newest.index
@@ -243,14 +243,12 @@ impl Member {
             mut reason,
             remedy,
         } = diagnosis;
-        let Verdict {
-            leader_contact,
-            edns,
-            ..
-        } = machine.verdict(Verdict::new(listing.address, health));
-        shown.take_if(|(state, _)| *state != health.state());
-        let &mut (_, since) = shown.get_or_insert((health.state(), now));
-        if !edns {
+        let since = match *shown {
+            Some((state, since)) if state == health.state() => since,
+            _ => now,
+        };
+        *shown = Some((health.state(), since));
+        if !machine.edns {
             reason += "; it rejects EDNS, and is asked without";
         }
         if listing.is_in_maintenance {
@@ -271,11 +269,11 @@ impl Member {
             drained: is_drained || listing.is_in_maintenance,
             maintenance: listing.is_in_maintenance,
             preferred: listing.is_preferred,
-            edns,
+            edns: machine.edns,
             api_answers: machine.catalog.api_answers(),
             staleness_seconds: machine.catalog.staleness.map(|age| age.as_secs_f64()),
             probe_latency: machine.probe_latency,
-            leader_contact,
+            leader_contact: machine.leader_contact,
         }
     }
 }

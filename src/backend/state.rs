@@ -66,7 +66,7 @@ impl Health {
         }
     }
 
-    /// The health to go by when a backend had both at some time during one query.
+    /// The health to go by when a backend had both healths at some time during one query.
     pub fn and(self, other: Self) -> Self {
         let worse = self.max(other);
         if self.min(other).may_be_replaying() {
@@ -206,7 +206,7 @@ impl BackendOrigin {
     }
 }
 
-/// All that is known of a backend. It is part of `/status` as it stands here.
+/// All that is known of a backend. `/status` shows these fields under these names.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct BackendReport {
     pub address: SocketAddr,
@@ -222,10 +222,10 @@ pub struct BackendReport {
     /// When the [state](Health::state) last changed.
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
-    /// By a command, or by Consul's maintenance mode.
+    /// A command, or Consul's maintenance mode, has taken the backend out of use.
     pub drained: bool,
     pub maintenance: bool,
-    /// The backend matches `prefer_node_meta`, or that makes no difference in its zone.
+    /// The backend matches `prefer_node_meta`, or no backend of its zone does.
     #[serde(skip)]
     pub preferred: bool,
     #[serde(skip)]
