@@ -21,9 +21,16 @@ pub struct ChangeLog {
 
 #[derive(Clone, Default)]
 struct Logged {
-    /// With whether the backend was in maintenance mode.
-    state: Option<(BackendState, Cause, bool)>,
+    state: Option<LoggedState>,
     throttle: Throttle,
+}
+
+/// A change in any of these is worth a line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct LoggedState {
+    state: BackendState,
+    cause: Cause,
+    maintenance: bool,
 }
 
 impl ChangeLog {
@@ -36,7 +43,11 @@ impl ChangeLog {
             .filter(|backend| backend.health != Health::Unprobed)
         {
             let entry = self.backends.entry(backend.address).or_default();
-            let verdict = Some((backend.state(), backend.cause, backend.maintenance));
+            let verdict = Some(LoggedState {
+                state: backend.state(),
+                cause: backend.cause,
+                maintenance: backend.maintenance,
+            });
             if entry.state != verdict && entry.throttle.allows(now) {
                 entry.state = verdict;
                 log(zone, backend);

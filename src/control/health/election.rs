@@ -15,7 +15,10 @@ use crate::{
 const MEMORY: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Election(Option<(Diagnosis, Instant)>);
+pub struct Election {
+    /// The last explanation, and when it was found.
+    known: Option<(Diagnosis, Instant)>,
+}
 
 /// Raft's members, as far as the agent shows them.
 enum Electorate {
@@ -32,60 +35,51 @@ impl Election {
         health: Health,
         timeout: Duration,
     ) -> Diagnosis {
-        self.0.take_if(|(_, at)| at.elapsed() >= MEMORY);
-        let (diagnosis, _) = match &self.0 {
-            Some(known) => known,
-            None => {
-                let (voters, peers, servers) = tokio::join!(
-                    agent.voters(timeout),
-                    agent.peers(timeout),
-                    agent.gossip_servers(timeout)
-                );
-                let electorate = match (voters, peers) {
-                    (Ok(voters), _) if !voters.is_empty() => Electorate::Voters(voters),
-                    (_, Ok(peers)) => Electorate::Peers(peers),
-                    _ => Electorate::Unknown,
-                };
-                &*self.0.insert((
-                    explain(&electorate, &servers.unwrap_or_default()),
-                    Instant::now(),
-                ))
+        let diagnosis = match &self.known {
+            Some((diagnosis, at)) if at.elapsed() < MEMORY => diagnosis.clone(),
+            _ => {
+                let diagnosis = ask(agent, timeout).await;
+                self.known = Some((diagnosis.clone(), Instant::now()));
+                diagnosis
             }
         };
         Diagnosis {
             health,
-            ..diagnosis.clone()
+            ..diagnosis
         }
     }
+}
+
+async fn ask(agent: &Client, timeout: Duration) -> Diagnosis {
+    let (voters, peers, servers) = tokio::join!(
+        agent.voters(timeout),
+        agent.peers(timeout),
+        agent.gossip_servers(timeout)
+    );
+    let electorate = match (voters, peers) {
+        (Ok(voters), _) if !voters.is_empty() => Electorate::Voters(voters),
+        (_, Ok(peers)) => Electorate::Peers(peers),
+        _ => Electorate::Unknown,
+    };
+    explain(&electorate, &servers.unwrap_or_default())
 }
 
 /// `servers` is empty if the agent would not show them.
 fn explain(electorate: &Electorate, servers: &[GossipServer]) -> Diagnosis {
     let alive: Vec<_> = servers.iter().filter(|server| server.alive).collect();
-    let (cause, reason, remedy) = match electorate {
-        Electorate::Peers(peers) if peers.is_empty() => {
-            let (why, remedy) = never_formed(&alive);
-            (
-                Cause::NeverHadLeader,
-                format!("it has never had a leader{why}"),
-                remedy,
-            )
-        }
+    match electorate {
+        Electorate::Peers(peers) if peers.is_empty() => never_formed(&alive),
         Electorate::Voters(voters) if !alive.is_empty() => lost_leader(voters, true, &alive),
         Electorate::Peers(peers) if !alive.is_empty() => lost_leader(peers, false, &alive),
-        _ => (
-            Cause::NoLeader,
-            "it has no leader".into(),
-            "check that most servers run: `consul operator raft list-peers -stale`",
-        ),
-    };
-    Diagnosis::new(Health::Stale, cause, reason).remedy(remedy)
+        _ => Diagnosis::new(Health::Stale, Cause::NoLeader, "it has no leader")
+            .remedy("check that most servers run: `consul operator raft list-peers -stale`"),
+    }
 }
 
-fn never_formed(alive: &[&GossipServer]) -> (String, &'static str) {
+fn never_formed(alive: &[&GossipServer]) -> Diagnosis {
     let expected: BTreeSet<_> = alive.iter().filter_map(|server| server.expects).collect();
     let seen = alive.len();
-    match Vec::from_iter(expected)[..] {
+    let (why, remedy) = match Vec::from_iter(expected)[..] {
         _ if seen == 0 => (
             String::new(),
             "check bootstrap_expect and retry_join on every server",
@@ -109,28 +103,21 @@ fn never_formed(alive: &[&GossipServer]) -> (String, &'static str) {
             ),
             "give every server the same bootstrap_expect",
         ),
-    }
+    };
+    let reason = format!("it has never had a leader{why}");
+    Diagnosis::new(Health::Stale, Cause::NeverHadLeader, reason).remedy(remedy)
 }
 
-fn lost_leader(
-    members: &[SocketAddr],
-    are_voters: bool,
-    alive: &[&GossipServer],
-) -> (Cause, String, &'static str) {
+fn lost_leader(members: &[SocketAddr], are_voters: bool, alive: &[&GossipServer]) -> Diagnosis {
     let is_missing = |member: &&SocketAddr| alive.iter().all(|server| server.rpc != **member);
     let missing: Vec<_> = members.iter().filter(is_missing).collect();
-    let (total, needed, seen) = (
-        members.len(),
-        members.len() / 2 + 1,
-        members.len() - missing.len(),
-    );
+    let total = members.len();
+    let needed = total / 2 + 1;
+    let seen = total - missing.len();
     if seen >= needed {
         let remedy = "an election takes seconds; if this lasts, check the RPC port (8300) and TLS between servers";
-        return (
-            Cause::NoLeader,
-            format!("it has no leader, yet sees {seen} of its {total} servers"),
-            remedy,
-        );
+        let reason = format!("it has no leader, yet sees {seen} of its {total} servers");
+        return Diagnosis::new(Health::Stale, Cause::NoLeader, reason).remedy(remedy);
     }
     let mut reason = if are_voters {
         format!("it has lost quorum: it needs {needed} of its {total} servers and sees {seen}")
@@ -145,19 +132,13 @@ fn lost_leader(
         .map(|server| server.rpc)
         .filter(|rpc| !members.contains(rpc))
         .collect();
-    if strangers.is_empty() {
-        return (
-            Cause::LostQuorum,
-            reason,
-            "bring the missing servers back, or repair the network to them",
-        );
-    }
-    reason += &format!("; running without a vote are {}", list(&strangers));
-    (
-        Cause::LostQuorum,
-        reason,
-        "bring the missing servers back at their old addresses, or recover with peers.json",
-    )
+    let remedy = if strangers.is_empty() {
+        "bring the missing servers back, or repair the network to them"
+    } else {
+        reason += &format!("; running without a vote are {}", list(&strangers));
+        "bring the missing servers back at their old addresses, or recover with peers.json"
+    };
+    Diagnosis::new(Health::Stale, Cause::LostQuorum, reason).remedy(remedy)
 }
 
 fn list(items: &[impl ToString]) -> String {

@@ -22,7 +22,7 @@ use crate::{
 
 const DNS_TOKEN: &str = "give the agent a token with node:read and service:read, as acl.tokens.dns (acl.tokens.default before Consul 1.17)";
 
-/// A round that this host spoiled.
+/// The diagnosis of a round in which this host lacked what it takes to probe.
 pub fn not_probed(lacking: Resource) -> Diagnosis {
     let reason = format!("it is not probed yet, as {lacking}");
     Diagnosis::new(Health::Unprobed, Cause::Unprobed, reason).remedy(lacking.remedy())
@@ -93,7 +93,7 @@ pub fn by_dns(Failure { name, fault }: &Failure, contact: Contact) -> Diagnosis 
     Diagnosis::new(health, cause, reason).remedy(remedy)
 }
 
-/// The same in a zone that does not use the API, where the remedy can only list what is likely.
+/// Like [`by_dns`], in a zone that does not use the API, where the remedy can only list what is likely.
 pub fn without_api(failure: &Failure, contact: Contact, kind: ZoneKind) -> Diagnosis {
     let plain = by_dns(failure, contact);
     let likely = match &failure.fault {
@@ -156,14 +156,14 @@ impl Liveness {
 }
 
 /// Asks an agent's API why its DNS fails a probe.
-pub struct Inquest<'a> {
+pub struct ApiExplainer<'a> {
     pub plan: &'a ZonePlan,
     pub address: SocketAddr,
     pub agent: &'a Client,
     pub election: &'a mut Election,
 }
 
-impl Inquest<'_> {
+impl ApiExplainer<'_> {
     fn timeout(&self) -> Duration {
         self.plan.health.timeout / 2
     }
@@ -208,28 +208,20 @@ impl Inquest<'_> {
     async fn datacenter_fault(&self, failure: &Failure) -> Option<Diagnosis> {
         let wanted = self.plan.datacenter_in(&failure.name)?;
         let known = self.agent.datacenters(self.timeout()).await.ok()?;
-        match known
-            .iter()
-            .position(|name| name.eq_ignore_ascii_case(&wanted))
-        {
-            Some(0) => None,
-            None => Some(Diagnosis::wrong_datacenter(
-                &excerpt(known.first()?),
-                &wanted,
-            )),
-            Some(_) => {
-                let why = self
-                    .agent
-                    .datacenter_outage(&wanted, self.timeout())
-                    .await
-                    .ok()??;
-                let reason = format!("it cannot reach datacenter {wanted} ({why})");
-                Some(
-                    Diagnosis::new(Health::Wrong, Cause::DatacenterUnreachable, reason)
-                        .remedy(DatacenterReport::REMEDY),
-                )
-            }
+        // The agent's own datacenter comes first.
+        let own = known.first()?;
+        if own.eq_ignore_ascii_case(&wanted) {
+            return None;
         }
+        if !known.iter().any(|name| name.eq_ignore_ascii_case(&wanted)) {
+            return Some(Diagnosis::wrong_datacenter(&excerpt(own), &wanted));
+        }
+        let Ok(Some(why)) = self.agent.datacenter_outage(&wanted, self.timeout()).await else {
+            return None;
+        };
+        let reason = format!("it cannot reach datacenter {wanted} ({why})");
+        let diagnosis = Diagnosis::new(Health::Wrong, Cause::DatacenterUnreachable, reason);
+        Some(diagnosis.remedy(DatacenterReport::REMEDY))
     }
 
     async fn wrong_answer(&self, failure: &Failure) -> Option<Diagnosis> {

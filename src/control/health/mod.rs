@@ -1,12 +1,15 @@
 //! The I/O around the [model of a backend](crate::backend).
 //!
-//! The [`monitor`] keeps one [`zone`] task set for each zone of the [`plan`]. Each backend has its health [`round`]s,
-//! on a [`schedule`] or at a worker's request. A round sends the [`probe`]s, reads the agent's API, and has any failure
-//! [`explain`]ed. What the zone then knows is published as a [`report`], which also says which agent to ask.
+//! The [`monitor`] keeps what is known of each [`zone`] of the [`plan`]. Each backend of a zone has a
+//! [task](backend_task) that runs its health [`round`]s, on a [`schedule`] or at a worker's request. A round sends the
+//! [`probe`]s, reads the agent's API, and has any failure [`explain`]ed. What the zone then knows is published as a
+//! [`report`], which also says which agent to ask.
 
+mod backend_task;
 mod change_log;
 mod election;
 mod explain;
+mod implied_api;
 mod monitor;
 mod pace;
 pub(super) mod plan;
@@ -14,7 +17,6 @@ mod probe;
 mod report;
 mod round;
 mod schedule;
-mod sounding;
 pub(super) mod zone;
 
 pub use monitor::{Monitor, survey};

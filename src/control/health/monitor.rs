@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::{
     Plan, ZoneReport, ZoneReports,
-    zone::{Outlets, ZoneMonitor},
+    zone::{Outlets, ZoneFacts, ZoneMonitor},
 };
 use crate::{
     backend::Health,
@@ -96,13 +96,18 @@ impl Monitor {
                 Some(request) = request => request,
             };
             let now = Instant::now();
-            let taken = self.zones.get(&zone).and_then(|zone| {
-                zone.update(|facts| {
-                    facts.set.machine(backend)?.request_round(port_closed, now);
-                    Some(())
-                })
-            });
-            if taken.is_none() {
+            let request_round = |facts: &mut ZoneFacts| {
+                let Some(machine) = facts.set.machine(backend) else {
+                    return false;
+                };
+                machine.request_round(port_closed, now);
+                true
+            };
+            let is_listed = match self.zones.get(&zone) {
+                Some(zone) => zone.update(request_round),
+                None => false,
+            };
+            if !is_listed {
                 return RoundResult {
                     zone,
                     backend,

@@ -1,3 +1,5 @@
+//! What the health checks and discovery need of a configuration.
+
 use std::{
     collections::BTreeMap,
     net::{IpAddr, SocketAddr},
@@ -14,12 +16,13 @@ use super::{
 };
 use crate::{
     backend::{DatacenterRule, Thresholds},
-    config::{BackendSpec, Config, HealthConfig, ZoneConfig},
+    config::{BackendSpec, Config, ConsulConfig, HealthConfig, ZoneConfig},
     consul::Client,
     control::{
         discovery::{SavedList, SavedServers},
         saved_answers::ZoneSource,
     },
+    firewall::DNS_PORT,
     policy::{
         DomainName, ZoneKind,
         consul_name::{self, ConsulName},
@@ -68,7 +71,10 @@ pub struct DiscoveryPlan {
 /// As [`Plan::new`], but a token or certificate that cannot be used is an error.
 pub fn prepare(config: &Config) -> anyhow::Result<Plan> {
     let mut plan = Plan::new(config)?;
-    plan.fault.take().map_or(Ok(plan), Err)
+    match plan.fault.take() {
+        Some(fault) => Err(fault),
+        None => Ok(plan),
+    }
 }
 
 impl Plan {
@@ -78,20 +84,40 @@ impl Plan {
         let schedule = Arc::new(Schedule::new(config.health.clone(), Instant::now()));
         let (mut zones, mut fault) = (Vec::new(), None);
         for zone in &config.zones {
-            let client = match zone.api().map(|api| (api, Client::new(api))) {
-                Some((_, Ok(client))) => Some(client),
-                Some((api, Err(error))) => {
-                    let client = Client::unusable(api, &error)?;
-                    fault.get_or_insert(error.context(format!("zone {}", zone.name)));
-                    Some(client)
-                }
-                None => None,
-            };
-            zones.push(Arc::new(ZonePlan::new(
-                config, zone, client, &prober, &schedule,
-            )));
+            let mut api = None;
+            if let Some(consul) = zone.api() {
+                let client = match Client::new(consul) {
+                    Ok(client) => client,
+                    Err(error) => {
+                        let client = Client::unusable(consul, &error)?;
+                        fault.get_or_insert(error.context(format!("zone {}", zone.name)));
+                        client
+                    }
+                };
+                api = Some(ApiPlan::new(config, &zone.name, consul, client));
+            }
+            let plan = ZonePlan::new(config, zone, api, &prober, &schedule);
+            zones.push(Arc::new(plan));
         }
         Ok(Self { zones, fault })
+    }
+}
+
+impl ApiPlan {
+    fn new(config: &Config, zone: &DomainName, consul: &ConsulConfig, client: Client) -> Self {
+        let mut discovery = None;
+        if consul.discover {
+            let file = SavedList::new(&config.server.state_dir, zone);
+            let saved = file.read().map_err(|error| format!("{error:#}"));
+            discovery = Some(DiscoveryPlan { file, saved });
+        }
+        Self {
+            client,
+            max_lag: consul.max_lag,
+            datacenter: consul.datacenter.as_deref().map(str::to_ascii_lowercase),
+            prefer_node_meta: consul.prefer_node_meta.clone(),
+            discovery,
+        }
     }
 }
 
@@ -99,37 +125,19 @@ impl ZonePlan {
     fn new(
         config: &Config,
         zone: &ZoneConfig,
-        client: Option<Client>,
+        api: Option<ApiPlan>,
         prober: &Arc<Prober>,
         schedule: &Arc<Schedule>,
     ) -> Self {
-        let api = zone.api().zip(client).map(|(consul, client)| {
-            let discovery = consul.discover.then(|| {
-                let file = SavedList::new(&config.server.state_dir, &zone.name);
-                DiscoveryPlan {
-                    saved: file.read().map_err(|error| format!("{error:#}")),
-                    file,
-                }
-            });
-            let datacenter = consul.datacenter.as_deref().map(str::to_ascii_lowercase);
-            let prefer_node_meta = consul.prefer_node_meta.clone();
-            ApiPlan {
-                client,
-                max_lag: consul.max_lag,
-                datacenter,
-                prefer_node_meta,
-                discovery,
-            }
-        });
+        let local_servers = match zone.kind {
+            ZoneKind::Consul => Some(Probe::of_local_servers(zone, &config.zones)),
+            ZoneKind::Dns => None,
+        };
         let mut listeners = config.server.listen.clone();
         if config.nftables.enabled && config.nftables.redirect {
-            listeners.extend(
-                config
-                    .server
-                    .listen
-                    .iter()
-                    .map(|listener| SocketAddr::new(listener.ip(), 53)),
-            );
+            for listener in &config.server.listen {
+                listeners.push(SocketAddr::new(listener.ip(), DNS_PORT));
+            }
         }
         Self {
             name: zone.name.clone(),
@@ -139,8 +147,7 @@ impl ZonePlan {
             exclude: zone.exclude.clone(),
             health: config.health.clone(),
             probes: Probe::for_zone(zone, &config.zones),
-            local_servers: (zone.kind == ZoneKind::Consul)
-                .then(|| Probe::of_local_servers(zone, &config.zones)),
+            local_servers,
             prober: prober.clone(),
             schedule: schedule.clone(),
             listeners,
@@ -165,18 +172,18 @@ impl ZonePlan {
     }
 
     pub fn datacenter_rule(&self) -> DatacenterRule {
-        match self.api.as_ref().map(|api| &api.datacenter) {
-            Some(Some(wanted)) => DatacenterRule::Exactly(wanted.clone()),
-            Some(None) if self.datacenter_in(&self.name).is_none() => DatacenterRule::Majority {
-                first_label: self
-                    .name
-                    .as_str()
-                    .split('.')
-                    .next()
-                    .unwrap_or_default()
-                    .into(),
-            },
-            _ => DatacenterRule::Any,
+        let Some(api) = &self.api else {
+            return DatacenterRule::Any;
+        };
+        if let Some(wanted) = &api.datacenter {
+            return DatacenterRule::Exactly(wanted.clone());
+        }
+        if self.datacenter_in(&self.name).is_some() {
+            return DatacenterRule::Any;
+        }
+        let first_label = self.name.as_str().split('.').next().unwrap_or_default();
+        DatacenterRule::Majority {
+            first_label: first_label.into(),
         }
     }
 
@@ -204,8 +211,10 @@ impl ZonePlan {
     }
 
     pub fn port(&self, backend: Option<&BackendSpec>) -> u16 {
-        let given = backend
-            .and_then(|(BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. })| *port);
+        let given = match backend {
+            Some(BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) => *port,
+            None => None,
+        };
         given.unwrap_or(self.kind.default_port())
     }
 

@@ -1,6 +1,6 @@
 //! The DNS question that decides whether a backend is right.
 
-use std::{iter, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use futures_util::future::join_all;
 use hickory_proto::{
@@ -28,7 +28,7 @@ use crate::{
 pub enum Probe {
     /// The name must resolve to an address.
     Address(DomainName),
-    /// The name of Consul's servers must. If it gets an error the others are tried, since the domain is a guess.
+    /// The name of Consul's servers must resolve. After an error the other names are tried, since the domain is a guess.
     Servers(DomainName, Vec<DomainName>),
     /// The zone's SOA must get NOERROR or NXDOMAIN.
     Apex(DomainName),
@@ -50,7 +50,7 @@ pub struct Failure {
 /// What all of a zone's probes showed.
 #[derive(Debug, Clone)]
 pub struct Probed {
-    /// The time that the slowest of those that passed took.
+    /// The time of the slowest probe that passed.
     pub slowest: Duration,
     pub failures: Vec<Failure>,
     pub contact: Contact,
@@ -74,8 +74,38 @@ struct Conversation {
     edns: Option<bool>,
 }
 
-/// The time that one probe took, or its failure, and whether the backend understands EDNS.
-type ProbeResult = (Result<Duration, Failure>, Option<bool>);
+/// Zones share a probe only if all of this is equal.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ProbeRequest {
+    probe: Probe,
+    kind: ZoneKind,
+    backend: SocketAddr,
+    limit: Duration,
+}
+
+#[derive(Clone)]
+struct ProbeResult {
+    /// The time that the probe took, or its failure.
+    outcome: Result<Duration, Failure>,
+    edns: Option<bool>,
+}
+
+impl ProbeRequest {
+    async fn send(self) -> ProbeResult {
+        let started = Instant::now();
+        let mut conversation = Conversation {
+            backend: self.backend,
+            kind: self.kind,
+            deadline: started + self.limit,
+            edns: None,
+        };
+        let outcome = self.probe.send(&mut conversation).await;
+        ProbeResult {
+            outcome: outcome.map(|()| started.elapsed()),
+            edns: conversation.edns,
+        }
+    }
+}
 
 impl ProbeFault {
     pub const SILENCE: Self = Self::NoReply(NoReply::Silence);
@@ -96,7 +126,7 @@ impl ProbeFault {
 
 /// Sends probes. Zones that want the same one at the same moment share it.
 #[derive(Default)]
-pub struct Prober(Coalescer<(Probe, ZoneKind, SocketAddr, Duration), ProbeResult>);
+pub struct Prober(Coalescer<ProbeRequest, ProbeResult>);
 
 impl Prober {
     /// Sends the probes at once.
@@ -108,27 +138,17 @@ impl Prober {
         limit: Duration,
     ) -> Probed {
         let send = |probe: &Probe| {
-            let probe = probe.clone();
-            self.0.run(
-                (probe.clone(), kind, backend, limit),
-                move |joinable| async move {
-                    drop(joinable);
-                    let started = Instant::now();
-                    let mut conversation = Conversation {
-                        backend,
-                        kind,
-                        deadline: started + limit,
-                        edns: None,
-                    };
-                    (
-                        probe
-                            .send(&mut conversation)
-                            .await
-                            .map(|()| started.elapsed()),
-                        conversation.edns,
-                    )
-                },
-            )
+            let request = ProbeRequest {
+                probe: probe.clone(),
+                kind,
+                backend,
+                limit,
+            };
+            self.0.run(request.clone(), move |joinable| async move {
+                // A round that begins later needs a later probe.
+                drop(joinable);
+                request.send().await
+            })
         };
         let mut probed = Probed {
             slowest: Duration::ZERO,
@@ -136,13 +156,16 @@ impl Prober {
             contact: Contact::Unknown,
             edns: None,
         };
-        for (result, edns) in join_all(probes.iter().map(send)).await {
-            let contact = result
-                .as_ref()
-                .map_or_else(|failure| failure.fault.contact(), |_| Contact::Replied);
+        for ProbeResult { outcome, edns } in join_all(probes.iter().map(send)).await {
+            let contact = match &outcome {
+                Ok(_) => Contact::Replied,
+                Err(failure) => failure.fault.contact(),
+            };
             probed.contact = probed.contact.min(contact);
-            probed.edns = probed.edns.into_iter().chain(edns).min();
-            match result {
+            if let Some(edns) = edns {
+                *probed.edns.get_or_insert(true) &= edns;
+            }
+            match outcome {
                 Ok(time) => probed.slowest = probed.slowest.max(time),
                 Err(failure) => probed.failures.push(failure),
             }
@@ -163,59 +186,29 @@ impl Probe {
 
     /// A probe that any working agent passes, even while the zone's datacenter cannot be reached.
     pub fn of_local_servers(zone: &ZoneConfig, zones: &[ZoneConfig]) -> Self {
-        match zone
-            .name
-            .as_str()
-            .rsplit('.')
-            .next()
-            .and_then(|top| top.parse::<DomainName>().ok())
-        {
-            Some(top) if top.as_str() == "consul" => Self::Servers(servers_name(&top), Vec::new()),
+        let top_label = zone.name.as_str().rsplit('.').next().unwrap_or_default();
+        match top_label.parse::<DomainName>() {
+            Ok(top) if top.as_str() == "consul" => Self::Servers(servers_name(&top), Vec::new()),
             _ => Self::of_servers(zone, zones),
         }
     }
 
     fn of_servers(zone: &ZoneConfig, zones: &[ZoneConfig]) -> Self {
-        let (own, name) = (servers_name(&zone.name), zone.name.wire());
-        let has_custom_domain = |zone: &&ZoneConfig| {
-            consul_name::domain(zone.name.wire()).is_some()
-                && !zone.name.as_str().ends_with(".consul")
-                && zone.name.as_str() != "consul"
-        };
-        if consul_name::domain(name).is_none() {
-            // A reverse zone shows no domain, so it takes that of a zone beside it, best one with the same agents.
-            let beside = zones.iter().filter(|other| other.kind == ZoneKind::Consul);
-            let beside = beside.filter(|other| consul_name::domain(other.name.wire()).is_some());
-            let shares_agents =
-                |other: &ZoneConfig| other.backends.iter().any(|one| zone.backends.contains(one));
-            let nearest =
-                beside.min_by_key(|other| (!shares_agents(other), has_custom_domain(other)));
-            return match nearest.filter(has_custom_domain) {
-                Some(nearest) => Self::Servers(servers_name(&nearest.name), vec![own]),
-                None => Self::Servers(own, Vec::new()),
+        let own = servers_name(&zone.name);
+        if !shows_domain(zone) {
+            return match nearest_forward_zone(zone, zones) {
+                Some(nearest) if has_custom_domain(nearest) => {
+                    Self::Servers(servers_name(&nearest.name), vec![own])
+                }
+                _ => Self::Servers(own, Vec::new()),
             };
         }
-        // Under a custom domain, `east.peer` may name a peer or be part of the domain.
-        let text = zone.name.as_str();
-        let parents = text
-            .match_indices('.')
-            .filter_map(|(dot, _)| text[dot + 1..].parse::<DomainName>().ok());
-        let selects = |name: ConsulName| {
-            [
-                name.peer(),
-                name.namespace(),
-                name.partition(),
-                name.sameness_group(),
-            ]
-            .iter()
-            .any(Option::is_some)
-        };
-        let domains =
-            parents.filter(|parent| ConsulName::parse(name, parent.wire()).is_some_and(selects));
-        let others = domains
-            .filter(|_| has_custom_domain(&zone))
-            .map(|domain| servers_name(&domain));
-        Self::Servers(own.clone(), others.filter(|other| *other != own).collect())
+        let mut others = Vec::new();
+        if has_custom_domain(zone) {
+            others.extend(shorter_domains(&zone.name).iter().map(servers_name));
+            others.retain(|other| *other != own);
+        }
+        Self::Servers(own, others)
     }
 
     fn name(&self) -> &DomainName {
@@ -224,15 +217,17 @@ impl Probe {
     }
 
     async fn send(&self, conversation: &mut Conversation) -> Result<(), Failure> {
-        let mut verdict = self.judge(self.name(), conversation).await;
-        if let (Self::Servers(_, others), Err(ProbeFault::Rcode(_))) = (self, &verdict) {
+        let Err(fault) = self.judge(self.name(), conversation).await else {
+            return Ok(());
+        };
+        if let (Self::Servers(_, others), ProbeFault::Rcode(_)) = (self, &fault) {
             for other in others {
-                if verdict.is_err() && self.judge(other, conversation).await.is_ok() {
-                    verdict = Ok(());
+                if self.judge(other, conversation).await.is_ok() {
+                    return Ok(());
                 }
             }
         }
-        verdict.map_err(|fault| Failure {
+        Err(Failure {
             name: self.name().clone(),
             fault,
         })
@@ -244,14 +239,14 @@ impl Probe {
         conversation: &mut Conversation,
     ) -> Result<(), ProbeFault> {
         let is_apex = matches!(self, Self::Apex(_));
-        let first = if is_apex {
-            RecordType::SOA
+        let record_types: &[RecordType] = if is_apex {
+            &[RecordType::SOA]
         } else {
-            RecordType::A
+            &[RecordType::A, RecordType::AAAA]
         };
-        for record_type in iter::once(first).chain((!is_apex).then_some(RecordType::AAAA)) {
+        for &record_type in record_types {
             let reply = match conversation.ask(name, record_type).await {
-                Err(NoReply::Silence) if record_type != first => break,
+                Err(NoReply::Silence) if record_type == RecordType::AAAA => break,
                 reply => reply.map_err(ProbeFault::NoReply)?,
             };
             match reply.metadata.response_code {
@@ -265,6 +260,46 @@ impl Probe {
     }
 }
 
+/// Whether Consul's domain can be told from the zone's name, which a reverse zone's does not allow.
+fn shows_domain(zone: &ZoneConfig) -> bool {
+    consul_name::domain(zone.name.wire()).is_some()
+}
+
+fn has_custom_domain(zone: &ZoneConfig) -> bool {
+    let name = zone.name.as_str();
+    shows_domain(zone) && !name.ends_with(".consul") && name != "consul"
+}
+
+/// The Consul zone from which a reverse zone takes its domain: at best a zone with the same agents.
+fn nearest_forward_zone<'a>(zone: &ZoneConfig, zones: &'a [ZoneConfig]) -> Option<&'a ZoneConfig> {
+    let shares_agents = |other: &ZoneConfig| {
+        other
+            .backends
+            .iter()
+            .any(|backend| zone.backends.contains(backend))
+    };
+    zones
+        .iter()
+        .filter(|other| other.kind == ZoneKind::Consul && shows_domain(other))
+        .min_by_key(|other| (!shares_agents(other), has_custom_domain(other)))
+}
+
+/// The parents of a zone that may be Consul's domain. Under a custom domain, `east.peer` may name a peer or be part
+/// of the domain.
+fn shorter_domains(zone: &DomainName) -> Vec<DomainName> {
+    let has_scope = |name: ConsulName| {
+        name.peer().is_some()
+            || name.namespace().is_some()
+            || name.partition().is_some()
+            || name.sameness_group().is_some()
+    };
+    let text = zone.as_str();
+    text.match_indices('.')
+        .filter_map(|(dot, _)| text[dot + 1..].parse::<DomainName>().ok())
+        .filter(|parent| ConsulName::parse(zone.wire(), parent.wire()).is_some_and(has_scope))
+        .collect()
+}
+
 impl Conversation {
     /// Asks as the workers do, or a backend that chokes on that form would look good while every query fails.
     async fn ask(
@@ -272,10 +307,8 @@ impl Conversation {
         name: &DomainName,
         record_type: RecordType,
     ) -> Result<Message, NoReply> {
-        let (mut bytes, trail) = (
-            Vec::new(),
-            Trail::extended(&[], rand::random()).unwrap_or_default(),
-        );
+        let mut bytes = Vec::new();
+        let trail = Trail::extended(&[], rand::random()).unwrap_or_default();
         Question::new(name.wire(), record_type.into()).write(
             &mut bytes,
             rand::random(),
@@ -289,7 +322,8 @@ impl Conversation {
             self.edns.get_or_insert(true);
             return Ok(reply);
         }
-        (query.edns, query.metadata.authentic_data) = (None, false);
+        query.edns = None;
+        query.metadata.authentic_data = false;
         let reply = self.exchange(&query).await?;
         if !rejects_the_form(&reply) {
             self.edns = Some(false);
@@ -316,6 +350,8 @@ fn has_address(reply: &Message) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::iter;
+
     use super::*;
 
     /// The names that the first zone's default probe tries, without `consul.service.`.

@@ -9,7 +9,7 @@ use crate::{
     policy::DomainName,
 };
 
-/// Besides the configured one. Each agent that hangs adds its timeout to a read.
+/// How many agents are asked besides the configured one. Each agent that hangs adds its timeout to a read.
 const MAX_OTHER_AGENTS: usize = 2;
 
 /// One for each configured zone, in their order.
@@ -80,7 +80,11 @@ impl ZoneReport {
                     continue;
                 }
             }
-            agents.extend(agent_of(api, backend).filter(|agent| !agents.contains(agent)));
+            if let Some(agent) = agent_of(api, backend)
+                && !agents.contains(&agent)
+            {
+                agents.push(agent);
+            }
         }
         agents
     }

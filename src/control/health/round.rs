@@ -1,4 +1,6 @@
-//! One health round with one backend: the DNS probes and, beside them, what Consul's API says. It judges nothing.
+//! One health round with one backend: the DNS probes and, beside them, what Consul's API says.
+//!
+//! A round only observes. The backend's [`Machine`](crate::backend::Machine) judges what the round saw.
 
 use std::{future::pending, net::SocketAddr, pin::pin, slice, sync::Arc, time::Duration};
 
@@ -7,13 +9,15 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::{
     election::Election,
-    explain::{self, Inquest, Liveness},
+    explain::{self, ApiExplainer, Liveness},
     plan::ZonePlan,
     probe::{Failure, Probe, ProbeFault, Probed},
     zone::ZoneMonitor,
 };
 use crate::{
-    backend::{ApiObservation, Comparison, Contact, Health, Observation, Reading, Round},
+    backend::{
+        ApiObservation, Comparison, Contact, Diagnosis, Health, Observation, Reading, Round,
+    },
     consul::{ApiError, Client, Indexes},
     host::shortage::Resource,
     policy::DomainName,
@@ -43,9 +47,38 @@ struct ApiCheck {
     plan: Arc<ZonePlan>,
     agent: Client,
     election: Election,
-    /// Where the leader was, and when. This stands for a while, or a follower of a busy leader would never reach it.
+    /// The leader's indexes, and when they were read. They stand for a while, or a follower of a busy leader would
+    /// never reach them.
     target: Option<(Indexes, Instant)>,
     has_datacenter: bool,
+}
+
+/// What a round has gathered, before any failure is explained.
+struct Evidence {
+    probed: Probed,
+    /// Present if a probe was slow.
+    liveness: Option<Liveness>,
+    /// `None` without an API.
+    reading: Option<Result<Reading, ApiError>>,
+}
+
+impl Evidence {
+    fn comparison(&self) -> Option<&Comparison> {
+        match &self.reading {
+            Some(Ok(reading)) => Some(&reading.comparison),
+            _ => None,
+        }
+    }
+
+    fn faults(&self) -> impl Iterator<Item = &ProbeFault> {
+        self.probed.failures.iter().map(|failure| &failure.fault)
+    }
+
+    fn has_timeout(&self) -> bool {
+        self.faults().any(|fault| *fault == ProbeFault::SILENCE)
+            || matches!(self.comparison(), Some(Comparison::NoWordFromLeader))
+            || matches!(self.reading, Some(Err(ApiError::Timeout)))
+    }
 }
 
 impl Checker {
@@ -75,7 +108,7 @@ impl Checker {
         self.dns.address
     }
 
-    /// Holds a connection to the agent, after `delay`, and ends when that breaks.
+    /// Holds a connection to the agent, after `delay`, and ends when the connection breaks.
     pub fn disconnection(&self, delay: Duration) -> impl Future<Output = ()> + use<> {
         let (agent, interval) = (self.dns.agent.clone(), self.dns.plan.health.interval);
         let mut not_before = Instant::now() + delay;
@@ -98,46 +131,9 @@ impl Checker {
     }
 
     pub async fn observe(&mut self, round: Round, zone: &ZoneMonitor) -> Observation {
-        let Self { dns, api } = self;
-        let gathering = async {
-            let read = async { Some(api.as_mut()?.read(round).await) };
-            let (mut probing, reading) = tokio::join!(dns.probe(), read);
-            let has_caught_up = round.is_in_doubt
-                && matches!(
-                    reading,
-                    Some(Ok(Reading {
-                        comparison: Comparison::Lacks(0),
-                        ..
-                    }))
-                );
-            if has_caught_up
-                && probing
-                    .0
-                    .failures
-                    .iter()
-                    .any(|failure| matches!(failure.fault, ProbeFault::Rcode(_)))
-            {
-                // The agent may have caught up since it was probed.
-                probing = dns.probe().await;
-            }
-            (probing, reading)
-        };
-        let (((mut probed, liveness), reading), pause) = longest_pause_in(gathering).await;
-
-        let timed_out = probed
-            .failures
-            .iter()
-            .any(|failure| failure.fault == ProbeFault::SILENCE)
-            || matches!(
-                reading,
-                Some(
-                    Ok(Reading {
-                        comparison: Comparison::NoWordFromLeader,
-                        ..
-                    }) | Err(ApiError::Timeout)
-                )
-            );
-        if timed_out && pause > PAUSE_CHECK.max(dns.plan.health.timeout / 3) {
+        let (evidence, pause) = longest_pause_in(self.gather(round)).await;
+        // A timeout says nothing about the backend if this process was not running.
+        if evidence.has_timeout() && pause > PAUSE_CHECK.max(self.dns.plan.health.timeout / 3) {
             Resource::Cpu.report("wait for a backend's reply to a probe");
             return Observation {
                 contact: Contact::Unknown,
@@ -148,45 +144,73 @@ impl Checker {
             };
         }
 
-        let failed_canaries = dns.excuse_failed_canaries(&mut probed, zone).await;
+        let Evidence {
+            mut probed,
+            liveness,
+            reading,
+        } = evidence;
+        let failed_canaries = self.dns.excuse_failed_canaries(&mut probed, zone).await;
         let is_withheld = matches!(&reading, Some(Err(error)) if error.is_withheld());
-        let probes = match (probed.most_telling_failure(), api.as_mut()) {
-            (None, _) => Ok(probed.slowest),
-            (Some(failure), None) => {
-                Err(explain::without_api(failure, probed.contact, dns.plan.kind))
-            }
-            // More reads would not help.
-            (Some(failure), Some(_)) if is_withheld => {
-                Err(explain::by_dns(failure, probed.contact))
-            }
-            (
-                Some(failure),
-                Some(ApiCheck {
-                    plan,
-                    agent,
-                    election,
-                    ..
-                }),
-            ) => {
-                let mut inquest = Inquest {
-                    plan,
-                    address: dns.address,
-                    agent,
-                    election,
-                };
-                Err(inquest.explain(failure, probed.contact, liveness).await)
-            }
+        let probes = match probed.most_telling_failure() {
+            None => Ok(probed.slowest),
+            // More reads of the API would not help.
+            Some(failure) if is_withheld => Err(explain::by_dns(failure, probed.contact)),
+            Some(failure) => Err(self.explain(failure, probed.contact, liveness).await),
         };
-        let url = dns.agent.as_ref().map(Client::to_string);
+        let api = match (&self.dns.agent, reading) {
+            (Some(agent), Some(reading)) => Some(ApiObservation {
+                url: agent.to_string(),
+                reading,
+            }),
+            _ => None,
+        };
         Observation {
             contact: probed.contact,
             probes,
             failed_canaries,
             edns: probed.edns,
-            api: url
-                .zip(reading)
-                .map(|(url, reading)| ApiObservation { url, reading }),
+            api,
         }
+    }
+
+    /// Sends the probes and reads the API, side by side.
+    async fn gather(&mut self, round: Round) -> Evidence {
+        let Self { dns, api } = self;
+        let read = async { Some(api.as_mut()?.read(round).await) };
+        let ((probed, liveness), reading) = tokio::join!(dns.probe(), read);
+        let mut evidence = Evidence {
+            probed,
+            liveness,
+            reading,
+        };
+        let has_caught_up =
+            round.is_in_doubt && matches!(evidence.comparison(), Some(Comparison::Lacks(0)));
+        let got_error = evidence
+            .faults()
+            .any(|fault| matches!(fault, ProbeFault::Rcode(_)));
+        if has_caught_up && got_error {
+            // The agent may have caught up since it was probed.
+            (evidence.probed, evidence.liveness) = dns.probe().await;
+        }
+        evidence
+    }
+
+    async fn explain(
+        &mut self,
+        failure: &Failure,
+        contact: Contact,
+        liveness: Option<Liveness>,
+    ) -> Diagnosis {
+        let Some(api) = &mut self.api else {
+            return explain::without_api(failure, contact, self.dns.plan.kind);
+        };
+        let mut explainer = ApiExplainer {
+            plan: &api.plan,
+            address: self.dns.address,
+            agent: &api.agent,
+            election: &mut api.election,
+        };
+        explainer.explain(failure, contact, liveness).await
     }
 }
 
@@ -201,7 +225,10 @@ impl DnsCheck {
     /// A probe that every working agent passes, if the zone's own do not include it.
     fn spare_probe(&self) -> Option<&[Probe]> {
         let probe = self.plan.local_servers.as_ref()?;
-        (!self.plan.probes.contains(probe)).then_some(slice::from_ref(probe))
+        if self.plan.probes.contains(probe) {
+            return None;
+        }
+        Some(slice::from_ref(probe))
     }
 
     /// Looks for signs of life while a slow probe runs out, so that a silent backend costs one timeout a round.
@@ -258,16 +285,20 @@ impl DnsCheck {
             return false;
         };
         // An agent that was not given the token sees nothing, so then the zone's best agents speak for it.
-        let own = Some(own.clone()).filter(|own| own.has_token() == api.client.has_token());
-        for agent in own.into_iter().chain(zone.report().agents()) {
+        let has_zones_rights = |agent: &Client| agent.has_token() == api.client.has_token();
+        let mut agents = zone.report().agents();
+        if has_zones_rights(own) {
+            agents.insert(0, own.clone());
+        }
+        for agent in agents {
             let Some(Ok(listed)) = agent
                 .instances_behind(parsed, self.plan.health.timeout / 2)
                 .await
             else {
                 continue;
             };
-            let may_be_partial = listed.filtered_by_acls
-                || agent.has_token() != api.client.has_token() && listed.body.is_empty();
+            let may_be_partial =
+                listed.filtered_by_acls || !has_zones_rights(&agent) && listed.body.is_empty();
             if listed.is_in_touch(api.max_lag) && !may_be_partial {
                 return !listed.body.is_empty()
                     && !listed.body.iter().any(|instance| instance.is_passing());
@@ -283,7 +314,7 @@ impl ApiCheck {
         let (limit, max_lag) = (self.plan.health.timeout, self.plan.thresholds().max_lag);
         let reply = self.agent.freshness(limit).await;
         if round.may_follow_restart || reply.is_err() {
-            (self.target, self.election) = (None, Election::default());
+            self.forget_leader();
         }
         let (reply, at) = (reply?, std::time::Instant::now());
         let comparison = if !reply.is_in_touch(max_lag) {
@@ -304,7 +335,7 @@ impl ApiCheck {
             Comparison::NotNeeded
         };
         if matches!(comparison, Comparison::Lacks(0)) {
-            (self.target, self.election) = (None, Election::default());
+            self.forget_leader();
             // A restart may have moved the agent.
             self.has_datacenter &= !round.is_in_doubt;
         }
@@ -323,6 +354,11 @@ impl ApiCheck {
         })
     }
 
+    fn forget_leader(&mut self) {
+        self.target = None;
+        self.election = Election::default();
+    }
+
     async fn distance_to_leader(
         &mut self,
         max_lag: Duration,
@@ -331,9 +367,9 @@ impl ApiCheck {
         let target = match self.target {
             Some((target, at)) if at.elapsed() < max_lag => target,
             _ => {
-                self.target
-                    .insert((self.agent.leader_indexes(limit).await?, Instant::now()))
-                    .0
+                let target = self.agent.leader_indexes(limit).await?;
+                self.target = Some((target, Instant::now()));
+                target
             }
         };
         // The order matters: until a server has heard from its leader, it forwards even stale reads.

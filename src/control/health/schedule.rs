@@ -13,17 +13,22 @@ const SLOT: Duration = Duration::from_millis(50);
 /// A backend on its way back is probed this many times as often.
 const RECOVERY_FACTOR: u32 = 5;
 
-type Target = (SocketAddr, Vec<Probe>);
+/// A backend, and the probes that a zone sends it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Target {
+    backend: SocketAddr,
+    probes: Vec<Probe>,
+}
 
 /// Shared by all zones of a plan.
 pub struct Schedule {
     health: HealthConfig,
     epoch: Instant,
-    state: Mutex<State>,
+    bookings: Mutex<Bookings>,
 }
 
-struct State {
-    /// Zones times backends.
+struct Bookings {
+    /// The sum of the backends of all zones.
     backends: usize,
     targets: HashMap<Target, Share>,
     positions_given: u32,
@@ -33,8 +38,10 @@ struct State {
 
 /// Zones that send a backend the same probes do so at the same moments, and the probes are then sent once.
 struct Share {
-    users: usize,
+    zones: usize,
+    /// Decides the slot of the interval in which the regular rounds start.
     position: u32,
+    /// The slot that is reserved for an extra round.
     extra: Option<Instant>,
 }
 
@@ -47,7 +54,7 @@ pub struct Timetable {
 
 impl Schedule {
     pub fn new(health: HealthConfig, now: Instant) -> Self {
-        let state = State {
+        let bookings = Bookings {
             backends: 0,
             targets: HashMap::new(),
             positions_given: 0,
@@ -56,28 +63,31 @@ impl Schedule {
         Self {
             health,
             epoch: now,
-            state: Mutex::new(state),
+            bookings: Mutex::new(bookings),
         }
     }
 
     pub fn add(self: &Arc<Self>, backend: SocketAddr, probes: &[Probe]) -> Timetable {
-        let target = (backend, probes.to_vec());
-        let State {
+        let target = Target {
+            backend,
+            probes: probes.to_vec(),
+        };
+        let Bookings {
             backends,
             targets,
             positions_given,
             ..
-        } = &mut *self.state.lock();
+        } = &mut *self.bookings.lock();
         let share = targets.entry(target.clone()).or_insert_with(|| {
             let position = *positions_given;
             *positions_given = position.wrapping_add(1);
             Share {
-                users: 0,
+                zones: 0,
                 position,
                 extra: None,
             }
         });
-        share.users += 1;
+        share.zones += 1;
         *backends += 1;
         Timetable {
             schedule: self.clone(),
@@ -87,7 +97,8 @@ impl Schedule {
     }
 
     pub fn interval(&self) -> Duration {
-        self.health.stretched_interval(self.state.lock().backends)
+        self.health
+            .stretched_interval(self.bookings.lock().backends)
     }
 
     /// The first moment after `after` that lies `offset` past the epoch and a whole number of periods.
@@ -129,15 +140,17 @@ impl Timetable {
     }
 
     fn reserve_extra(&self, now: Instant) -> Instant {
-        let State {
+        let Bookings {
             targets,
             next_extra,
             ..
-        } = &mut *self.schedule.state.lock();
+        } = &mut *self.schedule.bookings.lock();
         let Some(Share { extra, .. }) = targets.get_mut(&self.target) else {
             return now;
         };
-        if let Some(reserved) = extra.filter(|&reserved| now < reserved + SLOT) {
+        if let Some(reserved) = *extra
+            && now < reserved + SLOT
+        {
             return reserved;
         }
         let exact = now.max(*next_extra);
@@ -148,13 +161,13 @@ impl Timetable {
 
 impl Drop for Timetable {
     fn drop(&mut self) {
-        let State {
+        let Bookings {
             backends, targets, ..
-        } = &mut *self.schedule.state.lock();
+        } = &mut *self.schedule.bookings.lock();
         *backends -= 1;
         if let Some(share) = targets.get_mut(&self.target) {
-            share.users -= 1;
-            if share.users == 0 {
+            share.zones -= 1;
+            if share.zones == 0 {
                 targets.remove(&self.target);
             }
         }

@@ -1,9 +1,8 @@
-//! Holds what is known of one zone, runs its backends' health rounds, and publishes each change.
+//! Holds what is known of one zone, keeps a task for each of its backends, and publishes each change.
 
 use std::{
     collections::{BTreeMap, HashMap},
     net::SocketAddr,
-    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -13,17 +12,16 @@ use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::AbortHandle,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep_until},
 };
-use tracing::debug;
 
 use super::{
-    ZoneReport, ZoneReports, agent_of, change_log::ChangeLog, pace::RequestPace, plan::ZonePlan,
-    report::standing, round::Checker, schedule::Timetable, sounding::Sounding,
+    ZoneReport, ZoneReports, backend_task::BackendTask, change_log::ChangeLog, plan::ZonePlan,
+    report::standing,
 };
 use crate::{
     backend::{BackendReport, BackendSet, Cause, Health, Machine, Observation, Round},
-    consul::{Client, Standing},
+    consul::Standing,
     control::discovery::{DatacenterReport, Roster, Topic},
     policy::RoundResult,
 };
@@ -63,11 +61,27 @@ struct Running {
     slot: usize,
     outlets: Outlets,
     discovery: Vec<Task>,
-    /// Each backend's task, and what tells it of a request. Another standing needs another client, and so a new task.
-    rounds: HashMap<(SocketAddr, Standing), (Task, Arc<Notify>)>,
+    /// Another standing needs another client, and so a new task.
+    backends: HashMap<(SocketAddr, Standing), RunningBackend>,
 }
 
-/// Ends when dropped.
+struct RunningBackend {
+    _task: Task,
+    /// Tells the task that a worker has asked for a round.
+    requests: Arc<Notify>,
+}
+
+impl RunningBackend {
+    fn start(task: BackendTask) -> Self {
+        let requests = Arc::new(Notify::new());
+        Self {
+            _task: Task::spawn(task.run(requests.clone())),
+            requests,
+        }
+    }
+}
+
+/// A task that is aborted when this is dropped.
 struct Task(AbortHandle);
 
 impl Task {
@@ -84,7 +98,7 @@ impl Drop for Task {
 
 impl ZoneFacts {
     /// A later note on a topic replaces the earlier.
-    pub fn note(&mut self, topic: Topic, text: Option<String>) {
+    fn note(&mut self, topic: Topic, text: Option<String>) {
         match text {
             Some(text) => self.notes.insert(topic, text),
             None => self.notes.remove(&topic),
@@ -96,11 +110,10 @@ impl ZoneFacts {
         let (listings, skipped) = self.roster.list(plan);
         self.skipped = skipped;
         for backend in self.set.relist(listings) {
-            let (zone, started) = (plan.name.clone(), std::time::Instant::now());
             self.results.push(RoundResult {
-                zone,
+                zone: plan.name.clone(),
                 backend,
-                started,
+                started: std::time::Instant::now(),
                 passed: false,
             });
         }
@@ -170,9 +183,10 @@ impl ZoneFacts {
 impl ZoneMonitor {
     /// Keeps whatever the zone knew under its `earlier` plan that still applies.
     pub(super) fn new(plan: Arc<ZonePlan>, earlier: Option<&Self>) -> Arc<Self> {
-        let mut facts = earlier
-            .map(|zone| zone.facts.lock().clone())
-            .unwrap_or_default();
+        let mut facts = match earlier {
+            Some(zone) => zone.facts.lock().clone(),
+            None => ZoneFacts::default(),
+        };
         let is_same_cluster =
             earlier.is_some_and(|zone| zone.plan.source.has_same_data_as(&plan.source));
         if !is_same_cluster || plan.api.is_none() {
@@ -200,7 +214,7 @@ impl ZoneMonitor {
             slot,
             outlets,
             discovery: Vec::new(),
-            rounds: HashMap::new(),
+            backends: HashMap::new(),
         });
         self.update(|_| ());
     }
@@ -219,12 +233,8 @@ impl ZoneMonitor {
     /// Waits for some probe intervals. Zones wake at the same moment, and so share their reads.
     pub async fn pause(&self, intervals: u32) {
         let schedule = &self.plan.schedule;
-        sleep_until(schedule.tick(
-            Duration::ZERO,
-            schedule.interval() * intervals,
-            Instant::now(),
-        ))
-        .await;
+        let period = schedule.interval() * intervals;
+        sleep_until(schedule.tick(Duration::ZERO, period, Instant::now())).await;
     }
 
     pub fn report(&self) -> ZoneReport {
@@ -265,23 +275,17 @@ impl ZoneMonitor {
             return;
         };
         let report = facts.report(&self.plan);
-        let mut earlier = std::mem::take(&mut running.rounds);
+        let mut earlier = std::mem::take(&mut running.backends);
         for (backend, (_, machine)) in report.backends.iter().zip(facts.set.machines()) {
             let key = (backend.address, standing(backend));
-            let (task, requests) = earlier.remove(&key).unwrap_or_else(|| {
-                let requests = Arc::new(Notify::new());
-                let rounds = self.clone().run_rounds(
-                    self.checker(backend),
-                    self.sounding(backend),
-                    self.timetable(backend),
-                    requests.clone(),
-                );
-                (Task::spawn(rounds), requests)
-            });
+            let task = match earlier.remove(&key) {
+                Some(task) => task,
+                None => RunningBackend::start(BackendTask::new(self.clone(), backend)),
+            };
             if machine.has_request() {
-                requests.notify_one();
+                task.requests.notify_one();
             }
-            running.rounds.insert(key, (task, requests));
+            running.backends.insert(key, task);
         }
         facts.log.write(&report, std::time::Instant::now());
         running.outlets.reports.send_if_modified(|zones| {
@@ -294,58 +298,8 @@ impl ZoneMonitor {
         }
     }
 
-    fn agent(&self, backend: &BackendReport) -> Option<Client> {
-        agent_of(&self.plan.api.as_ref()?.client, backend)
-    }
-
-    fn checker(&self, backend: &BackendReport) -> Checker {
-        let is_known_to_answer = backend.api_answers || !self.plan.has_implied_api();
-        let agent = self.agent(backend).filter(|_| is_known_to_answer);
-        Checker::new(self.plan.clone(), backend.address, agent)
-    }
-
-    fn sounding(&self, backend: &BackendReport) -> Option<Sounding> {
-        if !self.plan.has_implied_api() {
-            return None;
-        }
-        let health = self.plan.health.clone();
-        Some(Sounding::new(
-            self.agent(backend)?,
-            health,
-            backend.api_answers,
-        ))
-    }
-
-    /// A round's observation, with an implied API if that answers.
-    async fn observe_sounding(
-        &self,
-        round: Round,
-        checker: &mut Checker,
-        sounding: &mut Sounding,
-    ) -> Observation {
-        let address = checker.address();
-        // Side by side, so that the probes of a backend with no API stay in step with those of other zones.
-        let (mut seen, is_found) = tokio::join!(checker.observe(round, self), sounding.try_api());
-        if is_found {
-            *checker = Checker::new(self.plan.clone(), address, sounding.agent());
-            seen = checker.observe(round, self).await;
-        }
-        if sounding.gives_up_after(&seen) {
-            *checker = Checker::new(self.plan.clone(), address, None);
-        }
-        let failures = &mut self.facts.lock().api_failures;
-        match sounding.failure() {
-            Some(why) => failures.insert(address, why),
-            None => failures.remove(&address),
-        };
-        seen
-    }
-
-    fn timetable(&self, backend: &BackendReport) -> Timetable {
-        self.plan.schedule.add(backend.address, &self.plan.probes)
-    }
-
-    fn with_machine<R>(
+    /// Publishes nothing. `None` if the backend has left.
+    pub(super) fn with_machine<R>(
         &self,
         address: SocketAddr,
         apply: impl FnOnce(&mut Machine) -> R,
@@ -353,115 +307,44 @@ impl ZoneMonitor {
         self.facts.lock().set.machine(address).map(apply)
     }
 
-    /// One round with each backend that has this health.
-    pub(super) async fn check_once(self: &Arc<Self>, health: Health) {
-        let mut backends = self.report().backends;
-        backends.retain(|backend| backend.health == health);
-        let check = async |backend| {
-            let timetable = self.timetable(backend);
-            timetable.wait_for_extra().await;
-            let mut sounding = self.sounding(backend).map(Sounding::patient);
-            self.run_round(&mut self.checker(backend), sounding.as_mut())
-                .await;
+    /// Keeps why a backend's implied API is not used. The end of the round publishes that.
+    pub(super) fn set_api_failure(&self, backend: SocketAddr, why: Option<String>) {
+        let failures = &mut self.facts.lock().api_failures;
+        match why {
+            Some(why) => failures.insert(backend, why),
+            None => failures.remove(&backend),
         };
-        join_all(backends.iter().map(check)).await;
     }
 
-    async fn run_rounds(
-        self: Arc<Self>,
-        mut checker: Checker,
-        mut sounding: Option<Sounding>,
-        timetable: Timetable,
-        requests: Arc<Notify>,
+    pub(super) fn record_round(
+        self: &Arc<Self>,
+        backend: SocketAddr,
+        round: Round,
+        seen: Observation,
     ) {
-        let address = checker.address();
-        let mut disconnection = pin!(checker.disconnection(Duration::ZERO));
-        let mut pace = RequestPace::new(Instant::now());
-        let (mut regular, mut extra) = (None, Some(Instant::now()));
-        let mut follows_disconnection = false;
-        loop {
-            let had_api = checker.has_api();
-            let next_round = async {
-                let extra_round = async {
-                    if let Some(moment) = extra.filter(|&moment| moment > Instant::now()) {
-                        sleep_until(moment).await;
-                    }
-                    timetable.wait_for_extra().await;
-                };
-                tokio::select! {
-                    biased;
-                    () = self.request(address, &requests, &pace) => {}
-                    () = extra_round, if extra.is_some() => {}
-                    () = sleep_until(regular.unwrap_or_else(Instant::now)), if regular.is_some() => {}
-                }
-                let started = Instant::now();
-                if self.has_request(address) {
-                    pace.take_token(started);
-                }
-                self.run_round(&mut checker, sounding.as_mut()).await;
-                started
-            };
-            let started = tokio::select! {
-                biased;
-                // A round that waits for the process that has ended would leave the next one unchecked. The round after
-                // it always finishes, or an API that keeps breaking would leave no verdict at all.
-                () = &mut disconnection, if !follows_disconnection => {
-                    self.with_machine(address, Machine::note_disconnection);
-                    disconnection.set(checker.disconnection(self.plan.health.interval));
-                    (extra, follows_disconnection) = (Some(Instant::now()), true);
-                    continue;
-                }
-                started = next_round => started,
-            };
-            follows_disconnection = false;
-            if checker.has_api() != had_api {
-                disconnection.set(checker.disconnection(Duration::ZERO));
-            }
-            let is_recovering =
-                self.with_machine(address, |machine| machine.is_recovering()) == Some(true);
-            regular = Some(timetable.next_regular(started));
-            extra = is_recovering.then(|| timetable.next_in_recovery(started));
-        }
-    }
-
-    fn has_request(&self, address: SocketAddr) -> bool {
-        self.with_machine(address, |machine| machine.has_request()) == Some(true)
-    }
-
-    /// Ends when a worker has asked for a round, and the pace allows one.
-    async fn request(&self, address: SocketAddr, requests: &Notify, pace: &RequestPace) {
-        while !self.has_request(address) {
-            requests.notified().await;
-        }
-        let delay = pace.delay(Instant::now());
-        if !delay.is_zero() {
-            sleep(delay).await;
-        }
-    }
-
-    async fn run_round(self: &Arc<Self>, checker: &mut Checker, sounding: Option<&mut Sounding>) {
-        let (backend, thresholds) = (checker.address(), self.plan.thresholds());
-        let begin =
-            |machine: &mut Machine| machine.begin_round(thresholds, std::time::Instant::now());
-        let Some(round) = self.with_machine(backend, begin) else {
-            return;
-        };
-        let seen = match sounding {
-            Some(sounding) => Box::pin(self.observe_sounding(round, checker, sounding)).await,
-            None => checker.observe(round, self).await,
-        };
-        debug!(zone = self.plan.name.as_str(), %backend, requested = round.is_requested, "health round: {seen:?}");
         self.update(|facts| {
-            let passed = facts.set.observe(backend, round, seen, thresholds);
+            let passed = facts
+                .set
+                .observe(backend, round, seen, self.plan.thresholds());
             if round.is_requested {
-                let (zone, started) = (self.plan.name.clone(), round.started);
                 facts.results.push(RoundResult {
-                    zone,
+                    zone: self.plan.name.clone(),
                     backend,
-                    started,
+                    started: round.started,
                     passed,
                 });
             }
         });
+    }
+
+    /// One round with each backend that has this health.
+    pub(super) async fn check_once(self: &Arc<Self>, health: Health) {
+        let mut rounds = Vec::new();
+        for backend in self.report().backends {
+            if backend.health == health {
+                rounds.push(BackendTask::new(self.clone(), &backend).run_once());
+            }
+        }
+        join_all(rounds).await;
     }
 }

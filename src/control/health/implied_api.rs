@@ -20,14 +20,15 @@ use crate::{
 const ROUND_WAIT: Duration = Duration::from_millis(100);
 /// For how many replies a backend counts as just back. An agent opens its DNS port before its HTTP port.
 const REPLIES_WHEN_BACK: u32 = 3;
-/// After those, its API is tried once in this many probe intervals.
+/// After those replies, the backend's API is tried once in this many probe intervals.
 const INTERVALS: u32 = 5;
 /// Longer than a restarted server is kept out of use while its API is silent.
 const GIVEN_UP_AFTER: Duration = Duration::from_secs(15);
 
-pub struct Sounding {
+pub struct ImpliedApi {
     agent: Client,
     health: HealthConfig,
+    /// The API has answered, and has not been given up since.
     answers: bool,
     /// How long a round waits for an attempt, while the backend is just back.
     wait: Duration,
@@ -41,7 +42,7 @@ pub struct Sounding {
     failing_since: Option<Instant>,
 }
 
-impl Sounding {
+impl ImpliedApi {
     /// `answers` is what was known before a reload.
     pub fn new(agent: Client, health: HealthConfig, answers: bool) -> Self {
         Self {
@@ -65,11 +66,11 @@ impl Sounding {
         }
     }
 
-    pub fn agent(&self) -> Option<Client> {
-        self.answers.then(|| self.agent.clone())
+    pub fn agent(&self) -> Client {
+        self.agent.clone()
     }
 
-    /// Call it in each round. True if the API has just been found to answer.
+    /// A step of each round. Returns whether the API has just been found to answer.
     pub async fn try_api(&mut self) -> bool {
         if self.answers {
             return false;
@@ -77,7 +78,7 @@ impl Sounding {
         let is_just_back = self.replies < REPLIES_WHEN_BACK;
         let is_due = is_just_back || Instant::now() >= self.next_attempt;
         if let Some(Ok(outcome)) = self.attempt.try_join_next() {
-            self.take(outcome);
+            self.record(outcome);
         }
         if !self.answers && is_due && self.attempt.is_empty() {
             self.next_attempt = Instant::now() + self.health.interval * INTERVALS;
@@ -86,18 +87,18 @@ impl Sounding {
             if is_just_back
                 && let Ok(Some(Ok(outcome))) = timeout(self.wait, self.attempt.join_next()).await
             {
-                self.take(outcome);
+                self.record(outcome);
             }
         }
         self.answers
     }
 
-    fn take(&mut self, outcome: Result<(), ApiError>) {
+    fn record(&mut self, outcome: Result<(), ApiError>) {
         self.answers = outcome.is_ok();
         self.error = outcome.err();
     }
 
-    /// Call it after each round. True if the API is not to be used any more.
+    /// The last step of each round. Returns whether the API is not to be used any more.
     pub fn gives_up_after(&mut self, seen: &Observation) -> bool {
         self.replies = match seen.contact {
             Contact::Replied => self.replies.saturating_add(1),
@@ -105,7 +106,7 @@ impl Sounding {
             Contact::PortClosed | Contact::Silent => 0,
         };
         let error = match seen.api.as_ref().map(|api| &api.reading) {
-            Some(Err(error)) if seen.probes.is_ok() && !is_consuls(error) => error,
+            Some(Err(error)) if seen.probes.is_ok() && !comes_from_consul(error) => error,
             _ => {
                 self.failing_since = None;
                 return false;
@@ -113,7 +114,7 @@ impl Sounding {
         };
         let since = self.failing_since.get_or_insert_with(Instant::now);
         if since.elapsed() > GIVEN_UP_AFTER {
-            self.take(Err(error.clone()));
+            self.record(Err(error.clone()));
         }
         !self.answers
     }
@@ -128,12 +129,12 @@ impl Sounding {
 async fn attempt(agent: Client, limit: Duration) -> Result<(), ApiError> {
     match agent.freshness(limit).await {
         Ok(reply) => reply.required_index().map(drop),
-        Err(error) if is_consuls(&error) => Ok(()),
+        Err(error) if comes_from_consul(&error) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
 /// Whether the error tells of an agent's state, rather than of a port that the gateway cannot use.
-fn is_consuls(error: &ApiError) -> bool {
+fn comes_from_consul(error: &ApiError) -> bool {
     matches!(error, ApiError::Status { code: 500, .. }) || error.is_withheld()
 }
