@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use crate::consul::LONGEST_WAIT;
 
-/// A thousand cost a server under a tenth of a core.
+/// A thousand watches cost a server under a tenth of a core.
 pub const MOST_STREAMS: usize = 1000;
-/// With the other reads of this process and of the one before it, that is 112 at most.
+/// With the other reads of this process and of the one before it, a server sees 112 connections at most.
 const MOST_CONNECTIONS: usize = 84;
-/// Where the host's other programs draw on the same 200.
+/// The limit where the host's other programs draw on the same 200.
 const MOST_SHARED_CONNECTIONS: usize = 32;
 const FIRST_CONNECTIONS: usize = 8;
 
@@ -31,9 +31,15 @@ pub struct Allowance {
     started: Instant,
     is_shared: bool,
     is_multiplexed: bool,
-    /// A lower limit, and until when it holds.
-    halved: Option<(usize, Instant)>,
+    halved: Option<HalvedLimit>,
     next_beginning: Instant,
+}
+
+/// A lower limit, after Consul has turned a read away.
+#[derive(Clone, Copy)]
+struct HalvedLimit {
+    most: usize,
+    until: Instant,
 }
 
 impl Allowance {
@@ -66,13 +72,13 @@ impl Allowance {
             MOST_CONNECTIONS
         };
         match self.halved {
-            Some((most, until)) if now < until => most.min(usual),
+            Some(halved) if now < halved.until => halved.most.min(usual),
             _ => usual,
         }
     }
 
     pub fn is_halved(&self, now: Instant) -> bool {
-        self.halved.is_some_and(|(_, until)| now < until)
+        self.halved.is_some_and(|halved| now < halved.until)
     }
 
     pub fn wait(&self) -> Duration {
@@ -102,13 +108,16 @@ impl Allowance {
         self.next_beginning = now + PAUSE_AFTER_FAILURE;
     }
 
-    /// Consul has turned a read away while `held` were open. Those that were sent together count once.
+    /// Consul has turned a read away while `held` reads were open. Reads that were sent together count once.
     pub fn note_refusal(&mut self, held: usize, now: Instant) {
         let until = now + HALVED_FOR;
-        let is_known = |(_, known): (usize, Instant)| until < known + PAUSE_AFTER_FAILURE;
-        if !self.halved.is_some_and(is_known) {
-            self.halved = Some(((held.min(self.most(now)) / 2).max(1), until));
+        if let Some(halved) = self.halved
+            && until < halved.until + PAUSE_AFTER_FAILURE
+        {
+            return;
         }
+        let most = (held.min(self.most(now)) / 2).max(1);
+        self.halved = Some(HalvedLimit { most, until });
     }
 }
 

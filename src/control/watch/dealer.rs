@@ -31,7 +31,11 @@ use crate::{
 const DEAL_INTERVAL: Duration = Duration::from_secs(1);
 const COUNT_INTERVAL: Duration = Duration::from_secs(3);
 
-pub type Input = Option<(Arc<WatchPlan>, ZoneReports)>;
+#[derive(Clone)]
+pub struct Input {
+    pub plan: Arc<WatchPlan>,
+    pub zones: ZoneReports,
+}
 
 pub struct Dealer {
     workers: Handle,
@@ -52,7 +56,7 @@ impl Dealer {
         }
     }
 
-    pub async fn run(mut self, mut inputs: watch::Receiver<Input>) {
+    pub async fn run(mut self, mut inputs: watch::Receiver<Option<Input>>) {
         let [mut deals, mut counts] = [DEAL_INTERVAL, COUNT_INTERVAL].map(|period| {
             let mut ticks = interval(period);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -62,13 +66,15 @@ impl Dealer {
             let is_watching = self.zones.iter().any(|zone| zone.watch.is_some());
             tokio::select! {
                 changed = inputs.changed() => {
-                    let input = changed.ok().and_then(|()| inputs.borrow_and_update().clone());
-                    let Some((plan, reports)) = input else { return };
-                    self.apply(&plan, &reports).await;
+                    if changed.is_err() {
+                        return;
+                    }
+                    let Some(input) = inputs.borrow_and_update().clone() else { return };
+                    self.apply(&input.plan, &input.zones).await;
                 }
                 () = self.server_changed.notified() => {}
                 _ = deals.tick(), if is_watching => self.deal().await,
-                _ = counts.tick(), if !self.zones.is_empty() => self.count().await,
+                _ = counts.tick(), if !self.zones.is_empty() => self.record_savings().await,
             }
             self.update().await;
         }
@@ -76,43 +82,30 @@ impl Dealer {
 
     /// Keeps the zones and servers that stay, with their watches.
     async fn apply(&mut self, plan: &WatchPlan, reports: &[ZoneReport]) {
-        let zones = self.zones.drain(..);
-        let mut earlier_zones: HashMap<_, _> = zones.map(|it| (it.plan.name.clone(), it)).collect();
+        let mut earlier_zones: HashMap<_, _> = self
+            .zones
+            .drain(..)
+            .map(|zone| (zone.plan.name.clone(), zone))
+            .collect();
         let mut earlier_servers = std::mem::take(&mut self.servers);
-        let has_cache = plan.has_cache;
-        let reports: HashMap<_, _> = reports.iter().map(|it| (&it.name, it)).collect();
-        for plan in &plan.zones {
-            if reports
-                .get(&plan.name)
-                .is_some_and(|report| report.lacks_implied_api())
-            {
+        let reports: HashMap<_, _> = reports
+            .iter()
+            .map(|report| (&report.name, report))
+            .collect();
+        for zone_plan in &plan.zones {
+            let report = reports.get(&zone_plan.name).copied();
+            if report.is_some_and(ZoneReport::lacks_implied_api) {
                 continue;
             }
-            let earlier = earlier_zones.remove(&plan.name);
-            let mut zone = earlier.unwrap_or_else(|| WatchedZone::new(plan));
-            zone.plan = plan.clone();
+            let earlier = earlier_zones.remove(&zone_plan.name);
+            let mut zone = earlier.unwrap_or_else(|| WatchedZone::new(zone_plan));
+            zone.plan = zone_plan.clone();
             zone.candidates.clear();
-            zone.why_none = if has_cache {
-                Obstacle::NoGoodBackend
-            } else {
-                Obstacle::CacheDisabled
-            };
-            let report = reports.get(&plan.name).filter(|_| has_cache);
-            for backend in report.iter().flat_map(|report| &report.backends) {
-                let address = backend.address;
-                let Some(client) =
-                    report.and_then(|report| agent_of(report.api.as_ref()?, backend))
-                else {
-                    continue;
-                };
-                let may_answer = backend.api_answers || !client.is_implied();
-                // Whatever its state, so that the queries that still wait on it are counted when it returns.
-                let server = self.place_of(client, address.ip(), &mut earlier_servers);
-                if backend.health == Health::Good && !backend.drained && may_answer {
-                    zone.candidates.push(Candidate { address, server });
-                } else if backend.health == Health::Unprobed {
-                    zone.why_none = Obstacle::Starting;
-                }
+            zone.why_none = Obstacle::NoGoodBackend;
+            if !plan.has_cache {
+                zone.why_none = Obstacle::CacheDisabled;
+            } else if let Some(report) = report {
+                self.find_candidates(&mut zone, report, &mut earlier_servers);
             }
             self.zones.push(zone);
         }
@@ -121,6 +114,30 @@ impl Dealer {
         }
     }
 
+    fn find_candidates(
+        &mut self,
+        zone: &mut WatchedZone,
+        report: &ZoneReport,
+        earlier: &mut Vec<WatchCarrier>,
+    ) {
+        let Some(api) = &report.api else { return };
+        for backend in &report.backends {
+            let Some(client) = agent_of(api, backend) else {
+                continue;
+            };
+            let address = backend.address;
+            let may_answer = backend.api_answers || !client.is_implied();
+            // A backend keeps its carrier in any state, so that the queries that still wait on it count when it returns.
+            let server = self.place_of(client, address.ip(), earlier);
+            if backend.health == Health::Good && !backend.drained && may_answer {
+                zone.candidates.push(Candidate { address, server });
+            } else if backend.health == Health::Unprobed {
+                zone.why_none = Obstacle::Starting;
+            }
+        }
+    }
+
+    /// The place of an agent's carrier in `self.servers`. The carrier is taken from `earlier`, or else started.
     fn place_of(&mut self, client: Client, ip: IpAddr, earlier: &mut Vec<WatchCarrier>) -> usize {
         let find =
             |servers: &[WatchCarrier]| servers.iter().position(|server| server.client == client);
@@ -140,6 +157,7 @@ impl Dealer {
         self.servers.len() - 1
     }
 
+    /// Gives each zone its servers' states, each server the zones that rely on it, and the workers what has changed.
     async fn update(&mut self) {
         let states: Vec<_> = self.servers.iter().map(WatchCarrier::state).collect();
         let mut max_lags = vec![None::<Duration>; states.len()];
@@ -160,9 +178,10 @@ impl Dealer {
         // Before anything is awaited, so that a zone gets all the news from the moment that it relies on a server.
         for ((server, max_lag), audience) in self.servers.iter().zip(max_lags).zip(audiences) {
             server.assign(|assignment| {
-                let is_new = (assignment.max_lag, &assignment.audience) != (max_lag, &audience);
+                let is_new = assignment.max_lag != max_lag || assignment.audience != audience;
                 if is_new {
-                    (assignment.max_lag, assignment.audience) = (max_lag, audience);
+                    assignment.max_lag = max_lag;
+                    assignment.audience = audience;
                     assignment.unannounced.clear();
                 }
                 is_new
@@ -175,6 +194,7 @@ impl Dealer {
         self.reports.send_replace(Arc::new(reports.collect()));
     }
 
+    /// Deals the services that clients ask for over the servers, and gives each zone the store's doubts.
     async fn deal(&mut self) {
         let Some(store) = self.workers.store().await else {
             return;
@@ -205,13 +225,14 @@ impl Dealer {
         }
         for (server, hand) in self.servers.iter().zip(hands) {
             server.assign(|assignment| {
-                (assignment.services, assignment.unannounced) = (hand.services, hand.unannounced);
+                assignment.services = hand.services;
+                assignment.unannounced = hand.unannounced;
                 assignment.max_lag.is_some()
             });
         }
     }
 
-    async fn count(&mut self) {
+    async fn record_savings(&mut self) {
         let Some(stats) = self.workers.stats().await else {
             return;
         };

@@ -26,7 +26,7 @@ use self::dealer::Dealer;
 pub use self::report::{WatchReport, WatchReports, WatchedOn};
 use crate::{config::Config, control::health::ZoneReports, policy::DomainName, worker::Handle};
 
-/// Of `watch_max_age`. The rest is for the lookup that follows, so that a change shows within the whole.
+/// The part of `watch_max_age` for which an answer is reused. The rest is for the lookup that follows, so that a change shows within the whole.
 const REUSED_PART: f64 = 0.95;
 
 /// The zones to watch.
@@ -46,9 +46,10 @@ impl WatchPlan {
     fn new(config: &Config) -> Self {
         let mut zones = Vec::new();
         for zone in &config.zones {
-            let Some(api) = zone.api().filter(|api| api.watch && !zone.is_reverse()) else {
+            let Some(api) = zone.api() else { continue };
+            if !api.watch || zone.is_reverse() {
                 continue;
-            };
+            }
             zones.push(ZoneWatchPlan {
                 name: zone.name.clone(),
                 max_age: api.watch_max_age.mul_f64(REUSED_PART),
@@ -64,7 +65,7 @@ impl WatchPlan {
 
 /// Keeps the watches until it is dropped.
 pub struct Watcher {
-    input: watch::Sender<dealer::Input>,
+    input: watch::Sender<Option<dealer::Input>>,
     reports: watch::Receiver<WatchReports>,
     _task: JoinSet<()>,
 }
@@ -85,8 +86,8 @@ impl Watcher {
 
     /// `zones` are the reports of `config`'s zones. They say which backends are good, and which are drained.
     pub fn follow(&self, config: &Config, zones: ZoneReports) {
-        self.input
-            .send_replace(Some((Arc::new(WatchPlan::new(config)), zones)));
+        let plan = Arc::new(WatchPlan::new(config));
+        self.input.send_replace(Some(dealer::Input { plan, zones }));
     }
 
     /// One report for each zone that has a watch.

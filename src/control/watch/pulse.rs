@@ -1,4 +1,4 @@
-//! Whether a server is alive, and the watch on its whole catalog. It does no I/O.
+//! Whether a server is alive, and the watch on its whole catalog. Nothing here does I/O.
 //!
 //! A blocking query that never returns looks the same as a catalog that never changes. So only short *readings* of
 //! the tables' indexes show that the server is alive, and how long its catalog has been still. Once that is a few
@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use crate::consul::{Blocking, CatalogTable, Indexes, LONGEST_WAIT};
 
 pub const READING_INTERVAL: Duration = Duration::from_millis(500);
-/// How long one reading keeps the watches alive. It is inside the two seconds that an answer may lag behind.
+/// How long one reading keeps the watches alive: less than the two seconds that an answer may lag behind.
 const LIFETIME: Duration = Duration::from_millis(1500);
 /// Each blocking query makes Consul scan a table twice, so they are sent only after this long without a move.
 const STILL_FOR: Duration = Duration::from_secs(2);
 
-/// The server's state is one from between the two times.
+/// The server had these indexes at some moment between the two times.
 #[derive(Debug, Clone, Copy)]
 pub struct IndexReading {
     pub started: Instant,
@@ -63,8 +63,13 @@ impl Pulse {
         self.last_move = now;
     }
 
+    /// `None` unless the whole catalog is watched.
     pub fn still_since(&self) -> Option<Instant> {
-        self.watches_catalog.then_some(self.last_move)
+        if self.watches_catalog {
+            Some(self.last_move)
+        } else {
+            None
+        }
     }
 
     pub fn latest_index(&self) -> u64 {
@@ -80,7 +85,7 @@ pub struct TableQueries {
 }
 
 impl TableQueries {
-    /// Those to send now.
+    /// The queries to send now.
     pub fn take_missing(&mut self, pulse: &Pulse, now: Instant) -> Vec<(CatalogTable, Blocking)> {
         // A proxy that never lets a query block must not make Consul scan without end.
         let is_too_soon = self.last_sent.is_some_and(|sent| now < sent + STILL_FOR);
@@ -95,7 +100,7 @@ impl TableQueries {
         self.last_sent = Some(now);
         let missing = CatalogTable::ALL
             .into_iter()
-            .filter(|it| !waiting.contains(it));
+            .filter(|table| !waiting.contains(table));
         missing.map(|table| (table, blocking)).collect()
     }
 

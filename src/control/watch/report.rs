@@ -143,19 +143,27 @@ pub(super) struct Savings(VecDeque<TrafficSample>);
 struct TrafficSample {
     at: Instant,
     queries: u64,
-    /// Those made in the background are among them.
+    /// Queries to backends, with those made in the background.
     upstream: u64,
 }
 
 impl Savings {
     pub fn record(&mut self, stats: &ZoneStats, now: Instant) {
-        while self.0.get(1).is_some_and(|it| it.at + SPARED_WINDOW <= now) {
+        while self
+            .0
+            .get(1)
+            .is_some_and(|next| next.at + SPARED_WINDOW <= now)
+        {
             self.0.pop_front();
         }
         self.0.push_back(TrafficSample {
             at: now,
             queries: stats.queries.values().sum(),
-            upstream: stats.backends.values().map(|it| it.counters.attempts).sum(),
+            upstream: stats
+                .backends
+                .values()
+                .map(|backend| backend.counters.attempts)
+                .sum(),
         });
     }
 
@@ -164,6 +172,9 @@ impl Savings {
         let (first, last) = (self.0.front()?, self.0.back()?);
         let queries = last.queries.saturating_sub(first.queries);
         let upstream = last.upstream.saturating_sub(first.upstream);
-        (queries > 0).then(|| queries.saturating_sub(upstream) as f64 / queries as f64)
+        if queries == 0 {
+            return None;
+        }
+        Some(queries.saturating_sub(upstream) as f64 / queries as f64)
     }
 }

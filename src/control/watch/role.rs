@@ -1,4 +1,7 @@
 //! Whether an agent can be watched: it must be a server whose DNS reads its own copy of the catalog.
+//!
+//! The agent itself is asked, each time that its watches start. What the zone knows of it would not do: a list of
+//! servers may be a saved one, and the agent may have restarted with other settings since its last health round.
 
 use std::{
     net::IpAddr,
@@ -22,9 +25,9 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct ServerRole {
     client: Client,
-    /// That of the agent's DNS.
+    /// The address of the agent's DNS.
     ip: IpAddr,
-    /// Each refused read of the agent's description is an error in its log, so there is only one.
+    /// The agent logs each refused read of its role as an error, so a refused read is not repeated.
     lacks_agent_read: Arc<AtomicBool>,
 }
 
@@ -37,7 +40,7 @@ impl ServerRole {
         }
     }
 
-    /// Needs no rights, though with `agent:read` it also rules out `use_cache`.
+    /// The check needs no rights, though only with `agent:read` does it rule out `use_cache`.
     pub async fn datacenter_if_fit(&self) -> Result<String, Obstacle> {
         if !self.lacks_agent_read.load(Relaxed) {
             match self.client.role(TIMEOUT).await {

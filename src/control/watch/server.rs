@@ -32,7 +32,7 @@ use crate::{
 /// A reading that takes longer would be of no use: the one before it has lapsed by then.
 const READING_TIMEOUT: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
-/// For what only a restart or a reload of the agent changes.
+/// The pause after an obstacle that only a restart or a reload of the agent removes.
 const RETRY_UNFIT: Duration = Duration::from_secs(30);
 
 /// What the zones need of an agent.
@@ -44,21 +44,25 @@ pub struct Assignment {
     pub audience: Vec<(DomainName, SocketAddr)>,
     /// The services that are dealt to it, with their demand.
     pub services: HashMap<Service, f32>,
-    /// Those of them that a zone's store does not take to be watched here.
+    /// The dealt services that a zone's store does not take to be watched here.
     pub unannounced: Vec<Service>,
 }
 
 #[derive(Debug, Clone)]
 pub enum ServerState {
     Unfit(Obstacle),
-    Alive {
-        datacenter: String,
-        pulse: Pulse,
-        services: usize,
-        /// Consul has turned watches away, so fewer are held for a while.
-        is_limited: bool,
-        wake_ups: u64,
-    },
+    Alive(AliveState),
+}
+
+#[derive(Debug, Clone)]
+pub struct AliveState {
+    pub datacenter: String,
+    pub pulse: Pulse,
+    /// How many services are watched.
+    pub services: usize,
+    /// Consul has turned watches away, so fewer are held for a while.
+    pub is_limited: bool,
+    pub wake_ups: u64,
 }
 
 /// One agent's task, which ends when this is dropped.
@@ -82,7 +86,7 @@ impl WatchCarrier {
             assignments,
             state: publish,
             changed,
-            standing: None,
+            living: None,
             indexes: None,
             retry: READING_INTERVAL,
             lines: Vec::new(),
@@ -111,14 +115,19 @@ impl WatchCarrier {
     }
 }
 
-/// While the server is known to be alive.
+/// What is known of a server while it is alive.
 struct LivingServer {
     datacenter: String,
     pulse: Pulse,
 }
 
-/// The agent's datacenter, and a reading.
-type ServerCheck = Result<(String, IndexReading), Obstacle>;
+/// A check that found the agent fit to be watched.
+struct PassedCheck {
+    datacenter: String,
+    reading: IndexReading,
+}
+
+type ServerCheck = Result<PassedCheck, Obstacle>;
 
 struct ServerTask {
     client: Client,
@@ -127,15 +136,15 @@ struct ServerTask {
     assignments: watch::Receiver<Assignment>,
     state: watch::Sender<ServerState>,
     changed: Arc<Notify>,
-    standing: Option<LivingServer>,
-    /// Those of the last reading. They fall when a snapshot is restored.
+    living: Option<LivingServer>,
+    /// The indexes of the last reading. They fall when a snapshot is restored.
     indexes: Option<Indexes>,
     retry: Duration,
     lines: Vec<WatchLine>,
     services: ServiceWatches,
     service_reads: JoinSet<(ServiceRead, Result<ScopeIndex, ApiError>)>,
     tables: TableQueries,
-    /// Each gives whether its table has moved.
+    /// Each read gives its table, and whether the table has moved.
     table_reads: JoinSet<(CatalogTable, bool)>,
     wake_ups: u64,
 }
@@ -174,10 +183,12 @@ impl ServerTask {
     fn check_after(&self, pause: Duration) -> BoxFuture<'static, ServerCheck> {
         let (client, role) = (self.client.clone(), self.role.clone());
         let mut assignments = self.assignments.clone();
-        let known = self.standing.as_ref().map(|it| it.datacenter.clone());
+        let known = self.living.as_ref().map(|living| living.datacenter.clone());
         let check = async move {
             sleep(pause).await;
-            let assigned = assignments.wait_for(|it| it.max_lag.is_some()).await;
+            let assigned = assignments
+                .wait_for(|assignment| assignment.max_lag.is_some())
+                .await;
             let max_lag = assigned.map_err(|_| Obstacle::Starting)?.max_lag;
             let datacenter = match known {
                 Some(datacenter) => datacenter,
@@ -194,14 +205,20 @@ impl ServerTask {
                 ended: Instant::now(),
                 indexes: reply.body,
             };
-            Ok((datacenter, reading))
+            Ok(PassedCheck {
+                datacenter,
+                reading,
+            })
         };
         check.boxed()
     }
 
     /// Returns the pause before the next check.
     fn take_check(&mut self, check: ServerCheck, actions: &mut Actions) -> Duration {
-        let (datacenter, reading) = match check {
+        let PassedCheck {
+            datacenter,
+            reading,
+        } = match check {
             Ok(found) => found,
             Err(obstacle) => {
                 let is_lasting = matches!(obstacle, Obstacle::NotAServer | Obstacle::AgentCache);
@@ -215,21 +232,19 @@ impl ServerTask {
         let earlier = self.indexes.replace(reading.indexes);
         if earlier.is_some_and(|earlier| reading.indexes.has_fallen_from(earlier)) {
             self.end_watches(actions);
-            self.standing = None;
+            self.living = None;
         }
-        if self
-            .standing
-            .as_ref()
-            .is_some_and(|it| reading.ended > it.pulse.alive_until)
+        if let Some(living) = &self.living
+            && reading.ended > living.pulse.alive_until
         {
             self.doubt(Obstacle::Starting, actions);
         }
-        let standing = self.standing.get_or_insert(LivingServer {
+        let living = self.living.get_or_insert(LivingServer {
             datacenter,
             pulse: Pulse::new(reading),
         });
-        standing.pulse.record(reading);
-        let (pulse, now) = (standing.pulse, reading.ended);
+        living.pulse.record(reading);
+        let (pulse, now) = (living.pulse, reading.ended);
         self.services.advance(pulse.latest_index(), now, actions);
         for (table, blocking) in self.tables.take_missing(&pulse, now) {
             self.read_table(table, blocking);
@@ -248,30 +263,30 @@ impl ServerTask {
             return true;
         }
         self.services.want(assignment.services, now, actions);
-        if let Some(standing) = &self.standing {
+        if let Some(living) = &self.living {
             for service in assignment.unannounced {
                 if self.services.is_held(&service) {
                     actions.news.push((service, ServiceEvent::Began));
                 }
             }
             self.services
-                .advance(standing.pulse.latest_index(), now, actions);
+                .advance(living.pulse.latest_index(), now, actions);
         }
         false
     }
 
     fn take_table_reply(&mut self, table: CatalogTable, has_moved: bool) {
         self.tables.note_return(table);
-        if let Some(standing) = self.standing.as_mut().filter(|_| has_moved) {
-            standing.pulse.note_move(Instant::now());
+        if has_moved && let Some(living) = &mut self.living {
+            living.pulse.note_move(Instant::now());
             self.publish_alive();
         }
     }
 
     /// Ends the reuse of every answer that the server has given.
     fn doubt(&mut self, obstacle: Obstacle, actions: &mut Actions) {
-        self.standing = None;
-        // Pings prove an HTTP/2 connection, so its queries can serve again. Nothing proves a connection of its own.
+        self.living = None;
+        // Pings show whether an HTTP/2 connection lives, so its waiting queries can serve again. Over HTTP/1 nothing does.
         if !self.services.allowance.is_multiplexed() {
             self.end_watches(actions);
         }
@@ -288,7 +303,7 @@ impl ServerTask {
     }
 
     async fn carry_out(&mut self, actions: Actions) {
-        // Taken before any new query is sent, so that no change falls between the two.
+        // The time is taken before any new query is sent, so that no change falls between the two.
         let at = Instant::now();
         for read in actions.reads {
             let line = self.line(read.line);
@@ -331,14 +346,14 @@ impl ServerTask {
     }
 
     fn publish_alive(&self) {
-        if let Some(LivingServer { datacenter, pulse }) = &self.standing {
-            self.publish(ServerState::Alive {
+        if let Some(LivingServer { datacenter, pulse }) = &self.living {
+            self.publish(ServerState::Alive(AliveState {
                 datacenter: datacenter.clone(),
                 pulse: *pulse,
                 services: self.services.held(),
                 is_limited: self.services.allowance.is_halved(Instant::now()),
                 wake_ups: self.wake_ups,
-            });
+            }));
         }
     }
 

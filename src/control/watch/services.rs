@@ -1,7 +1,7 @@
-//! The watches on single services that one server carries. It does no I/O.
+//! The watches on single services that one server carries. Nothing here does I/O.
 //!
 //! A watch begins with a short read of its service's index, and goes on as one blocking query after another. Any
-//! reply that is not plainly a wake-up or the end of a wait ends it, and it begins again in its turn.
+//! reply that is not plainly a wake-up or the end of a wait ends the watch, which begins again in its turn.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -19,7 +19,7 @@ use crate::{
 const QUERY_SPACING: Duration = Duration::from_millis(100);
 /// Go's HTTP/2 server allows 250 streams on a connection.
 const STREAMS_PER_LINE: usize = 200;
-/// For each reading that finds the catalog moved.
+/// How many spot checks may be under way. Each reading that finds the catalog moved starts some.
 const SPOT_CHECKS: usize = 2;
 /// A watched service keeps its place against one that is asked for up to this many times as often.
 const INCUMBENT_WEIGHT: f32 = 1.5;
@@ -65,7 +65,7 @@ enum WatchPhase {
     Held {
         index: u64,
     },
-    /// Only its read has yet to return.
+    /// The watch has ended, and its read has yet to return.
     Ending,
 }
 
@@ -93,7 +93,10 @@ impl ServiceWatches {
     }
 
     pub fn held(&self) -> usize {
-        self.slots.keys().filter(|it| self.is_held(it)).count()
+        self.slots
+            .keys()
+            .filter(|service| self.is_held(service))
+            .count()
     }
 
     /// Takes the services that are dealt to this server, each with its demand, and ends the watches on the others.
@@ -129,7 +132,7 @@ impl ServiceWatches {
         self.spot_checks = 0;
     }
 
-    /// Begins the watches for which there is room, and checks some. Call it while the server is known to be alive.
+    /// Begins the watches for which there is room, and some spot checks. The server must be known to be alive.
     pub fn advance(&mut self, catalog_index: u64, now: Instant, actions: &mut Actions) {
         let mut loads = [0; MOST_STREAMS / STREAMS_PER_LINE];
         for slot in self.slots.values() {
@@ -175,6 +178,21 @@ impl ServiceWatches {
         }
     }
 
+    fn take_spot_check(
+        &mut self,
+        service: &Service,
+        reply: Result<ScopeIndex, ApiError>,
+        actions: &mut Actions,
+    ) {
+        self.spot_checks = self.spot_checks.saturating_sub(1);
+        if let (Ok(reply), Some(slot)) = (reply, self.slots.get_mut(service))
+            && matches!(slot.phase, WatchPhase::Held { index } if reply.index > index)
+        {
+            slot.phase = WatchPhase::Held { index: reply.index };
+            actions.news.push((service.clone(), ServiceEvent::Woke));
+        }
+    }
+
     pub fn take_reply(
         &mut self,
         read: &ServiceRead,
@@ -184,14 +202,7 @@ impl ServiceWatches {
     ) {
         let service = &read.service;
         if read.purpose == ReadPurpose::SpotCheck {
-            self.spot_checks = self.spot_checks.saturating_sub(1);
-            if let (Ok(reply), Some(slot)) = (reply, self.slots.get_mut(service))
-                && matches!(slot.phase, WatchPhase::Held { index } if reply.index > index)
-            {
-                slot.phase = WatchPhase::Held { index: reply.index };
-                actions.news.push((service.clone(), ServiceEvent::Woke));
-            }
-            return;
+            return self.take_spot_check(service, reply, actions);
         }
         let open = self.slots.len();
         let Some(slot) = self.slots.get_mut(service) else {
@@ -207,7 +218,7 @@ impl ServiceWatches {
                 // A query that returns early with no higher index is what a restored snapshot looks like.
                 let is_plain =
                     reply.index > blocking.index || reply.index == blocking.index && has_waited;
-                is_plain.then_some(reply.index)
+                if is_plain { Some(reply.index) } else { None }
             }
             (Ok(reply), _) => {
                 self.allowance.set_multiplexed(reply.is_multiplexed);

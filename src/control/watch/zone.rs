@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::{
     ZoneWatchPlan,
     report::{Obstacle, Savings, Shortfall, WatchReport, WatchedOn},
-    server::ServerState,
+    server::{AliveState, ServerState},
 };
 use crate::{
     engine::{DoubtCause, WatchDoubt},
@@ -39,7 +39,7 @@ pub struct Candidate {
 pub struct DealtServer {
     pub address: SocketAddr,
     pub server: usize,
-    /// The zone has had its news only since then.
+    /// Since when the zone has had the server's news.
     since: Instant,
     alive_until: Instant,
     wake_ups: u64,
@@ -54,7 +54,7 @@ pub struct WatchedZone {
     pub savings: Savings,
     pub members: Vec<DealtServer>,
     pub report: WatchReport,
-    /// What the workers have.
+    /// The watch that the workers were last given.
     pub watch: Option<Arc<Watch>>,
     logged_cause: &'static str,
     log_throttle: LogThrottle<12>,
@@ -102,39 +102,40 @@ impl WatchedZone {
         let mut is_limited = false;
         self.report.servers.clear();
         for &Candidate { address, server } in &self.candidates {
-            let kept = earlier.extract_if(.., |it| it.address == address).next();
-            let (datacenter, pulse, services, wake_ups) = match &states[server] {
+            let kept = earlier
+                .extract_if(.., |member| member.address == address)
+                .next();
+            let alive = match &states[server] {
+                ServerState::Alive(alive) => alive,
                 ServerState::Unfit(obstacle) => {
-                    let kept = kept.filter(|member| now < member.alive_until + SERVICES_STAY_FOR);
-                    self.members
-                        .extend(kept.map(|member| DealtServer { server, ..member }));
+                    if let Some(member) = kept
+                        && now < member.alive_until + SERVICES_STAY_FOR
+                    {
+                        self.members.push(DealtServer { server, ..member });
+                    }
                     obstacles.push((address, obstacle.clone()));
                     continue;
                 }
-                ServerState::Alive {
-                    datacenter,
-                    pulse,
-                    services,
-                    is_limited: limited,
-                    wake_ups,
-                } => {
-                    is_limited |= limited;
-                    (datacenter, pulse, *services, *wake_ups)
-                }
             };
+            let AliveState {
+                datacenter, pulse, ..
+            } = alive;
+            is_limited |= alive.is_limited;
             if let Some(obstacle) = self.obstacle_of(address, datacenter) {
                 obstacles.push((address, obstacle));
                 continue;
             }
-            let since = kept.as_ref().map_or(now, |member| member.since);
-            self.report.wake_ups +=
-                wake_ups.saturating_sub(kept.map_or(wake_ups, |it| it.wake_ups));
+            let mut since = now;
+            if let Some(member) = kept {
+                since = member.since;
+                self.report.wake_ups += alive.wake_ups.saturating_sub(member.wake_ups);
+            }
             self.members.push(DealtServer {
                 address,
                 server,
                 since,
                 alive_until: pulse.alive_until,
-                wake_ups,
+                wake_ups: alive.wake_ups,
             });
             servers.push(WatchedServer {
                 address,
@@ -144,7 +145,7 @@ impl WatchedZone {
             });
             self.report.servers.push(WatchedOn {
                 address,
-                services,
+                services: alive.services,
                 whole_catalog: pulse.still_since().is_some(),
             });
             let catalog_woke = watch.as_ref().and_then(|watch| watch.catalog_woke);
@@ -156,10 +157,15 @@ impl WatchedZone {
                 catalog_woke: catalog_woke.max(pulse.woke),
             });
         }
-        self.describe(obstacles, is_limited);
+        if self.report.servers.is_empty() {
+            self.report_obstacle(obstacles);
+        } else {
+            self.report_watching(is_limited);
+        }
+        self.report.spared = self.savings.spared();
         self.log(now);
 
-        // With no server left it stays, so that the store goes on counting demand and doubts.
+        // With no server left the watch stays, so that the store goes on counting demand and doubts.
         let watch = watch.map(|watch| Arc::new(Watch { servers, ..watch }));
         std::mem::replace(&mut self.watch, watch) != self.watch
     }
@@ -175,54 +181,70 @@ impl WatchedZone {
             .doubts
             .iter()
             .filter(|doubt| doubt.server == address && doubt.cause == DoubtCause::Unexplained);
-        (unexplained.count() >= UNEXPLAINED_FOR_A_SERVER).then_some(Obstacle::Unexplained)
+        if unexplained.count() >= UNEXPLAINED_FOR_A_SERVER {
+            return Some(Obstacle::Unexplained);
+        }
+        None
     }
 
     fn shortfall(&self, is_limited: bool) -> Option<Shortfall> {
-        let count = |cause| self.doubts.iter().filter(|it| it.cause == cause).count();
+        let count = |cause| {
+            self.doubts
+                .iter()
+                .filter(|doubt| doubt.cause == cause)
+                .count()
+        };
         match (count(DoubtCause::Unexplained), count(DoubtCause::Sampled)) {
-            (0, 0) => is_limited.then_some(Shortfall::Refused),
+            (0, 0) if is_limited => Some(Shortfall::Refused),
+            (0, 0) => None,
             (0, sampled) => Some(Shortfall::Sampled(sampled)),
             (unexplained, _) => Some(Shortfall::Unexplained(unexplained)),
         }
     }
 
-    fn describe(&mut self, obstacles: Vec<(SocketAddr, Obstacle)>, is_limited: bool) {
-        let (cause, reason, remedy);
-        if self.report.servers.is_empty() {
-            // A server's trouble says more than the fact that a client agent is no server.
-            let nearest_miss = obstacles
-                .into_iter()
-                .min_by_key(|(_, obstacle)| *obstacle == Obstacle::NotAServer);
-            let obstacle;
-            (reason, obstacle) = match nearest_miss {
-                Some((_, starting @ Obstacle::Starting)) => (starting.to_string(), starting),
-                Some((address, obstacle)) => (format!("{address} {obstacle}"), obstacle),
-                None => (self.why_none.to_string(), self.why_none.clone()),
-            };
-            (cause, remedy) = (obstacle.cause(), obstacle.remedy());
-        } else {
-            let watched = self.report.servers.iter().map(|server| {
-                let services = counted(server.services, "service");
-                format!("{services} on {}", server.address)
-            });
-            let mut text = format!("watching {}", watched.collect::<Vec<_>>().join(", "));
-            if self.report.servers.iter().any(|it| it.whole_catalog) {
-                text += ", and the whole catalog while it is still";
-            }
-            let shortfall = self.shortfall(is_limited);
-            if let Some(shortfall) = shortfall {
-                text += &format!("; {shortfall}");
-            }
-            cause = shortfall.map_or("watching", Shortfall::cause);
-            (reason, remedy) = (text, shortfall.map(Shortfall::remedy));
+    fn report_obstacle(&mut self, obstacles: Vec<(SocketAddr, Obstacle)>) {
+        // A server's trouble says more than the fact that a client agent is no server.
+        let nearest_miss = obstacles
+            .into_iter()
+            .min_by_key(|(_, obstacle)| *obstacle == Obstacle::NotAServer);
+        let (reason, obstacle) = match nearest_miss {
+            Some((_, starting @ Obstacle::Starting)) => (starting.to_string(), starting),
+            Some((address, obstacle)) => (format!("{address} {obstacle}"), obstacle),
+            None => (self.why_none.to_string(), self.why_none.clone()),
+        };
+        self.set_cause(obstacle.cause(), reason, obstacle.remedy());
+    }
+
+    fn report_watching(&mut self, is_limited: bool) {
+        let watched = self.report.servers.iter().map(|server| {
+            let services = counted(server.services, "service");
+            format!("{services} on {}", server.address)
+        });
+        let mut reason = format!("watching {}", watched.collect::<Vec<_>>().join(", "));
+        if self
+            .report
+            .servers
+            .iter()
+            .any(|server| server.whole_catalog)
+        {
+            reason += ", and the whole catalog while it is still";
         }
-        let report = &mut self.report;
-        if cause != report.cause {
-            report.since = SystemTime::now();
+        match self.shortfall(is_limited) {
+            Some(shortfall) => {
+                reason += &format!("; {shortfall}");
+                self.set_cause(shortfall.cause(), reason, Some(shortfall.remedy()));
+            }
+            None => self.set_cause("watching", reason, None),
         }
-        (report.cause, report.reason, report.remedy) = (cause, reason, remedy);
-        report.spared = self.savings.spared();
+    }
+
+    fn set_cause(&mut self, cause: &'static str, reason: String, remedy: Option<&'static str>) {
+        if cause != self.report.cause {
+            self.report.since = SystemTime::now();
+        }
+        self.report.cause = cause;
+        self.report.reason = reason;
+        self.report.remedy = remedy;
     }
 
     fn log(&mut self, now: Instant) {
@@ -237,7 +259,9 @@ impl WatchedZone {
         if !is_news || !self.log_throttle.allows(now) {
             return;
         }
-        let remedy = remedy.map(|it| format!("; {it}")).unwrap_or_default();
+        let remedy = remedy
+            .map(|remedy| format!("; {remedy}"))
+            .unwrap_or_default();
         if self.report.servers.is_empty() {
             warn!("zone {zone}: nothing is watched, so every query is forwarded: {reason}{remedy}");
         } else {
