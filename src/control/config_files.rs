@@ -71,7 +71,7 @@ impl ConfigFiles {
         (loaded.config, files)
     }
 
-    /// Call it once the configuration runs.
+    /// Keeps a copy for the next start. Only for a configuration that is running.
     pub async fn save(&self, state_dir: &Path) {
         if self.fault.is_some() {
             return;
@@ -112,7 +112,7 @@ impl ReadingThread {
         async { result.await? }
     }
 
-    /// Call it once the configuration that was read is in force, or refused.
+    /// Returns what parsing has freed to the system, once the configuration that was read is in force or refused.
     pub fn release_memory(&self) {
         let _ = self.0.send(Box::new(sys::release_free_memory));
     }

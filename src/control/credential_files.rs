@@ -40,12 +40,10 @@ impl CredentialReading {
 
     /// Why some file cannot be used.
     pub fn fault(&self) -> Option<String> {
-        let error = self
-            .health
-            .fault
-            .as_ref()
-            .or(self.encrypted.as_ref().err())?;
-        Some(format!("{error:#}"))
+        match (&self.health.fault, &self.encrypted) {
+            (Some(error), _) | (None, Err(error)) => Some(format!("{error:#}")),
+            (None, Ok(_)) => None,
+        }
     }
 }
 

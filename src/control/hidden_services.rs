@@ -34,7 +34,7 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// For each zone. A check is one read of the API and at most one DNS query.
+/// How many suspects of each zone are checked in a turn. A check is one read of the API and at most one DNS query.
 const CHECKS_PER_TURN: usize = 8;
 const MAX_SUSPECTS: usize = 32;
 /// One disagreement may be an instance that failed between the read and the query.

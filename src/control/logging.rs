@@ -91,12 +91,15 @@ pub fn fatal(error: &anyhow::Error) {
     let _ = QueuedStderr.write_all(text.as_bytes());
 }
 
-/// The variable is inherited by children whose output goes elsewhere, so it is compared with the real stream.
+/// `JOURNAL_STREAM` is inherited by children whose output goes elsewhere, so it is compared with the real stream.
 fn writes_to_journal() -> bool {
-    let stream = std::fs::metadata("/proc/self/fd/2")
-        .map(|stream| format!("{}:{}", stream.dev(), stream.ino()));
-    stream
-        .is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
+    let (Ok(stream), Ok(journal)) = (
+        std::fs::metadata("/proc/self/fd/2"),
+        std::env::var("JOURNAL_STREAM"),
+    ) else {
+        return false;
+    };
+    journal == format!("{}:{}", stream.dev(), stream.ino())
 }
 
 /// The journal adds the time itself, and takes the priority from a prefix.

@@ -1,4 +1,8 @@
-//! Probes, reload, and the one policy snapshot.
+//! The control thread's work, which is all that is not a query.
+//!
+//! [`health`] and [`discovery`] find out about the backends, and [`operator`] holds what commands have changed. The
+//! daemon joins those with the configuration's [`snapshot`] into the workers' policy. [`watch`], [`refresh`] and
+//! [`saved_answers`] look after the stored answers. [`Gateway`] is the view of it all that the admin routes get.
 
 pub mod config_files;
 pub mod credential_files;

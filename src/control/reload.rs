@@ -32,7 +32,7 @@ pub fn check_applicable(running: &Config, new: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Without the records, of which there may be very many.
+/// The configuration without its records, of which there may be very many.
 fn settings(config: &Config) -> serde_json::Result<serde_json::Value> {
     serde_json::to_value(Config {
         records: Vec::new(),

@@ -9,13 +9,7 @@ use crate::{
 
 /// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
 pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
-    let Config {
-        server,
-        limits,
-        cache,
-        rate_limit,
-        ..
-    } = config;
+    let Config { server, limits, .. } = config;
     let mut policy = Policy {
         allow: AccessList::new(&server.allow),
         cloud: AccessList::new(&server.cloud_ranges),
@@ -30,16 +24,8 @@ pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
             tcp_idle_timeout: limits.tcp_idle_timeout,
             tcp_frame_timeout: limits.tcp_frame_timeout,
         },
-        cache: cache.enabled.then(|| CachePolicy {
-            bytes: cache.size.as_u64(),
-            max_stale: cache.max_stale,
-            stale_ttl: cache.stale_ttl.as_secs().try_into().unwrap_or(u32::MAX),
-        }),
-        rate_limit: (rate_limit.queries_per_second > 0).then(|| RateLimit {
-            queries_per_second: rate_limit.queries_per_second,
-            burst: rate_limit.burst.unwrap_or(rate_limit.queries_per_second),
-            exempt: AccessList::new(&rate_limit.exempt),
-        }),
+        cache: cache_policy(config),
+        rate_limit: rate_limit(config),
     };
     take_verdicts(&mut policy, reports);
     policy
@@ -51,6 +37,28 @@ pub fn take_verdicts(policy: &mut Policy, reports: &[ZoneReport]) {
         zone.backends = report.backends.iter().map(BackendReport::verdict).collect();
         zone.datacenter.clone_from(&report.datacenter);
     }
+}
+
+fn cache_policy(Config { cache, .. }: &Config) -> Option<CachePolicy> {
+    if !cache.enabled {
+        return None;
+    }
+    Some(CachePolicy {
+        bytes: cache.size.as_u64(),
+        max_stale: cache.max_stale,
+        stale_ttl: cache.stale_ttl.as_secs().try_into().unwrap_or(u32::MAX),
+    })
+}
+
+fn rate_limit(Config { rate_limit, .. }: &Config) -> Option<RateLimit> {
+    if rate_limit.queries_per_second == 0 {
+        return None;
+    }
+    Some(RateLimit {
+        queries_per_second: rate_limit.queries_per_second,
+        burst: rate_limit.burst.unwrap_or(rate_limit.queries_per_second),
+        exempt: AccessList::new(&rate_limit.exempt),
+    })
 }
 
 fn zone(config: &ZoneConfig) -> Zone {

@@ -12,7 +12,7 @@ use crate::{
     consul::Client, control::health::zone::ZoneMonitor, policy::consul_name, text::excerpt,
 };
 
-/// Each read crosses the WAN, and the alert waits for minutes anyway.
+/// Probe intervals between passes. Each read crosses the WAN, and the alert waits for minutes anyway.
 const INTERVALS: u32 = 3;
 /// A read of a dead datacenter can hang, and must leave the agent's other connections to the rounds.
 const PARALLEL_READS: usize = 2;
@@ -92,7 +92,7 @@ pub async fn read_datacenters(zone: &Arc<ZoneMonitor>) -> bool {
     true
 }
 
-/// Where the read leaves the state open, what is `known` stands.
+/// If the read cannot tell the datacenter's state, its `known` report stands.
 async fn read_one(
     agent: &Client,
     name: &str,
@@ -112,19 +112,17 @@ async fn read_one(
             return earlier.cloned();
         };
         let delay = started.elapsed().saturating_sub(local_time);
-        report.delay =
-            Some(delay).filter(|&delay| delay >= DatacenterReport::SLOW && outage.is_none());
+        let is_slow = outage.is_none() && delay >= DatacenterReport::SLOW;
+        report.delay = if is_slow { Some(delay) } else { None };
         report.outage = outage;
-        if report.outage.is_none() && report.delay.is_none() {
+        if report.outage.is_none() && !is_slow {
             break;
         }
     }
     // The figure and the words of the error vary from read to read, and are no news.
     let condition = |report: &DatacenterReport| (report.outage.is_some(), report.delay.is_some());
-    Some(
-        earlier
-            .filter(|earlier| condition(earlier) == condition(&report))
-            .cloned()
-            .unwrap_or(report),
-    )
+    match earlier {
+        Some(earlier) if condition(earlier) == condition(&report) => Some(earlier.clone()),
+        _ => Some(report),
+    }
 }

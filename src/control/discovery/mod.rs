@@ -22,7 +22,10 @@ pub(super) use self::{
     servers::read as read_servers,
 };
 use super::health::zone::ZoneMonitor;
-use crate::policy::DomainName;
+use crate::{
+    consul::{ApiError, Client},
+    policy::DomainName,
+};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a command waits for the system's resolver.
@@ -46,6 +49,11 @@ impl Topic {
     pub fn is_quiet(&self) -> bool {
         *self == Self::HiddenCatalog
     }
+}
+
+/// The words for a failed read in a zone's note.
+fn api_trouble(agent: &Client, error: &ApiError) -> String {
+    format!("the HTTP API at {agent} {error}; {}", error.remedy())
 }
 
 /// Starts the tasks that keep the zone's roster up to date.

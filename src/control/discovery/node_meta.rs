@@ -2,24 +2,20 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
-use super::{READ_TIMEOUT, Topic, roster::is_same_host};
+use super::{READ_TIMEOUT, Topic, api_trouble, roster::is_same_host};
 use crate::{
     consul::CatalogNode,
     control::health::{ZoneReport, zone::ZoneMonitor},
     host::LocalAddresses,
 };
 
-/// Node metadata changes only with an agent's configuration, and the read walks every node.
+/// Probe intervals between reads. Node metadata changes only with an agent's configuration, and the read walks every node.
 const INTERVALS: u32 = 10;
 
 pub async fn follow(zone: Arc<ZoneMonitor>) {
-    let Some(api) = zone
-        .plan
-        .api
-        .as_ref()
-        .filter(|api| !api.prefer_node_meta.is_empty())
-    else {
-        return;
+    let wanted = match &zone.plan.api {
+        Some(api) if !api.prefer_node_meta.is_empty() => &api.prefer_node_meta,
+        _ => return,
     };
     let (mut read_for, mut intervals_left) = (Vec::new(), 0);
     loop {
@@ -32,9 +28,13 @@ pub async fn follow(zone: Arc<ZoneMonitor>) {
         if intervals_left > 0 && backends == read_for {
             intervals_left -= 1;
         } else {
-            let read = read(&zone, &report, &backends, &api.prefer_node_meta).await;
-            (read_for, intervals_left) = (backends, if read.is_ok() { INTERVALS } else { 0 });
-            let trouble = read.unwrap_or_else(Some);
+            let outcome = read(&zone, &report, &backends, wanted).await;
+            read_for = backends;
+            intervals_left = if outcome.is_ok() { INTERVALS } else { 0 };
+            let trouble = match outcome {
+                Ok(mistake) => mistake,
+                Err(why) => Some(why),
+            };
             zone.note(
                 Topic::NodeMeta,
                 trouble.map(|why| format!("prefer_node_meta cannot be applied: {why}")),
@@ -65,10 +65,9 @@ async fn read(
             }
             Ok(nodes) => nodes,
             Err(error) => {
-                outcome = outcome.and(Err(format!(
-                    "the HTTP API at {agent} {error}; {}",
-                    error.remedy()
-                )));
+                if outcome.is_ok() {
+                    outcome = Err(api_trouble(&agent, &error));
+                }
                 continue;
             }
         };

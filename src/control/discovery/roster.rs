@@ -27,8 +27,9 @@ pub struct Roster {
     is_live: bool,
     /// The addresses of a saved list of version 1, until Raft confirms or removes them.
     unconfirmed: BTreeSet<IpAddr>,
-    /// Where discovery is only implied: the server that is one of the configured backends. Without one, these are client
-    /// agents, whose DNS settings the servers need not share. It stays when Raft drops it, as it does a dead server.
+    /// Where discovery is only implied: the server that is one of the configured backends. With no such server the
+    /// backends are client agents, whose DNS settings the servers need not share, so nothing is discovered. The anchor
+    /// stays when Raft drops it, as Raft does with a dead server.
     pub anchor: Option<IpAddr>,
     pub nodes: BTreeMap<IpAddr, ServerNode>,
     /// The backends that match `prefer_node_meta`.
@@ -71,7 +72,7 @@ impl Roster {
         None
     }
 
-    /// Takes Raft's list. One that may be out of date can add servers, but remove none.
+    /// Takes Raft's list. A list that may be out of date can add servers, but remove none.
     pub fn take_servers(&mut self, listed: BTreeSet<IpAddr>, is_current: bool) {
         if is_current {
             self.unconfirmed.clear();
@@ -137,28 +138,13 @@ impl Roster {
                     notes.push(format!("{address}, from {source}, is skipped: {why}"));
                     continue;
                 }
-                let Some(left) = room.checked_sub(1) else {
+                if room == 0 {
                     notes.push(format!("only the first {MAX_BACKENDS} backends are used"));
                     continue;
-                };
-                room = left;
+                }
+                room -= 1;
             }
-            let ip = address.ip();
-            // A loopback address that only a saved list gave is not thereby this host's server.
-            let is_it = |server: &&IpAddr| {
-                **server == ip || !origin.is_discovered() && is_same_host(ip, **server, local)
-            };
-            let server = self.servers.iter().find(is_it);
-            let node = server.and_then(|server| self.nodes.get(server));
-            listings.push(Listing {
-                address,
-                origin,
-                is_server: server.is_some(),
-                node: node.map(|node| node.name.clone()),
-                is_in_maintenance: plan.discovery().is_some()
-                    && node.is_some_and(|node| node.is_in_maintenance),
-                is_preferred: self.preferred.contains(&ip),
-            });
+            listings.push(self.listing(plan, address, origin, local));
         }
         if !listings.iter().any(|listing| listing.is_preferred) {
             listings
@@ -169,6 +155,32 @@ impl Roster {
         (listings, notes)
     }
 
+    fn listing(
+        &self,
+        plan: &ZonePlan,
+        address: SocketAddr,
+        origin: BackendOrigin,
+        local: &LocalAddresses,
+    ) -> Listing {
+        let ip = address.ip();
+        // A loopback address that only a saved list gave is not thereby this host's server.
+        let is_this_backend = |server: &&IpAddr| {
+            **server == ip || !origin.is_discovered() && is_same_host(ip, **server, local)
+        };
+        let server = self.servers.iter().find(is_this_backend);
+        let node = server.and_then(|server| self.nodes.get(server));
+        Listing {
+            address,
+            origin,
+            is_server: server.is_some(),
+            node: node.map(|node| node.name.clone()),
+            is_in_maintenance: plan.discovery().is_some()
+                && node.is_some_and(|node| node.is_in_maintenance),
+            is_preferred: self.preferred.contains(&ip),
+        }
+    }
+
+    /// The configured addresses, and those of the configured host names.
     fn named(&self, plan: &ZonePlan, notes: &mut Vec<String>) -> Vec<(SocketAddr, BackendOrigin)> {
         let mut found = Vec::new();
         for backend in &plan.backends {

@@ -79,7 +79,7 @@ impl SavedList {
         })
     }
 
-    /// Replaces the list. One that is damaged, or from a newer release, is set aside first.
+    /// Replaces the list. A file that is damaged, or from a newer release, is set aside first.
     pub fn write(&self, servers: &SavedServers) -> Result<()> {
         if let Err(error) = self.read() {
             self.file.set_aside(&error);

@@ -13,7 +13,7 @@ use std::{
 use tokio::task::spawn_blocking;
 
 use super::{
-    READ_TIMEOUT, SavedServers, Topic,
+    READ_TIMEOUT, SavedServers, Topic, api_trouble,
     roster::{Roster, ServerNode},
 };
 use crate::{
@@ -27,10 +27,10 @@ const HIDDEN_CATALOG: &str = "Consul's catalog shows no server, so their names a
                               give the gateway a token with node:read and service:read";
 
 pub async fn follow(zone: Arc<ZoneMonitor>) {
-    let mut saved = zone
-        .plan
-        .discovery()
-        .and_then(|discovery| discovery.saved.clone().ok().flatten());
+    let mut saved = match zone.plan.discovery() {
+        Some(discovery) => discovery.saved.clone().unwrap_or_default(),
+        None => None,
+    };
     loop {
         if read(&zone).await {
             save(&zone, &mut saved).await;
@@ -44,8 +44,10 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
     let (Some(api), report) = (&zone.plan.api, zone.report()) else {
         return false;
     };
-    let (mut has_list, mut has_current_list, mut has_nodes, mut is_hidden) =
-        (false, false, false, false);
+    let mut has_list = false;
+    let mut has_current_list = false;
+    let mut has_nodes = false;
+    let mut is_hidden = false;
     let mut trouble = None;
     for agent in report.agents() {
         let (peers, entries) =
@@ -57,10 +59,7 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
         let health = report.backend_behind(&agent).map(|backend| backend.health);
         let peers = match peers {
             Ok(peers) => vet(zone, &agent, &peers, report.datacenter.as_deref()).await,
-            Err(error) => Err(format!(
-                "the HTTP API at {agent} {error}; {}",
-                error.remedy()
-            )),
+            Err(error) => Err(api_trouble(&agent, &error)),
         };
         match peers {
             Ok(_) if has_current_list => {}
@@ -81,7 +80,8 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
                 continue;
             }
         }
-        if let (Ok(entries), false) = (entries, has_nodes)
+        if let Ok(entries) = entries
+            && !has_nodes
             && is_in_touch == Some(true)
             && !health.is_some_and(Health::is_away)
         {
@@ -97,20 +97,24 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
     }
     if api.discovery.is_some() {
         // Nobody asked for implied discovery, so its failure needs no attention.
-        let trouble = trouble.filter(|_| !has_list && !api.client.is_implied());
-        zone.note(
-            Topic::Servers,
-            trouble.map(|why| format!("servers cannot be discovered: {why}")),
-        );
-        zone.note(
-            Topic::HiddenCatalog,
-            is_hidden.then(|| HIDDEN_CATALOG.into()),
-        );
+        let servers_note = match trouble {
+            Some(why) if !has_list && !api.client.is_implied() => {
+                Some(format!("servers cannot be discovered: {why}"))
+            }
+            _ => None,
+        };
+        zone.note(Topic::Servers, servers_note);
+        let catalog_note = if is_hidden {
+            Some(HIDDEN_CATALOG.into())
+        } else {
+            None
+        };
+        zone.note(Topic::HiddenCatalog, catalog_note);
     }
     has_list
 }
 
-/// Refuses a list that is empty, or that is news and is another datacenter's.
+/// Refuses an empty list, and a changed list from an agent of another datacenter.
 async fn vet(
     zone: &ZoneMonitor,
     agent: &Client,
@@ -123,8 +127,9 @@ async fn vet(
             "the agent at {agent} has joined no cluster, so its Raft lists none"
         ));
     }
-    let Some(wanted) = datacenter.filter(|_| peers != zone.roster().servers) else {
-        return Ok(peers);
+    let wanted = match datacenter {
+        Some(wanted) if peers != zone.roster().servers => wanted,
+        _ => return Ok(peers),
     };
     match agent.datacenters(READ_TIMEOUT).await.as_deref() {
         Ok([own, ..]) if !own.eq_ignore_ascii_case(wanted) => Err(format!(
@@ -132,10 +137,7 @@ async fn vet(
             excerpt(own)
         )),
         Ok(_) => Ok(peers),
-        Err(error) => Err(format!(
-            "the HTTP API at {agent} {error}; {}",
-            error.remedy()
-        )),
+        Err(error) => Err(api_trouble(agent, error)),
     }
 }
 
@@ -145,7 +147,9 @@ fn nodes(entries: &[InstanceHealth], servers: &BTreeSet<IpAddr>) -> BTreeMap<IpA
     entries.sort_by_key(|entry| entry.node.create_index);
     let mut nodes = BTreeMap::new();
     for entry in entries {
-        if let Some(ip) = entry.node.ip().filter(|ip| servers.contains(ip)) {
+        if let Some(ip) = entry.node.ip()
+            && servers.contains(&ip)
+        {
             nodes.entry(ip).or_insert(ServerNode {
                 name: excerpt(&entry.node.node),
                 is_in_maintenance: entry.is_in_maintenance(),

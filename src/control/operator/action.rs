@@ -1,13 +1,14 @@
-//! The commands that change something.
+//! The commands that change something, and their receipts.
 
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use tracing::info;
 
-use super::{BackendChoice, Interventions, LevelChange, Override, Receipt, Term, drain, overrides};
+use super::{BackendChoice, Interventions, LevelChange, Override, Term, drain, overrides};
 use crate::{
     config::{Config, LogLevel},
-    control::health::ZoneReport,
+    control::{health::ZoneReport, logging::AUDIT},
     policy::{DomainName, FixedType, Policy},
 };
 
@@ -42,6 +43,28 @@ pub enum Action {
         level: LogLevel,
         duration: Option<Duration>,
     },
+}
+
+/// What a command did, in lines for the operator and the log.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Receipt {
+    pub done: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Receipt {
+    pub fn of(done: String) -> Self {
+        Self {
+            done: vec![done],
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn log(&self, uid: u32) {
+        for line in &self.done {
+            info!(target: AUDIT, uid, "{line}");
+        }
+    }
 }
 
 /// Reads the value of `--for`.
@@ -103,10 +126,10 @@ impl Action {
         zones: &[ZoneReport],
     ) -> Result<(Interventions, Receipt), String> {
         let term = |duration: Option<Duration>| -> Result<Term, String> {
-            let until = duration
-                .map(check_duration)
-                .transpose()?
-                .map(|duration| now + duration);
+            let until = match duration {
+                Some(duration) => Some(now + check_duration(duration)?),
+                None => None,
+            };
             Ok(Term {
                 uid,
                 since: now,

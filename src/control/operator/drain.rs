@@ -28,15 +28,15 @@ pub enum BackendChoice {
 
 impl BackendChoice {
     pub fn matches(&self, backend: &BackendReport) -> bool {
-        self.is(backend.address, backend.node.as_deref())
+        self.names(backend.address, backend.node.as_deref())
     }
 
     /// A drain keeps its server's name, which the catalog may lose while the server restarts.
     pub fn matches_drain(&self, drain: &Drain) -> bool {
-        self.is(drain.address, drain.node.as_deref())
+        self.names(drain.address, drain.node.as_deref())
     }
 
-    fn is(&self, address: SocketAddr, node: Option<&str>) -> bool {
+    fn names(&self, address: SocketAddr, node: Option<&str>) -> bool {
         match self {
             Self::Address { ip, port } => {
                 *ip == address.ip() && port.is_none_or(|port| port == address.port())
@@ -132,10 +132,7 @@ pub(super) fn drain(
     zones: &[ZoneReport],
 ) -> Result<Receipt, String> {
     let chosen = choice.find(zones)?;
-    let mut receipt = Receipt {
-        done: Vec::new(),
-        warnings: Vec::new(),
-    };
+    let mut receipt = Receipt::default();
     for (&address, backend) in &chosen {
         let drain = Drain {
             address,

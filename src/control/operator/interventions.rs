@@ -4,12 +4,37 @@ use std::{fmt, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Override, Term, drain::with_node};
+use super::{Override, drain::with_node};
 use crate::{
     backend::BackendReport,
     config::{Config, LogLevel},
     policy::{Policy, Routes},
 };
+
+/// Who made a change, and how long it lasts.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Term {
+    pub uid: u32,
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    #[serde(with = "humantime_serde")]
+    pub until: Option<SystemTime>,
+}
+
+impl Term {
+    fn has_ended(&self, now: SystemTime) -> bool {
+        self.until.is_some_and(|until| until <= now)
+    }
+}
+
+impl fmt::Display for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.until {
+            Some(until) => write!(f, "until {}", humantime::format_rfc3339_seconds(until)),
+            None => f.write_str("until further notice"),
+        }
+    }
+}
 
 /// A drain outlasts the backend's place in a zone, since a server that restarts may leave the catalog and come back.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -74,8 +99,10 @@ impl Interventions {
 
     /// `None` if there is nothing to save.
     pub(super) fn to_saved(&self) -> Option<Saved> {
-        let is_empty = self.drains.is_empty() && self.overrides.is_empty();
-        (!is_empty).then(|| Saved {
+        if self.drains.is_empty() && self.overrides.is_empty() {
+            return None;
+        }
+        Some(Saved {
             drains: self.drains.clone(),
             overrides: self.overrides.clone(),
         })
@@ -106,30 +133,28 @@ impl Interventions {
         self.drains.iter().map(|drain| drain.address).collect()
     }
 
-    pub fn is_drained(&self, backend: SocketAddr) -> bool {
+    pub(super) fn is_drained(&self, backend: SocketAddr) -> bool {
         self.drains.iter().any(|drain| drain.address == backend)
     }
 
-    /// Whether a backend would be drained under these, by a command or by Consul's maintenance mode.
-    pub fn takes_out(&self, backend: &BackendReport) -> bool {
+    /// Whether a backend would be drained under these interventions, by a command or by Consul's maintenance mode.
+    pub(super) fn takes_out(&self, backend: &BackendReport) -> bool {
         backend.maintenance || self.is_drained(backend.address)
     }
 
     pub fn level(&self, config: &Config) -> LogLevel {
-        self.log_level
-            .map_or(config.log.level, |change| change.level)
+        match self.log_level {
+            Some(change) => change.level,
+            None => config.log.level,
+        }
     }
 
     pub(super) fn next_end(&self) -> Option<SystemTime> {
-        let terms = self
-            .drains
-            .iter()
-            .map(|drain| drain.term)
-            .chain(self.overrides.iter().map(|it| it.term));
-        terms
-            .chain(self.log_level.map(|change| change.term))
-            .filter_map(|term| term.until)
-            .min()
+        let drains = self.drains.iter().map(|drain| drain.term);
+        let overrides = self.overrides.iter().map(|entry| entry.term);
+        let log_level = self.log_level.map(|change| change.term);
+        let terms = drains.chain(overrides).chain(log_level);
+        terms.filter_map(|term| term.until).min()
     }
 
     /// Removes what has ended, and describes it.
@@ -141,7 +166,7 @@ impl Interventions {
                 .collect(),
             overrides: self
                 .overrides
-                .extract_if(.., |it| it.term.has_ended(now))
+                .extract_if(.., |entry| entry.term.has_ended(now))
                 .collect(),
             log_level: self.log_level.take_if(|change| change.term.has_ended(now)),
             revision: 0,
@@ -151,13 +176,9 @@ impl Interventions {
     }
 
     pub(super) fn describe(&self) -> Vec<String> {
-        let lines = self
-            .drains
-            .iter()
-            .map(Drain::to_string)
-            .chain(self.overrides.iter().map(Override::to_string));
-        lines
-            .chain(self.log_level.map(|change| change.to_string()))
-            .collect()
+        let drains = self.drains.iter().map(Drain::to_string);
+        let overrides = self.overrides.iter().map(Override::to_string);
+        let log_level = self.log_level.map(|change| change.to_string());
+        drains.chain(overrides).chain(log_level).collect()
     }
 }

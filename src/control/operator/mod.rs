@@ -4,9 +4,7 @@ mod action;
 mod drain;
 mod interventions;
 mod overrides;
-mod receipt;
 mod spellings;
-mod term;
 
 use std::{
     path::Path,
@@ -23,12 +21,10 @@ use tokio::{
 use tracing::{info, warn};
 
 pub use self::{
-    action::{Action, parse_duration, parse_ttl},
+    action::{Action, Receipt, parse_duration, parse_ttl},
     drain::{BackendChoice, with_node},
-    interventions::{Drain, Interventions, LevelChange},
+    interventions::{Drain, Interventions, LevelChange, Term},
     overrides::Override,
-    receipt::Receipt,
-    term::Term,
 };
 use super::{health::ZoneReport, logging::AUDIT};
 use crate::{config::Config, host::StateFile, policy::Policy, worker::Handle};
@@ -66,8 +62,7 @@ impl Operator {
         let file = state_file(&config.server.state_dir);
         let saved = spawn_blocking(move || file.load_json())
             .await
-            .ok()
-            .flatten();
+            .unwrap_or_default();
         let mut interventions = Interventions::restored(saved.unwrap_or_default());
         log_ends(interventions.end_due(SystemTime::now()));
         for line in interventions.describe() {
@@ -89,7 +84,7 @@ impl Operator {
         self.wanted.subscribe()
     }
 
-    /// Says that the workers follow these, which lets the commands that wait for that return.
+    /// Says that the workers follow these interventions, so that the commands that made them can return.
     pub fn confirm(&self, interventions: &Interventions) {
         self.applied.send_replace(interventions.revision());
     }
@@ -117,11 +112,9 @@ impl Operator {
 
         let mut applied = self.applied.subscribe();
         let in_force = async {
-            drop(
-                applied
-                    .wait_for(|&applied| applied >= after.revision())
-                    .await,
-            )
+            let _ = applied
+                .wait_for(|&applied| applied >= after.revision())
+                .await;
         };
         let saving = async {
             if action.is_saved() {
@@ -154,10 +147,8 @@ impl Operator {
         let mut saved_in = config.borrow().server.state_dir.clone();
         loop {
             let next_end = changes.borrow_and_update().next_end();
-            let remaining =
-                next_end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
             tokio::select! {
-                () = sleep(remaining.unwrap_or_default().min(CLOCK_CHECK_INTERVAL)), if remaining.is_some() => {}
+                () = sleep_towards(next_end) => {}
                 _ = changes.changed() => {}
                 Ok(()) = config.changed() => {}
             }
@@ -192,23 +183,37 @@ impl Operator {
                 state_dir.display()
             )),
         };
-        result.inspect_err(|error| warn!("{error}"))
+        if let Err(error) = &result {
+            warn!("{error}");
+        }
+        result
     }
 }
 
-fn log_ends(ended: Vec<String>) {
-    ended
-        .iter()
-        .for_each(|line| info!(target: AUDIT, "its time is up: {line}"));
+/// Sleeps until `end`, or until the clock should be read again.
+async fn sleep_towards(end: Option<SystemTime>) {
+    let Some(end) = end else {
+        return std::future::pending().await;
+    };
+    let remaining = end.duration_since(SystemTime::now()).unwrap_or_default();
+    sleep(remaining.min(CLOCK_CHECK_INTERVAL)).await;
 }
 
-/// So that a backend can be stopped the moment that `backend drain` returns.
+fn log_ends(ended: Vec<String>) {
+    for line in ended {
+        info!(target: AUDIT, "its time is up: {line}");
+    }
+}
+
+/// Waits for the drained backends' outstanding answers, so that a backend can be stopped
+/// the moment that `backend drain` returns.
 async fn wait_for_last_answers(interventions: &Interventions, workers: &Handle) {
     let deadline = Instant::now() + LAST_ANSWERS_WAIT;
     while let Some(stats) = workers.stats().await {
         let mut backends = stats.zones.values().flat_map(|zone| &zone.backends);
-        let busy = backends
-            .any(|(&address, it)| interventions.is_drained(address) && it.counters.outstanding > 0);
+        let busy = backends.any(|(&address, backend)| {
+            interventions.is_drained(address) && backend.counters.outstanding > 0
+        });
         if !busy || Instant::now() >= deadline {
             return;
         }

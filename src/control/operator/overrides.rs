@@ -20,7 +20,7 @@ pub struct Override {
     pub records: RecordSet,
     /// As the operator typed them.
     values: Vec<String>,
-    /// The local datacenter when the override was set. After a restart in an outage, nothing else tells it.
+    /// The local datacenter when the override was set. After a restart in an outage, Consul cannot say.
     datacenter: Option<String>,
     pub term: Term,
 }
@@ -83,16 +83,15 @@ impl TryFrom<WrittenOverride> for Override {
 
     fn try_from(written: WrittenOverride) -> Result<Self, String> {
         let ttl = Duration::from_secs(written.ttl_seconds.into());
-        Ok(Self {
-            datacenter: written.datacenter,
-            ..Self::new(
-                written.name,
-                written.rtype,
-                written.values,
-                ttl,
-                written.term,
-            )?
-        })
+        let mut entry = Self::new(
+            written.name,
+            written.rtype,
+            written.values,
+            ttl,
+            written.term,
+        )?;
+        entry.datacenter = written.datacenter;
+        Ok(entry)
     }
 }
 
@@ -168,6 +167,7 @@ pub(super) fn set(
     Ok(receipt)
 }
 
+/// Refuses a chain of fixed CNAMEs that loops.
 fn check_chain(start: &DomainName, fixed: &FixedRecords, routes: &Routes) -> Result<(), String> {
     let target_of = |name: &DomainName| {
         let route = routes.route(name.wire()).ok()?;

@@ -34,17 +34,13 @@ impl Timestamp {
     pub fn since(&self, earlier: &Self) -> Duration {
         let by_date = self.unix_ms.saturating_sub(earlier.unix_ms);
         let by_uptime = self.uptime_ms.checked_sub(earlier.uptime_ms);
-        Duration::from_millis(
-            match (
-                self.boot_id.as_ref().zip(earlier.boot_id.as_ref()),
-                by_uptime,
-            ) {
-                (Some((now, then)), Some(by_uptime)) if now == then => by_uptime,
-                // Whatever the date says, all of this boot has passed.
-                (Some(_), _) => by_date.max(self.uptime_ms),
-                (None, _) => by_date.max(by_uptime.unwrap_or(self.uptime_ms)),
-            },
-        )
+        let millis = match (&self.boot_id, &earlier.boot_id, by_uptime) {
+            (Some(now), Some(then), Some(by_uptime)) if now == then => by_uptime,
+            // Whatever the date says, all of this boot has passed.
+            (Some(_), Some(_), _) => by_date.max(self.uptime_ms),
+            _ => by_date.max(by_uptime.unwrap_or(self.uptime_ms)),
+        };
+        Duration::from_millis(millis)
     }
 }
 

@@ -29,7 +29,7 @@ const MAX_HEADER_BYTES: u64 = 16 << 20;
 /// A record holds two DNS messages at most.
 const MAX_RECORD_BYTES: usize = 1 << 18;
 const CHECKSUM_BYTES: u64 = 4;
-/// A record names one by its position.
+/// A record gives its health, and what it is saved as, by a position in these lists.
 const HEALTHS: [Health; 5] = [
     Health::Good,
     Health::Stale,
@@ -69,7 +69,7 @@ struct SavedRecord {
     /// A position in the header's zones.
     #[prost(uint32, tag = 1)]
     zone: u32,
-    /// At the header's time. It is negative for an answer that came while the file was written.
+    /// The age at the header's time, which is negative for an answer that came while the file was written.
     #[prost(sint64, tag = 2)]
     age_micros: i64,
     #[prost(string, tag = 3)]
@@ -80,7 +80,7 @@ struct SavedRecord {
     query: Vec<u8>,
     #[prost(bytes = "vec", tag = 6)]
     message: Vec<u8>,
-    /// How much longer ago than its query a client last asked for it. It is negative if one has asked since.
+    /// The time since a client last asked for the answer, less its age. Negative if a client has asked since it came.
     #[prost(sint64, tag = 7)]
     extra_idle_micros: i64,
     #[prost(uint32, tag = 8)]
@@ -120,6 +120,7 @@ impl<W: Write> Writer<W> {
     }
 
     /// `now` is the moment of the answer's age. When the file is read, a later answer replaces an earlier one.
+    /// Returns false, and writes nothing, if the header lacks the answer's zone.
     fn append(&mut self, answer: StoredAnswer, now: Instant) -> io::Result<bool> {
         let Some(&zone) = self.zones.get(&answer.zone) else {
             return Ok(false);
@@ -207,8 +208,12 @@ impl RecordReader {
             .map(|zone| (&zone.name, zone))
             .collect();
         let name_if_kept = |saved: &ZoneSource| {
-            let is_kept = current.get(&saved.name)?.has_same_data_as(saved);
-            is_kept.then(|| saved.name.clone())
+            let zone = current.get(&saved.name)?;
+            if zone.has_same_data_as(saved) {
+                Some(saved.name.clone())
+            } else {
+                None
+            }
         };
         let since_header = present.now.since(&header.saved);
         Ok(Self {
@@ -218,7 +223,7 @@ impl RecordReader {
         })
     }
 
-    /// `None` if its zone is not kept.
+    /// `None` if the record's zone is not kept.
     fn decode(&self, bytes: &[u8]) -> Result<Option<StoredAnswer>> {
         let record = SavedRecord::decode(bytes).context(DAMAGED)?;
         let Some(zone) = self.zones.get(record.zone as usize).context(DAMAGED)? else {
@@ -240,7 +245,7 @@ impl RecordReader {
     }
 }
 
-/// Passes on each answer of the whole file. A damaged one passes on none.
+/// Passes on each answer of the whole file. A damaged file passes on none.
 pub(super) fn read(
     file: &StateFile,
     opened: File,

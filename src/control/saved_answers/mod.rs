@@ -28,13 +28,13 @@ const FINAL_SAVE_LIMIT: Duration = Duration::from_secs(2);
 enum SaverRequest {
     Apply(Arc<Config>, MovedZones),
     Rewrite(oneshot::Sender<Result<(), String>>),
-    SaveLast(Pause),
+    SaveLast(LastSave),
     /// Dropped when all earlier requests are done.
     Barrier(oneshot::Sender<()>),
 }
 
 /// Holds the last save open until the workers have finished. Each side signals by dropping its sender.
-struct Pause {
+struct LastSave {
     bulk_written: oneshot::Sender<()>,
     workers_finished: mpsc::Receiver<()>,
 }
@@ -96,12 +96,12 @@ impl SavedAnswers {
         if !moved.names.is_empty()
             && let Some(store) = self.workers.store().await
         {
-            // Only a panic could fail it, and that ends the process.
+            // The task fails only by a panic, which ends the process.
             let _ = spawn_blocking(move || moved.forget_answers(&store)).await;
         }
     }
 
-    /// Returns when the file holds nothing that has been flushed. An error says why it still may.
+    /// Returns when the file holds nothing that has been flushed. An error says why the file still may.
     pub async fn rewrite(&self) -> Result<(), String> {
         let (reply, result) = oneshot::channel();
         self.send(SaverRequest::Rewrite(reply));
@@ -122,7 +122,7 @@ impl SavedAnswers {
     pub async fn save_around(&self, finish_workers: impl Future<Output = ()>) {
         let (bulk_written, bulk) = oneshot::channel();
         let (finishing, workers_finished) = mpsc::channel();
-        self.send(SaverRequest::SaveLast(Pause {
+        self.send(SaverRequest::SaveLast(LastSave {
             bulk_written,
             workers_finished,
         }));

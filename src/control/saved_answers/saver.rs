@@ -13,7 +13,7 @@ use tokio::runtime;
 use tracing::{info, warn};
 
 use super::{
-    MovedZones, Pause, SaverRequest,
+    LastSave, MovedZones, SaverRequest,
     clock::Timestamp,
     format::{self, Present, Writer},
     source::ZoneSource,
@@ -34,9 +34,16 @@ pub(super) struct Saver {
     runtime: runtime::Handle,
     /// The whole file holds all that was stored by then.
     saved_at: Option<Instant>,
-    /// For the file of changes, once that is begun.
-    changes: Option<(File, Writer<Vec<u8>>)>,
+    /// `None` until the file of changes is begun.
+    changes: Option<OpenChanges>,
     is_failing: bool,
+}
+
+/// The file of changes, open for appending.
+struct OpenChanges {
+    opened: File,
+    /// Encodes into memory, so that a batch of changes is one write.
+    writer: Writer<Vec<u8>>,
 }
 
 impl Saver {
@@ -56,7 +63,9 @@ impl Saver {
     }
 
     pub fn run(mut self, store: Option<StoreView>, requests: &mpsc::Receiver<SaverRequest>) {
-        if let Some(store) = store.filter(StoreView::is_loading) {
+        if let Some(store) = store
+            && store.is_loading()
+        {
             self.load(&store);
             store.set_loading(false);
         }
@@ -67,9 +76,11 @@ impl Saver {
             match requests.recv_timeout(changes_due.saturating_duration_since(Instant::now())) {
                 Ok(SaverRequest::Apply(config, moved)) => must_save |= self.apply(config, &moved),
                 Ok(SaverRequest::Rewrite(reply)) => {
-                    drop(reply.send(self.rewrite().map_err(|error| format!("{error:#}"))))
+                    let result = self.rewrite().map_err(|error| format!("{error:#}"));
+                    // The command may have stopped waiting.
+                    let _ = reply.send(result);
                 }
-                Ok(SaverRequest::SaveLast(pause)) => self.save_or_warn(Some(pause)),
+                Ok(SaverRequest::SaveLast(last_save)) => self.save_or_warn(Some(last_save)),
                 Ok(SaverRequest::Barrier(barrier)) => drop(barrier),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     if Instant::now() >= save_due {
@@ -115,8 +126,9 @@ impl Saver {
     /// True if the files must be written anew, since their headers no longer describe the zones.
     fn apply(&mut self, config: Arc<Config>, moved: &MovedZones) -> bool {
         let (old_files, old_sources) = (self.files(), self.sources());
-        (self.config, self.saved_at) = (config, None);
-        // The load may have brought some of them back.
+        self.config = config;
+        self.saved_at = None;
+        // The load may have brought some of the moved zones' answers back.
         if let Some(store) = self.store() {
             moved.forget_answers(&store);
         }
@@ -146,7 +158,8 @@ impl Saver {
             Ok(None) => {}
             Err(error) => whole.set_aside(&error),
         }
-        if let Err(error) = changes.read(|it| format::read_changes(&changes, it, present, restore))
+        if let Err(error) =
+            changes.read(|opened| format::read_changes(&changes, opened, present, restore))
         {
             changes.set_aside(&error);
         }
@@ -160,7 +173,7 @@ impl Saver {
     }
 
     fn has_new_answers(&self) -> bool {
-        let Some((saved_at, store)) = self.saved_at.zip(self.store()) else {
+        let (Some(saved_at), Some(store)) = (self.saved_at, self.store()) else {
             return true;
         };
         let mut new = store.asked_since(self.earliest_send(saved_at), Instant::now());
@@ -178,23 +191,31 @@ impl Saver {
     }
 
     fn remove_files(&mut self) -> Result<()> {
-        (self.changes, self.saved_at) = (None, None);
+        self.changes = None;
+        self.saved_at = None;
         self.files().iter().try_for_each(StateFile::remove)
     }
 
-    fn save_or_warn(&mut self, pause: Option<Pause>) {
+    fn save_or_warn(&mut self, last_save: Option<LastSave>) {
         let began = Instant::now();
         let result = if self.is_on() {
-            self.save(pause)
+            self.save(last_save)
         } else {
             self.remove_files()
         };
-        match &result {
-            Err(error) => self.warn_once(error),
-            Ok(()) if self.is_failing => info!("the last good answers can be saved again"),
-            Ok(()) => {}
+        match result {
+            Ok(()) => {
+                if self.is_failing {
+                    info!("the last good answers can be saved again");
+                }
+                self.is_failing = false;
+                self.saved_at = Some(began);
+            }
+            Err(error) => {
+                self.warn_once(&error);
+                self.saved_at = None;
+            }
         }
-        (self.is_failing, self.saved_at) = (result.is_err(), result.is_ok().then_some(began));
     }
 
     fn warn_once(&mut self, error: &anyhow::Error) {
@@ -205,7 +226,7 @@ impl Saver {
         }
     }
 
-    fn save(&mut self, pause: Option<Pause>) -> Result<()> {
+    fn save(&mut self, last_save: Option<LastSave>) -> Result<()> {
         let Some(store) = self.store() else {
             return Ok(());
         };
@@ -214,11 +235,11 @@ impl Saver {
             let mut writer = Writer::begin(&file, out, &self.sources())?;
             let began = Instant::now();
             writer.append_all(store.all_to_save(began), began)?;
-            if let Some(pause) = pause {
+            if let Some(last_save) = last_save {
                 writer.output().flush()?;
                 writer.output().get_ref().sync_data()?;
-                drop(pause.bulk_written);
-                let _ = pause.workers_finished.recv();
+                drop(last_save.bulk_written);
+                let _ = last_save.workers_finished.recv();
                 let now = Instant::now();
                 writer.append_all(store.asked_since(self.earliest_send(began), now), now)?;
                 writer.append_all(store.take_changes(now), now)?;
@@ -230,7 +251,10 @@ impl Saver {
     }
 
     fn save_changes(&mut self) {
-        let Some(store) = self.is_on().then(|| self.store()).flatten() else {
+        if !self.is_on() {
+            return;
+        }
+        let Some(store) = self.store() else {
             return;
         };
         let now = Instant::now();
@@ -247,13 +271,13 @@ impl Saver {
 
     fn append_changes(&mut self, answers: Vec<StoredAnswer>, now: Instant) -> Result<()> {
         let file = self.changes_file();
-        let (opened, writer) = match &mut self.changes {
+        let OpenChanges { opened, writer } = match &mut self.changes {
             Some(begun) => begun,
             None => {
                 let mut writer = Writer::begin(&file, Vec::new(), &self.sources())?;
                 file.write(|out| out.write_all(&std::mem::take(writer.output())))?;
                 let opened = File::options().append(true).open(file.path())?;
-                self.changes.insert((opened, writer))
+                self.changes.insert(OpenChanges { opened, writer })
             }
         };
         let append = || -> io::Result<()> {

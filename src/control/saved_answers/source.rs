@@ -55,7 +55,8 @@ impl ZoneSource {
             .backends
             .iter()
             .any(|backend| other.backends.contains(backend));
-        (&self.name, self.kind) == (&other.name, other.kind)
+        self.name == other.name
+            && self.kind == other.kind
             && (share_a_backend || self.backends == other.backends)
             && agree(&self.api_host, &other.api_host)
             && agree(&self.datacenter, &other.datacenter)
