@@ -103,9 +103,10 @@ impl BackendTask {
             if self.checker.has_api() != had_api {
                 disconnection.set(self.checker.disconnection(Duration::ZERO));
             }
-            regular = Some(self.timetable.next_regular(started));
+            let now = Instant::now();
+            regular = Some(self.timetable.next_regular(started, now));
             extra = if self.is_recovering() {
-                Some(self.timetable.next_in_recovery(started))
+                Some(self.timetable.next_in_recovery(started, now))
             } else {
                 None
             };
