@@ -207,7 +207,8 @@ impl CatalogRecord {
     pub fn is_certain(&self, is_requested: bool) -> bool {
         match self.currency {
             Some(Currency::Unconfirmed) => false,
-            // A requested round compares an agent with its leader on no suspicion, and a busy agent may be a moment late.
+            // A requested round compares an agent with its leader on no suspicion, and a busy agent may be a
+            // moment late.
             Some(Currency::Lagging(_)) => !is_requested,
             _ => true,
         }

@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{config::ConsulConfig, host::LocalAddresses, text::excerpt};
 
-/// The most that a blocking query asks to wait. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a response at 30 s.
+/// The most that a blocking query asks to wait. Consul adds up to a sixteenth, and 1.22.4 and many proxies cut a
+/// response at 30 s.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// When a blocking query is given up.
 const WAIT_LIMIT: Duration = Duration::from_secs(29);

@@ -9,7 +9,8 @@ use crate::{
     host::LocalAddresses,
 };
 
-/// Probe intervals between reads. Node metadata changes only with an agent's configuration, and the read walks every node.
+/// Probe intervals between reads. Node metadata changes only with an agent's configuration, and the read walks
+/// every node.
 const INTERVALS: u32 = 10;
 
 pub async fn follow(zone: Arc<ZoneMonitor>) {

@@ -26,7 +26,8 @@ use self::dealer::Dealer;
 pub use self::report::{WatchReport, WatchReports, WatchedOn};
 use crate::{config::Config, control::health::ZoneReports, policy::DomainName, worker::Handle};
 
-/// The part of `watch_max_age` for which an answer is reused. The rest is for the lookup that follows, so that a change shows within the whole.
+/// The part of `watch_max_age` for which an answer is reused. The rest is for the lookup that follows, so that a
+/// change shows within the whole.
 const REUSED_PART: f64 = 0.95;
 
 /// The zones to watch.

@@ -286,7 +286,8 @@ impl ServerTask {
     /// Ends the reuse of every answer that the server has given.
     fn doubt(&mut self, obstacle: Obstacle, actions: &mut Actions) {
         self.living = None;
-        // Pings show whether an HTTP/2 connection lives, so its waiting queries can serve again. Over HTTP/1 nothing does.
+        // Pings show whether an HTTP/2 connection lives, so its waiting queries can serve again. Nothing shows
+        // that of an HTTP/1 connection.
         if !self.services.allowance.is_multiplexed() {
             self.end_watches(actions);
         }
