@@ -1,6 +1,7 @@
 //! This host's addresses and routes.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeSet,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -90,7 +91,11 @@ pub fn watch_addresses() -> watch::Receiver<LocalAddresses> {
 fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
     match LocalAddresses::read() {
         Ok(now) => {
-            sender.send_if_modified(|known| std::mem::replace(known, now) != *known);
+            sender.send_if_modified(|known| {
+                let has_changed = *known != now;
+                *known = now;
+                has_changed
+            });
             false
         }
         Err(error) => {
@@ -102,16 +107,17 @@ fn refresh(sender: &watch::Sender<LocalAddresses>, was_failing: bool) -> bool {
     }
 }
 
-/// By the main IPv4 table. IPv6 is taken to share the default route's interface.
+/// The interface that leads to `address`, by the main IPv4 table. IPv6 is taken to follow the default route.
 pub fn interface_towards(address: IpAddr) -> Option<String> {
     let mut routes = procfs::net::route().ok()?;
     routes.retain(|route| match address {
         IpAddr::V4(address) => address & route.mask == route.destination,
         IpAddr::V6(_) => route.mask.is_unspecified(),
     });
+    // The longest prefix wins, and then the lowest metric.
     let best = routes
         .into_iter()
-        .min_by_key(|route| (!route.mask, route.metrics))?;
+        .min_by_key(|route| (Reverse(route.mask), route.metrics))?;
     Some(best.iface)
 }
 

@@ -1,4 +1,6 @@
 //! Deletes entries of the kernel's connection tracking, as `conntrack -D` does.
+//!
+//! An entry has two tuples of addresses and ports: the first packet's, and the one that replies have after NAT.
 
 use std::{
     io,
@@ -21,24 +23,24 @@ const PROTO_NUM: u16 = 1;
 const HEADER_BYTES: usize = 4;
 
 /// The attributes that hold one end of a tuple.
-struct End {
+struct TupleEnd {
     ipv4: u16,
     ipv6: u16,
     port: u16,
 }
 
-const SOURCE: End = End {
+const SOURCE: TupleEnd = TupleEnd {
     ipv4: 1,
     ipv6: 3,
     port: 2,
 };
-const DESTINATION: End = End {
+const DESTINATION: TupleEnd = TupleEnd {
     ipv4: 2,
     ipv6: 4,
     port: 3,
 };
 
-/// A flow, by the first packet that the kernel saw of it.
+/// A flow, described by the first of its packets that the kernel saw.
 pub struct UdpFlow {
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -56,7 +58,7 @@ pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<usiz
         }
     })?;
     for entry in &chosen {
-        // The kernel takes its own description of an entry as the request to delete that one.
+        // The kernel takes its own description of an entry as the request to delete that entry.
         match netlink::request(&socket, DELETE, entry) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
@@ -78,7 +80,7 @@ fn parse(entry: &[u8]) -> Option<UdpFlow> {
     })
 }
 
-impl End {
+impl TupleEnd {
     fn of(&self, tuple: &[u8]) -> Option<SocketAddr> {
         let addresses = attribute(tuple, TUPLE_IP)?;
         let ip = match attribute(addresses, self.ipv4) {

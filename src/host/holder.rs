@@ -9,7 +9,7 @@ const CGROUP_ROOTS: [&str; 2] = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
 /// Deeper than a container in a pod in its slices.
 const MAX_DEPTH: u32 = 8;
 
-/// Such as `"dnsmasq.service" (user id 0)`.
+/// The holder in words, such as `"dnsmasq.service" (user id 0)`.
 pub fn describe(listener: &Listener) -> Option<String> {
     let HolderIds { uid, cgroup_id } = sockets::holder_of(listener)?;
     let mut roots = CGROUP_ROOTS.into_iter().map(Path::new);

@@ -9,7 +9,7 @@ use tokio::net::UdpSocket;
 const SETTLE: Duration = Duration::from_millis(25);
 
 /// Wakes when the kernel announces a change. The messages are not read: the caller looks at the state itself, and
-/// also polls, so a failure to subscribe only makes it slower.
+/// also polls, so a failure to subscribe only delays the caller.
 pub struct KernelChanges(Option<UdpSocket>);
 
 impl KernelChanges {
@@ -58,17 +58,17 @@ impl KernelChanges {
 
     /// Waits for a change, or for `poll` at most.
     pub async fn wait(&self, poll: Duration) {
-        let _ = tokio::time::timeout(poll, self.ring()).await;
+        let _ = tokio::time::timeout(poll, self.next_burst()).await;
     }
 
-    async fn ring(&self) {
+    async fn next_burst(&self) {
         let Some(socket) = &self.0 else {
             return future::pending().await;
         };
         // An error means that the queue overflowed, which is news of a change too.
         let _ = socket.recv(&mut [0]).await;
         tokio::time::sleep(SETTLE).await;
-        // Bounded, so that a flood cannot hold the runtime; what is left rings again.
+        // Bounded, so that a flood cannot hold the runtime; what is left wakes the next wait.
         for _ in 0..1024 {
             if socket
                 .try_recv(&mut [0])

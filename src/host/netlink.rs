@@ -1,4 +1,7 @@
 //! Requests to the kernel over netlink.
+//!
+//! A request is one message. The kernel replies with datagrams of one or more messages each, and ends a list with
+//! `NLMSG_DONE` and anything else with `NLMSG_ERROR`. Every call here blocks until that end.
 
 use std::io;
 
@@ -55,11 +58,14 @@ fn receive(socket: &Socket, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
                 NLMSG_DONE => return Ok(()),
                 // An acknowledgement is an error with the code 0.
                 NLMSG_ERROR => {
-                    let code = message.payload().first_chunk();
-                    return match code.map_or(libc::EIO, |code| -i32::from_ne_bytes(*code)) {
-                        0 => Ok(()),
-                        code => Err(io::Error::from_raw_os_error(code)),
+                    let code = match message.payload().first_chunk() {
+                        Some(negated) => -i32::from_ne_bytes(*negated),
+                        None => libc::EIO,
                     };
+                    if code == 0 {
+                        return Ok(());
+                    }
+                    return Err(io::Error::from_raw_os_error(code));
                 }
                 _ => visit(message.payload()),
             }

@@ -1,4 +1,4 @@
-//! What this host has run out of. Any thread may report it; the log, `status` and the metrics read it here.
+//! What this host has run out of. Any thread may report a shortage, for the log, `status` and the metrics.
 //!
 //! A shortage is the host's problem, so a caller that reports one must not count it against a backend.
 
@@ -44,9 +44,9 @@ impl Resource {
         Self::Permission,
     ];
 
-    /// What `error` says has run out, if that is what it says.
+    /// The resource that has run out, if `error` tells of a shortage.
     ///
-    /// `EAGAIN` and `EADDRINUSE` depend on the call: see [`Resource::of_opening`].
+    /// `EAGAIN` and `EADDRINUSE` depend on the call: see [`report_opening`].
     pub fn of(error: &io::Error) -> Option<Self> {
         match error.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => Some(Self::Descriptors),
@@ -59,8 +59,9 @@ impl Resource {
         }
     }
 
-    /// The same for an error from opening, connecting, registering or first using a socket whose port the kernel chooses.
-    pub fn of_opening(error: &io::Error) -> Option<Self> {
+    /// Like [`Resource::of`], for an error from opening, connecting, registering or first using a socket whose port
+    /// the kernel chooses.
+    fn of_opening(error: &io::Error) -> Option<Self> {
         match error.raw_os_error() {
             // No free port, as a UDP connect, a bind to port 0 and a TCP connect say it.
             Some(libc::EAGAIN | libc::EADDRINUSE | libc::EADDRNOTAVAIL) => Some(Self::Ports),
@@ -106,16 +107,16 @@ impl Resource {
         }
     }
 
-    /// Notes that the host could not do something, such as "accept a TCP client", for lack of this.
+    /// Notes that the host could not do something, such as "accept a TCP client", for lack of this resource.
     pub fn report(self, action: &'static str) {
         if self.record(action) {
             tracing::warn!("{}; {}", self.describe(action), self.remedy());
         }
     }
 
-    /// The same for a caller that logs the failure itself. True if a log line is due.
+    /// Counts a failure without logging it, for a caller that logs for itself. True if a log line is due.
     pub(super) fn record(self, action: &'static str) -> bool {
-        RECORDS.lock()[self as usize].note(action, Instant::now())
+        TALLIES.lock()[self as usize].note(action, Instant::now())
     }
 
     fn describe(self, action: &str) -> String {
@@ -146,7 +147,7 @@ pub fn report(action: &'static str, error: &io::Error) -> Option<Resource> {
     Some(resource)
 }
 
-/// The same for an error from opening a socket to another host, which a library such as reqwest may have wrapped.
+/// Like [`report`], for an error from opening a socket to another host. A library such as reqwest may have wrapped it.
 pub fn report_opening(action: &'static str, error: &(dyn Error + 'static)) -> Option<Resource> {
     let causes = std::iter::successors(Some(error), |&error| error.source());
     let resource = causes
@@ -170,35 +171,37 @@ pub struct Shortage {
 
 /// What has run out lately.
 pub fn recent() -> Vec<Shortage> {
-    let records = *RECORDS.lock();
-    let shown = |(resource, record): (Resource, ShortageTally)| {
-        let (action, at) = record.last.filter(|(_, at)| at.elapsed() < SHOWN_FOR)?;
-        Some(Shortage {
-            resource,
-            reason: resource.describe(action),
-            remedy: resource.remedy().into(),
-            count: record.count,
-            last: SystemTime::now() - at.elapsed(),
-        })
-    };
-    Resource::ALL
-        .into_iter()
-        .zip(records)
-        .filter_map(shown)
-        .collect()
+    let tallies = *TALLIES.lock();
+    let mut shortages = Vec::new();
+    for resource in Resource::ALL {
+        let tally = &tallies[resource as usize];
+        if let Some((action, at)) = tally.last
+            && at.elapsed() < SHOWN_FOR
+        {
+            shortages.push(Shortage {
+                resource,
+                reason: resource.describe(action),
+                remedy: resource.remedy().into(),
+                count: tally.count,
+                last: SystemTime::now() - at.elapsed(),
+            });
+        }
+    }
+    shortages
 }
 
 /// Failures for lack of `resource` since the start.
 pub fn count(resource: Resource) -> u64 {
-    RECORDS.lock()[resource as usize].count
+    TALLIES.lock()[resource as usize].count
 }
 
-static RECORDS: Mutex<[ShortageTally; Resource::ALL.len()]> =
+static TALLIES: Mutex<[ShortageTally; Resource::ALL.len()]> =
     Mutex::new([ShortageTally::NEVER; Resource::ALL.len()]);
 
 #[derive(Clone, Copy)]
 struct ShortageTally {
     count: u64,
+    /// What last could not be done, and when.
     last: Option<(&'static str, Instant)>,
     /// A shortage fails every query or connection alike, and one line says as much as thousands.
     lines: LogThrottle,

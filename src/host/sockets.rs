@@ -26,6 +26,14 @@ impl Protocol {
             Self::Tcp => "tcp",
         }
     }
+
+    /// The protocol's number in an IP header.
+    pub fn number(self) -> i32 {
+        match self {
+            Self::Udp => libc::IPPROTO_UDP,
+            Self::Tcp => libc::IPPROTO_TCP,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,6 +50,11 @@ impl Listener {
         let is_shared = own.is_ipv4() == other.is_ipv4()
             && (own.is_unspecified() || other.is_unspecified() && !self.is_resolved_stub());
         self.address.port() == address.port() && (own == other || is_shared)
+    }
+
+    /// Whether the socket holds port 53, other than as systemd-resolved's stub.
+    pub fn is_dns_server(&self) -> bool {
+        self.address.port() == 53 && !self.is_resolved_stub()
     }
 
     pub fn is_resolved_stub(&self) -> bool {
@@ -120,19 +133,12 @@ pub fn owners() -> HashMap<u64, Owner> {
     owners
 }
 
-/// Those of the UDP sockets, by inode.
+/// The receive buffer of each UDP socket, by inode.
 pub fn receive_buffers() -> io::Result<HashMap<u64, ReceiveBuffer>> {
     let mut buffers = HashMap::new();
     visit_details(Protocol::Udp, |details| {
-        let memory = netlink::attribute(details.attributes, INET_DIAG_SKMEMINFO);
-        let (words, _) = memory.unwrap_or_default().as_chunks();
-        let word = |index: i32| Some(u64::from(u32::from_ne_bytes(*words.get(index as usize)?)));
-        if let (Some(size), Some(drops)) =
-            (word(libc::SK_MEMINFO_RCVBUF), word(libc::SK_MEMINFO_DROPS))
-        {
-            // The kernel doubles what was asked, for its own bookkeeping.
-            let bytes = size / 2;
-            buffers.insert(details.inode, ReceiveBuffer { bytes, drops });
+        if let Some(buffer) = details.receive_buffer() {
+            buffers.insert(details.inode, buffer);
         }
     })?;
     Ok(buffers)
@@ -150,12 +156,9 @@ pub(super) fn holder_of(listener: &Listener) -> Option<HolderIds> {
     // A host without IPv6 fails only after its IPv4 sockets.
     let _ = visit_details(listener.protocol, |details| {
         if details.inode == listener.inode {
-            let id = netlink::attribute(details.attributes, INET_DIAG_CGROUP_ID);
             found = Some(HolderIds {
                 uid: details.uid,
-                cgroup_id: id
-                    .and_then(<[u8]>::first_chunk)
-                    .map(|id| u64::from_ne_bytes(*id)),
+                cgroup_id: details.cgroup_id(),
             });
         }
     });
@@ -170,13 +173,13 @@ const REQUEST_BYTES: usize = 56;
 const UID_OFFSET: usize = 64;
 
 /// What the kernel tells anyone about a socket, and /proc does not.
-struct Details<'a> {
+struct SocketDetails<'a> {
     uid: u32,
     inode: u64,
     attributes: &'a [u8],
 }
 
-impl<'a> Details<'a> {
+impl<'a> SocketDetails<'a> {
     fn parse(reply: &'a [u8]) -> Option<Self> {
         let (uid, rest) = reply.get(UID_OFFSET..)?.split_first_chunk()?;
         let (inode, attributes) = rest.split_first_chunk()?;
@@ -186,23 +189,36 @@ impl<'a> Details<'a> {
             attributes,
         })
     }
+
+    fn receive_buffer(&self) -> Option<ReceiveBuffer> {
+        let (words, _) = netlink::attribute(self.attributes, INET_DIAG_SKMEMINFO)?.as_chunks();
+        let size = u32::from_ne_bytes(*words.get(libc::SK_MEMINFO_RCVBUF as usize)?);
+        let drops = u32::from_ne_bytes(*words.get(libc::SK_MEMINFO_DROPS as usize)?);
+        Some(ReceiveBuffer {
+            // The kernel doubles what was asked, for its own bookkeeping.
+            bytes: u64::from(size / 2),
+            drops: drops.into(),
+        })
+    }
+
+    fn cgroup_id(&self) -> Option<u64> {
+        let id = netlink::attribute(self.attributes, INET_DIAG_CGROUP_ID)?;
+        Some(u64::from_ne_bytes(*id.first_chunk()?))
+    }
 }
 
-fn visit_details(protocol: Protocol, mut visit: impl FnMut(Details<'_>)) -> io::Result<()> {
+fn visit_details(protocol: Protocol, mut visit: impl FnMut(SocketDetails<'_>)) -> io::Result<()> {
     let socket = Socket::new(NETLINK_SOCK_DIAG)?;
-    let protocol = match protocol {
-        Protocol::Udp => libc::IPPROTO_UDP,
-        Protocol::Tcp => libc::IPPROTO_TCP,
-    };
     for family in [libc::AF_INET, libc::AF_INET6] {
+        // A `struct inet_diag_req_v2`: the family, the protocol, the attributes wanted, and a mask of states.
         let mut request = [0; REQUEST_BYTES];
         request[0] = family as u8;
-        request[1] = protocol as u8;
+        request[1] = protocol.number() as u8;
         request[2] = 1 << (INET_DIAG_SKMEMINFO - 1);
         // Sockets in any state.
         request[4..8].fill(0xff);
         netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request, |reply| {
-            if let Some(details) = Details::parse(reply) {
+            if let Some(details) = SocketDetails::parse(reply) {
                 visit(details);
             }
         })?;

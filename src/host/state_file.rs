@@ -1,6 +1,6 @@
 //! A file in `server.state_dir`: versioned, replaced in one step, and readable by the service alone.
 //!
-//! Every call here waits for the disk, so keep it off the workers' threads and the control thread.
+//! Every call here waits for the disk, so keep calls off the workers' threads and the control thread.
 
 use std::{
     fs::{self, File},
@@ -58,7 +58,7 @@ impl StateFile {
         self.read(|file| self.parse_json(&io::read_to_string(file)?))
     }
 
-    /// The same for a start: a file that cannot be used is reported and set aside.
+    /// Reads a JSON object at a start: a file that cannot be used is reported and set aside.
     pub fn load_json<T: DeserializeOwned>(&self) -> Option<T> {
         self.read_json().unwrap_or_else(|error| {
             self.set_aside(&error);
@@ -82,7 +82,8 @@ impl StateFile {
             {
                 Ok(None)
             }
-            opened => opened.map_err(Into::into).and_then(parse).map(Some),
+            Err(error) => Err(error.into()),
+            Ok(file) => parse(file).map(Some),
         };
         parsed.with_context(|| {
             format!(
@@ -116,25 +117,9 @@ impl StateFile {
         writeln!(out)
     }
 
-    /// Replaces the file with what `fill` writes. After a crash or an error it is the old file or the new, whole.
+    /// Replaces the file with what `fill` writes. A crash or an error leaves the old file or the new, whole.
     pub fn write(&self, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
-        let replace = || -> io::Result<()> {
-            fs::create_dir_all(&self.folder)?;
-            self.remove_abandoned();
-            // A temporary file has the mode 0600. Only the kind of error is kept, since the text holds a random name.
-            let temporary = tempfile::Builder::new()
-                .prefix(&self.temporary_prefix())
-                .tempfile_in(&self.folder);
-            let temporary = temporary.map_err(|error| error.kind())?;
-            let mut out = BufWriter::new(temporary.as_file());
-            fill(&mut out)?;
-            out.into_inner()
-                .map_err(io::IntoInnerError::into_error)?
-                .sync_all()?;
-            temporary.persist(self.path())?;
-            File::open(&self.folder)?.sync_all()
-        };
-        let result = replace();
+        let result = self.replace(fill);
         if let Err(error) = &result
             && let Some(resource) = Resource::of(error)
         {
@@ -149,13 +134,37 @@ impl StateFile {
         })
     }
 
+    fn replace(
+        &self,
+        fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        fs::create_dir_all(&self.folder)?;
+        self.remove_abandoned();
+        // A temporary file has the mode 0600. Only the kind of error is kept, since the text holds a random name.
+        let temporary = tempfile::Builder::new()
+            .prefix(&self.temporary_prefix())
+            .tempfile_in(&self.folder)
+            .map_err(|error| error.kind())?;
+        let mut out = BufWriter::new(temporary.as_file());
+        fill(&mut out)?;
+        let written = out.into_inner().map_err(io::IntoInnerError::into_error)?;
+        written.sync_all()?;
+        temporary.persist(self.path())?;
+        self.sync_folder()
+    }
+
+    /// Makes a rename or a removal outlast a crash.
+    fn sync_folder(&self) -> io::Result<()> {
+        File::open(&self.folder)?.sync_all()
+    }
+
     /// Deletes the file for good, if there is one.
     pub fn remove(&self) -> Result<()> {
         if !self.path().exists() {
             return Ok(());
         }
         fs::remove_file(self.path())
-            .and_then(|()| File::open(&self.folder)?.sync_all())
+            .and_then(|()| self.sync_folder())
             .with_context(|| {
                 format!(
                     "cannot remove the saved {}, {}",
@@ -168,7 +177,9 @@ impl StateFile {
     /// Logs why the file was not used, and keeps it as `NAME.unusable` in place of any earlier such file.
     pub fn set_aside(&self, why: &anyhow::Error) {
         // The file may be sound, if the host lacked the means to read it.
-        if why.downcast_ref().and_then(Resource::of).is_some() {
+        if let Some(error) = why.downcast_ref::<io::Error>()
+            && Resource::of(error).is_some()
+        {
             return warn!("{why:#}");
         }
         let aside = self.folder.join(format!("{}.unusable", self.name));

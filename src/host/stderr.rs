@@ -19,7 +19,7 @@ const FLUSH_LIMIT: Duration = Duration::from_millis(500);
 
 struct LineQueue {
     lines: VecDeque<Vec<u8>>,
-    /// Of the lines that wait, and the one being written.
+    /// The size of the lines that wait, and of the line being written.
     bytes: usize,
     dropped: u64,
 }
@@ -86,13 +86,17 @@ fn write_lines() {
         let is_written = io::stderr().write_all(&line).is_ok();
         let mut queue = QUEUE.lock();
         queue.bytes -= line.len();
-        queue.dropped += u64::from(!is_written);
+        if !is_written {
+            queue.dropped += 1;
+        }
         if queue.bytes > 0 {
             continue;
         }
         EMPTIED.notify_all();
         if is_written && queue.dropped > reported {
-            let lost = queue.dropped - std::mem::replace(&mut reported, queue.dropped);
+            let lost = queue.dropped - reported;
+            reported = queue.dropped;
+            // The warning goes through the queue too.
             drop(queue);
             tracing::warn!(
                 "{lost} log lines were dropped, because standard error was not being read"
