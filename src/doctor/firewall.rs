@@ -32,37 +32,39 @@ pub fn examine(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep
             .as_ref()
             .is_some_and(TableListing::untracks_dns_port);
 
-    let mut all = exchanges::dns(scene);
+    let mut samples = exchanges::dns(scene);
     let is_from_cloud = |exchange: &SampleExchange| exchange.origin == ClientKind::CloudForwarder;
     // A firewall that admits only the forwarders is a choice, not a fault.
-    let admits_forwarders = all.iter().any(|exchange| {
+    let admits_forwarders = samples.iter().any(|exchange| {
         is_from_cloud(exchange)
             && (scene.expects_forwarder() || !is_blocked(&ruleset.others, exchange))
     });
-    all.retain(|exchange| !is_from_cloud(exchange) || scene.expects_forwarder());
-    all.extend(health_check);
+    if !scene.expects_forwarder() {
+        samples.retain(|exchange| !is_from_cloud(exchange));
+    }
+    samples.extend(health_check);
     for table in &ruleset.others {
         tables::warn_if_unlisted(&mut step, table);
-        for exchange in &all {
-            let level = match exchange.origin {
+        for exchange in &samples {
+            let severity = match exchange.origin {
                 ClientKind::Neighbour if admits_forwarders => Severity::Warning,
                 _ => Severity::Problem,
             };
             let is_untracked = has_notrack && can_be_untracked(exchange);
-            judge(&mut step, table, exchange, is_untracked, level);
+            judge(&mut step, table, exchange, is_untracked, severity);
         }
     }
-    let evaded = drop_evaded_by_notrack(&ruleset.others, &all);
+    let evaded = drop_evaded_by_notrack(&ruleset.others, &samples);
     if has_notrack && let Some(place) = &evaded {
         step.warn(
             format!("{place} clashes with notrack: it no longer applies to DNS, so the clients that it blocks are answered"),
             "set nftables.notrack = false and reload, or take `ct state` out of the rules that decide on DNS",
         );
     }
-    let was_checked = step.findings.is_empty();
+    let is_clear = step.findings.is_empty();
     step = step.or_ok("no nftables rule drops DNS or the health probes");
-    if was_checked && !has_notrack && (settings.enabled || scene.expects_forwarder()) {
-        match evaded.or_else(|| drop_caused_by_notrack(&ruleset.others, &all)) {
+    if is_clear && !has_notrack && (settings.enabled || scene.expects_forwarder()) {
+        match evaded.or_else(|| drop_caused_by_notrack(&ruleset.others, &samples)) {
             Some(place) => step.ok(format!(
                 "leave nftables.notrack off: {place} would clash with it"
             )),
@@ -90,9 +92,11 @@ fn admin_settings(step: &mut DoctorStep, scene: &Scene, health_check: Option<&Sa
             ),
         );
     }
-    if let Some(probe) = health_check.map(|exchange| exchange.packet.source.ip())
-        && !AccessList::new(&scene.config.admin.allow).contains(probe)
-    {
+    let Some(health_check) = health_check else {
+        return;
+    };
+    let probe = health_check.packet.source.ip();
+    if !AccessList::new(&scene.config.admin.allow).contains(probe) {
         step.warn(
             format!("admin.allow refuses Google's health probes, such as {probe}"),
             "add the probes' range to admin.allow",
@@ -100,6 +104,7 @@ fn admin_settings(step: &mut DoctorStep, scene: &Scene, health_check: Option<&Sa
     }
 }
 
+/// `nftables.notrack` covers only DNS, and not DNS that is redirected, since NAT needs connection tracking.
 fn can_be_untracked(exchange: &SampleExchange) -> bool {
     exchange.origin != ClientKind::HealthCheck && exchange.packet.port_before_nat.is_none()
 }
@@ -109,8 +114,11 @@ fn is_blocked(tables: &[ForeignTable], exchange: &SampleExchange) -> bool {
 }
 
 /// The first rule that blocks some client, from wherever, only while its queries are tracked.
-fn drop_evaded_by_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
-    for exchange in all {
+fn drop_evaded_by_notrack(
+    tables: &[ForeignTable],
+    samples: &[SampleExchange],
+) -> Option<RulePlace> {
+    for exchange in samples {
         if !can_be_untracked(exchange) || exchange.origin == ClientKind::ThisHost {
             continue;
         }
@@ -126,10 +134,13 @@ fn drop_evaded_by_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Op
 }
 
 /// The first rule that may drop untracked DNS, in tables that are known to pass it while it is tracked.
-fn drop_caused_by_notrack(tables: &[ForeignTable], all: &[SampleExchange]) -> Option<RulePlace> {
-    for exchange in all.iter().filter(|exchange| can_be_untracked(exchange)) {
+fn drop_caused_by_notrack(
+    tables: &[ForeignTable],
+    samples: &[SampleExchange],
+) -> Option<RulePlace> {
+    for exchange in samples.iter().filter(|exchange| can_be_untracked(exchange)) {
         let untracked = exchange.packet.untracked();
-        for fate in tables.iter().flat_map(|table| table.obstacles(&untracked)) {
+        for fate in tables.iter().flat_map(|table| table.fates(&untracked)) {
             if let Fate::Certain(place) | Fate::Possible(place) = fate {
                 return Some(place);
             }
@@ -143,7 +154,7 @@ fn judge(
     table: &ForeignTable,
     exchange: &SampleExchange,
     is_untracked: bool,
-    level: Severity,
+    severity: Severity,
 ) {
     let SampleExchange { origin, packet } = exchange;
     let actual = if is_untracked {
@@ -152,19 +163,16 @@ fn judge(
         packet.clone()
     };
     let is_blocked = table.drops(&actual);
+    let (fates, fates_if_tracked) = (table.fates(&actual), table.fates(packet));
     // Each obstacle gets its own remedy, since a firewall may stop both the query and the reply.
-    for (fate, if_tracked) in table
-        .obstacles(&actual)
-        .into_iter()
-        .zip(table.obstacles(packet))
-    {
+    for (fate, if_tracked) in fates.into_iter().zip(fates_if_tracked) {
         match (fate, if_tracked) {
             (Fate::Certain(place), Fate::Certain(_)) => {
-                step.report(level, format!("{place} blocks {origin}"), opening(&place));
+                step.report(severity, format!("{place} blocks {origin}"), accept_command(&place));
             }
             (Fate::Certain(place), _) => step.fail(
                 format!("{place} clashes with notrack: it drops DNS, which is then neither new nor established"),
-                format!("set nftables.notrack = false and reload, or: {}", opening(&place)),
+                format!("set nftables.notrack = false and reload, or: {}", accept_command(&place)),
             ),
             (Fate::Possible(place), _) if !is_blocked => {
                 let hint = if is_untracked { "; if it accepts DNS by state, set nftables.notrack = false" } else { "" };
@@ -179,7 +187,7 @@ fn judge(
 }
 
 /// The command that lets the packets through at this place, whatever their state.
-fn opening(place: &RulePlace) -> String {
+fn accept_command(place: &RulePlace) -> String {
     let RulePlace {
         family,
         table,

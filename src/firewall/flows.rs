@@ -18,7 +18,7 @@ use crate::{
 const ROUNDS: u32 = 10;
 const ROUND_PAUSE: Duration = Duration::from_millis(50);
 
-/// For after the table `old` has given way to the serving one.
+/// Moves clients to the gateway's listeners, once the table `old` has given way to the serving table.
 pub async fn follow_serving_table(
     config: &Config,
     surroundings: &Surroundings,
@@ -39,7 +39,7 @@ pub async fn follow_serving_table(
     }
 }
 
-/// For after a bypass, a redirect or another program has been given port 53.
+/// Moves clients off the gateway, once a bypass, a redirect or another program has been given port 53.
 pub async fn move_off_gateway(config: &Config) {
     let listeners = config.server.listen.clone();
     let is_with_gateway = move |asked: SocketAddr, server: SocketAddr| {
@@ -49,7 +49,8 @@ pub async fn move_off_gateway(config: &Config) {
     forget(is_with_gateway).await;
 }
 
-/// `is_chosen` gets the port 53 of this host that a client asks, and the socket of this host that answers.
+/// Deletes the tracked DNS flows for which `is_chosen(asked, server)` holds. `asked` is the port 53 of this host that
+/// the client sends to, and `server` the socket of this host that answers.
 async fn forget(is_chosen: impl Fn(SocketAddr, SocketAddr) -> bool + Clone + Send + 'static) {
     let round = move || {
         let local = LocalAddresses::read()?;
@@ -64,11 +65,13 @@ async fn forget(is_chosen: impl Fn(SocketAddr, SocketAddr) -> bool + Clone + Sen
             }
         })
     };
-    // A full table takes about a second to go through.
+    // A full conntrack table takes about a second to go through.
     let deadline = Instant::now() + HANDOVER;
     for _ in 0..ROUNDS {
         match spawn_blocking(round.clone()).await {
-            Ok(Ok(1..)) if Instant::now() < deadline => tokio::time::sleep(ROUND_PAUSE).await,
+            Ok(Ok(forgotten)) if forgotten > 0 && Instant::now() < deadline => {
+                tokio::time::sleep(ROUND_PAUSE).await;
+            }
             Ok(Err(error)) => {
                 return warn!(
                     "cannot move the DNS clients that keep their port: {error}; run `conntrack -D -p udp --dport 53`"

@@ -11,6 +11,7 @@ use super::{
     table::Chain,
 };
 
+/// Which kind of table is installed. A standby or leaving table counts as `Serving`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Serving,
@@ -24,23 +25,25 @@ pub struct TableCounter {
     pub bytes: u64,
 }
 
-/// Kept as plain JSON, since an edit may add anything, including what the nftables crate cannot express.
+/// Our table as nft lists it. It stays plain JSON, since an edit may add what the nftables crate cannot express.
 #[derive(Debug, Clone, Default)]
 pub struct TableListing {
     /// nft's version, on which the form of a listing depends.
     pub(super) version: Json,
     handle: Option<u32>,
-    /// Without handles, counter values and what the rules put in sets, so that equal tables compare equal.
+    /// Handles, counter values and what the rules put in sets are left out, so that equal tables compare equal.
     pub(super) objects: Vec<Json>,
     pub(super) counters: BTreeMap<String, TableCounter>,
 }
 
 impl From<Option<&TableListing>> for Expected {
     fn from(found: Option<&TableListing>) -> Self {
-        match found.map(|listing| listing.handle) {
-            None => Self::Nothing,
-            Some(None) => Self::Anything,
-            Some(Some(handle)) => Self::Handle(handle),
+        let Some(listing) = found else {
+            return Self::Nothing;
+        };
+        match listing.handle {
+            Some(handle) => Self::Handle(handle),
+            None => Self::Anything,
         }
     }
 }
@@ -92,7 +95,9 @@ impl TableListing {
     /// Whether queries to port 53 skip connection tracking, and with it every table's NAT.
     pub fn untracks_dns_port(&self) -> bool {
         self.rules_in(INBOUND).any(|rule| {
-            let terms = rule["expr"].as_array().map_or(&[][..], Vec::as_slice);
+            let Some(terms) = rule["expr"].as_array() else {
+                return false;
+            };
             terms.iter().any(|term| term.get("notrack").is_some())
                 && terms.iter().any(|term| term["match"]["right"] == DNS_PORT)
         })
@@ -103,7 +108,7 @@ impl TableListing {
         self.has_rules_in(REDIRECT[0])
     }
 
-    /// Whether it has the chain that overrides a redirect to another port of this host.
+    /// Whether the table has the chain that overrides a redirect to another port of this host.
     pub fn overrides(&self) -> bool {
         self.has_rules_in(OVERRIDE)
     }
@@ -130,7 +135,7 @@ impl TableListing {
         rules.filter(move |rule| rule["chain"] == chain.name)
     }
 
-    /// Whether it has `table`'s chains and rules, going by names and comments. nft rewords the rules themselves.
+    /// Whether the listing has `table`'s chains and rules. nft rewords rules, so only names and comments are compared.
     pub fn has_outline_of(&self, table: &NftTable) -> bool {
         let mut found: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for object in &self.objects {

@@ -1,7 +1,12 @@
 //! The nftables table `inet dnsgate`, and what it must know of other programs' tables in order to do them no harm.
+//!
+//! [`Surroundings`] says what the rest of the host does with port 53, by walking sample packets through the
+//! [`foreign`] tables. From that and the configuration, [`TablePlan`] builds our tables as values. [`Nft`] installs
+//! one, and reads it back as a [`TableListing`]. The [`Manager`] repeats all this for as long as the gateway runs.
 
 pub mod flows;
 pub mod foreign;
+mod guard;
 mod listing;
 mod manager;
 mod nft;
@@ -16,4 +21,5 @@ pub use manager::{Ability, Manager, TableState, TableStatus, remove_abandoned_ta
 pub use nft::{Nft, NftError, legacy_tables};
 pub use plan::{DNS_PORT, HANDOVER, TablePlan, bypass, is_redirected, listener_for};
 pub use surroundings::{Surroundings, asked_addresses};
-pub use table::{Expected, NAME, NftTable};
+use table::NAME;
+pub use table::{Expected, NftTable};

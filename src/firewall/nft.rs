@@ -19,7 +19,7 @@ use super::{Expected, NAME, NftTable, TableListing, foreign::ForeignTable};
 use crate::{config::NftablesConfig, text::excerpt};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// An ordinary user's `PATH` often lacks them.
+/// Where nft is usually installed. An ordinary user's `PATH` often lacks these folders.
 const SYSTEM_FOLDERS: [&str; 3] = ["/usr/sbin", "/sbin", "/usr/local/sbin"];
 
 #[derive(Debug, thiserror::Error)]
@@ -111,7 +111,7 @@ impl Nft {
         Ok(outlines)
     }
 
-    /// The rules of those that still exist.
+    /// Reads the rules of these tables, skipping any that no longer exists.
     pub async fn read_tables(&self, outlines: Vec<Outline>) -> Result<Vec<ForeignTable>, NftError> {
         let mut tables = Vec::new();
         for Outline { family, name, .. } in outlines {
@@ -127,7 +127,7 @@ impl Nft {
         Ok(tables)
     }
 
-    /// A table's objects: `None` if it does not exist, and none if nft's listing is not valid JSON.
+    /// A table's objects: `None` if it does not exist, and an empty list if nft's listing is not valid JSON.
     async fn objects(&self, family: &str, name: &str) -> Result<Option<Vec<Json>>, NftError> {
         #[derive(Default, Deserialize)]
         struct Document {
@@ -147,15 +147,17 @@ impl Nft {
     }
 
     async fn commit(&self, batch: &Json, old: Expected) -> Result<(), NftError> {
-        match self.run_json(batch).await {
-            Ok(_) => Ok(()),
-            Err(NftError::Failed(_))
-                if old != Expected::Anything && old != self.ours().await?.as_ref().into() =>
-            {
-                Err(NftError::Overtaken)
+        let Err(error) = self.run_json(batch).await else {
+            return Ok(());
+        };
+        // nft's message does not say whether the transaction failed for meeting another table than the expected one.
+        if matches!(error, NftError::Failed(_)) && old != Expected::Anything {
+            let found = Expected::from(self.ours().await?.as_ref());
+            if found != old {
+                return Err(NftError::Overtaken);
             }
-            Err(error) => Err(error),
         }
+        Err(error)
     }
 
     async fn run_json(&self, commands: &Json) -> Result<String, NftError> {
@@ -163,7 +165,7 @@ impl Nft {
         self.run(&["--json", "--file", "-"], input.as_bytes()).await
     }
 
-    /// Looked up each time, so that installing the package repairs a running gateway.
+    /// The program is looked up each time, so that installing the package repairs a running gateway.
     fn program(&self) -> PathBuf {
         if let Some(program) = &self.program {
             return program.clone();
@@ -200,7 +202,8 @@ impl Nft {
                     let _ = stdin.write_all(input).await;
                 }
             };
-            tokio::join!(feed, child.wait_with_output()).1
+            let ((), output) = tokio::join!(feed, child.wait_with_output());
+            output
         };
         let output = match tokio::time::timeout(TIMEOUT, exchange).await {
             Ok(Ok(output)) => output,

@@ -25,7 +25,7 @@ pub const DNS_PORT: u16 = 53;
 /// How long the exchanges under way get to finish when port 53 changes hands.
 pub const HANDOVER: Duration = Duration::from_secs(2);
 
-/// Ahead of connection tracking.
+/// The priority that runs ahead of connection tracking.
 const RAW: i32 = -300;
 pub(super) const INBOUND: Chain = filter("inbound", NfHook::Prerouting, RAW);
 const OUTBOUND: Chain = filter("outbound", NfHook::Output, RAW);
@@ -59,7 +59,7 @@ const fn filter(name: &'static str, hook: NfHook, priority: i32) -> Chain {
     }
 }
 
-/// For remote and for local clients.
+/// A pair of NAT chains: the first for remote clients, the second for this host's own.
 const fn nat(remote: &'static str, local: &'static str) -> [Chain; 2] {
     [
         nat_chain(remote, NfHook::Prerouting),
@@ -104,7 +104,7 @@ impl TablePlan {
             ..Self::default()
         };
         for listener in listeners(config) {
-            // Another table's redirect would not tell these from new ones.
+            // Another table's redirect would take an open connection for a new one.
             let under_way = pin(listener, Transports::TcpUnderWay);
             plan.leaving.add(LEAVING_PIN, under_way, "open connections");
             if is_redirected(config, listener) {
@@ -177,7 +177,8 @@ pub fn bypass(config: &Config, consul_port: u16) -> NftTable {
     table
 }
 
-/// Translating to the same port keeps any later redirect off, and may end in mid-connection.
+/// A rule that translates queries to the port that they already have. That keeps any later redirect off them, and
+/// the rule can be removed in mid-connection.
 fn pin(listener: SocketAddr, transports: Transports) -> Vec<RuleTerm> {
     let mut rule = queries(listener, transports);
     rule.push(terms::change_port(listener.port()));
@@ -199,7 +200,7 @@ fn redirect(table: &mut NftTable, listener: SocketAddr) {
     }
 }
 
-/// Those of `drop_unlisted` and `rewrite_source`.
+/// The rules of `drop_unlisted` and `rewrite_source`, with which every table of the plan begins.
 fn rules_that_move_no_query(config: &Config) -> NftTable {
     let settings = &config.nftables;
     let mut table = NftTable::default();
@@ -265,6 +266,10 @@ fn complement(networks: &[IpNet]) -> Vec<IpNet> {
 }
 
 /// A listener whose traffic skips connection tracking.
+///
+/// A query addressed to the listener itself is untracked and labelled on its way in. A query that arrives without the
+/// label was tracked, and may have been translated, as from a Kubernetes service's address. Only a tracked reply is
+/// translated back, so such a client is remembered in a set, and replies to it stay tracked.
 struct Untracked {
     listener: SocketAddr,
     /// How long the replies to a client stay tracked after a query of its own was.
@@ -289,7 +294,7 @@ impl Untracked {
             count("untracked_in"),
             Statement::Notrack,
             terms::not_from_this_host(),
-            label(),
+            label_untranslated(),
         ]);
         table.add(INBOUND, rule, "queries");
 
@@ -301,7 +306,7 @@ impl Untracked {
         // They stay tracked if another table may want to translate them.
         if !surroundings.has_local_nat {
             let mut rule = queries(self.listener, transports);
-            rule.extend([Statement::Notrack, label()]);
+            rule.extend([Statement::Notrack, label_untranslated()]);
             table.add(OUTBOUND, rule, "queries from this host");
         }
     }
@@ -313,12 +318,11 @@ impl Untracked {
         table.add(OUTBOUND, rule, "the gateway's last replies");
 
         let mut rule = queries(self.listener, Transports::Both);
-        rule.extend([terms::not_from_this_host(), label()]);
+        rule.extend([terms::not_from_this_host(), label_untranslated()]);
         table.add(INBOUND, rule, "queries");
     }
 
-    /// Matches the replies that can do without connection tracking. A query that arrives without our label was tracked,
-    /// and may have been translated, as from a Kubernetes service's address. Only a tracked reply is translated back.
+    /// Adds the rule that remembers tracked clients, and returns the terms that match replies to all others.
     /// Asking `ct status` instead would turn connection tracking on for the whole host.
     fn untranslated_replies(&self, table: &mut NftTable, transports: Transports) -> Vec<RuleTerm> {
         let family = IpFamily::of(self.listener.ip());
@@ -336,7 +340,7 @@ impl Untracked {
     }
 }
 
-fn label() -> RuleTerm {
+fn label_untranslated() -> RuleTerm {
     terms::assign(terms::priority(), word(UNTRANSLATED))
 }
 

@@ -16,7 +16,7 @@ use crate::{
     config::Config,
     host::{
         LocalAddresses,
-        sockets::{self, Protocol},
+        sockets::{self, Listener, Protocol},
     },
 };
 
@@ -36,7 +36,7 @@ pub struct Surroundings {
 impl Surroundings {
     pub async fn read(nft: &Nft, config: &Config) -> Result<Self, NftError> {
         let outlines = nft.other_tables().await?;
-        // Only notrack could harm such a table without knowing of it.
+        // Only root can see a legacy NAT table. If in doubt, one is assumed with notrack, which alone could harm it.
         let has_legacy_nat = has_legacy_nat().unwrap_or(config.nftables.notrack);
         let mut found = Self {
             has_local_nat: has_legacy_nat || outlines.iter().any(|table| table.has_nat("output")),
@@ -58,6 +58,7 @@ impl Surroundings {
         let (mut redirects, mut tables) = spawn_blocking(walk).await?;
         found.has_other_server |= !redirects.is_empty();
 
+        // A redirect is overridden only if it stays on this host, and the gateway listens on port 53 there.
         let mut listeners = config.server.listen.clone();
         listeners.retain(|listener| listener.port() == DNS_PORT);
         redirects.retain(|diverted| {
@@ -67,6 +68,7 @@ impl Surroundings {
         if redirects.is_empty() {
             return Ok(found);
         }
+        // Nor is a redirect overridden if a firewall would then drop its queries.
         tables.extend(nft.read_tables(filtering).await?);
         let clients = sample_clients(config);
         let walk = move || {
@@ -110,9 +112,7 @@ fn is_port_held_beside_redirect(config: &Config) -> bool {
         return false;
     }
     let sockets = sockets::listeners().unwrap_or_default();
-    sockets
-        .iter()
-        .any(|socket| socket.address.port() == DNS_PORT && !socket.is_resolved_stub())
+    sockets.iter().any(Listener::is_dns_server)
 }
 
 /// One client from each network that may ask.
@@ -147,7 +147,12 @@ fn diversions(
                 if !table.is_readable() {
                     targets.insert(NatTarget::Elsewhere);
                 }
-                targets.extend(table.diversions(&query, local).iter().map(|one| one.target));
+                targets.extend(
+                    table
+                        .diversions(&query, local)
+                        .iter()
+                        .map(|diversion| diversion.target),
+                );
             }
             if !targets.is_empty() {
                 diverted.push(DivertedPort {

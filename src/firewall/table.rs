@@ -123,21 +123,20 @@ impl NftTable {
 
     /// One transaction that puts this table in the place of the expected one, as input for `nft --json`.
     pub fn replacement(&self, old: Expected) -> Json {
-        let (family, table) = (NfFamily::INet, || NAME.into());
+        let family = NfFamily::INet;
         let mut batch = removal_batch(old);
         batch.add_cmd(match old {
             Expected::Nothing => NfCmd::Create(table_object(None)),
             _ => NfCmd::Add(table_object(None)),
         });
         for name in self.counters() {
-            let (packets, bytes) = (Some(0), Some(0));
             let counter = schema::Counter {
                 family,
-                table: table(),
+                table: NAME.into(),
                 name: name.into(),
                 handle: None,
-                packets,
-                bytes,
+                packets: Some(0),
+                bytes: Some(0),
             };
             batch.add(NfListObject::Counter(counter));
         }
@@ -146,13 +145,14 @@ impl NftTable {
                 Some(_) => (SetFlag::Timeout, Some(DYNAMIC_SET_SIZE)),
                 None => (SetFlag::Interval, None),
             };
-            let elements = match set.elements[..] {
-                [] => None,
-                _ => Some(set.elements.clone().into()),
+            let elements = if set.elements.is_empty() {
+                None
+            } else {
+                Some(set.elements.clone().into())
             };
             batch.add(NfListObject::Set(Box::new(schema::Set {
                 family,
-                table: table(),
+                table: NAME.into(),
                 name: name.into(),
                 set_type: SetTypeValue::Single(set.kind),
                 flags: Some([flag].into()),
@@ -165,7 +165,7 @@ impl NftTable {
         for (chain, rules) in &self.chains {
             batch.add(NfListObject::Chain(schema::Chain {
                 family,
-                table: table(),
+                table: NAME.into(),
                 name: chain.name.into(),
                 _type: Some(chain.kind),
                 hook: Some(chain.hook),
@@ -176,7 +176,7 @@ impl NftTable {
             for rule in rules {
                 batch.add(NfListObject::Rule(schema::Rule {
                     family,
-                    table: table(),
+                    table: NAME.into(),
                     chain: chain.name.into(),
                     expr: rule.terms.clone().into(),
                     comment: Some(rule.comment.into()),
@@ -213,8 +213,8 @@ fn removal_batch<'a>(old: Expected) -> Batch<'a> {
     if let Expected::Handle(handle) = old {
         batch.delete(table_object(Some(handle)));
     }
-    // `destroy` would do this in one step, but nft 1.0.6 lacks it. It is needed after a deletion by handle too: nft
-    // would keep the old table in its cache, and give the new one's sets other flags.
+    // Adding and then deleting removes a table that may not exist; nft 1.0.6 lacks `destroy`. The pair must follow a
+    // deletion by handle too, or nft would keep the old table in its cache and give the new table's sets other flags.
     if old != Expected::Nothing {
         batch.add(table_object(None));
         batch.delete(table_object(None));

@@ -39,7 +39,7 @@ impl IpFamily {
         }
     }
 
-    /// `saddr` or `daddr`.
+    /// An address of the packet. `name` is `saddr` or `daddr`.
     pub fn address(self, name: &'static str) -> Value {
         field(self.header, name)
     }
@@ -110,7 +110,7 @@ pub enum Transports {
 }
 
 impl Transports {
-    /// `name` is `sport` or `dport`.
+    /// Matches these packets by a port. `name` is `sport` or `dport`.
     pub fn port(self, name: &'static str, port: u16) -> Vec<RuleTerm> {
         let on = |header| is(field(header, name), Expression::Number(port.into()));
         let syn_flag = BinaryOperation::AND(field("tcp", "flags"), word("syn"));
@@ -125,7 +125,7 @@ impl Transports {
     }
 }
 
-/// Spares traffic that the host only routes, such as a container's.
+/// Excludes traffic that the host only routes, such as a container's.
 pub fn bound_for_this_host() -> RuleTerm {
     let lookup = Fib {
         result: FibResult::Type,

@@ -7,7 +7,7 @@ use nftables::{
     stmt::{Counter, NAT, Operator, Statement},
 };
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{NAME, NftTable, table::DYNAMIC_SET_SIZE};
 
@@ -62,10 +62,10 @@ fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {
 
 /// The crate's plain variants serialise as nft's keywords. Anything else is shown as JSON rather than hidden.
 fn keyword(value: impl Serialize) -> String {
-    let value = json!(value);
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned)
+    match json!(value) {
+        Json::String(word) => word,
+        other => other.to_string(),
+    }
 }
 
 fn statement(statement: &Statement) -> String {

@@ -1,4 +1,4 @@
-//! Judges a rule's conditions for one packet. `None` means that it cannot be told.
+//! Judges a rule's conditions for one packet. `None` means that the outcome cannot be told.
 
 use std::{cmp::Ordering, collections::HashMap, net::IpAddr};
 
@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::Value as Json;
 
 use super::Packet;
-use crate::host::sockets::Protocol;
+use crate::{firewall::terms::IpFamily, host::sockets::Protocol};
 
 /// nft writes statements and expressions as objects with one key.
 pub fn tagged(value: &Json) -> Option<(&str, &Json)> {
@@ -105,11 +105,7 @@ impl<'a, 'p> Conditions<'a, 'p> {
         match (kind, text("key")) {
             ("payload", _) => self.field(text("protocol"), text("field")),
             ("meta", "l4proto") => Datum::Protocol(packet.protocol),
-            ("meta", "nfproto") => Datum::Word(if packet.source.is_ipv4() {
-                "ipv4"
-            } else {
-                "ipv6"
-            }),
+            ("meta", "nfproto") => Datum::Word(IpFamily::of(packet.source.ip()).name),
             ("meta", "protocol") => Datum::Word(packet.network_header()),
             ("meta", "pkttype") => Datum::Word("host"),
             ("meta", "iif" | "iifname") => interface(!packet.is_outbound),
@@ -118,39 +114,41 @@ impl<'a, 'p> Conditions<'a, 'p> {
             ("ct", "status") if packet.port_before_nat.is_some() => Datum::Flags(vec!["dnat"]),
             ("ct", "status") => Datum::Flags(Vec::new()),
             ("fib", _) if text("result") == "oif" => Datum::Found,
-            ("fib", _) if text("result") == "type" => {
-                let is_own_end = body["flags"].to_string().contains("daddr") != packet.is_outbound;
-                Datum::Word(
-                    if is_own_end || packet.source.ip() == packet.destination.ip() {
-                        "local"
-                    } else {
-                        "unicast"
-                    },
-                )
+            ("fib", _) if text("result") == "type" => self.address_type(&body["flags"]),
+            ("concat", _) => self.concatenation(body),
+            ("&", _) => self.masked(&body[0], &body[1]),
+            _ => Datum::Unknown,
+        }
+    }
+
+    /// What `fib daddr type` or `fib saddr type` gives.
+    fn address_type(&self, flags: &Json) -> Datum<'p> {
+        let packet = self.packet;
+        let is_own_end = flags.to_string().contains("daddr") != packet.is_outbound;
+        if is_own_end || packet.source.ip() == packet.destination.ip() {
+            Datum::Word("local")
+        } else {
+            Datum::Word("unicast")
+        }
+    }
+
+    fn concatenation(&self, expressions: &Json) -> Datum<'p> {
+        let expressions = expressions.as_array().into_iter().flatten();
+        let parts: Vec<_> = expressions.map(|part| self.load(part)).collect();
+        if parts.contains(&Datum::Absent) {
+            Datum::Absent
+        } else {
+            Datum::Tuple(parts)
+        }
+    }
+
+    fn masked(&self, expression: &Json, mask: &Json) -> Datum<'p> {
+        match (self.load(expression), words(mask)) {
+            (Datum::Flags(mut flags), Some(mask)) => {
+                flags.retain(|flag| mask.contains(flag));
+                Datum::Flags(flags)
             }
-            ("concat", _) => {
-                let parts: Vec<_> = body
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .map(|part| self.load(part))
-                    .collect();
-                if parts.contains(&Datum::Absent) {
-                    Datum::Absent
-                } else {
-                    Datum::Tuple(parts)
-                }
-            }
-            ("&", _) => match (self.load(&body[0]), words(&body[1])) {
-                (Datum::Flags(flags), Some(mask)) => Datum::Flags(
-                    flags
-                        .into_iter()
-                        .filter(|flag| mask.contains(flag))
-                        .collect(),
-                ),
-                (Datum::Absent, _) => Datum::Absent,
-                _ => Datum::Unknown,
-            },
+            (Datum::Absent, _) => Datum::Absent,
             _ => Datum::Unknown,
         }
     }
@@ -187,29 +185,18 @@ impl<'a, 'p> Conditions<'a, 'p> {
             }
             (Datum::Address(address), Some(("prefix", prefix))) => {
                 let length = prefix["len"].as_u64()?.try_into().ok()?;
-                Some(
-                    IpNet::new(prefix["addr"].as_str()?.parse().ok()?, length)
-                        .ok()?
-                        .contains(address),
-                )
+                let start = prefix["addr"].as_str()?.parse().ok()?;
+                Some(IpNet::new(start, length).ok()?.contains(address))
             }
             (Datum::Tuple(parts), Some(("concat", patterns))) => {
-                let misfits = parts
-                    .iter()
-                    .zip(patterns.as_array()?)
-                    .map(|(part, pattern)| Some(!self.fits(part, pattern)?));
-                any(misfits).map(|misfits| !misfits)
+                let pairs = parts.iter().zip(patterns.as_array()?);
+                all(pairs.map(|(part, pattern)| self.fits(part, pattern)))
             }
             (Datum::Address(_) | Datum::Number(_), None) => {
                 order(datum, pattern).map(Ordering::is_eq)
             }
             (Datum::Protocol(protocol), None) => {
-                let number = if *protocol == Protocol::Tcp {
-                    libc::IPPROTO_TCP
-                } else {
-                    libc::IPPROTO_UDP
-                };
-                Some(pattern == protocol.name() || pattern == number)
+                Some(pattern == protocol.name() || pattern == protocol.number())
             }
             (Datum::Word(word), None) => {
                 let pattern = pattern.as_str()?;
@@ -243,26 +230,39 @@ fn words(flags: &Json) -> Option<Vec<&str>> {
     match flags {
         Json::String(word) => Some(vec![word]),
         Json::Number(_) if flags == 0 => Some(Vec::new()),
-        Json::Array(parts) => Some(
-            parts
-                .iter()
-                .map(words)
-                .collect::<Option<Vec<_>>>()?
-                .concat(),
-        ),
+        Json::Array(parts) => {
+            let mut names = Vec::new();
+            for part in parts {
+                names.extend(words(part)?);
+            }
+            Some(names)
+        }
         _ => words(flags.get("|")?),
     }
 }
 
-/// True if one is, else unknown if one is.
+/// True if any result is true. Otherwise unknown if any is unknown.
 fn any(results: impl Iterator<Item = Option<bool>>) -> Option<bool> {
-    let mut result = Some(false);
-    for one in results {
-        match one {
-            Some(true) => return one,
+    let mut outcome = Some(false);
+    for result in results {
+        match result {
+            Some(true) => return Some(true),
             Some(false) => {}
-            None => result = None,
+            None => outcome = None,
         }
     }
-    result
+    outcome
+}
+
+/// False if any result is false. Otherwise unknown if any is unknown.
+fn all(results: impl Iterator<Item = Option<bool>>) -> Option<bool> {
+    let mut outcome = Some(true);
+    for result in results {
+        match result {
+            Some(true) => {}
+            Some(false) => return Some(false),
+            None => outcome = None,
+        }
+    }
+    outcome
 }

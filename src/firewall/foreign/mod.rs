@@ -54,7 +54,7 @@ pub struct RulePlace {
 }
 
 impl RulePlace {
-    /// Whether it is where Docker publishes a container's ports, with iptables or with nftables.
+    /// Whether this is where Docker publishes a container's ports, with iptables or with nftables.
     pub fn is_dockers(&self) -> bool {
         self.chain == "DOCKER" || self.table.starts_with("docker")
     }
@@ -91,8 +91,9 @@ impl ForeignTable {
             .iter()
             .any(|object| object["table"]["flags"].to_string().contains("\"dormant\""));
         let is_readable = !objects.is_empty();
-        let (mut base_chains, mut rules, mut sets) =
-            (Vec::new(), HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let mut base_chains = Vec::new();
+        let mut rules: HashMap<String, Vec<Json>> = HashMap::new();
+        let mut sets = HashMap::new();
         let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();
         for object in objects {
             let Json::Object(object) = object else {
@@ -123,40 +124,46 @@ impl ForeignTable {
         self.is_readable
     }
 
-    /// Whether it is known to act on no packet, as after `nft flush table`.
+    /// Whether the table is known to act on no packet, as after `nft flush table`.
     pub fn is_inert(&self) -> bool {
         self.is_readable && (self.base_chains.is_empty() || self.rules.is_empty())
     }
 
     /// For each packet of the exchange that `opening` begins, and each base chain on its way, whether it is dropped.
-    pub fn obstacles(&self, opening: &Packet) -> Vec<Fate> {
+    pub fn fates(&self, opening: &Packet) -> Vec<Fate> {
         let mut fates = Vec::new();
         for packet in opening.exchange() {
             for chain in self.chains_met("filter", &packet) {
                 let hook = chain["hook"].as_str().unwrap_or_default();
                 let seen = packet.as_seen_at(hook, chain["prio"].as_i64().unwrap_or_default());
-                let verdicts = Walk::new(self, &seen).base_chain(chain);
-                let mut drops = Vec::new();
-                for verdict in &verdicts {
-                    if let RuleVerdict::Drop(origin) = verdict {
-                        drops.push(*origin);
-                    }
-                }
-                fates.push(match drops.first() {
-                    None => Fate::Never,
-                    Some(&first) if drops.len() == verdicts.len() => {
-                        Fate::Certain(self.place(chain, first, &seen))
-                    }
-                    Some(&first) => Fate::Possible(self.place(chain, first, &seen)),
-                });
+                fates.push(self.fate_in(chain, &seen));
             }
         }
         fates
     }
 
-    /// Whether it is certain that the exchange fails here.
+    fn fate_in(&self, base_chain: &Json, packet: &Packet) -> Fate {
+        let verdicts = Walk::new(self, packet).base_chain(base_chain);
+        let mut drops = Vec::new();
+        for verdict in &verdicts {
+            if let RuleVerdict::Drop(origin) = verdict {
+                drops.push(*origin);
+            }
+        }
+        let Some(&first) = drops.first() else {
+            return Fate::Never;
+        };
+        let place = self.place(base_chain, first, packet);
+        if drops.len() == verdicts.len() {
+            Fate::Certain(place)
+        } else {
+            Fate::Possible(place)
+        }
+    }
+
+    /// Whether the table is certain to drop some packet of the exchange.
     pub fn drops(&self, opening: &Packet) -> bool {
-        let fates = self.obstacles(opening);
+        let fates = self.fates(opening);
         fates.iter().any(|fate| matches!(fate, Fate::Certain(_)))
     }
 

@@ -41,7 +41,7 @@ pub struct Packet {
     /// The interface that the packet arrives or leaves by, if that is known.
     pub(super) interface: Option<String>,
     pub(super) is_outbound: bool,
-    /// As `ct state` names it.
+    /// The connection's state, as `ct state` names it.
     pub(super) state: &'static str,
     pub(super) tcp_flags: &'static [&'static str],
 }
@@ -114,6 +114,7 @@ impl Packet {
         }
     }
 
+    /// The packet as a chain sees it. Before a redirect, and after NAT has undone it, the port is as the client asked.
     pub(super) fn as_seen_at(&self, hook: &str, priority: i64) -> Self {
         let mut seen = self.clone();
         match (self.port_before_nat, hook) {

@@ -1,4 +1,7 @@
 //! Follows a packet through chains and jumps.
+//!
+//! A rule or a chain yields the set of all verdicts that it may give. A condition that cannot be judged adds
+//! `Continue` to its rule's set, and a chain goes on to its next rule for as long as `Continue` is in the set.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -37,7 +40,7 @@ pub enum RuleVerdict<'a> {
     Continue,
 }
 
-/// Every way that something can end.
+/// Every way that a rule or a chain can end.
 type RuleVerdicts<'a> = BTreeSet<RuleVerdict<'a>>;
 
 pub struct Walk<'a, 'p> {
@@ -76,7 +79,7 @@ impl<'a, 'p> Walk<'a, 'p> {
         if let Some(known) = self.walked.get(name) {
             return known.clone();
         }
-        // The kernel refuses loops and deep nesting. This entry ends one all the same.
+        // The kernel refuses loops and deep nesting. This entry would end a loop all the same.
         self.walked.insert(name, [RuleVerdict::Return].into());
         let mut verdicts = RuleVerdicts::from([RuleVerdict::Continue]);
         for rule in self.table.rules.get(name).into_iter().flatten() {
@@ -96,14 +99,11 @@ impl<'a, 'p> Walk<'a, 'p> {
 
     fn rule(&mut self, rule: &'a Json, origin: RuleId<'a>) -> RuleVerdicts<'a> {
         let mut verdicts = RuleVerdicts::new();
-        for (kind, body) in rule["expr"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(tagged)
-        {
+        let statements = rule["expr"].as_array().into_iter().flatten();
+        for (kind, body) in statements.filter_map(tagged) {
             if let Some(ends) = self.verdict(kind, body, origin) {
-                return &verdicts | &ends;
+                verdicts.extend(ends);
+                return verdicts;
             }
             match self.conditions.passes(kind, body) {
                 Some(true) => {}
@@ -179,9 +179,13 @@ impl<'a, 'p> Walk<'a, 'p> {
         for entry in self.conditions.elements(&map["data"]).unwrap_or_default() {
             let is_chosen = self.conditions.equals(&map["key"], &entry[0]);
             if is_chosen != Some(false) {
-                let ends =
-                    tagged(&entry[1]).and_then(|(kind, body)| self.verdict(kind, body, origin));
-                verdicts.extend(ends.unwrap_or_else(|| [RuleVerdict::Continue].into()));
+                if let Some((kind, body)) = tagged(&entry[1])
+                    && let Some(ends) = self.verdict(kind, body, origin)
+                {
+                    verdicts.extend(ends);
+                } else {
+                    verdicts.insert(RuleVerdict::Continue);
+                }
             }
             if is_chosen == Some(true) {
                 return verdicts;
