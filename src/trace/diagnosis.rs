@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Answer, BackendTrace, Inquiry, Trace};
+use super::{Answer, Inquiry, Trace, report_of};
 use crate::{
     backend::{BackendReport, BackendState},
-    config::ZoneConfig,
+    config::Config,
     control::{discovery::DatacenterReport, health::ZoneReport},
     firewall::TableState,
     observe::{Finding, Severity, Snapshot},
@@ -13,7 +13,7 @@ use crate::{
     text::{counted, name_text},
 };
 
-/// The verdict, then what bears on it.
+/// The verdict, then the findings that explain it, in the order of a query's path.
 pub(super) fn of_answers(
     trace: &Trace,
     inquiry: &Inquiry,
@@ -22,10 +22,8 @@ pub(super) fn of_answers(
 ) -> Vec<Finding> {
     let mut findings = vec![verdict(trace)];
     let allow = AccessList::new(&inquiry.config.server.allow);
-    if let Some(client) = inquiry
-        .question
-        .client
-        .filter(|&client| !allow.contains(client))
+    if let Some(client) = inquiry.question.client
+        && !allow.contains(client)
     {
         let finding = Finding::problem(format!("The client {client} is outside server.allow."));
         findings.push(finding.remedy("add its network to server.allow, and run dnsgate reload"));
@@ -35,75 +33,78 @@ pub(super) fn of_answers(
     if route.is_fixed(trace) {
         return findings;
     }
-    let report_of = |zone: Option<&ZoneConfig>| {
-        reports
-            .iter()
-            .find(|it| zone.is_some_and(|zone| zone.name == it.name))
-    };
-    let Some(report) = report_of(route.zone) else {
-        let zones: Vec<_> = inquiry
-            .config
-            .zones
-            .iter()
-            .map(|zone| zone.name.as_str())
-            .collect();
-        let finding = Finding::problem(format!(
-            "The name is in no zone. The zones are: {}.",
-            zones.join(", ")
-        ));
-        findings.push(finding.remedy("give the name in full, or add a [[zones]] entry for it"));
+    let Some(zone) = route.zone else {
+        findings.push(in_no_zone(inquiry.config));
         return findings;
     };
-    if let Some(zone) = route.zone
-        && NeverStale::new(&zone.never_stale).covers(&route.name, zone.name.wire())
-    {
+    let Some(report) = report_of(zone, reports) else {
+        findings.push(in_no_zone(inquiry.config));
+        return findings;
+    };
+    if NeverStale::new(&zone.never_stale).covers(&route.name, zone.name.wire()) {
         findings.push(Finding::note(
             "The zone's never_stale lists this name, so it gets no last good answer: in an outage it fails.",
         ));
     }
+    findings.extend(of_zone(report));
+    findings.extend(slow_datacenter(trace, report, inquiry));
+    if let Some(fallback) = route.fallback_in_use(trace) {
+        if let Some(report) = report_of(fallback, reports) {
+            findings.extend(unhealthy(&report.backends));
+        }
+        return findings;
+    }
+    let is_explained = matches!(&catalog, Some(finding) if finding.severity == Severity::Problem);
+    findings.extend(catalog);
+    match trace.consensus() {
+        Some(consensus) if consensus.is_definite() => {
+            findings.extend(disagreement(trace, consensus))
+        }
+        _ if is_explained => {}
+        _ => findings.extend(failure_of_this_name(trace)),
+    }
+    findings.extend(outdated_stored_answer(trace));
+    if let Some(stored) = &trace.stored
+        && stored.watched
+    {
+        findings.push(Finding::note(
+            "The stored answer is a watched one: it is reused until Consul's catalog changes.",
+        ));
+    }
+    findings
+}
+
+fn in_no_zone(config: &Config) -> Finding {
+    let zones: Vec<_> = config.zones.iter().map(|zone| zone.name.as_str()).collect();
+    let text = format!(
+        "The name is in no zone. The zones are: {}.",
+        zones.join(", ")
+    );
+    Finding::problem(text).remedy("give the name in full, or add a [[zones]] entry for it")
+}
+
+/// What the health checks know of the zone, whatever the name.
+fn of_zone(report: &ZoneReport) -> Vec<Finding> {
+    let mut findings = Vec::new();
     if report.backends.is_empty() {
         findings.push(Finding::problem(format!(
             "Zone {} has no backend.",
             report.name
         )));
     }
-    // The catalog's finding names a datacenter that is down, if that bears on this name.
+    // A datacenter's outage is left to the catalog's finding, which names it only if it bears on this name.
     let outages: Vec<_> = report
         .datacenters
         .iter()
         .filter_map(DatacenterReport::outage_note)
         .collect();
-    findings.extend(
-        report
-            .notes
-            .iter()
-            .filter(|note| !outages.contains(note))
-            .map(Finding::warning),
-    );
+    for note in &report.notes {
+        if !outages.contains(note) {
+            findings.push(Finding::warning(note));
+        }
+    }
     findings.extend(unhealthy(&report.backends));
     findings.extend(of_drains(report));
-    findings.extend(slow_datacenter(trace, report, inquiry));
-    if let Some(fallback) = route.fallback_in_use(trace) {
-        findings.extend(
-            report_of(Some(fallback))
-                .into_iter()
-                .flat_map(|report| unhealthy(&report.backends)),
-        );
-        return findings;
-    }
-    let explained = catalog
-        .as_ref()
-        .is_some_and(|finding| finding.severity == Severity::Problem);
-    findings.extend(catalog);
-    findings.extend(among_good_backends(trace, explained));
-    findings.extend(against_gateway(trace));
-    findings.extend(
-        trace
-            .stored
-            .as_ref()
-            .filter(|stored| stored.watched)
-            .map(|_| Finding::note("The stored answer is a watched one: it is reused until Consul's catalog changes.")),
-    );
     findings
 }
 
@@ -115,7 +116,7 @@ fn verdict(trace: &Trace) -> Finding {
             .remedy("start or restart it; systemctl status dnsgate says why it stopped");
     };
     let records = counted(answer.records.len(), "record");
-    if answer.rcode != "NOERROR" {
+    if !answer.is_noerror() {
         Finding::problem(format!(
             "{name} does not resolve: the gateway answers {}.",
             answer.rcode
@@ -128,13 +129,7 @@ fn verdict(trace: &Trace) -> Finding {
             "{name} resolves only from the last good answer ({records}), because the backends fail."
         );
         Finding::warning(text)
-    } else if qtype != "CNAME"
-        && qtype != "ANY"
-        && answer
-            .records
-            .iter()
-            .all(|record| record.starts_with("CNAME "))
-    {
+    } else if qtype != "CNAME" && qtype != "ANY" && answer.cname_count() == answer.records.len() {
         Finding::warning(format!("{name} is a CNAME whose target was not resolved, and Cloud DNS does not follow it."))
             .remedy("add a zone that covers the target and admits the client, give Consul recursors, or register an address instead")
     } else {
@@ -144,52 +139,55 @@ fn verdict(trace: &Trace) -> Finding {
     }
 }
 
-/// One finding for each distinct reason.
+/// One finding for each group of backends that are not good for the same reason.
 fn unhealthy(backends: &[BackendReport]) -> Vec<Finding> {
-    let any_usable = backends.iter().any(|backend| backend.health.is_usable());
-    let mut groups: Vec<(&BackendReport, Vec<String>)> = Vec::new();
-    for backend in backends
-        .iter()
-        .filter(|backend| backend.state() != BackendState::Good)
-    {
-        match groups
-            .iter_mut()
-            .find(|(first, _)| (first.state(), &first.reason) == (backend.state(), &backend.reason))
-        {
-            Some((_, addresses)) => addresses.push(backend.address.to_string()),
-            None => groups.push((backend, vec![backend.address.to_string()])),
+    let mut groups: Vec<Vec<&BackendReport>> = Vec::new();
+    for backend in backends {
+        if backend.state() == BackendState::Good {
+            continue;
+        }
+        let is_alike = |other: &BackendReport| {
+            other.state() == backend.state() && other.reason == backend.reason
+        };
+        match groups.iter_mut().find(|group| is_alike(group[0])) {
+            Some(group) => group.push(backend),
+            None => groups.push(vec![backend]),
         }
     }
-    let finding = |(first, addresses): (&BackendReport, Vec<String>)| {
-        let each = if addresses.len() == 1 { "" } else { "Each of " };
-        let mut finding = Finding::of_backend(&format!("{each}{}", addresses.join(", ")), first);
-        finding.text.push('.');
-        finding.severity = if any_usable {
-            Severity::Warning
-        } else {
-            Severity::Problem
-        };
-        finding
+    let severity = if backends.iter().any(|backend| backend.health.is_usable()) {
+        Severity::Warning
+    } else {
+        Severity::Problem
     };
-    groups.into_iter().map(finding).collect()
+    let mut findings = Vec::new();
+    for group in groups {
+        let addresses: Vec<_> = group
+            .iter()
+            .map(|backend| backend.address.to_string())
+            .collect();
+        let each = if group.len() == 1 { "" } else { "Each of " };
+        let mut finding = Finding::of_backend(&format!("{each}{}", addresses.join(", ")), group[0]);
+        finding.text.push('.');
+        finding.severity = severity;
+        findings.push(finding);
+    }
+    findings
 }
 
 /// Every backend took long over a name of another datacenter, although it answers its probe at once.
 fn slow_datacenter(trace: &Trace, report: &ZoneReport, inquiry: &Inquiry) -> Option<Finding> {
     let name = ConsulName::parse(&inquiry.route.name, report.name.wire())?;
     let datacenter = name_text([name.datacenter()?].into_iter());
-    let delay = |(traced, backend): (&BackendTrace, &BackendReport)| {
-        traced.exchange.answer.as_ref()?;
-        Some(
-            Duration::from_secs_f64(traced.exchange.seconds).saturating_sub(backend.probe_latency?),
-        )
-    };
-    let least = trace
-        .backends
-        .iter()
-        .zip(&report.backends)
-        .filter_map(delay)
-        .min()?;
+    let mut delays = Vec::new();
+    for (traced, backend) in trace.backends.iter().zip(&report.backends) {
+        if traced.exchange.answer.is_some()
+            && let Some(probe_latency) = backend.probe_latency
+        {
+            let round_trip = Duration::from_secs_f64(traced.exchange.seconds);
+            delays.push(round_trip.saturating_sub(probe_latency));
+        }
+    }
+    let least = delays.into_iter().min()?;
     let is_local = report.datacenter.as_ref() == Some(&datacenter);
     if is_local || least < DatacenterReport::SLOW {
         return None;
@@ -201,51 +199,49 @@ fn slow_datacenter(trace: &Trace, report: &ZoneReport, inquiry: &Inquiry) -> Opt
     Some(Finding::warning(text).remedy("check the network to it, and the load on its servers"))
 }
 
-/// What the probes cannot see: trouble with this name alone.
-fn among_good_backends(trace: &Trace, explained: bool) -> Option<Finding> {
-    let good = || {
-        trace
-            .backends
-            .iter()
-            .filter(|backend| backend.state == BackendState::Good)
-    };
-    let Some(consensus) = trace.consensus().filter(|answer| answer.is_definite()) else {
-        let finding = Finding::problem(
-            "Backends that pass their probe fail for this name, so the fault is with the name.",
-        );
-        let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
-        return good()
-            .next()
-            .filter(|_| !explained)
-            .map(|_| finding.remedy(remedy));
-    };
-    let agrees = |backend: &BackendTrace| {
-        backend
-            .exchange
-            .answer
-            .as_ref()
-            .is_some_and(|a| a.agrees_with(consensus))
-    };
-    let odd: Vec<_> = good()
-        .filter(|backend| !agrees(backend))
-        .map(|backend| backend.address.to_string())
-        .collect();
-    (!odd.is_empty()).then(|| {
-        Finding::warning(format!(
-            "The backends disagree, though their probes pass. The odd ones out: {}.",
-            odd.join(", ")
-        ))
-        .remedy("if it lasts, compare their ACL tokens, their dns_config, and the cluster that each has joined")
-    })
+/// For when no backend gave a definite answer. If some pass their probe, the trouble is with this name alone.
+fn failure_of_this_name(trace: &Trace) -> Option<Finding> {
+    if trace
+        .backends
+        .iter()
+        .all(|backend| backend.state != BackendState::Good)
+    {
+        return None;
+    }
+    let text = "Backends that pass their probe fail for this name, so the fault is with the name.";
+    let remedy = "check its datacenter or prepared query; Consul also fails an unknown PTR; read an agent's log";
+    Some(Finding::problem(text).remedy(remedy))
 }
 
-fn against_gateway(trace: &Trace) -> Option<Finding> {
-    let (answer, consensus) = (trace.gateway.answer.as_ref()?, trace.consensus()?);
-    let from_store = |stored: &Answer| stored.agrees_with(answer) && !answer.agrees_with(consensus);
-    let stored = trace
-        .stored
-        .as_ref()
-        .filter(|stored| stored.fresh && from_store(&stored.answer))?;
+/// The good backends whose answer is not the consensus, which the probes cannot see.
+fn disagreement(trace: &Trace, consensus: &Answer) -> Option<Finding> {
+    let mut odd = Vec::new();
+    for backend in &trace.backends {
+        let agrees =
+            matches!(&backend.exchange.answer, Some(answer) if answer.agrees_with(consensus));
+        if backend.state == BackendState::Good && !agrees {
+            odd.push(backend.address.to_string());
+        }
+    }
+    if odd.is_empty() {
+        return None;
+    }
+    let text = format!(
+        "The backends disagree, though their probes pass. The odd ones out: {}.",
+        odd.join(", ")
+    );
+    let remedy = "if it lasts, compare their ACL tokens, their dns_config, and the cluster that each has joined";
+    Some(Finding::warning(text).remedy(remedy))
+}
+
+/// The gateway gave a stored answer that is still fresh, and the backends now give another.
+fn outdated_stored_answer(trace: &Trace) -> Option<Finding> {
+    let answer = trace.gateway.answer.as_ref()?;
+    let stored = trace.stored.as_ref()?;
+    let is_from_store = stored.fresh && stored.answer.agrees_with(answer);
+    if !is_from_store || answer.agrees_with(trace.consensus()?) {
+        return None;
+    }
     let text = format!(
         "The gateway's answer was stored {:.0} s ago, and the backends' has changed since.",
         stored.age_seconds
@@ -261,19 +257,19 @@ fn against_gateway(trace: &Trace) -> Option<Finding> {
 fn of_drains(report: &ZoneReport) -> Option<Finding> {
     let drained = report.backends.iter().filter(|backend| backend.drained);
     let addresses: Vec<_> = drained.map(|backend| backend.address.to_string()).collect();
+    if addresses.is_empty() {
+        return None;
+    }
     let text = format!(
         "Drained, and so asked only when no other backend is usable: {}.",
         addresses.join(", ")
     );
-    (!addresses.is_empty()).then(|| Finding::note(text))
+    Some(Finding::note(text))
 }
 
 /// What keeps clients from a gateway that itself resolves the name.
-pub(super) fn of_host(
-    Snapshot {
-        lifecycle, table, ..
-    }: &Snapshot,
-) -> Vec<Finding> {
+pub(super) fn of_host(snapshot: &Snapshot) -> Vec<Finding> {
+    let lifecycle = &snapshot.lifecycle;
     let mut findings = Vec::new();
     if !lifecycle.readiness.ready {
         let text = format!(
@@ -289,16 +285,14 @@ pub(super) fn of_host(
         );
         findings.push(Finding::problem(text).remedy("run dnsgate doctor"));
     }
-    if table.state == TableState::Bypassed {
+    if snapshot.table.state == TableState::Bypassed {
         let finding = Finding::warning(
             "The bypass is on: clients' queries go straight to Consul, not to the gateway.",
         );
         findings.push(finding.remedy("dnsgate nft apply ends it"));
     }
-    if lifecycle
-        .last_reload
-        .as_ref()
-        .is_some_and(|reload| reload.error.is_some())
+    if let Some(reload) = &lifecycle.last_reload
+        && reload.error.is_some()
     {
         let finding = Finding::warning(
             "The last reload failed, so the configuration in force is not the file's.",

@@ -33,21 +33,37 @@ pub struct Exchange {
     pub error: Option<String>,
 }
 
+/// A reply as text, without what may differ between servers that agree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Answer {
     pub rcode: String,
     /// The answer section as "TYPE data", sorted.
     pub records: Vec<String>,
-    /// The lowest TTL among them.
+    /// The lowest TTL among the records.
     pub ttl: Option<u32>,
     pub extended_error: Option<ExtendedError>,
 }
 
-/// RFC 8914.
+/// An extended DNS error (RFC 8914).
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExtendedError {
     pub code: u16,
     pub text: String,
+}
+
+impl ExtendedError {
+    fn of(message: &Message) -> Option<Self> {
+        let edns = message.edns.as_ref()?;
+        let EdnsOption::Unknown(_, data) = edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION))?
+        else {
+            return None;
+        };
+        let (code, text) = data.split_first_chunk()?;
+        Some(Self {
+            code: u16::from_be_bytes(*code),
+            text: printable(&String::from_utf8_lossy(text)),
+        })
+    }
 }
 
 impl fmt::Display for ExtendedError {
@@ -72,24 +88,11 @@ impl Answer {
         let mut records: Vec<_> = message.answers.iter().map(record_text).collect();
         records.sort_unstable();
         records.dedup();
-        let option = message
-            .edns
-            .as_ref()
-            .and_then(|edns| edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION)));
-        let extended_error = match option {
-            Some(EdnsOption::Unknown(_, data)) => {
-                data.split_first_chunk().map(|(code, text)| ExtendedError {
-                    code: u16::from_be_bytes(*code),
-                    text: printable(&String::from_utf8_lossy(text)),
-                })
-            }
-            _ => None,
-        };
         Self {
             rcode: rcode_text(message.metadata.response_code.into()),
             records,
             ttl: message.answers.iter().map(|record| record.ttl).min(),
-            extended_error,
+            extended_error: ExtendedError::of(message),
         }
     }
 
@@ -102,6 +105,10 @@ impl Answer {
         self.records.binary_search(record).is_ok()
     }
 
+    pub fn is_noerror(&self) -> bool {
+        self.rcode == "NOERROR"
+    }
+
     pub fn is_refused(&self) -> bool {
         self.rcode == "REFUSED"
     }
@@ -110,7 +117,15 @@ impl Answer {
         self.rcode == "NXDOMAIN"
     }
 
-    /// Whether the gateway marked it as a last good answer.
+    pub(super) fn cname_count(&self) -> usize {
+        let cnames = self
+            .records
+            .iter()
+            .filter(|record| record.starts_with("CNAME "));
+        cnames.count()
+    }
+
+    /// Whether the gateway marked the reply as a last good answer.
     pub fn is_stale(&self) -> bool {
         self.is_marked(wire::ExtendedError::STALE_ANSWER)
     }
@@ -130,9 +145,9 @@ impl Answer {
             .is_some_and(|error| error.code == code)
     }
 
-    /// Whether it says something about the name, rather than about the server.
+    /// Whether the reply says something about the name, rather than about the server.
     pub fn is_definite(&self) -> bool {
-        self.rcode == "NOERROR" || self.is_nxdomain()
+        self.is_noerror() || self.is_nxdomain()
     }
 }
 
@@ -153,7 +168,7 @@ fn record_text(record: &Record) -> String {
             srv.port,
             name(&srv.target)
         ),
-        // Consul's serial is its clock, so it would make agents seem to disagree.
+        // Consul's serial is its clock, and would make agents seem to disagree.
         RData::SOA(soa) => write!(data, "{} {}", name(&soa.mname), name(&soa.rname)),
         other => write!(data, "{other}"),
     };
@@ -165,11 +180,19 @@ fn record_text(record: &Record) -> String {
 }
 
 impl Exchange {
-    pub fn finished(started: Instant, result: Result<Answer, String>) -> Self {
-        Self {
-            seconds: started.elapsed().as_secs_f64(),
-            error: result.as_ref().err().cloned(),
-            answer: result.ok(),
+    pub(super) fn finished(started: Instant, result: Result<Answer, String>) -> Self {
+        let seconds = started.elapsed().as_secs_f64();
+        match result {
+            Ok(answer) => Self {
+                seconds,
+                answer: Some(answer),
+                error: None,
+            },
+            Err(why) => Self {
+                seconds,
+                answer: None,
+                error: Some(why),
+            },
         }
     }
 
@@ -192,11 +215,12 @@ impl Exchange {
             edns.set_max_payload(kind.udp_size());
         }
         let mut replied = over_udp(server, &query, deadline()).await;
-        if replied
-            .as_ref()
-            .is_ok_and(|(reply, _)| rejects_the_form(reply))
-            && query.edns.take().is_some()
+        if let Ok((reply, _)) = &replied
+            && rejects_the_form(reply)
+            && query.edns.is_some()
         {
+            // The server may not know EDNS.
+            query.edns = None;
             replied = over_udp(server, &query, deadline()).await;
         }
         let (reply, bytes) = match replied {

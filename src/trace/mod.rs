@@ -1,6 +1,11 @@
 //! Follows one question to every backend, the store, Consul's catalog and the gateway, and says what is wrong.
 //!
-//! A running gateway does this itself, with its own token and its own view of the network. Without one, the command does.
+//! A trace routes the name as the gateway would (`route`), and notes the stored answer. It then asks the zone's
+//! backends and the gateway (`exchange`) and Consul's HTTP API (`catalog`), all at once. `diagnosis` turns the
+//! replies into a verdict and findings.
+//!
+//! A running gateway makes the trace itself, with its own token and its own view of the network. If none is running,
+//! the command makes it.
 
 mod catalog;
 mod diagnosis;
@@ -14,7 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::join_all;
 use hickory_proto::{
     op::{Edns, Message, Query},
     rr::Name,
@@ -26,7 +31,7 @@ pub use self::exchange::{Answer, Exchange, ExtendedError};
 use self::{catalog::Catalog, route::NameRoute};
 use crate::{
     backend::{BackendReport, BackendState},
-    config::Config,
+    config::{Config, ZoneConfig},
     control::{
         Gateway,
         health::{self, ZoneReport},
@@ -47,10 +52,10 @@ const GATEWAY_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Question {
-    /// As `dig` would read it.
+    /// The name in text form, with `dig`'s escapes.
     pub name: String,
     pub qtype: u16,
-    /// Whom the gateway is to take the query as coming from.
+    /// The address that the gateway is to treat as the query's source.
     pub client: Option<IpAddr>,
 }
 
@@ -66,7 +71,6 @@ pub struct Trace {
     pub stored: Option<TracedStored>,
     pub gateway: Exchange,
     /// An alias, a fixed record or a fallback makes the gateway's answer differ from the backends'.
-    #[serde(default)]
     pub rewritten: bool,
     pub diagnosis: Vec<Finding>,
 }
@@ -83,10 +87,9 @@ pub struct BackendTrace {
 pub struct TracedStored {
     pub answer: Answer,
     pub age_seconds: f64,
-    /// Whether it would be served now, rather than only in an outage.
+    /// Whether the answer would be served now, rather than only in an outage.
     pub fresh: bool,
     /// The answer is fresh only because the watched catalog has not changed since.
-    #[serde(default)]
     pub watched: bool,
 }
 
@@ -103,46 +106,15 @@ impl Question {
 }
 
 impl Trace {
+    /// Traces within a running gateway, by its own probes, store and workers.
     pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
         let snapshot = Snapshot::take(gateway).await;
         let policy = gateway.policy.borrow().clone();
         let inquiry = Inquiry::new(&snapshot.config, &policy, question)?;
-        let store = timeout(GATEWAY_GRACE, gateway.workers.store())
-            .await
-            .ok()
-            .flatten();
-        let stored = store.and_then(|store| {
-            let stored = store.newest(
-                &inquiry.route.name,
-                question.qtype,
-                std::time::Instant::now(),
-            )?;
-            let answer = Answer::decode(&stored.message).ok()?;
-            Some(TracedStored {
-                answer,
-                age_seconds: stored.age.as_secs_f64(),
-                fresh: stored.freshness != Freshness::LastGood,
-                watched: stored.freshness == Freshness::Watched,
-            })
-        });
+        let stored = inquiry.stored_answer(gateway).await;
         let query = inquiry.query.to_vec().map_err(|error| error.to_string())?;
-        let client = SocketAddr::new(inquiry.client(), 0);
-        let resolve = async {
-            let started = Instant::now();
-            // As TCP, for the whole answer.
-            let reply = gateway.workers.resolve(query, client, Transport::Tcp);
-            let reply = timeout(inquiry.time_limit() + GATEWAY_GRACE, reply)
-                .await
-                .ok()
-                .flatten();
-            Exchange::finished(
-                started,
-                reply
-                    .ok_or_else(|| "no reply".into())
-                    .and_then(|bytes| Answer::decode(&bytes)),
-            )
-        };
-        let mut trace = inquiry.run(&snapshot.zones, stored, resolve).await;
+        let ask_gateway = inquiry.ask_workers(gateway, query);
+        let mut trace = inquiry.run(&snapshot.zones, stored, ask_gateway).await;
         trace.diagnosis.extend(diagnosis::of_host(&snapshot));
         Ok(trace.sorted())
     }
@@ -158,40 +130,37 @@ impl Trace {
         // A token that this user cannot read is reported by the catalog lookup; DNS can still be asked.
         let plan = health::Plan::new(&surveyed)?;
         let reports = health::survey(plan).await;
-        let listener = config.server.listen.first().copied().map(reachable);
-        let listener = listener.ok_or_else(|| anyhow::anyhow!("server.listen is empty"))?;
-        let resolve = async {
-            let mut exchange = Exchange::with(
-                listener,
-                ZoneKind::Dns,
-                &inquiry.query,
-                inquiry.time_limit() + GATEWAY_GRACE,
-            )
-            .await;
-            exchange.error = exchange.error.map(|why| format!("{listener}: {why}"));
-            exchange
+        let Some(&listener) = config.server.listen.first() else {
+            anyhow::bail!("server.listen is empty");
         };
-        Ok(inquiry.run(&reports, None, resolve).await.sorted())
+        let ask_gateway = inquiry.ask_listener(reachable(listener));
+        Ok(inquiry.run(&reports, None, ask_gateway).await.sorted())
     }
 
     /// The answer that the others are compared with: the commonest among the most trusted backends.
     pub fn consensus(&self) -> Option<&Answer> {
-        let answers = || {
-            self.backends
+        let mut answers = Vec::new();
+        for backend in &self.backends {
+            if let Some(answer) = &backend.exchange.answer {
+                answers.push((backend.state, answer));
+            }
+        }
+        let votes = |state: BackendState, answer: &Answer| {
+            answers
                 .iter()
-                .filter_map(|b| Some((b.state, b.exchange.answer.as_ref()?)))
+                .filter(|(other_state, other)| *other_state == state && other.agrees_with(answer))
+                .count()
         };
-        let rank = |&(state, answer): &(BackendState, &Answer)| {
-            let votes = answers()
-                .filter(|&(other_state, other)| other_state == state && other.agrees_with(answer));
+        // `max_by_key` takes the last of equals, and the first backend is to win a tie.
+        let &(_, best) = answers.iter().rev().max_by_key(|&&(state, answer)| {
             (
                 answer.is_definite(),
                 Reverse(state),
-                votes.count(),
+                votes(state, answer),
                 answer.records.len(),
             )
-        };
-        answers().rev().max_by_key(rank).map(|(_, answer)| answer)
+        })?;
+        Some(best)
     }
 
     /// The verdict stays first, and the gravest findings follow it.
@@ -223,66 +192,121 @@ impl<'a> Inquiry<'a> {
         })
     }
 
-    /// Unless one is given, loopback, or else the first address that the allow lists admit.
+    /// The query's source: the client that was named, or else an address that the allow lists admit, loopback first.
     fn client(&self) -> IpAddr {
-        let of_zone = self.route.zone.and_then(|zone| zone.allow.as_ref());
-        let lists: Vec<_> = of_zone
-            .into_iter()
-            .chain([&self.config.server.allow])
-            .collect();
-        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
-        let mut candidates = [loopback].into_iter().chain(
-            lists
-                .iter()
-                .copied()
-                .flatten()
-                .map(|network| network.addr()),
-        );
-        let admitted = candidates.find(|&address| {
-            lists
+        if let Some(client) = self.question.client {
+            return client;
+        }
+        let mut allow_lists = Vec::new();
+        if let Some(zone) = self.route.zone
+            && let Some(allow) = &zone.allow
+        {
+            allow_lists.push(allow);
+        }
+        allow_lists.push(&self.config.server.allow);
+        let is_admitted = |address: IpAddr| {
+            allow_lists
                 .iter()
                 .all(|list| AccessList::new(list).contains(address))
-        });
-        self.question.client.or(admitted).unwrap_or(loopback)
+        };
+        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+        if is_admitted(loopback) {
+            return loopback;
+        }
+        for network in allow_lists.iter().copied().flatten() {
+            if is_admitted(network.addr()) {
+                return network.addr();
+            }
+        }
+        loopback
     }
 
     fn time_limit(&self) -> Duration {
-        self.route
-            .zone
-            .map_or(Duration::ZERO, |zone| zone.deadline.min(MAX_TIME_LIMIT))
+        match self.route.zone {
+            Some(zone) => zone.deadline.min(MAX_TIME_LIMIT),
+            None => Duration::ZERO,
+        }
     }
 
-    async fn run(
-        &self,
-        reports: &[ZoneReport],
-        stored: Option<TracedStored>,
-        gateway: impl Future<Output = Exchange>,
-    ) -> Trace {
-        let NameRoute { name, zone, .. } = &self.route;
-        let report = reports
-            .iter()
-            .find(|report| zone.is_some_and(|zone| zone.name == report.name));
-        let members = report.map_or(&[][..], |report| &report.backends);
-        let kind = zone.map(|zone| zone.kind).unwrap_or_default();
+    async fn stored_answer(&self, gateway: &Gateway) -> Option<TracedStored> {
+        let Ok(Some(store)) = timeout(GATEWAY_GRACE, gateway.workers.store()).await else {
+            return None;
+        };
+        let stored = store.newest(&self.route.name, self.question.qtype, Instant::now())?;
+        Some(TracedStored {
+            answer: Answer::decode(&stored.message).ok()?,
+            age_seconds: stored.age.as_secs_f64(),
+            fresh: stored.freshness != Freshness::LastGood,
+            watched: stored.freshness == Freshness::Watched,
+        })
+    }
+
+    /// Hands the query to a worker as if it had come over TCP, so that the answer is whole.
+    async fn ask_workers(&self, gateway: &Gateway, query: Vec<u8>) -> Exchange {
+        let client = SocketAddr::new(self.client(), 0);
+        let started = Instant::now();
+        let reply = gateway.workers.resolve(query, client, Transport::Tcp);
+        let answer = match timeout(self.time_limit() + GATEWAY_GRACE, reply).await {
+            Ok(Some(bytes)) => Answer::decode(&bytes),
+            Ok(None) | Err(_) => Err("no reply".into()),
+        };
+        Exchange::finished(started, answer)
+    }
+
+    async fn ask_listener(&self, listener: SocketAddr) -> Exchange {
+        let time_limit = self.time_limit() + GATEWAY_GRACE;
+        let mut exchange = Exchange::with(listener, ZoneKind::Dns, &self.query, time_limit).await;
+        if let Some(why) = &mut exchange.error {
+            *why = format!("{listener}: {why}");
+        }
+        exchange
+    }
+
+    /// Asks every backend of the name's zone, whatever its state.
+    async fn ask_backends(&self, reports: &[ZoneReport]) -> Vec<BackendTrace> {
+        let Some(zone) = self.route.zone else {
+            return Vec::new();
+        };
+        let Some(report) = report_of(zone, reports) else {
+            return Vec::new();
+        };
+        // Backends know the name only in their zone's own spelling, not under an alias.
         let mut query = self.query.clone();
-        query.queries[0].name = Name::from_labels(wire::labels(name)).unwrap_or_default();
+        query.queries[0].name =
+            Name::from_labels(wire::labels(&self.route.name)).unwrap_or_default();
         let ask = |backend: &BackendReport| {
             let (address, state, query) = (backend.address, backend.state(), &query);
             async move {
                 BackendTrace {
                     address,
                     state,
-                    exchange: Exchange::with(address, kind, query, self.time_limit()).await,
+                    exchange: Exchange::with(address, zone.kind, query, self.time_limit()).await,
                 }
             }
         };
-        let catalog = OptionFuture::from(zone.map(|zone| Catalog::look_up(zone, report, name)));
-        let (backends, gateway, catalog) =
-            tokio::join!(join_all(members.iter().map(ask)), gateway, catalog);
+        join_all(report.backends.iter().map(ask)).await
+    }
+
+    async fn ask_catalog(&self, reports: &[ZoneReport]) -> Option<Catalog> {
+        let zone = self.route.zone?;
+        Catalog::look_up(zone, report_of(zone, reports), &self.route.name).await
+    }
+
+    async fn run(
+        &self,
+        reports: &[ZoneReport],
+        stored: Option<TracedStored>,
+        ask_gateway: impl Future<Output = Exchange>,
+    ) -> Trace {
+        let (backends, gateway, catalog) = tokio::join!(
+            self.ask_backends(reports),
+            ask_gateway,
+            self.ask_catalog(reports)
+        );
         let mut trace = Trace {
             name: name_text(self.query.queries[0].name.to_lowercase().iter()),
             qtype: type_text(self.question.qtype),
-            zone: zone.map(|zone| zone.name.clone()),
+            zone: self.route.zone.map(|zone| zone.name.clone()),
             backends,
             stored,
             gateway,
@@ -290,12 +314,14 @@ impl<'a> Inquiry<'a> {
             diagnosis: Vec::new(),
         };
         trace.rewritten = self.route.changes_answer(&trace);
-        let explanation = catalog
-            .flatten()
-            .and_then(|catalog| catalog.explain(trace.consensus()));
+        let explanation = catalog.and_then(|catalog| catalog.explain(trace.consensus()));
         trace.diagnosis = diagnosis::of_answers(&trace, self, reports, explanation);
         trace
     }
+}
+
+fn report_of<'a>(zone: &ZoneConfig, reports: &'a [ZoneReport]) -> Option<&'a ZoneReport> {
+    reports.iter().find(|report| report.name == zone.name)
 }
 
 /// Where a listener can be reached from this host.

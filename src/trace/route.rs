@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Finding, Trace};
+use super::{Answer, Finding, Trace};
 use crate::{
     config::{Config, ZoneConfig},
     policy::{
@@ -14,13 +14,13 @@ use crate::{
 };
 
 pub struct NameRoute<'a> {
-    /// In wire form and lower case, and in the zone's own spelling.
+    /// The name in wire form and lower case, and in the zone's own spelling.
     pub name: Vec<u8>,
     pub zone: Option<&'a ZoneConfig>,
     alias: Option<DomainName>,
     /// The answer that the gateway gives without asking the zone.
     fixed: Option<FixedAnswer<'a>>,
-    /// The answer that it gives if Consul denies the name.
+    /// The answer that the gateway gives if Consul denies the name.
     wildcard: Option<FixedAnswer<'a>>,
     /// The gateway has an override, a record or a zone at or below the name.
     is_known_to_exist: bool,
@@ -38,11 +38,19 @@ impl<'a> NameRoute<'a> {
         let route = routes
             .route(name)
             .map_err(|_| "under its zone's own suffix the name is over 255 bytes")?;
-        // By name, since a reload may have come between the two.
+        // Zones are matched by name, since a reload may have come between reading `config` and `policy`.
         let zone_named = |name: &DomainName| config.zones.iter().find(|zone| zone.name == *name);
-        let zone = route
-            .zone
-            .and_then(|zone| zone_named(&policy.zones[zone.position].name));
+        let zone = match &route.zone {
+            Some(routed) => zone_named(&policy.zones[routed.position].name),
+            None => None,
+        };
+        let fallback = match zone {
+            Some(ZoneConfig {
+                fallback: Some(name),
+                ..
+            }) => zone_named(name),
+            _ => None,
+        };
         Ok(Self {
             name: route.zone_spelling().to_vec(),
             zone,
@@ -50,7 +58,7 @@ impl<'a> NameRoute<'a> {
             fixed: policy.fixed.answer(&route, qtype),
             wildcard: policy.fixed.answer_after_nxdomain(&route, qtype),
             is_known_to_exist: policy.fixed.is_known_to_exist(&route, &routes),
-            fallback: zone.and_then(|zone| zone_named(zone.fallback.as_ref()?)),
+            fallback,
         })
     }
 
@@ -66,29 +74,26 @@ impl<'a> NameRoute<'a> {
         self.fixed_in_use(trace).is_some()
     }
 
-    /// The zone that answers in this one's place, given what its backends say.
+    /// The zone that answers in place of the name's own, given what that zone's backends say.
     pub fn fallback_in_use(&self, trace: &Trace) -> Option<&'a ZoneConfig> {
-        let is_answered = trace
-            .consensus()
-            .is_some_and(|answer| answer.rcode == "NOERROR");
-        let is_last_good = trace
-            .stored
-            .as_ref()
-            .is_some_and(|stored| stored.answer.rcode == "NOERROR");
+        let is_answered = trace.consensus().is_some_and(Answer::is_noerror);
+        let has_last_good = matches!(&trace.stored, Some(stored) if stored.answer.is_noerror());
+        if is_answered || has_last_good || self.is_fixed(trace) {
+            return None;
+        }
         self.fallback
-            .filter(|_| !is_answered && !is_last_good && !self.is_fixed(trace))
     }
 
     /// Whether the gateway's answer is meant to differ from the backends'.
     pub fn changes_answer(&self, trace: &Trace) -> bool {
-        let is_cname = |record: &String| record.starts_with("CNAME ");
+        let has_cname = trace
+            .consensus()
+            .is_some_and(|answer| answer.cname_count() > 0);
         self.alias.is_some()
             || self.is_fixed(trace)
             || self.fallback_in_use(trace).is_some()
             || self.is_known_to_exist && is_denied(trace)
-            || trace
-                .consensus()
-                .is_some_and(|answer| answer.records.iter().any(is_cname))
+            || has_cname
     }
 
     pub fn findings(&self, trace: &Trace, client: IpAddr) -> Vec<Finding> {
@@ -107,39 +112,46 @@ impl<'a> NameRoute<'a> {
             ));
         }
         let fallback = self.fallback_in_use(trace);
-        if let Some((zone, fallback)) = self.zone.zip(fallback) {
+        if let Some(zone) = self.zone
+            && let Some(fallback) = fallback
+        {
             let text = format!(
                 "Zone {} has no answer, so the name goes to its fallback, zone {}.",
                 zone.name, fallback.name
             );
             findings.push(Finding::note(text));
         }
-        let guard = self
-            .zone
-            .filter(|zone| self.fixed.is_none() || FixedRecords::are_guarded_by(&zone.name));
-        for zone in guard.into_iter().chain(fallback) {
-            if zone
-                .allow
-                .as_deref()
-                .is_some_and(|allow| !AccessList::new(allow).contains(client))
-            {
-                let finding = Finding::problem(format!(
-                    "The client {client} is outside the allow list of zone {}.",
-                    zone.name
-                ));
-                findings.push(
-                    finding.remedy("add its network to that zone's allow, or trace with --client"),
-                );
-            }
+        if let Some(zone) = self.zone
+            && (self.fixed.is_none() || FixedRecords::are_guarded_by(&zone.name))
+        {
+            findings.extend(outside_allow_list(zone, client));
+        }
+        if let Some(fallback) = fallback {
+            findings.extend(outside_allow_list(fallback, client));
         }
         findings
     }
 }
 
+fn outside_allow_list(zone: &ZoneConfig, client: IpAddr) -> Option<Finding> {
+    if AccessList::new(zone.allow.as_deref()?).contains(client) {
+        return None;
+    }
+    let text = format!(
+        "The client {client} is outside the allow list of zone {}.",
+        zone.name
+    );
+    Some(
+        Finding::problem(text)
+            .remedy("add its network to that zone's allow, or trace with --client"),
+    )
+}
+
+/// Whether the backends say that the name itself does not exist. With records, NXDOMAIN is about a CNAME's target.
 fn is_denied(trace: &Trace) -> bool {
     trace
         .consensus()
-        .is_some_and(|answer| answer.rcode == "NXDOMAIN" && answer.records.is_empty())
+        .is_some_and(|answer| answer.is_nxdomain() && answer.records.is_empty())
 }
 
 fn fixed_finding(fixed: FixedAnswer<'_>) -> Finding {

@@ -59,22 +59,13 @@ fn dotted(labels: Vec<&[u8]>) -> Option<String> {
 }
 
 impl CatalogLookup {
-    /// Both names are in wire form and lower case. `None` if the catalog can say nothing about this one.
+    /// Both names are in wire form and lower case. `None` if the catalog can say nothing about `name`.
     pub fn parse(name: &[u8], zone: &[u8]) -> Option<Self> {
         if !wire::labels(name).all(is_plain) || name == zone {
             return None;
         }
         let Some(parsed) = ConsulName::parse(name, zone) else {
-            let network = Name::from_bytes(name).ok()?.parse_arpa_name().ok()?;
-            if network.prefix_len() < network.max_prefix_len() {
-                return None;
-            }
-            return Some(Self {
-                subject: Subject::Address(network.addr()),
-                datacenter: None,
-                datacenter_is_a_guess: false,
-                scope: Vec::new(),
-            });
+            return Self::of_reverse_name(name);
         };
         let subject = Subject::of(&parsed)?;
         let given = match subject {
@@ -86,42 +77,62 @@ impl CatalogLookup {
             (None, Some(domain)) if wire::labels(domain).count() > 1 => wire::labels(domain).next(),
             _ => None,
         };
-        let scope = [
+        let mut scope = Vec::new();
+        for (key, label) in [
             ("ns", parsed.namespace()),
             ("partition", parsed.partition()),
             ("peer", parsed.peer()),
             ("sameness-group", parsed.sameness_group()),
-        ];
+        ] {
+            if let Some(label) = label {
+                scope.push((key, text(label)));
+            }
+        }
         Some(Self {
             subject,
             datacenter: given.or(guess).map(text),
             datacenter_is_a_guess: guess.is_some(),
-            scope: scope
-                .into_iter()
-                .filter_map(|(key, value)| Some((key, text(value?))))
-                .collect(),
+            scope,
+        })
+    }
+
+    /// `None` unless the name stands for one whole address.
+    fn of_reverse_name(name: &[u8]) -> Option<Self> {
+        let network = Name::from_bytes(name).ok()?.parse_arpa_name().ok()?;
+        if network.prefix_len() < network.max_prefix_len() {
+            return None;
+        }
+        Some(Self {
+            subject: Subject::Address(network.addr()),
+            datacenter: None,
+            datacenter_is_a_guess: false,
+            scope: Vec::new(),
         })
     }
 }
 
 impl Subject {
+    /// `None` for an `addr` name, which Consul answers from the name alone.
     fn of(name: &ConsulName) -> Option<Self> {
-        let (service, whole) = (name.service().map(text), dotted(name.subject().collect()));
-        let subject = match name.kind() {
-            None => None,
-            // Consul answers these from the name alone.
-            Some(LookupKind::Address) => return None,
-            Some(LookupKind::Service) => {
+        let Some(kind) = name.kind() else {
+            return Some(Self::Shapeless);
+        };
+        let service = name.service().map(text);
+        let whole = dotted(name.subject().collect());
+        let subject = match kind {
+            LookupKind::Address => return None,
+            LookupKind::Service => {
                 let (tag, port) = (dotted(name.tag()), name.port().map(text));
                 service.map(|name| Self::Service { name, tag, port })
             }
-            Some(LookupKind::Node) => whole.map(Self::Node),
-            Some(LookupKind::PreparedQuery) => match name.rfc_2782() {
+            LookupKind::Node => whole.map(Self::Node),
+            LookupKind::PreparedQuery => match name.rfc_2782() {
                 Some((query, _)) => Some(Self::PreparedQuery(text(query))),
                 None => whole.map(Self::PreparedQuery),
             },
-            Some(kind) => service.map(|name| Self::Mesh { name, kind }),
+            _ => service.map(|name| Self::Mesh { name, kind }),
         };
+        // A name such as `service.consul` has a kind, but no service or node before it.
         Some(subject.unwrap_or(Self::Shapeless))
     }
 }

@@ -16,7 +16,7 @@ const GATEWAY_TOKEN_REMEDY: &str =
     "let the token in zones.consul.token_file read service_prefix \"\" and node_prefix \"\"";
 
 impl Catalog {
-    /// Sets the catalog against what the backends answered.
+    /// Sets the catalog against the backends' answer, if they gave one. `None` if the catalog adds nothing.
     pub fn explain(self, answer: Option<&Answer>) -> Option<Finding> {
         let nxdomain = answer.is_some_and(Answer::is_nxdomain);
         let exists = answer.is_some_and(|answer| answer.is_definite() && !nxdomain);
@@ -44,26 +44,27 @@ impl Catalog {
             }
             Self::Forbidden { right } => {
                 let text = format!("The gateway's token lacks {right}, so trace cannot see it in the catalog.");
-                if exists { Finding::warning(text) } else { Finding::problem(text) }.remedy(GATEWAY_TOKEN_REMEDY)
+                let finding = if exists { Finding::warning(text) } else { Finding::problem(text) };
+                finding.remedy(GATEWAY_TOKEN_REMEDY)
             }
             Self::Hidden if exists => {
                 Finding::warning("The gateway's token lacks service:read, so trace cannot see the catalog.")
                     .remedy(GATEWAY_TOKEN_REMEDY)
             }
-            // The backends have settled it; a catalog that says otherwise only shows a narrower token.
+            // DNS shows that the name exists; a catalog that says otherwise only shows a narrower token.
             _ if exists => return None,
             Self::NotConfigured if nxdomain => Finding::note(
                 "Consul says NXDOMAIN for an unknown name or datacenter, failing instances and an ACL denial alike.",
             )
             .remedy("add [zones.consul] with the address of Consul's HTTP API, and trace will ask Consul which it is"),
-            Self::Node { name, acls } if answer.is_some() => {
-                let rcode = answer.map(|answer| answer.rcode.as_str()).unwrap_or_default();
-                let remedy = "the agents' lookup failed, which Consul may report as NXDOMAIN; read an agent's log";
-                Finding::problem(format!("Node {name} is in the catalog, yet DNS says {rcode}.")).remedy(if acls {
+            Self::Node { name, acls } => {
+                let rcode = &answer?.rcode;
+                let remedy = if acls {
                     TOKEN_REMEDY
                 } else {
-                    remedy
-                })
+                    "the agents' lookup failed, which Consul may report as NXDOMAIN; read an agent's log"
+                };
+                Finding::problem(format!("Node {name} is in the catalog, yet DNS says {rcode}.")).remedy(remedy)
             }
             Self::UnknownAddress { acls } if answer.is_some() => {
                 let doubt = if acls { ", unless the gateway's token lacks node:read on it" } else { "" };
@@ -75,10 +76,10 @@ impl Catalog {
             Self::NotInMesh { name, kind } if nxdomain => explain_mesh(&name, kind),
             Self::Shapeless if nxdomain => Finding::problem("The name has no form that Consul knows.")
                 .remedy("write it like web.service.consul, v1.web.service.dc1.consul or host.node.consul"),
-            // With every backend silent, this is one more symptom and no cause.
+            // With every backend silent, a silent API is one more symptom and no cause.
             Self::Unavailable { .. } if answer.is_none() => return None,
             Self::NotConfigured | Self::Shapeless => return None,
-            Self::Node { .. } | Self::UnknownAddress { .. } | Self::NotInMesh { .. } => return None,
+            Self::UnknownAddress { .. } | Self::NotInMesh { .. } => return None,
             Self::DatacenterDown { name, why } => {
                 Finding::problem(format!("Datacenter {name} cannot be reached ({why})."))
                     .remedy(DatacenterReport::REMEDY)
@@ -100,9 +101,11 @@ impl Catalog {
             .remedy("give service:read and node:read to the agents' DNS token, and to zones.consul.token_file"),
             Self::Unknown { what, similar, may_be_hidden } => {
                 let doubt = if may_be_hidden { ", or the gateway's token lacks node:read on it" } else { "" };
-                let remedy = similar.map(|similar| format!("did you mean {similar}?"));
-                Finding::problem(format!("Consul has no {what}{doubt}."))
-                    .remedy(remedy.unwrap_or_else(|| "check the spelling and the datacenter, or register it".into()))
+                let remedy = match similar {
+                    Some(similar) => format!("did you mean {similar}?"),
+                    None => "check the spelling and the datacenter, or register it".into(),
+                };
+                Finding::problem(format!("Consul has no {what}{doubt}.")).remedy(remedy)
             }
         })
     }
@@ -115,29 +118,20 @@ fn explain_service(
     nxdomain: bool,
     acls: bool,
 ) -> Option<Finding> {
-    let has_tag = |instance: &&Instance| {
-        tag.is_none_or(|tag| instance.tags().any(|t| t.eq_ignore_ascii_case(tag)))
-    };
-    let instances: Vec<_> = all.iter().filter(has_tag).collect();
-    let service = format!(
-        "service {name}{}",
-        tag.map(|tag| format!(" with tag {tag}"))
-            .unwrap_or_default()
-    );
+    let mut instances: Vec<_> = all.iter().collect();
+    let mut service = format!("service {name}");
+    if let Some(tag) = tag {
+        instances.retain(|instance| instance.has_tag(tag));
+        service += &format!(" with tag {tag}");
+    }
     if instances.is_empty() {
-        let tags: BTreeSet<_> = all.iter().flat_map(Instance::tags).take(1000).collect();
-        let tags = tags
-            .into_iter()
-            .take(MAX_LISTED)
-            .collect::<Vec<_>>()
-            .join(", ");
-        let tags = if tags.is_empty() {
-            "It has no tags".into()
-        } else {
-            format!("Its tags include: {tags}")
-        };
-        return nxdomain
-            .then(|| Finding::problem(format!("There is no instance of {service}. {tags}.")));
+        if !nxdomain {
+            return None;
+        }
+        let tags = describe_tags(all);
+        return Some(Finding::problem(format!(
+            "There is no instance of {service}. {tags}."
+        )));
     }
     let with_checks = |status: &str| -> Vec<_> {
         instances
@@ -146,7 +140,7 @@ fn explain_service(
             .collect()
     };
     let (critical, total) = (with_checks("critical"), instances.len());
-    let unwell = instances.iter().filter(|instance| !instance.is_passing());
+    let is_any_passing = instances.iter().any(|instance| instance.is_passing());
     let all_of_them = counted(total, "instance");
     Some(if critical.len() == total {
         Finding::problem(format!(
@@ -154,7 +148,7 @@ fn explain_service(
         ))
         .details(critical, MAX_LISTED)
         .remedy("fix the service or its checks; DNS follows by itself")
-    } else if nxdomain && unwell.count() == total {
+    } else if nxdomain && !is_any_passing {
         Finding::problem(format!(
             "No instance of {service} is passing, and with dns_config.only_passing Consul leaves out warnings too."
         ))
@@ -165,11 +159,12 @@ fn explain_service(
         let seen = format!(
             "The catalog has {all_of_them} of {service}, {usable} of them healthy, yet DNS says NXDOMAIN"
         );
-        match acls {
-            true => Finding::problem(format!("{seen}: Consul's ACLs probably hide it from DNS."))
-                .remedy(TOKEN_REMEDY),
-            false => Finding::problem(format!("{seen}: the agents may be catching up."))
-                .remedy("trace it again"),
+        if acls {
+            Finding::problem(format!("{seen}: Consul's ACLs probably hide it from DNS."))
+                .remedy(TOKEN_REMEDY)
+        } else {
+            Finding::problem(format!("{seen}: the agents may be catching up."))
+                .remedy("trace it again")
         }
     } else if critical.is_empty() {
         Finding::note(format!(
@@ -184,35 +179,46 @@ fn explain_service(
     })
 }
 
+fn describe_tags(instances: &[Instance]) -> String {
+    let tags: BTreeSet<_> = instances
+        .iter()
+        .flat_map(Instance::tags)
+        .take(1000)
+        .collect();
+    let listed: Vec<_> = tags.into_iter().take(MAX_LISTED).collect();
+    let listed = listed.join(", ");
+    if listed.is_empty() {
+        "It has no tags".into()
+    } else {
+        format!("Its tags include: {listed}")
+    }
+}
+
 fn explain_failover(
     query: &str,
     answered_by: Option<&str>,
     datacenters_tried: usize,
     local: &Catalog,
 ) -> Finding {
-    let (why, checks) = match local {
+    let mut critical = Vec::new();
+    let why = match local {
         Catalog::Service {
             name, instances, ..
         } => {
-            let critical: Vec<_> = instances
-                .iter()
-                .filter_map(|instance| instance.describe("critical"))
-                .collect();
+            critical.extend(
+                instances
+                    .iter()
+                    .filter_map(|instance| instance.describe("critical")),
+            );
             let fault = if critical.len() == instances.len() {
                 "fails its checks"
             } else {
                 "fails its conditions"
             };
-            (
-                format!("here, every instance of service {name} {fault}"),
-                critical,
-            )
+            format!("here, every instance of service {name} {fault}")
         }
-        Catalog::Unknown { what, .. } => (format!("here, Consul has no {what}"), Vec::new()),
-        _ => (
-            "it finds no instance here that the gateway's token may read".into(),
-            Vec::new(),
-        ),
+        Catalog::Unknown { what, .. } => format!("here, Consul has no {what}"),
+        _ => "it finds no instance here that the gateway's token may read".into(),
     };
     let finding = match answered_by {
         Some(other) => Finding::warning(format!(
@@ -225,7 +231,7 @@ fn explain_failover(
                 .remedy("fix the service in one of them; `dnsgate status` names any datacenter that is down")
         }
     };
-    finding.details(checks, MAX_LISTED)
+    finding.details(critical, MAX_LISTED)
 }
 
 fn explain_mesh(name: &str, kind: LookupKind) -> Finding {

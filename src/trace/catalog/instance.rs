@@ -39,11 +39,15 @@ impl Instance {
         self.service.tags.iter().flatten().map(String::as_str)
     }
 
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags().any(|own| own.eq_ignore_ascii_case(tag))
+    }
+
     pub fn is_passing(&self) -> bool {
         self.checks.iter().all(|check| check.status == "passing")
     }
 
-    /// The instance's checks in that state, if there are any.
+    /// The instance's checks that have this status, if there are any.
     pub fn describe(&self, status: &str) -> Option<String> {
         let in_state = self.checks.iter().filter(|check| check.status == status);
         let checks: Vec<_> = in_state.map(InstanceCheck::describe).collect();

@@ -1,10 +1,12 @@
 //! Consul's DNS says NXDOMAIN for many reasons. Its HTTP API can tell them apart.
+//!
+//! `read` asks one agent and sums up what it has as a [`Catalog`]; `explain` sets that against what DNS answered.
 
 mod explain;
 mod instance;
 mod read;
 
-use self::{instance::Instance, read::Api};
+use self::{instance::Instance, read::CatalogReader};
 use super::subject::{CatalogLookup, Subject};
 use crate::{
     config::ZoneConfig,
@@ -15,6 +17,7 @@ use crate::{
 
 /// What the catalog says about a name. `acls` says whether ACLs are on.
 pub enum Catalog {
+    /// The zone has no HTTP API to ask.
     NotConfigured,
     /// Read from an agent that is out of touch with its leader.
     Outdated(Box<Catalog>),
@@ -22,6 +25,7 @@ pub enum Catalog {
         why: String,
         remedy: &'static str,
     },
+    /// The name has no form that Consul knows.
     Shapeless,
     UnknownDatacenter {
         name: String,
@@ -35,10 +39,12 @@ pub enum Catalog {
     UnknownScope {
         why: String,
     },
-    /// `what` is such as "service web". `may_be_hidden` is for want of node:read.
     Unknown {
+        /// Such as "service web".
         what: String,
+        /// A name that may have been meant.
         similar: Option<String>,
+        /// A token without node:read would get the same reply.
         may_be_hidden: bool,
     },
     /// The gateway's token lacks a right, such as "service:read on web".
@@ -83,24 +89,28 @@ impl Catalog {
         report: Option<&ZoneReport>,
         name: &[u8],
     ) -> Option<Self> {
-        let lookup = CatalogLookup::parse(name, zone.name.wire())
-            .filter(|_| zone.kind == ZoneKind::Consul)?;
+        if zone.kind != ZoneKind::Consul {
+            return None;
+        }
+        let lookup = CatalogLookup::parse(name, zone.name.wire())?;
         if lookup.subject == Subject::Shapeless {
             return Some(Self::Shapeless);
         }
-        let report = report.filter(|report| !report.lacks_implied_api());
-        let Some((settings, report)) = zone.api().zip(report) else {
+        let (Some(settings), Some(report)) = (zone.api(), report) else {
             return Some(Self::NotConfigured);
         };
-        // An agent that was not given the token would show an empty catalog.
+        if report.lacks_implied_api() {
+            return Some(Self::NotConfigured);
+        }
+        // An agent that was not given the token would show an empty catalog, so such agents are asked last.
         let has_token = report.api.as_ref().is_some_and(Client::has_token);
         let mut agents = report.agents();
         agents.sort_by_key(|agent| agent.has_token() != has_token);
         let mut first_failure = None;
         for client in &agents {
-            let mut api = Api::new(client, settings.max_lag);
-            match api.look_up(&lookup).await {
-                Ok(catalog) if api.outdated => return Some(Self::Outdated(Box::new(catalog))),
+            let mut reader = CatalogReader::new(client, settings.max_lag);
+            match reader.look_up(&lookup).await {
+                Ok(catalog) if reader.outdated => return Some(Self::Outdated(Box::new(catalog))),
                 Ok(catalog) => return Some(catalog),
                 Err(error) => {
                     let why = format!("the HTTP API at {client} {error}");

@@ -17,6 +17,7 @@ use crate::{
 /// A zone's default deadline, so that the catalog does not prolong a trace of silent backends by much.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The reply to `/v1/query/NAME/execute`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Execution {
@@ -28,21 +29,22 @@ struct Execution {
     failovers: usize,
 }
 
-/// Reads that are stale, and so work without a leader.
-pub struct Api<'a> {
+/// Reads one agent's catalog. Every read is a stale one, and so works without a leader.
+pub struct CatalogReader<'a> {
     client: &'a Client,
-    query: String,
+    /// The query string of every URL.
+    parameters: String,
     max_lag: Duration,
     acls: bool,
     /// Whether the last read came from an agent with no leader, or one that lags.
     pub outdated: bool,
 }
 
-impl<'a> Api<'a> {
+impl<'a> CatalogReader<'a> {
     pub fn new(client: &'a Client, max_lag: Duration) -> Self {
         Self {
             client,
-            query: "stale".into(),
+            parameters: "stale".into(),
             max_lag,
             acls: false,
             outdated: false,
@@ -52,7 +54,7 @@ impl<'a> Api<'a> {
     async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, ApiError> {
         let reply = self
             .client
-            .get(&format!("/v1/{path}?{}", self.query), TIMEOUT)
+            .get(&format!("/v1/{path}?{}", self.parameters), TIMEOUT)
             .await?;
         self.outdated = !reply.is_in_touch(self.max_lag);
         Ok(reply.body)
@@ -61,7 +63,8 @@ impl<'a> Api<'a> {
     pub async fn look_up(&mut self, lookup: &CatalogLookup) -> Result<Catalog, ApiError> {
         self.acls = match self.client.has_acls(TIMEOUT).await {
             Err(error @ (ApiError::Timeout | ApiError::Closed)) => return Err(error),
-            other => other.unwrap_or(false),
+            Err(_) => false,
+            Ok(has_acls) => has_acls,
         };
         if let Some(name) = lookup.datacenter.clone() {
             let known = self.client.datacenters(TIMEOUT).await?;
@@ -72,19 +75,17 @@ impl<'a> Api<'a> {
                 None if !lookup.datacenter_is_a_guess => {
                     return Ok(Catalog::UnknownDatacenter { name, known });
                 }
+                // Consul lists its own datacenter first.
                 None | Some(0) => {}
                 Some(_) => match self.client.datacenter_outage(&name, TIMEOUT).await? {
                     Some(why) => return Ok(Catalog::DatacenterDown { name, why }),
-                    None => self.query += &format!("&dc={name}"),
+                    None => self.parameters += &format!("&dc={name}"),
                 },
             }
         }
-        self.query.extend(
-            lookup
-                .scope
-                .iter()
-                .map(|(key, value)| format!("&{key}={value}")),
-        );
+        for (key, value) in &lookup.scope {
+            self.parameters += &format!("&{key}={value}");
+        }
         match self.subject(&lookup.subject).await {
             Err(ApiError::Status { code: 400, text }) if !lookup.scope.is_empty() => {
                 Ok(Catalog::UnknownScope { why: text })
@@ -146,30 +147,8 @@ impl<'a> Api<'a> {
             });
         }
         let services: BTreeMap<String, IgnoredAny> = self.get("catalog/services").await?;
-        if acls && services.is_empty() {
-            return Ok(Catalog::Hidden);
-        }
-        // The list of names needs service:read alone; an instance also needs node:read on its node.
-        if acls
-            && services
-                .keys()
-                .any(|listed| listed.eq_ignore_ascii_case(name))
-        {
-            return Ok(Catalog::Forbidden {
-                right: format!("node:read on the nodes of service {name}"),
-            });
-        }
-        // Consul filters lists in silence, but refuses this read to a token without service:read.
-        let settings = format!("/v1/config/service-defaults/{name}?{}", self.query);
-        if acls
-            && matches!(
-                self.client.get::<IgnoredAny>(&settings, TIMEOUT).await,
-                Err(ApiError::Denied(_))
-            )
-        {
-            return Ok(Catalog::Forbidden {
-                right: format!("service:read on {name}"),
-            });
+        if acls && let Some(hidden) = self.hidden_by_acls(name, &services).await {
+            return Ok(hidden);
         }
         let similar = most_similar(name, services.into_keys());
         Ok(Catalog::Unknown {
@@ -177,6 +156,34 @@ impl<'a> Api<'a> {
             similar,
             may_be_hidden: false,
         })
+    }
+
+    /// How ACLs hide a service of which the token sees no instance, if they do.
+    async fn hidden_by_acls(
+        &self,
+        name: &str,
+        services: &BTreeMap<String, IgnoredAny>,
+    ) -> Option<Catalog> {
+        if services.is_empty() {
+            return Some(Catalog::Hidden);
+        }
+        // The list of names needs service:read alone; an instance also needs node:read on its node.
+        if services
+            .keys()
+            .any(|listed| listed.eq_ignore_ascii_case(name))
+        {
+            return Some(Catalog::Forbidden {
+                right: format!("node:read on the nodes of service {name}"),
+            });
+        }
+        // Consul filters lists in silence, but refuses this read to a token without service:read.
+        let settings = format!("/v1/config/service-defaults/{name}?{}", self.parameters);
+        match self.client.get::<IgnoredAny>(&settings, TIMEOUT).await {
+            Err(ApiError::Denied(_)) => Some(Catalog::Forbidden {
+                right: format!("service:read on {name}"),
+            }),
+            _ => None,
+        }
     }
 
     async fn mesh(&mut self, name: &str, kind: LookupKind) -> Result<Catalog, ApiError> {
@@ -216,32 +223,28 @@ impl<'a> Api<'a> {
                 may_be_hidden: false,
             })
         };
-        let Execution {
-            service,
-            nodes,
-            datacenter,
-            failovers,
-        } = match self.get(&format!("query/{name}/execute")).await {
+        let execution: Execution = match self.get(&format!("query/{name}/execute")).await {
             Err(ApiError::Status { text, .. }) if text.contains("Query not found") => {
                 return unknown(format!("prepared query {name}"));
             }
             other => other?,
         };
+        let service = execution.service;
         if !is_plain(service.as_bytes()) {
             return unknown(format!("service that DNS can name for {service:?}"));
         }
         let local = self.service(&service, None, None).await?;
-        if failovers == 0 {
+        if execution.failovers == 0 {
             return Ok(local);
         }
-        let answered_by = match nodes {
-            Some(nodes) if !nodes.is_empty() => Some(datacenter),
+        let answered_by = match execution.nodes {
+            Some(nodes) if !nodes.is_empty() => Some(execution.datacenter),
             _ => None,
         };
         Ok(Catalog::Failover {
             query: name.into(),
             answered_by,
-            datacenters_tried: failovers,
+            datacenters_tried: execution.failovers,
             local: Box::new(local),
         })
     }
