@@ -21,16 +21,24 @@ use crate::{
 /// For the whole catalog, which takes one request a service.
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The `recursors` and `catalog` steps.
-pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (DoctorStep, DoctorStep) {
-    let (mut recursors, mut catalog) = (DoctorStep::new("recursors"), DoctorStep::new("catalog"));
-    let mut examined = BTreeSet::new();
+pub struct AgentSteps {
+    pub recursors: DoctorStep,
+    pub catalog: DoctorStep,
+}
+
+pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> AgentSteps {
+    let mut recursors = DoctorStep::new("recursors");
+    let mut catalog = DoctorStep::new("catalog");
+    let mut catalogs_read = BTreeSet::new();
     for config in &scene.config.zones {
         if config.kind != ZoneKind::Consul {
             continue;
         }
         let zone = zones.iter().find(|zone| zone.name == config.name);
-        let clients = clients(config, zone.map_or(&[], |zone| &zone.backends));
+        let clients = match zone {
+            Some(zone) => clients(config, &zone.backends),
+            None => clients(config, &[]),
+        };
         let mut failures = ApiFailures {
             config,
             zone,
@@ -41,44 +49,57 @@ pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> (DoctorStep, Doctor
             failures.no_api(&mut catalog);
             continue;
         }
-
-        let requests = clients
-            .iter()
-            .map(|client| client.get::<AgentSelf>("/v1/agent/self", REQUEST_TIMEOUT));
-        let mut first_alive = None;
-        for (client, reply) in clients.iter().zip(join_all(requests).await) {
-            match reply {
-                Ok(reply) => recursors::judge(&mut recursors, scene, config, client, &reply.body),
-                Err(ApiError::Denied(_)) => {
-                    recursors
-                        .ok("not checked: that takes agent:read, which the gateway can do without");
-                }
-                Err(error) => {
-                    failures.report(&mut recursors, client, &error);
-                    continue;
-                }
-            }
-            first_alive.get_or_insert(client);
-        }
-
+        let first_alive = check_recursors(&mut recursors, scene, &clients, &mut failures).await;
         // Any agent has the whole catalog.
         let client = first_alive.unwrap_or(&clients[0]);
-        if examined.insert(client.to_string()) {
-            let mut found = DoctorStep::new("catalog");
-            if let Err(error) = catalog::judge(&mut found, client, CATALOG_TIMEOUT).await {
-                failures.report(&mut found, client, &error);
-            }
-            if !failures.is_api_wanted() {
-                // Each of its warnings says that something could not be read.
-                found.turn_warnings_into_notes();
-            }
-            catalog.findings.extend(found.findings);
+        if catalogs_read.insert(client.to_string()) {
+            let step = check_catalog(client, &mut failures).await;
+            catalog.findings.extend(step.findings);
         }
     }
-    (
-        recursors.or_ok("no zone is Consul's"),
-        catalog.or_ok("no zone is Consul's"),
-    )
+    AgentSteps {
+        recursors: recursors.or_ok("no zone is Consul's"),
+        catalog: catalog.or_ok("no zone is Consul's"),
+    }
+}
+
+/// Asks all of a zone's agents at once. Returns the first in the list that replied, if only with a denial.
+async fn check_recursors<'c>(
+    step: &mut DoctorStep,
+    scene: &Scene,
+    clients: &'c [Client],
+    failures: &mut ApiFailures<'_>,
+) -> Option<&'c Client> {
+    let requests = clients
+        .iter()
+        .map(|client| client.get::<AgentSelf>("/v1/agent/self", REQUEST_TIMEOUT));
+    let mut first_alive = None;
+    for (client, reply) in clients.iter().zip(join_all(requests).await) {
+        match reply {
+            Ok(reply) => recursors::judge(step, scene, failures.config, client, &reply.body),
+            Err(ApiError::Denied(_)) => {
+                step.ok("not checked: that takes agent:read, which the gateway can do without");
+            }
+            Err(error) => {
+                failures.report(step, client, &error);
+                continue;
+            }
+        }
+        first_alive.get_or_insert(client);
+    }
+    first_alive
+}
+
+async fn check_catalog(client: &Client, failures: &mut ApiFailures<'_>) -> DoctorStep {
+    let mut step = DoctorStep::new("catalog");
+    if let Err(error) = catalog::judge(&mut step, client, CATALOG_TIMEOUT).await {
+        failures.report(&mut step, client, &error);
+    }
+    if !failures.is_api_wanted() {
+        // Every warning of this step says that something could not be read.
+        step.turn_warnings_into_notes();
+    }
+    step
 }
 
 /// Reports each fault of one zone's API once, however many agents and steps meet it.
@@ -105,10 +126,8 @@ impl ApiFailures<'_> {
     }
 
     fn report(&mut self, step: &mut DoctorStep, client: &Client, error: &ApiError) {
-        let (message, remedy) = (
-            format!("not checked: the HTTP API at {client} {error}"),
-            error.remedy(),
-        );
+        let message = format!("not checked: the HTTP API at {client} {error}");
+        let remedy = error.remedy();
         let is_known = self.zone.is_some_and(|zone| zone.repeats_a_remedy(remedy));
         if !self.is_api_wanted() {
             step.ok(message);
@@ -123,7 +142,7 @@ impl ApiFailures<'_> {
     }
 }
 
-/// The configured API, then each backend's. An implied one counts only where it answers.
+/// The configured API, then each backend's. An API that is only implied counts where it is known to answer.
 fn clients(zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
     let Some(Ok(api)) = zone.api().map(Client::new) else {
         return Vec::new();
@@ -133,8 +152,13 @@ fn clients(zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
         clients.push(api.clone());
     }
     for BackendStatus { report, .. } in backends {
-        if report.api_answers || !api.is_implied() && report.cause != Cause::NeverAnswered {
-            clients.extend(agent_of(&api, report).filter(|agent| !clients.contains(agent)));
+        let may_answer =
+            report.api_answers || !api.is_implied() && report.cause != Cause::NeverAnswered;
+        if may_answer
+            && let Some(agent) = agent_of(&api, report)
+            && !clients.contains(&agent)
+        {
+            clients.push(agent);
         }
     }
     clients

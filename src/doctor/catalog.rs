@@ -26,7 +26,7 @@ struct AddressEntry {
     service_address: String,
 }
 
-/// Reads services for as long as `time_limit`.
+/// Reads every node, and as many services as `time_limit` allows.
 pub async fn judge(
     step: &mut DoctorStep,
     client: &Client,
@@ -46,40 +46,34 @@ pub async fn judge(
             culprits.insert(format!("node {:?} ({})", node.node, node.address));
         }
     }
-    let instances = stream::iter(services.keys()).map(async |service| {
-        let segment = byte_serialize(service.as_bytes())
-            .collect::<String>()
-            .replace('+', "%20");
-        let path = format!("/v1/catalog/service/{segment}?stale");
-        (
-            service,
-            client
-                .get::<Vec<AddressEntry>>(&path, REQUEST_TIMEOUT)
-                .await,
-        )
-    });
-    let instances = instances
+    let replies = stream::iter(services.keys())
+        .map(async |service| (service, instances_of(client, service).await))
         .buffer_unordered(PARALLEL_REQUESTS)
         .take_until(tokio::time::sleep(time_limit));
-    let mut instances = std::pin::pin!(instances);
-    let (mut unread, mut first_error) = (services.len(), None);
-    while let Some((service, reply)) = instances.next().await {
+    let mut replies = std::pin::pin!(replies);
+    let mut unread = services.len();
+    let mut first_error = None;
+    while let Some((service, reply)) = replies.next().await {
         match reply {
-            Ok(reply) => {
+            Ok(instances) => {
                 unread -= 1;
-                for entry in reply
-                    .body
-                    .iter()
-                    .filter(|entry| is_unspecified(&entry.service_address))
+                for AddressEntry {
+                    node,
+                    service_address,
+                    ..
+                } in instances
                 {
-                    culprits.insert(format!(
-                        "service {service:?} on {:?} ({})",
-                        entry.node, entry.service_address
-                    ));
+                    if is_unspecified(&service_address) {
+                        culprits.insert(format!(
+                            "service {service:?} on {node:?} ({service_address})"
+                        ));
+                    }
                 }
             }
             Err(ApiError::Timeout) => {}
-            Err(error) => first_error = first_error.or(Some(error)),
+            Err(error) => {
+                first_error.get_or_insert(error);
+            }
         }
     }
     if !culprits.is_empty() {
@@ -110,6 +104,15 @@ pub async fn judge(
         ));
     }
     Ok(())
+}
+
+async fn instances_of(client: &Client, service: &str) -> Result<Vec<AddressEntry>, ApiError> {
+    // The encoder is for forms, where a space is `+`. In a path that would be a plus sign.
+    let segment = byte_serialize(service.as_bytes())
+        .collect::<String>()
+        .replace('+', "%20");
+    let path = format!("/v1/catalog/service/{segment}?stale");
+    Ok(client.get(&path, REQUEST_TIMEOUT).await?.body)
 }
 
 /// Consul refuses some spellings, such as `0.0.0.0` for a service, and serves the others.

@@ -1,8 +1,8 @@
-//! The exchanges that must get through this host's rules.
+//! Samples of the exchanges that must get through this host's rules. They are walked through tables, and never sent.
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
 use super::Scene;
@@ -15,6 +15,7 @@ use crate::{
     },
     host::{interface_towards, sockets::Protocol},
     policy::AccessList,
+    trace::reachable,
 };
 
 /// Stands for the address of a host whose network is not up yet. Nothing is sent to it.
@@ -46,7 +47,7 @@ impl fmt::Display for ClientKind {
     }
 }
 
-/// To the address at which each listener is most likely asked.
+/// Queries to the address at which each listener is most likely asked.
 pub fn dns(scene: &Scene) -> Vec<SampleExchange> {
     let mut all = Vec::new();
     for &listener in &scene.config.server.listen {
@@ -89,17 +90,13 @@ pub fn remote_dns(scene: &Scene) -> Vec<Packet> {
 pub fn local_dns(scene: &Scene) -> Vec<Packet> {
     let mut packets = Vec::new();
     for &listener in &scene.config.server.listen {
-        let server = match listener {
-            _ if !listener.ip().is_unspecified() => listener,
-            SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
-            SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
-        };
+        let server = reachable(listener);
         packets.extend(Protocol::ALL.map(|protocol| Packet::local(protocol, server)));
     }
     packets
 }
 
-/// The probe of Google's load balancer. Those of other clouds come from addresses that cannot be told from here.
+/// The probe of Google's load balancer. Other clouds' probes come from addresses that cannot be told from here.
 pub fn health_check(scene: &Scene) -> Option<SampleExchange> {
     let server = likeliest_address(scene, scene.config.admin.listen)?;
     if server.ip().is_loopback() || !scene.is_behind_cloud_dns() {
@@ -155,8 +152,8 @@ impl SampleExchange {
     }
 }
 
-/// Most firewalls on a host that serves both families are written for IPv4 clients alone, so IPv6 counts there only
-/// with a VIP.
+/// Where clients most likely ask a listener. On a host that serves both families most firewalls are written for IPv4
+/// clients alone, so an IPv6 wildcard counts there only with a VIP.
 fn likeliest_address(scene: &Scene, listener: SocketAddr) -> Option<SocketAddr> {
     if !listener.ip().is_unspecified() {
         return Some(listener);

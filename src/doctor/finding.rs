@@ -62,14 +62,15 @@ impl DoctorStep {
         self.report(Severity::Problem, message, remedy);
     }
 
-    pub fn report(&mut self, level: Severity, message: impl ToString, remedy: impl ToString) {
-        self.add(level, message.to_string(), Some(remedy.to_string()));
+    pub fn report(&mut self, severity: Severity, message: impl ToString, remedy: impl ToString) {
+        self.add(severity, message.to_string(), Some(remedy.to_string()));
     }
 
     pub fn turn_warnings_into_notes(&mut self) {
         for finding in &mut self.findings {
             if finding.status == Severity::Warning {
-                (finding.status, finding.remedy) = (Severity::Note, None);
+                finding.status = Severity::Note;
+                finding.remedy = None;
             }
         }
     }

@@ -33,11 +33,8 @@ pub fn forwarder(scene: &Scene) -> DoctorStep {
         _ => return step,
     };
     let ranges = a_few(&server.cloud_ranges);
-    let silence = status
-        .last_cloud_query
-        .unwrap_or(status.started)
-        .elapsed()
-        .unwrap_or_default();
+    let silent_since = status.last_cloud_query.unwrap_or(status.started);
+    let silence = silent_since.elapsed().unwrap_or_default();
     let ago = format_duration(Duration::from_secs(silence.as_secs()));
     let message = match status.last_cloud_query {
         Some(_) => format!("a cloud forwarder was last heard {ago} ago"),

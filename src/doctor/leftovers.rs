@@ -1,6 +1,10 @@
 //! Other tables whose NAT takes port 53. A rule's removal is advised only when no client depends on that rule.
+//!
+//! Sample queries are walked through every other table, and each NAT rule that takes some is judged once. A rule is
+//! harmless if it leads to the gateway, or serves only addresses that the gateway does not want. Any other rule is
+//! either overridden by our table, or takes DNS past the gateway.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::{
     DoctorStep, Scene, exchanges,
@@ -12,10 +16,10 @@ use crate::{
         foreign::{Diversion, ForeignTable, NatTarget, Packet, RulePlace},
         listener_for,
     },
-    host::sockets::{Listener, Protocol},
+    host::sockets::Listener,
 };
 
-/// The two tables of the start-up script that is usual for this job.
+/// The two tables of the usual start-up script that puts Consul behind a cloud forwarder.
 const REDIRECT_TABLE: &str = "dnsnat";
 const REWRITE_TABLE: &str = "clouddns";
 const FOR_GOOD: &str = "  # also take it out of the start-up script or /etc/nftables.conf";
@@ -77,7 +81,7 @@ pub fn examine(
     step.or_ok("no other table redirects DNS")
 }
 
-/// A doubtful rule is listed only if the table has no certain one.
+/// The table's rules that take any of `queries`. Doubtful rules are listed only if no rule is certain to take one.
 fn nat_rules<'a>(
     scene: &Scene,
     table: &'a ForeignTable,
@@ -124,17 +128,17 @@ impl NatJudge<'_> {
             place.to_string()
         };
         let listeners = &self.scene.config.server.listen;
-        if listeners
+        let leads_to_gateway = listeners
             .iter()
-            .any(|listener| *target == NatTarget::OwnPort(Some(listener.port())))
-        {
+            .any(|listener| *target == NatTarget::OwnPort(Some(listener.port())));
+        if leads_to_gateway {
             return step.ok(format!("{name} sends port 53 to the gateway"));
         }
-        if !rule
+        let takes_wanted_query = rule
             .taken
             .iter()
-            .any(|query| self.is_wanted(query.destination))
-        {
+            .any(|query| self.is_wanted(query.destination));
+        if !takes_wanted_query {
             if *is_certain {
                 step.ok(format!(
                     "{name} serves port 53 where the gateway does not listen, so leave it in place"
@@ -143,13 +147,21 @@ impl NatJudge<'_> {
             return;
         }
         if self.is_overridden(rule) {
-            return self.overridden(step, rule, &name);
+            self.overridden(step, rule, &name);
+        } else {
+            self.in_force(step, rule, &name);
         }
+    }
 
+    /// Judges a rule that takes queries which the gateway should get.
+    fn in_force(&self, step: &mut DoctorStep, rule: &NatRule, name: &str) {
+        let Diversion {
+            place,
+            target,
+            is_certain,
+        } = &rule.diversion;
         let settings = &self.scene.config.nftables;
-        let is_overridable =
-            |query: &&Packet| self.can_override(query.protocol, query.destination.ip());
-        let can_override = rule.taken.iter().any(is_overridable);
+        let can_override = rule.taken.iter().any(|query| self.can_override(query));
         if settings.enabled && (settings.notrack || settings.redirect || can_override) {
             step.ok(format!(
                 "{name} serves until the gateway is ready and table inet dnsgate overrides it"
@@ -160,14 +172,14 @@ impl NatJudge<'_> {
                 format!("read `{}`", tables::listing_command(rule.table)),
             );
         } else if let NatTarget::OwnPort(Some(port)) = *target
-            && !self
-                .sockets
-                .iter()
-                .any(|socket| socket.address.port() == port)
+            && !self.is_listened_on(port)
         {
             step.fail(
                 format!("{name} redirects remote DNS to port {port}, where nothing listens"),
-                format!("start Consul, or: {}{AND_END_FLOWS}", removal(place)),
+                format!(
+                    "start Consul, or: {}{AND_END_FLOWS}",
+                    removal_command(place)
+                ),
             );
         } else {
             let remedy = match target {
@@ -190,6 +202,7 @@ impl NatJudge<'_> {
         }
     }
 
+    /// Judges a rule that our table comes before.
     fn overridden(&self, step: &mut DoctorStep, rule: &NatRule, name: &str) {
         let Diversion {
             place,
@@ -215,7 +228,7 @@ impl NatJudge<'_> {
         } else if self.scene.is_ready() && *is_certain && !serves_others {
             step.warn(
                 format!("{name} would redirect DNS past the gateway, but table inet dnsgate overrides it"),
-                format!("once you need no way back: {}", removal(place)),
+                format!("once you need no way back: {}", removal_command(place)),
             );
         } else {
             step.ok(format!(
@@ -224,28 +237,29 @@ impl NatJudge<'_> {
         }
     }
 
-    fn local(
-        &self,
-        step: &mut DoctorStep,
-        Diversion {
-            place, is_certain, ..
-        }: &Diversion,
-    ) {
-        if !is_certain || place.is_dockers() {
+    fn local(&self, step: &mut DoctorStep, diversion: &Diversion) {
+        let place = &diversion.place;
+        if !diversion.is_certain || place.is_dockers() {
             return;
         }
         let message = format!("{place} redirects this host's own DNS past the gateway");
         if self.scene.is_ready() {
             step.warn(
                 message,
-                format!("to have the gateway answer: {}", removal(place)),
+                format!("to have the gateway answer: {}", removal_command(place)),
             );
         } else {
             step.ok(message);
         }
     }
 
-    /// Whether the configuration has the gateway answer there.
+    fn is_listened_on(&self, port: u16) -> bool {
+        self.sockets
+            .iter()
+            .any(|socket| socket.address.port() == port)
+    }
+
+    /// Whether the configuration has the gateway answer the queries to `asked`.
     fn is_wanted(&self, asked: SocketAddr) -> bool {
         let config = &self.scene.config;
         let is_redirected =
@@ -260,29 +274,27 @@ impl NatJudge<'_> {
         let Some(ours) = &self.ruleset.ours else {
             return false;
         };
-        let at_dns_port = || {
-            rule.taken
-                .iter()
-                .filter(|query| query.destination.port() == DNS_PORT)
-        };
+        let mut at_dns_port = rule
+            .taken
+            .iter()
+            .filter(|query| query.destination.port() == DNS_PORT);
         if ours.overrides() {
-            return at_dns_port()
-                .any(|query| self.can_override(query.protocol, query.destination.ip()));
+            at_dns_port.any(|query| self.can_override(query))
+        } else if ours.takes_traffic() || self.ruleset.is_bypassed() {
+            at_dns_port.any(|query| self.is_wanted(query.destination))
+        } else {
+            false
         }
-        (ours.takes_traffic() || self.ruleset.is_bypassed())
-            && at_dns_port().any(|query| self.is_wanted(query.destination))
     }
 
-    /// Whether `nftables.enabled` alone overrides what redirects port 53 there.
-    fn can_override(&self, protocol: Protocol, address: IpAddr) -> bool {
-        self.ruleset
-            .surroundings
-            .redirected
-            .contains(&(protocol, address))
+    /// Whether `nftables.enabled` alone overrides what redirects port 53 at the query's address.
+    fn can_override(&self, query: &Packet) -> bool {
+        let redirected = &self.ruleset.surroundings.redirected;
+        redirected.contains(&(query.protocol, query.destination.ip()))
     }
 }
 
-fn removal(place: &RulePlace) -> String {
+fn removal_command(place: &RulePlace) -> String {
     if place.table == REDIRECT_TABLE {
         return format!(
             "sudo nft delete table {} {REDIRECT_TABLE}{FOR_GOOD}",

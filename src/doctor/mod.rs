@@ -1,4 +1,7 @@
 //! Walks a query's path from the cloud forwarder to Consul, and says what is wrong at each step. It changes nothing.
+//!
+//! [`examine`] reads the configuration, the host and the running gateway once, and then lists the steps in the order
+//! that they are printed. A step that cannot read what it needs says so, and the others go on.
 
 mod agents;
 mod backends;
@@ -25,15 +28,14 @@ use crate::{
     control::health,
     encrypted::Credentials,
     host::LocalAddresses,
-    observe::Severity,
-    observe::status::Status,
+    observe::{Severity, status::Status},
 };
 
 /// What several steps need to know.
 struct Scene {
     config: Config,
     local: LocalAddresses,
-    /// The running gateway's own account.
+    /// The running gateway's status, or why there is none.
     status: Result<Status, socket::ClientError>,
 }
 
@@ -56,7 +58,7 @@ impl Scene {
         !config.server.cloud_ranges.is_empty() && (is_configured || was_heard)
     }
 
-    /// Whether that forwarder is Google's.
+    /// Whether the expected cloud forwarder is Google's.
     fn is_behind_cloud_dns(&self) -> bool {
         let googles = ServerConfig::default().cloud_ranges;
         let mut ranges = self.config.server.cloud_ranges.iter();
@@ -112,7 +114,7 @@ pub async fn examine(source: &Source) -> Vec<StepFinding> {
         tables::Ruleset::read(&scene),
         backends::survey(&scene, plan.ok())
     );
-    let (recursors, catalog) = agents::examine(&scene, &zones).await;
+    let agents = agents::examine(&scene, &zones).await;
     let sockets = ports::HostSockets::read();
     let may_be_diverted = match &ruleset {
         Ok(ruleset) => ruleset.surroundings.has_other_server || ruleset.is_bypassed(),
@@ -129,8 +131,8 @@ pub async fn examine(source: &Source) -> Vec<StepFinding> {
         ports::buffers(&scene, &sockets),
         gateway::process(&scene),
         backends::examine(&zones),
-        recursors,
-        catalog,
+        agents.recursors,
+        agents.catalog,
     ];
     steps.into_iter().flat_map(|step| step.findings).collect()
 }

@@ -48,17 +48,28 @@ impl HostSockets {
     }
 
     /// Without root, other users' processes are hidden; a running gateway is then the likely holder.
-    fn is_gateways(&self, socket: &Listener, scene: &Scene) -> bool {
-        let owner = self.owners.get(&socket.inode);
-        !scene.is_stopped() && owner.is_none_or(|owner| owner.name.starts_with("dnsgate"))
+    fn belongs_to_gateway(&self, socket: &Listener, scene: &Scene) -> bool {
+        if scene.is_stopped() {
+            return false;
+        }
+        match self.owners.get(&socket.inode) {
+            Some(owner) => owner.name.starts_with("dnsgate"),
+            None => true,
+        }
     }
 
     /// `key` is the setting that names the address.
-    fn report_holder(&self, step: &mut DoctorStep, level: Severity, socket: &Listener, key: &str) {
+    fn report_holder(
+        &self,
+        step: &mut DoctorStep,
+        severity: Severity,
+        socket: &Listener,
+        key: &str,
+    ) {
         let address = socket.address;
         match self.owners.get(&socket.inode) {
             Some(Owner { name, pid }) => step.report(
-                level,
+                severity,
                 format!("{} (pid {pid}) holds {address}", shell_word(name)),
                 format!(
                     "give {key} another address or port, or stop that process once nothing depends on it; \
@@ -66,7 +77,7 @@ impl HostSockets {
                 ),
             ),
             None => step.report(
-                level,
+                severity,
                 format!("another process holds {address}"),
                 format!("{AS_ROOT}  # to learn its name"),
             ),
@@ -74,8 +85,8 @@ impl HostSockets {
     }
 }
 
-/// `is_diverted` says that another table may send port 53 somewhere.
-pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> DoctorStep {
+/// `may_be_diverted` says that another table may send port 53 somewhere.
+pub fn examine(scene: &Scene, sockets: &HostSockets, may_be_diverted: bool) -> DoctorStep {
     let mut step = DoctorStep::new("port");
     if let Err(error) = &sockets.listeners {
         step.warn(
@@ -88,7 +99,7 @@ pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> Docto
         dns_listener(&mut step, scene, sockets, wanted);
     }
     other_listeners(&mut step, scene, sockets);
-    if !is_diverted {
+    if !may_be_diverted {
         unserved_dns_port(&mut step, scene, sockets);
     }
     let stubs = sockets
@@ -108,7 +119,7 @@ pub fn examine(scene: &Scene, sockets: &HostSockets, is_diverted: bool) -> Docto
 fn dns_listener(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets, wanted: SocketAddr) {
     let (own, foreign): (Vec<_>, Vec<_>) = sockets
         .overlapping(wanted)
-        .partition(|socket| sockets.is_gateways(socket, scene));
+        .partition(|socket| sockets.belongs_to_gateway(socket, scene));
     for socket in &foreign {
         // Beside systemd-resolved the gateway binds address by address, and starts without one that is taken.
         let is_beside_resolved = wanted.is_ipv4()
@@ -120,12 +131,12 @@ fn dns_listener(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets, wan
             });
         let held = socket.address.ip();
         let is_needed = held.is_unspecified() || held.is_loopback() || scene.vips().contains(&held);
-        let level = if is_beside_resolved && !is_needed {
+        let severity = if is_beside_resolved && !is_needed {
             Severity::Warning
         } else {
             Severity::Problem
         };
-        sockets.report_holder(step, level, socket, "server.listen");
+        sockets.report_holder(step, severity, socket, "server.listen");
     }
     let lacks_family = wanted.is_ipv6() && !scene.local.hosts().any(|address| address.is_ipv6());
     if !own.is_empty() {
@@ -153,14 +164,14 @@ fn other_listeners(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets) 
         for &wanted in addresses {
             // The gateway starts without an admin listener that nobody asked for.
             let is_optional = wanted == admin && admin == AdminConfig::default().listen;
-            let level = if is_optional {
+            let severity = if is_optional {
                 Severity::Warning
             } else {
                 Severity::Problem
             };
             for socket in sockets.overlapping(wanted) {
-                if socket.protocol == Protocol::Tcp && !sockets.is_gateways(socket, scene) {
-                    sockets.report_holder(step, level, socket, key);
+                if socket.protocol == Protocol::Tcp && !sockets.belongs_to_gateway(socket, scene) {
+                    sockets.report_holder(step, severity, socket, key);
                 }
             }
         }
@@ -170,22 +181,17 @@ fn other_listeners(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets) 
 /// A passthrough load balancer and a cloud forwarder use no port but 53.
 fn unserved_dns_port(step: &mut DoctorStep, scene: &Scene, sockets: &HostSockets) {
     let (server, nftables) = (&scene.config.server, &scene.config.nftables);
-    let is_gateways = nftables.enabled && nftables.redirect
+    let gateway_takes_it = nftables.enabled && nftables.redirect
         || server
             .listen
             .iter()
             .any(|listener| listener.port() == DNS_PORT);
-    let is_held = sockets
-        .known()
+    let is_held = sockets.known().iter().any(Listener::is_dns_server);
+    let is_loopback_only = server
+        .listen
         .iter()
-        .any(|socket| socket.address.port() == DNS_PORT && !socket.is_resolved_stub());
-    if is_gateways
-        || is_held
-        || server
-            .listen
-            .iter()
-            .all(|listener| listener.ip().is_loopback())
-    {
+        .all(|listener| listener.ip().is_loopback());
+    if gateway_takes_it || is_held || is_loopback_only {
         return;
     }
     let message = "nothing on this host serves port 53";
@@ -206,7 +212,7 @@ pub fn buffers(scene: &Scene, sockets: &HostSockets) -> DoctorStep {
     let mut ours = Vec::new();
     for &address in &scene.config.server.listen {
         for socket in sockets.overlapping(address) {
-            if socket.protocol == Protocol::Udp && sockets.is_gateways(socket, scene) {
+            if socket.protocol == Protocol::Udp && sockets.belongs_to_gateway(socket, scene) {
                 ours.extend(sockets.receive_buffers.get(&socket.inode).copied());
             }
         }

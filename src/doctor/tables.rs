@@ -25,11 +25,11 @@ impl Ruleset {
     }
 
     pub fn is_bypassed(&self) -> bool {
-        self.ours.as_ref().map(TableListing::mode) == Some(Mode::Bypass)
+        matches!(&self.ours, Some(ours) if ours.mode() == Mode::Bypass)
     }
 
     fn is_as_planned(&self, ours: &TableListing, scene: &Scene) -> bool {
-        // An unprivileged gateway sees less of iptables-legacy than root does, so it may have chosen either.
+        // Without root the gateway sees less of iptables-legacy, so it may have planned for local NAT or not.
         [false, true].into_iter().any(|has_local_nat| {
             let surroundings = Surroundings {
                 has_local_nat,
@@ -94,6 +94,7 @@ pub fn chain_path(place: &RulePlace) -> String {
 pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
     let mut step = DoctorStep::new("table");
     let is_enabled = scene.config.nftables.enabled;
+    // Whether the running gateway keeps a table, which it may do by an older configuration.
     let mut is_kept = false;
     if let Ok(status) = &scene.status {
         let table = &status.nftables;
@@ -122,8 +123,10 @@ pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
         Err(_) => return step.or_ok("nftables.enabled is false"),
     };
     // A gateway that keeps a table would undo any command but a reload.
-    let remedy =
-        |command: &str| format!("sudo dnsgate {}", if is_kept { "reload" } else { command });
+    let remedy = |command: &str| {
+        let command = if is_kept { "reload" } else { command };
+        format!("sudo dnsgate {command}")
+    };
     match &ruleset.ours {
         Some(_) if ruleset.is_bypassed() => step.warn(
             "a bypass sends DNS straight to Consul, past the gateway",
@@ -150,13 +153,19 @@ pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
 
 /// The bypass is what serves, so it may end only once the gateway can.
 fn bypass_remedy(scene: &Scene, is_kept: bool) -> &'static str {
-    match scene.config.nftables.enabled {
-        true if scene.is_stopped() => "sudo systemctl start dnsgate",
-        false if scene.is_stopped() => "sudo systemctl start dnsgate, and run this again",
-        _ if !scene.is_ready() => "see the gateway step, and run this again once it is ready",
-        true => "sudo dnsgate nft apply",
+    let is_enabled = scene.config.nftables.enabled;
+    if scene.is_stopped() && is_enabled {
+        "sudo systemctl start dnsgate"
+    } else if scene.is_stopped() {
+        "sudo systemctl start dnsgate, and run this again"
+    } else if !scene.is_ready() {
+        "see the gateway step, and run this again once it is ready"
+    } else if is_enabled {
+        "sudo dnsgate nft apply"
+    } else if is_kept {
         // A gateway that still has the old setting would put its table back.
-        false if is_kept => "sudo dnsgate reload && sudo dnsgate nft remove",
-        false => "sudo dnsgate nft remove",
+        "sudo dnsgate reload && sudo dnsgate nft remove"
+    } else {
+        "sudo dnsgate nft remove"
     }
 }

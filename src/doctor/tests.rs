@@ -359,7 +359,7 @@ fn a_recursor_is_this_gateway_only_if_the_agent_would_reach_it_there() {
 
 #[tokio::test]
 async fn consul_is_not_asked_about_an_ordinary_resolver() {
-    let (recursors, catalog) =
+    let agents::AgentSteps { recursors, catalog } =
         agents::examine(&stopped("[[zones]]\nname = '.'\nkind = 'dns'"), &[]).await;
     assert_finds(recursors, &[(Fine, "no zone is Consul's")]);
     assert_finds(catalog, &[(Fine, "no zone is Consul's")]);
