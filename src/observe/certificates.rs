@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -25,13 +25,13 @@ use crate::{
 
 /// Each look costs an agent a TLS handshake, and certificates change rarely.
 const LOOK_INTERVAL: Duration = Duration::from_secs(300);
-/// For an agent whose certificate has not been seen yet, such as one that is still starting.
+/// The pause while an agent's certificate has not been seen yet, as when the agent is still starting.
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum CertificateRole {
     /// Presented to clients of DNS over TLS and HTTPS.
     Encrypted,
     ConsulCa,
@@ -41,7 +41,7 @@ pub enum Role {
     ConsulAgent,
 }
 
-impl Role {
+impl CertificateRole {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Encrypted => "encrypted",
@@ -56,10 +56,10 @@ impl Role {
 pub struct CertificateExpiry {
     #[serde(with = "humantime_serde")]
     pub expires: SystemTime,
-    pub role: Role,
+    pub role: CertificateRole,
     /// The file, or the agent's URL.
     pub source: String,
-    /// As `openssl x509 -serial` prints it. It tells the certificates of one file apart.
+    /// Tells the certificates of one file apart. The form is that of `openssl x509 -serial`.
     pub serial: String,
 }
 
@@ -85,11 +85,9 @@ pub async fn follow(
             presented.retain(|url, _| agents.contains_key(url));
             publish(&presented);
             let seen = join_all(agents.iter().map(|(url, agent)| look_at(url, agent))).await;
-            presented.extend(
-                seen.into_iter()
-                    .flatten()
-                    .map(|expiry| (expiry.source.clone(), expiry)),
-            );
+            for expiry in seen.into_iter().flatten() {
+                presented.insert(expiry.source.clone(), expiry);
+            }
             publish(&presented);
 
             let pause = if presented.len() < agents.len() {
@@ -97,7 +95,7 @@ pub async fn follow(
             } else {
                 LOOK_INTERVAL
             };
-            let other_backends = async {
+            let agents_changed = async {
                 zones
                     .wait_for(|zones| tls_agents(zones).keys().ne(agents.keys()))
                     .await
@@ -105,7 +103,8 @@ pub async fn follow(
             };
             tokio::select! {
                 Ok(()) = config.changed() => break,
-                Ok(true) | Err(_) = timeout(pause, other_backends) => {}
+                // The agents have changed, or the pause is over. `Ok(false)` means that the health checks have ended.
+                Ok(true) | Err(_) = timeout(pause, agents_changed) => {}
                 else => return,
             }
         }
@@ -115,40 +114,39 @@ pub async fn follow(
 /// Zones may share a file, and a series may appear only once.
 fn distinct<'a>(expiries: impl Iterator<Item = &'a CertificateExpiry>) -> Vec<CertificateExpiry> {
     let mut seen = BTreeSet::new();
-    let sorted = BTreeSet::from_iter(expiries).into_iter();
+    let mut sorted = Vec::new();
+    for expiry in BTreeSet::from_iter(expiries) {
+        if seen.insert((expiry.role, &expiry.source, &expiry.serial)) {
+            sorted.push(expiry.clone());
+        }
+    }
     sorted
-        .filter(|it| seen.insert((it.role, &it.source, &it.serial)))
-        .cloned()
-        .collect()
 }
 
 fn read_files(config: &Config, zones: &[ZoneReport]) -> Vec<CertificateExpiry> {
-    let listens =
-        !(config.encrypted.tls_listen.is_empty() && config.encrypted.https_listen.is_empty());
-    let mut files: Vec<(Role, &PathBuf)> = Vec::new();
-    files.extend(
-        config
-            .encrypted
-            .cert_file
-            .iter()
-            .filter(|_| listens)
-            .map(|path| (Role::Encrypted, path)),
-    );
-    for named in zones
-        .iter()
-        .filter_map(|zone| zone.api.as_ref()?.certificate_files())
-    {
-        files.extend(named.authorities.iter().map(|path| (Role::ConsulCa, path)));
-        files.extend(named.own.iter().map(|path| (Role::ConsulClient, path)));
+    let encrypted = &config.encrypted;
+    let listens = !encrypted.tls_listen.is_empty() || !encrypted.https_listen.is_empty();
+    let mut expiries = Vec::new();
+    if listens && let Some(path) = &encrypted.cert_file {
+        expiries.extend(in_file(CertificateRole::Encrypted, path));
     }
-    files
-        .into_iter()
-        .flat_map(|(role, path)| in_file(role, path))
-        .collect()
+    for zone in zones {
+        let Some(api) = &zone.api else { continue };
+        let Some(files) = api.certificate_files() else {
+            continue;
+        };
+        for path in &files.authorities {
+            expiries.extend(in_file(CertificateRole::ConsulCa, path));
+        }
+        if let Some(path) = &files.own {
+            expiries.extend(in_file(CertificateRole::ConsulClient, path));
+        }
+    }
+    expiries
 }
 
-/// The file has just been loaded for use, and whatever is wrong with it was reported then.
-fn in_file(role: Role, path: &Path) -> Vec<CertificateExpiry> {
+/// Errors are ignored: the file has just been loaded for use, and whatever is wrong with it was reported then.
+fn in_file(role: CertificateRole, path: &Path) -> Vec<CertificateExpiry> {
     let text = read_file(path).unwrap_or_default();
     let certificates = CertificateDer::pem_slice_iter(text.as_bytes()).flatten();
     certificates
@@ -160,36 +158,31 @@ fn in_file(role: Role, path: &Path) -> Vec<CertificateExpiry> {
 fn tls_agents(zones: &[ZoneReport]) -> BTreeMap<String, Client> {
     let mut agents = BTreeMap::new();
     for zone in zones {
-        let Some(api) = zone
-            .api
-            .as_ref()
-            .filter(|api| api.certificate_files().is_some())
-        else {
+        let Some(api) = &zone.api else { continue };
+        if api.certificate_files().is_none() {
             continue;
-        };
+        }
         let backends = zone
             .backends
             .iter()
             .filter_map(|backend| agent_of(api, backend));
-        agents.extend(
-            backends
-                .chain([api.clone()])
-                .map(|agent| (agent.to_string(), agent)),
-        );
+        for agent in backends.chain([api.clone()]) {
+            agents.insert(agent.to_string(), agent);
+        }
     }
     agents
 }
 
 async fn look_at(url: &str, agent: &Client) -> Option<CertificateExpiry> {
-    expiry(
-        Role::ConsulAgent,
-        url.into(),
-        &agent.presented_certificate(HANDSHAKE_TIMEOUT).await?,
-    )
-    .ok()
+    let certificate = agent.presented_certificate(HANDSHAKE_TIMEOUT).await?;
+    expiry(CertificateRole::ConsulAgent, url.into(), &certificate).ok()
 }
 
-fn expiry(role: Role, source: String, certificate: &[u8]) -> der::Result<CertificateExpiry> {
+fn expiry(
+    role: CertificateRole,
+    source: String,
+    certificate: &[u8],
+) -> der::Result<CertificateExpiry> {
     let certificate = Certificate::from_der(certificate)?;
     let fields = certificate.tbs_certificate();
     // A leading zero only keeps the number positive.

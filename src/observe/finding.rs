@@ -22,7 +22,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(severity: Severity, text: impl Into<String>) -> Self {
+    fn new(severity: Severity, text: impl Into<String>) -> Self {
         Self {
             severity,
             text: text.into(),
@@ -65,10 +65,13 @@ impl Finding {
         }
     }
 
+    /// Adds up to `most` lines of detail, and a count of those left out.
     pub fn details(self, mut details: Vec<String>, most: usize) -> Self {
         let more = details.len().saturating_sub(most);
         details.truncate(most);
-        details.extend((more > 0).then(|| format!("and {more} more")));
+        if more > 0 {
+            details.push(format!("and {more} more"));
+        }
         Self { details, ..self }
     }
 }

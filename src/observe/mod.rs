@@ -12,7 +12,7 @@ pub mod status;
 pub use finding::{Finding, Severity};
 pub use snapshot::{HostStatus, OperationStatus, Snapshot};
 
-/// One of a fixed set of words, fit for a metric label.
-pub fn rcode_name(rcode: u16) -> &'static str {
+/// An rcode as one of a fixed set of words, fit for a metric label.
+fn rcode_name(rcode: u16) -> &'static str {
     crate::text::known_rcode(rcode).unwrap_or("other")
 }

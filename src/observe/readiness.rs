@@ -1,4 +1,7 @@
 //! Whether the load balancer should send queries here.
+//!
+//! A zone *serves* while it has a usable backend. The gateway is ready if it is not draining, every required zone
+//! serves, and some zone serves. If there are Consul zones other than reverse ones, one of those must serve.
 
 use crate::{backend::Health, config::Config, control::health::ZoneReport, policy::ZoneKind};
 
@@ -17,49 +20,50 @@ pub fn assess(
     draining: bool,
     in_grace: bool,
 ) -> Readiness {
+    let verdict = |ready: bool, reason: String| Readiness {
+        ready,
+        draining,
+        reason,
+    };
+    if draining {
+        return verdict(false, "draining before a stop".into());
+    }
     let serves = |zone: &ZoneReport| zone.usable_backends() > 0 || in_grace && is_undecided(zone);
-    let mut zones = config.zones.iter().zip(reports);
-    let mut consul_zones = zones
-        .clone()
-        .filter(|(config, _)| config.kind == ZoneKind::Consul && !config.is_reverse())
-        .map(|(_, report)| report);
-    let (ready, reason) = if draining {
-        (false, "draining before a stop".to_owned())
-    } else if let Some((_, zone)) =
-        zones.find(|(config, report)| config.required && !serves(report))
-    {
-        (
-            false,
-            format!(
+    let mut consul_zones = Vec::new();
+    for (settings, zone) in config.zones.iter().zip(reports) {
+        if settings.required && !serves(zone) {
+            let reason = format!(
                 "required zone {} has no usable backend{}",
                 zone.name,
                 why_not(zone)
-            ),
-        )
-    } else if let Some(zone) = consul_zones.clone().next()
-        && !consul_zones.any(serves)
-        && reports.iter().any(serves)
+            );
+            return verdict(false, reason);
+        }
+        if settings.kind == ZoneKind::Consul && !settings.is_reverse() {
+            consul_zones.push(zone);
+        }
+    }
+    let any_serves = reports.iter().any(serves);
+    if any_serves
+        && let Some(zone) = consul_zones.first()
+        && !consul_zones.iter().copied().any(serves)
     {
         let reason = format!(
             "Consul zone {} has no usable backend{}",
             zone.name,
             why_not(zone)
         );
-        (false, reason)
-    } else {
-        let total: usize = reports.iter().map(|zone| zone.backends.len()).sum();
-        let usable: usize = reports.iter().map(ZoneReport::usable_backends).sum();
-        let mut reason = format!("{usable} of {total} backends usable");
-        if let (0, Some(zone)) = (usable, reports.first()) {
-            reason += &why_not(zone);
-        }
-        (reports.iter().any(serves), reason)
-    };
-    Readiness {
-        ready,
-        draining,
-        reason,
+        return verdict(false, reason);
     }
+    let total: usize = reports.iter().map(|zone| zone.backends.len()).sum();
+    let usable: usize = reports.iter().map(ZoneReport::usable_backends).sum();
+    let mut reason = format!("{usable} of {total} backends usable");
+    if usable == 0
+        && let Some(zone) = reports.first()
+    {
+        reason += &why_not(zone);
+    }
+    verdict(any_serves, reason)
 }
 
 /// The cause of the backend that is nearest to being usable.

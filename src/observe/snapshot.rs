@@ -62,7 +62,8 @@ pub struct OperationStatus {
 impl Snapshot {
     pub async fn take(gateway: &Gateway) -> Self {
         let stats = gateway.workers.stats().await;
-        let (zones, interventions) = (zones_with_all_notes(gateway), gateway.operator.in_force());
+        let zones = zones_with_all_notes(gateway);
+        let interventions = gateway.operator.in_force();
         let datacenters = zones.iter().flat_map(|zone| &zone.datacenters);
         Self {
             taken: SystemTime::now(),
@@ -98,7 +99,7 @@ impl Snapshot {
     }
 }
 
-/// The health checks never see a hidden service, so its note joins theirs here.
+/// The health checks never see a hidden service, so the note about one is added to their reports here.
 fn zones_with_all_notes(gateway: &Gateway) -> ZoneReports {
     let mut zones = gateway.zones.borrow().clone();
     for (name, note) in gateway.hidden_services.borrow().iter() {
@@ -117,17 +118,16 @@ impl HostStatus {
     pub fn problems(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for shortage in &self.shortages {
-            let (count, last) = (
-                shortage.count,
-                humantime::format_rfc3339_seconds(shortage.last),
-            );
+            let count = shortage.count;
+            let last = humantime::format_rfc3339_seconds(shortage.last);
             lines.push(format!(
                 "{} (failures: {count}, the last at {last}); {}",
                 shortage.reason, shortage.remedy
             ));
         }
         lines.extend(self.lowered_caps.clone());
-        if let count @ 1.. = self.log_lines_dropped {
+        let count = self.log_lines_dropped;
+        if count > 0 {
             lines.push(format!("log lines dropped since the start: {count}; check the journal, or whatever reads standard error"));
         }
         lines

@@ -1,10 +1,6 @@
 //! The status document, served at `/status` and on the control socket. It shows nothing that a client asked.
 
-use std::{
-    collections::BTreeMap,
-    net::SocketAddr,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, net::SocketAddr, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +31,7 @@ pub struct Status {
     pub uptime_seconds: f64,
     pub ready: bool,
     pub draining: bool,
-    /// Why it is ready, or is not.
+    /// Why the gateway is ready, or is not.
     pub reason: String,
     /// False when a worker is stuck. Every count then reads zero.
     pub live: bool,
@@ -96,7 +92,7 @@ pub struct BackendStatus {
     /// The backend was silent, closed or restarted, and its answers are not trusted again yet.
     pub away: bool,
     pub seconds_in_state: u64,
-    /// Why a worker is avoiding it now, whatever the probes say.
+    /// Why a worker is avoiding the backend now, whatever the probes say.
     pub blamed: Option<String>,
     /// The recent round trip of real queries, or else the last probe's.
     pub latency_seconds: Option<f64>,
@@ -133,7 +129,7 @@ pub struct Traffic {
 pub struct Latency {
     /// Inclusive upper bounds.
     pub bounds_seconds: Vec<f64>,
-    /// The queries in each bucket alone. The extra one at the end holds those above every bound.
+    /// The queries in each bucket alone. An extra count at the end is of those above every bound.
     pub counts: Vec<u64>,
 }
 
@@ -148,10 +144,9 @@ impl Status {
         let live = snapshot.stats.is_some();
         let stats = snapshot.stats.unwrap_or_default();
         let mut latency = Histogram::default();
-        stats
-            .zones
-            .values()
-            .for_each(|zone| latency.merge(&zone.latency));
+        for zone in stats.zones.values() {
+            latency.merge(&zone.latency);
+        }
         let queries = stats
             .zones
             .values()
@@ -211,22 +206,24 @@ impl ZoneStatus {
 
     pub fn new(report: &ZoneReport, watch: Option<&WatchReport>, stats: &ZoneStats) -> Self {
         let unused = BackendStats::default();
-        let backends = report.backends.iter().map(|report| {
-            (
-                report,
-                stats.backends.get(&report.address).unwrap_or(&unused),
-            )
-        });
-        let all_wins: u64 = backends.clone().map(|(_, stats)| stats.counters.wins).sum();
-        let recent_wins: u64 = backends
-            .clone()
-            .map(|(_, stats)| stats.counters.recent_wins)
-            .sum();
-        let share = |stats: &BackendStats| match (recent_wins, all_wins) {
-            (0, 0) => None,
-            (0, _) => Some(stats.counters.wins as f64 / all_wins as f64),
-            _ => Some(stats.counters.recent_wins as f64 / recent_wins as f64),
-        };
+        let stats_of =
+            |backend: &BackendReport| stats.backends.get(&backend.address).unwrap_or(&unused);
+        let (mut all_wins, mut recent_wins) = (0, 0);
+        for backend in &report.backends {
+            let counters = &stats_of(backend).counters;
+            all_wins += counters.wins;
+            recent_wins += counters.recent_wins;
+        }
+        let mut backends = Vec::new();
+        for backend in &report.backends {
+            let stats = stats_of(backend);
+            let share = if recent_wins > 0 {
+                fraction(stats.counters.recent_wins, recent_wins)
+            } else {
+                fraction(stats.counters.wins, all_wins)
+            };
+            backends.push(BackendStatus::new(backend, stats, share));
+        }
         let traffic = Traffic::new(stats.queries.iter(), &stats.latency);
         Self {
             name: report.name.clone(),
@@ -234,9 +231,7 @@ impl ZoneStatus {
             quiet_notes: report.quiet_notes.clone(),
             watch: watch.map(|watch| WatchStatus::new(watch, &traffic)),
             traffic,
-            backends: backends
-                .map(|(report, stats)| BackendStatus::new(report, stats, share(stats)))
-                .collect(),
+            backends,
         }
     }
 }
@@ -251,25 +246,28 @@ impl WatchStatus {
             reason: report.reason.clone(),
             remedy: report.remedy.map(String::from),
             since: report.since,
-            spared: (traffic.queries > 0)
-                .then(|| traffic.outcome(Outcome::Watched) as f64 / traffic.queries as f64),
+            spared: fraction(traffic.outcome(Outcome::Watched), traffic.queries),
         }
     }
 }
 
+fn fraction(part: u64, whole: u64) -> Option<f64> {
+    if whole == 0 {
+        return None;
+    }
+    Some(part as f64 / whole as f64)
+}
+
 impl BackendStatus {
     fn new(report: &BackendReport, stats: &BackendStats, share: Option<f64>) -> Self {
+        let latency = stats.recent_latency.or(report.probe_latency);
         Self {
             report: report.clone(),
             state: report.state(),
             away: report.health.is_away(),
             seconds_in_state: report.since.elapsed().unwrap_or_default().as_secs(),
             blamed: stats.blamed.map(String::from),
-            latency_seconds: stats
-                .recent_latency
-                .or(report.probe_latency)
-                .as_ref()
-                .map(Duration::as_secs_f64),
+            latency_seconds: latency.map(|latency| latency.as_secs_f64()),
             share,
             attempts: stats.counters.attempts,
             answers_used: stats.counters.wins,
@@ -338,7 +336,7 @@ impl Traffic {
 }
 
 impl Latency {
-    /// In seconds, interpolated within its bucket as Prometheus does. `None` without any query.
+    /// The quantile in seconds, interpolated within its bucket as Prometheus does. `None` without any query.
     pub fn quantile(&self, quantile: f64) -> Option<f64> {
         let total: u64 = self.counts.iter().sum();
         if total == 0 {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{Page, unix_seconds};
+use super::{Page, Row, unix_seconds};
 use crate::{
     control::Lifecycle,
     engine::{CacheStats, Stats},
@@ -24,19 +24,23 @@ pub fn write_lifecycle(page: &mut Page, lifecycle: &Lifecycle) {
     let mut reloads = page.counter("dnsgate_reloads_total", "Reloads of the configuration.");
     reloads.sample(&[("result", "success")], lifecycle.reloads_succeeded);
     reloads.sample(&[("result", "failure")], lifecycle.reloads_failed);
-    let last = lifecycle.last_reload.as_ref();
+    let has_failed = matches!(&lifecycle.last_reload, Some(reload) if reload.error.is_some());
+    let reloaded_at = match &lifecycle.last_reload {
+        Some(reload) => unix_seconds(reload.at),
+        None => 0,
+    };
     page.gauge(
         "dnsgate_last_reload_successful",
         "0 if the last reload failed, or a token or certificate file cannot be used, else 1.",
     )
     .set(u8::from(
-        last.is_none_or(|reload| reload.error.is_none()) && lifecycle.credentials_error.is_none(),
+        !has_failed && lifecycle.credentials_error.is_none(),
     ));
     page.gauge(
         "dnsgate_last_reload_timestamp_seconds",
         "When a reload was last tried; 0 if never.",
     )
-    .set(last.map_or(0, |reload| unix_seconds(reload.at)));
+    .set(reloaded_at);
 
     let mut vips = page.gauge(
         "dnsgate_vip_present",
@@ -68,20 +72,21 @@ pub fn write_table(page: &mut Page, table: &TableStatus) {
         "Times the table was put back after it vanished or changed.",
     )
     .set(table.repairs);
-    let mut packets = page.counter(
+    let counters: Vec<_> = table
+        .counters
+        .iter()
+        .map(|(name, counter)| Row::new(&[("counter", name)], counter))
+        .collect();
+    page.counter(
         "dnsgate_nftables_packets_total",
         "Packets seen by a named counter of the table.",
-    );
-    for (name, counter) in &table.counters {
-        packets.sample(&[("counter", name)], counter.packets);
-    }
-    let mut bytes = page.counter(
+    )
+    .set_each(&counters, |counter| counter.packets);
+    page.counter(
         "dnsgate_nftables_bytes_total",
         "Bytes seen by a named counter of the table.",
-    );
-    for (name, counter) in &table.counters {
-        bytes.sample(&[("counter", name)], counter.bytes);
-    }
+    )
+    .set_each(&counters, |counter| counter.bytes);
 }
 
 pub fn write_listeners(page: &mut Page, stats: &Stats) {
@@ -116,15 +121,15 @@ pub fn write_listeners(page: &mut Page, stats: &Stats) {
         "Open TCP connections from DNS clients.",
     )
     .set(sockets.tcp_active);
+    let last_cloud_query = match stats.last_cloud_query {
+        Some(at) => unix_seconds(SystemTime::now() - at.elapsed()),
+        None => 0,
+    };
     page.gauge(
         "dnsgate_last_cloud_query_timestamp_seconds",
         "When a cloud forwarder last asked; 0 if never.",
     )
-    .set(
-        stats
-            .last_cloud_query
-            .map_or(0, |at| unix_seconds(SystemTime::now() - at.elapsed())),
-    );
+    .set(last_cloud_query);
 }
 
 pub fn write_cache(page: &mut Page, cache: &CacheStats) {

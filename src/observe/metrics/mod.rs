@@ -6,12 +6,11 @@ mod operation;
 mod page;
 mod process;
 mod queries;
-mod services;
 mod watch;
 
 use std::time::SystemTime;
 
-use page::Page;
+use page::{Page, Row};
 
 use super::Snapshot;
 
@@ -28,22 +27,20 @@ pub fn render(snapshot: &Snapshot) -> String {
     gateway::write_table(&mut page, &snapshot.table);
     process::write(&mut page);
     gateway::write_host(&mut page, snapshot);
+    backends::write_zone_health(&mut page, zones);
     backends::write_health(&mut page, zones);
     operation::write(&mut page, &snapshot.operation);
-    services::write(&mut page, &snapshot.services);
+    queries::write_services(&mut page, &snapshot.services);
     watch::write(&mut page, &snapshot.watches);
     // While a worker is stuck its counts are unknown, and Prometheus would take zeros for a restart.
     if let Some(stats) = stats {
-        queries::write(&mut page, zones, stats);
+        queries::write_zones(&mut page, zones, stats);
         backends::write_traffic(&mut page, zones, stats);
         gateway::write_listeners(&mut page, stats);
         gateway::write_cache(&mut page, &stats.cache);
     }
     page.finish()
 }
-
-/// A metric's name, its help, and how to read it from a `T`.
-type Column<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH)

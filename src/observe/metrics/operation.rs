@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Page, unix_seconds};
+use super::{Page, Row, unix_seconds};
 use crate::{
     control::operator::Override,
     observe::{OperationStatus, certificates::CertificateExpiry},
@@ -40,30 +40,25 @@ fn overrides_digest(overrides: &[Override]) -> String {
 }
 
 fn write_query_log(page: &mut Page, destinations: &[DestinationStatus]) {
-    let mut written = page.counter(
+    let logs: Vec<_> = destinations
+        .iter()
+        .map(|log| Row::new(&[("destination", &log.destination)], log))
+        .collect();
+    page.counter(
         "dnsgate_query_log_written_total",
         "Queries written to the query log.",
-    );
-    destinations
-        .iter()
-        .for_each(|it| written.sample(&[("destination", &it.destination)], it.written));
-    let mut dropped = page.counter(
+    )
+    .set_each(&logs, |log| log.written);
+    page.counter(
         "dnsgate_query_log_dropped_total",
         "Queries left out of a slow or failing log.",
-    );
-    destinations
-        .iter()
-        .for_each(|it| dropped.sample(&[("destination", &it.destination)], it.dropped));
-    let mut up = page.gauge(
+    )
+    .set_each(&logs, |log| log.dropped);
+    page.gauge(
         "dnsgate_query_log_up",
         "0 while the file or the collector cannot be written to.",
-    );
-    destinations.iter().for_each(|it| {
-        up.sample(
-            &[("destination", &it.destination)],
-            u8::from(it.error.is_none()),
-        )
-    });
+    )
+    .set_each(&logs, |log| u8::from(log.error.is_none()));
 }
 
 fn write_certificates(page: &mut Page, certificates: &[CertificateExpiry]) {
@@ -71,20 +66,12 @@ fn write_certificates(page: &mut Page, certificates: &[CertificateExpiry]) {
         "dnsgate_certificate_expiry_timestamp_seconds",
         "When a certificate in use expires.",
     );
-    for CertificateExpiry {
-        role,
-        source,
-        serial,
-        expires,
-    } in certificates
-    {
-        family.sample(
-            &[
-                ("role", role.as_str()),
-                ("source", source),
-                ("serial", serial),
-            ],
-            unix_seconds(*expires),
-        );
+    for certificate in certificates {
+        let labels = [
+            ("role", certificate.role.as_str()),
+            ("source", &certificate.source),
+            ("serial", &certificate.serial),
+        ];
+        family.sample(&labels, unix_seconds(certificate.expires));
     }
 }

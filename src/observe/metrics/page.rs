@@ -21,6 +21,37 @@ pub struct Family<'a> {
     name: &'static str,
 }
 
+/// One of several things that have the same metrics, such as a backend, with the labels that tell it from the others.
+pub struct Row<'a, T> {
+    labels: Vec<(&'static str, String)>,
+    pub source: &'a T,
+}
+
+impl<'a, T> Row<'a, T> {
+    pub fn new(labels: &[(&'static str, &str)], source: &'a T) -> Self {
+        let labels = labels.iter().map(|&(key, value)| (key, value.to_owned()));
+        Self {
+            labels: labels.collect(),
+            source,
+        }
+    }
+
+    pub fn labels(&self) -> Vec<(&'static str, &str)> {
+        let labels = self.labels.iter();
+        labels.map(|(key, value)| (*key, value.as_str())).collect()
+    }
+
+    pub fn labels_and<'l>(
+        &'l self,
+        key: &'static str,
+        value: &'l str,
+    ) -> Vec<(&'static str, &'l str)> {
+        let mut labels = self.labels();
+        labels.push((key, value));
+        labels
+    }
+}
+
 impl Page {
     pub fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
         self.family(name, "counter", help)
@@ -52,6 +83,24 @@ impl Family<'_> {
     /// The only sample of a metric without labels.
     pub fn set(mut self, value: impl Display) {
         self.sample(&[], value);
+    }
+
+    /// One sample for each row.
+    pub fn set_each<T, V: Display>(self, rows: &[Row<T>], read: impl Fn(&T) -> V) {
+        self.set_each_known(rows, |source| Some(read(source)));
+    }
+
+    /// One sample for each row that has a value.
+    pub fn set_each_known<T, V: Display>(
+        mut self,
+        rows: &[Row<T>],
+        read: impl Fn(&T) -> Option<V>,
+    ) {
+        for row in rows {
+            if let Some(value) = read(row.source) {
+                self.sample(&row.labels(), value);
+            }
+        }
     }
 
     pub fn sample(&mut self, labels: &[(&'static str, &str)], value: impl Display) {

@@ -15,49 +15,38 @@ pub fn write(page: &mut Page) {
     )
     .set(cpu_seconds);
 
-    let process = Process::myself().ok();
-    let stat = process.as_ref().and_then(|process| process.stat().ok());
-    let stat = stat.as_ref();
-    let open_fds = process.and_then(|process| process.fd_count().ok());
-    let max_fds = rlimit::Resource::NOFILE.get_soft().ok();
-    let start_time = match (stat, procfs::boot_time_secs()) {
-        (Some(stat), Ok(boot)) => Some(boot + stat.starttime / procfs::ticks_per_second()),
-        _ => None,
-    };
-    for (name, help, value) in [
-        (
-            "dnsgate_process_resident_memory_bytes",
-            "Resident memory.",
-            stat.map(|stat| stat.rss * procfs::page_size()),
-        ),
-        (
-            "dnsgate_process_virtual_memory_bytes",
-            "Virtual memory.",
-            stat.map(|stat| stat.vsize),
-        ),
-        (
-            "dnsgate_process_open_fds",
-            "Open file descriptors.",
-            open_fds.map(|count| count as u64),
-        ),
-        (
+    let mut stat = None;
+    let mut open_fds = None;
+    if let Ok(process) = Process::myself() {
+        stat = process.stat().ok();
+        open_fds = process.fd_count().ok();
+    }
+    if let Some(stat) = &stat {
+        page.gauge("dnsgate_process_resident_memory_bytes", "Resident memory.")
+            .set(stat.rss * procfs::page_size());
+        page.gauge("dnsgate_process_virtual_memory_bytes", "Virtual memory.")
+            .set(stat.vsize);
+    }
+    if let Some(open_fds) = open_fds {
+        page.gauge("dnsgate_process_open_fds", "Open file descriptors.")
+            .set(open_fds);
+    }
+    if let Ok(max_fds) = rlimit::Resource::NOFILE.get_soft() {
+        page.gauge(
             "dnsgate_process_max_fds",
             "The limit on open file descriptors.",
-            max_fds,
-        ),
-        (
-            "dnsgate_process_threads",
-            "Threads.",
-            stat.map(|stat| stat.num_threads.cast_unsigned()),
-        ),
-        (
-            "dnsgate_process_start_time_seconds",
-            "When the process started.",
-            start_time,
-        ),
-    ] {
-        if let Some(value) = value {
-            page.gauge(name, help).set(value);
+        )
+        .set(max_fds);
+    }
+    if let Some(stat) = &stat {
+        page.gauge("dnsgate_process_threads", "Threads.")
+            .set(stat.num_threads);
+        if let Ok(boot) = procfs::boot_time_secs() {
+            page.gauge(
+                "dnsgate_process_start_time_seconds",
+                "When the process started.",
+            )
+            .set(boot + stat.starttime / procfs::ticks_per_second());
         }
     }
 }

@@ -1,96 +1,18 @@
-//! Metrics of queries, by zone.
+//! Metrics of queries: by zone, by service and by datacenter.
 
 use std::collections::BTreeMap;
 
 use hickory_proto::rr::RecordType;
 
-use super::{Column, Page};
+use super::{Page, Row, page::Family};
 use crate::{
     control::health::ZoneReport,
-    engine::{Outcome, QueryLabels, Stats, Transport, ZoneCounters, ZoneStats},
-    observe::rcode_name,
+    engine::{Outcome, QueryLabels, Stats, Transport, ZoneStats},
+    observe::{
+        rcode_name,
+        services::{ServiceCounts, ServiceSeries},
+    },
 };
-
-const COUNTERS: &[Column<ZoneCounters>] = &[
-    (
-        "dnsgate_flights_total",
-        "Distinct questions sent to backends.",
-        |zone| zone.flights,
-    ),
-    (
-        "dnsgate_hedges_total",
-        "Extra attempts because a backend was late.",
-        |zone| zone.hedges,
-    ),
-    (
-        "dnsgate_retries_total",
-        "Extra attempts because a backend gave an error.",
-        |zone| zone.retries,
-    ),
-    (
-        "dnsgate_second_opinions_total",
-        "Extra attempts to confirm an NXDOMAIN.",
-        |zone| zone.second_opinions,
-    ),
-    (
-        "dnsgate_nxdomain_overruled_total",
-        "NXDOMAINs that another backend overruled.",
-        |zone| zone.nxdomain_overruled,
-    ),
-    (
-        "dnsgate_budget_exhausted_total",
-        "Extra attempts not made for lack of budget.",
-        |zone| zone.budget_exhausted,
-    ),
-    (
-        "dnsgate_tcp_fetches_total",
-        "Answers fetched again over TCP to get them whole.",
-        |zone| zone.tcp_fetches,
-    ),
-    (
-        "dnsgate_remembered_failures_total",
-        "Queries failed at once because their question had just failed twice.",
-        |zone| zone.remembered_failures,
-    ),
-    (
-        "dnsgate_prefetches_total",
-        "Stored answers refreshed before they expired.",
-        |zone| zone.prefetches,
-    ),
-    (
-        "dnsgate_refreshes_total",
-        "Stored answers fetched again with no client asking, to keep the last good answers up to date.",
-        |zone| zone.refreshes,
-    ),
-    (
-        "dnsgate_cname_chases_total",
-        "CNAME targets looked up in another zone.",
-        |zone| zone.cname_chases,
-    ),
-    (
-        "dnsgate_fallbacks_total",
-        "Queries passed on to the zone's fallback.",
-        |zone| zone.fallbacks,
-    ),
-    (
-        "dnsgate_truncated_replies_total",
-        "Replies sent with TC.",
-        |zone| zone.truncated,
-    ),
-];
-
-const GAUGES: &[Column<ZoneCounters>] = &[
-    (
-        "dnsgate_flights_active",
-        "Distinct questions waiting for a backend.",
-        |zone| zone.flights_active,
-    ),
-    (
-        "dnsgate_waiters_active",
-        "Clients waiting for an answer.",
-        |zone| zone.waiters_active,
-    ),
-];
 
 /// The outcomes that are exported at 0 until they happen, for a zone and for no zone.
 const ZONE_OUTCOMES: &[Outcome] = {
@@ -123,97 +45,220 @@ const COMMONEST: QueryLabels = QueryLabels {
 
 type Counts = BTreeMap<QueryLabels, u64>;
 
-pub fn write(page: &mut Page, reports: &[ZoneReport], stats: &Stats) {
+pub fn write_zones(page: &mut Page, reports: &[ZoneReport], stats: &Stats) {
     let unused = ZoneStats::default();
-    let zones: Vec<_> = reports
-        .iter()
-        .map(|report| {
-            (
-                report.name.as_str(),
-                stats.zones.get(&report.name).unwrap_or(&unused),
-            )
-        })
-        .collect();
+    let mut zones = Vec::new();
+    for report in reports {
+        let stats = stats.zones.get(&report.name).unwrap_or(&unused);
+        zones.push(Row::new(&[("zone", report.name.as_str())], stats));
+    }
+    let no_zone = [("zone", "")];
 
     let mut queries = page.counter("dnsgate_queries_total", "Queries, counted as they end.");
-    let zoned = zones
-        .iter()
-        .map(|&(name, zone)| (name, &zone.queries, Some(COMMONEST)));
-    for (zone, counts, always) in zoned.chain([("", &stats.zoneless, None)]) {
-        for ([transport, qtype, rcode, outcome], count) in by_label_text(counts, always) {
-            let labels = [
-                ("zone", zone),
-                ("transport", transport),
-                ("type", qtype),
-                ("rcode", rcode),
-                ("outcome", outcome),
-            ];
-            queries.sample(&labels, count);
-        }
+    for zone in &zones {
+        write_queries(
+            &mut queries,
+            &zone.labels(),
+            &zone.source.queries,
+            Some(COMMONEST),
+        );
     }
+    write_queries(&mut queries, &no_zone, &stats.zoneless, None);
 
     // `rate` cannot see the first rise of a series that was absent, and the metric above has too many to list at 0.
     let mut outcomes = page.counter(
         "dnsgate_outcomes_total",
         "Queries by outcome alone, each series from 0.",
     );
-    let zoned = zones
-        .iter()
-        .map(|&(name, zone)| (name, &zone.queries, ZONE_OUTCOMES));
-    for (zone, counts, always) in zoned.chain([("", &stats.zoneless, ZONELESS_OUTCOMES)]) {
-        let mut sums: BTreeMap<_, u64> = always.iter().map(|&outcome| (outcome, 0)).collect();
-        for (labels, count) in counts {
-            *sums.entry(labels.outcome).or_default() += count;
-        }
-        for (outcome, sum) in sums {
-            outcomes.sample(&[("zone", zone), ("outcome", outcome.as_str())], sum);
-        }
+    for zone in &zones {
+        write_outcomes(
+            &mut outcomes,
+            &zone.labels(),
+            &zone.source.queries,
+            ZONE_OUTCOMES,
+        );
     }
+    write_outcomes(&mut outcomes, &no_zone, &stats.zoneless, ZONELESS_OUTCOMES);
 
     let mut latency = page.histogram(
         "dnsgate_query_duration_seconds",
         "Time from a query's arrival to its reply.",
     );
-    for (name, zone) in &zones {
-        latency.buckets(&[("zone", name)], &zone.latency);
+    for zone in &zones {
+        latency.buckets(&zone.labels(), &zone.source.latency);
     }
-    for (metric, help, read) in COUNTERS {
-        let mut family = page.counter(metric, help);
-        zones
-            .iter()
-            .for_each(|(name, zone)| family.sample(&[("zone", name)], read(&zone.counters)));
-    }
-    for (metric, help, read) in GAUGES {
-        let mut family = page.gauge(metric, help);
-        zones
-            .iter()
-            .for_each(|(name, zone)| family.sample(&[("zone", name)], read(&zone.counters)));
+    write_zone_counters(page, &zones);
+}
+
+fn write_queries(
+    family: &mut Family,
+    zone: &[(&'static str, &str)],
+    counts: &Counts,
+    always: Option<QueryLabels>,
+) {
+    for ([transport, qtype, rcode, outcome], count) in by_label_text(counts, always) {
+        let labels = [
+            ("transport", transport),
+            ("type", qtype),
+            ("rcode", rcode),
+            ("outcome", outcome),
+        ];
+        family.sample(&[zone, &labels].concat(), count);
     }
 }
 
-/// Sums the counts whose labels read alike, since a series may appear only once.
+fn write_outcomes(
+    family: &mut Family,
+    zone: &[(&'static str, &str)],
+    counts: &Counts,
+    always: &[Outcome],
+) {
+    let mut sums: BTreeMap<_, u64> = always.iter().map(|&outcome| (outcome, 0)).collect();
+    for (labels, count) in counts {
+        *sums.entry(labels.outcome).or_default() += count;
+    }
+    for (outcome, sum) in sums {
+        family.sample(&[zone, &[("outcome", outcome.as_str())]].concat(), sum);
+    }
+}
+
+fn write_zone_counters(page: &mut Page, zones: &[Row<ZoneStats>]) {
+    page.counter(
+        "dnsgate_flights_total",
+        "Distinct questions sent to backends.",
+    )
+    .set_each(zones, |zone| zone.counters.flights);
+    page.counter(
+        "dnsgate_hedges_total",
+        "Extra attempts because a backend was late.",
+    )
+    .set_each(zones, |zone| zone.counters.hedges);
+    page.counter(
+        "dnsgate_retries_total",
+        "Extra attempts because a backend gave an error.",
+    )
+    .set_each(zones, |zone| zone.counters.retries);
+    page.counter(
+        "dnsgate_second_opinions_total",
+        "Extra attempts to confirm an NXDOMAIN.",
+    )
+    .set_each(zones, |zone| zone.counters.second_opinions);
+    page.counter(
+        "dnsgate_nxdomain_overruled_total",
+        "NXDOMAINs that another backend overruled.",
+    )
+    .set_each(zones, |zone| zone.counters.nxdomain_overruled);
+    page.counter(
+        "dnsgate_budget_exhausted_total",
+        "Extra attempts not made for lack of budget.",
+    )
+    .set_each(zones, |zone| zone.counters.budget_exhausted);
+    page.counter(
+        "dnsgate_tcp_fetches_total",
+        "Answers fetched again over TCP to get them whole.",
+    )
+    .set_each(zones, |zone| zone.counters.tcp_fetches);
+    page.counter(
+        "dnsgate_remembered_failures_total",
+        "Queries failed at once because their question had just failed twice.",
+    )
+    .set_each(zones, |zone| zone.counters.remembered_failures);
+    page.counter(
+        "dnsgate_prefetches_total",
+        "Stored answers refreshed before they expired.",
+    )
+    .set_each(zones, |zone| zone.counters.prefetches);
+    page.counter(
+        "dnsgate_refreshes_total",
+        "Stored answers fetched again with no client asking, to keep the last good answers up to date.",
+    )
+    .set_each(zones, |zone| zone.counters.refreshes);
+    page.counter(
+        "dnsgate_cname_chases_total",
+        "CNAME targets looked up in another zone.",
+    )
+    .set_each(zones, |zone| zone.counters.cname_chases);
+    page.counter(
+        "dnsgate_fallbacks_total",
+        "Queries passed on to the zone's fallback.",
+    )
+    .set_each(zones, |zone| zone.counters.fallbacks);
+    page.counter("dnsgate_truncated_replies_total", "Replies sent with TC.")
+        .set_each(zones, |zone| zone.counters.truncated);
+    page.gauge(
+        "dnsgate_flights_active",
+        "Distinct questions waiting for a backend.",
+    )
+    .set_each(zones, |zone| zone.counters.flights_active);
+    page.gauge("dnsgate_waiters_active", "Clients waiting for an answer.")
+        .set_each(zones, |zone| zone.counters.waiters_active);
+}
+
+/// These metrics have no series unless `metrics.services` is set.
+pub fn write_services(page: &mut Page, series: &ServiceSeries) {
+    let services = rows("service", &series.services);
+    page.counter(
+        "dnsgate_service_queries_total",
+        "Queries for each of the busiest services.",
+    )
+    .set_each(&services, |counts| counts.queries);
+    page.counter(
+        "dnsgate_service_failures_total",
+        "Those that did not get NOERROR.",
+    )
+    .set_each(&services, |counts| counts.failures);
+    let datacenters = rows("datacenter", &series.datacenters);
+    page.counter(
+        "dnsgate_datacenter_queries_total",
+        "Queries for each datacenter.",
+    )
+    .set_each(&datacenters, |counts| counts.queries);
+    page.counter(
+        "dnsgate_datacenter_failures_total",
+        "Those that did not get NOERROR.",
+    )
+    .set_each(&datacenters, |counts| counts.failures);
+}
+
+fn rows<'a>(
+    label: &'static str,
+    series: &'a [(String, ServiceCounts)],
+) -> Vec<Row<'a, ServiceCounts>> {
+    series
+        .iter()
+        .map(|(name, counts)| Row::new(&[(label, name)], counts))
+        .collect()
+}
+
+/// Sums the counts whose labels read alike, since a series may appear only once. `always` is listed even at 0.
 fn by_label_text(counts: &Counts, always: Option<QueryLabels>) -> BTreeMap<[&'static str; 4], u64> {
     let mut sums = BTreeMap::new();
-    for (labels, count) in counts.iter().chain(always.iter().zip([&0])) {
-        let qtype = match RecordType::from(labels.qtype) {
-            RecordType::ZERO | RecordType::Unknown(_) => "other",
-            known => known.into(),
-        };
-        let rcode = if labels.outcome == Outcome::Ignored {
-            "none"
-        } else {
-            rcode_name(labels.rcode)
-        };
-        *sums
-            .entry([
-                labels.transport.as_str(),
-                qtype,
-                rcode,
-                labels.outcome.as_str(),
-            ])
-            .or_default() += count;
+    if let Some(labels) = &always {
+        sums.insert(label_text(labels), 0);
+    }
+    for (labels, count) in counts {
+        *sums.entry(label_text(labels)).or_default() += count;
     }
     sums
+}
+
+/// The transport, the type, the rcode and the outcome.
+fn label_text(labels: &QueryLabels) -> [&'static str; 4] {
+    let qtype = match RecordType::from(labels.qtype) {
+        RecordType::ZERO | RecordType::Unknown(_) => "other",
+        known => known.into(),
+    };
+    let rcode = if labels.outcome == Outcome::Ignored {
+        "none"
+    } else {
+        rcode_name(labels.rcode)
+    };
+    [
+        labels.transport.as_str(),
+        qtype,
+        rcode,
+        labels.outcome.as_str(),
+    ]
 }
 
 #[cfg(test)]

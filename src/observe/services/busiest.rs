@@ -1,12 +1,15 @@
 //! Counters for the busiest few of many names, which only ever rise and together count each query once.
+//!
+//! Every admitted name has a weight, which is its recent queries. At each report the heaviest names get a series, and
+//! the new counts of all others go to one series for the rest. The counts of a series that ends are dropped.
 
 use std::{cmp::Reverse, collections::HashMap, ops::AddAssign};
 
-/// Names that are followed without a series of their own. It is more services than most catalogs hold, in about 1 MB.
+/// How many names are followed without a series of their own: more than most catalogs hold, in about 1 MB.
 const MAX_CANDIDATES: usize = 8192;
 /// A name takes another's series only when it is this many times as busy, so that two alike do not keep swapping.
 const TAKEOVER_RATIO: u64 = 2;
-/// And only with this many queries more, so that a name asked once cannot displace a service that has gone quiet.
+/// A takeover also needs this many queries more, so that a name asked once cannot displace a service gone quiet.
 const TAKEOVER_MARGIN: u64 = 10;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -83,15 +86,15 @@ impl Busiest {
     }
 
     pub fn halve(&mut self) {
-        self.entries
-            .values_mut()
-            .for_each(|entry| entry.weight /= 2);
+        for entry in self.entries.values_mut() {
+            entry.weight /= 2;
+        }
     }
 
-    /// Chooses who has a series, and lists those by name. The last item, with no name, counts the rest.
+    /// Chooses the names that have a series, and lists them in order. The last item, with no name, counts the rest.
     pub fn report(&mut self) -> impl Iterator<Item = (Option<&[u8]>, ServiceCounts)> {
         let mut ranked: Vec<_> = self.entries.iter_mut().collect();
-        ranked.sort_unstable_by(|a, b| (Reverse(a.1.rank()), a.0).cmp(&(Reverse(b.1.rank()), b.0)));
+        ranked.sort_unstable_by_key(|(name, entry)| (Reverse(entry.rank()), *name));
         let mut series = Vec::new();
         for (name, entry) in ranked {
             let unreported = std::mem::take(&mut entry.unreported);

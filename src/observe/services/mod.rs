@@ -24,13 +24,13 @@ use crate::{
 
 /// The label for everything without a series of its own. No name prints with brackets, so none can collide with it.
 const OTHER: &str = "(other)";
-/// Stands for the datacenter of a name that has none.
+/// The datacenter label of a name that names no datacenter.
 const LOCAL: &str = "(local)";
-/// Consul's WAN pool is seldom a tenth of this.
+/// The most datacenters with a series. Consul's WAN pool is seldom a tenth of this.
 const DATACENTERS: usize = 100;
-/// Short, because the queries of one interval are counted in one go on the control thread.
+/// The time between collections is short, because each is counted in one go on the control thread.
 const INTERVAL: Duration = Duration::from_millis(25);
-/// For the busiest worker: 1.6 s at 10,000 queries a second. The rest count under [`OTHER`].
+/// The queries that may wait at the busiest worker: 1.6 s at 10,000 a second. Any more count under [`OTHER`].
 const QUEUE: usize = 16_384;
 /// How soon the past counts half in choosing the busiest. Long, so that series seldom come and go.
 const HALF_LIFE: Duration = Duration::from_secs(600);
@@ -113,12 +113,10 @@ impl ServiceCounter {
         let Some(counting) = &mut *self.counting.lock() else {
             return ServiceSeries::default();
         };
-        listed.for_each(|name| {
-            counting
-                .tables
-                .datacenters
-                .admit(name.to_ascii_lowercase().as_bytes())
-        });
+        for name in listed {
+            let name = name.to_ascii_lowercase();
+            counting.tables.datacenters.admit(name.as_bytes());
+        }
         counting.collect();
         counting.tables.series()
     }
@@ -126,16 +124,14 @@ impl ServiceCounter {
 
 impl Counting {
     fn collect(&mut self) {
-        let queries = self.events.drain(|event| self.tables.count(event));
-        for table in [&mut self.tables.services, &mut self.tables.datacenters] {
-            table.count(
-                None,
-                ServiceCounts {
-                    queries,
-                    failures: 0,
-                },
-            );
-        }
+        let lost = self.events.drain(|event| self.tables.count(event));
+        // Queries that found the queue full are known only by their number.
+        let counts = ServiceCounts {
+            queries: lost,
+            failures: 0,
+        };
+        self.tables.services.count(None, counts);
+        self.tables.datacenters.count(None, counts);
     }
 }
 
@@ -181,15 +177,6 @@ impl Tables {
     }
 
     fn series(&mut self) -> ServiceSeries {
-        let labelled = |table: &mut Busiest| -> Vec<_> {
-            let label = |name: Option<&[u8]>| {
-                name.map_or(OTHER.into(), |name| name_text([name].into_iter()))
-            };
-            table
-                .report()
-                .map(|(name, counts)| (label(name), counts))
-                .collect()
-        };
         let mut datacenters = labelled(&mut self.datacenters);
         datacenters.push((LOCAL.into(), self.local));
         ServiceSeries {
@@ -197,4 +184,16 @@ impl Tables {
             datacenters,
         }
     }
+}
+
+fn labelled(table: &mut Busiest) -> Vec<(String, ServiceCounts)> {
+    let mut series = Vec::new();
+    for (name, counts) in table.report() {
+        let label = match name {
+            Some(name) => name_text([name].into_iter()),
+            None => OTHER.into(),
+        };
+        series.push((label, counts));
+    }
+    series
 }

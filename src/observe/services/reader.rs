@@ -13,7 +13,7 @@ use crate::{
 /// Fixed CNAMEs may form a loop.
 const MAX_CNAMES: usize = 8;
 
-/// In lower case.
+/// A DNS label in lower case.
 pub type Label = ArrayVec<u8, 63>;
 
 /// What a name below Consul's domain says, whatever its spelling.
@@ -57,10 +57,10 @@ impl ServiceReader {
             // A label's length is below 'A', so this leaves the lengths alone.
             lower_case.make_ascii_lowercase();
             let route = self.routes.route(&lower_case).ok()?;
-            let named = route
-                .consul_name()
-                .map(NamedService::of)
-                .unwrap_or_default();
+            let named = match route.consul_name() {
+                Some(consul_name) => NamedService::of(consul_name),
+                None => NamedService::default(),
+            };
             match self.cname_target(&route) {
                 Some(target) if named.service.is_none() => name = target,
                 _ if route.is_consul() => return Some(named),
