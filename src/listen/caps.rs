@@ -12,13 +12,14 @@ use crate::{
 };
 
 const ADMIN_CONNECTIONS: usize = 256;
-/// For listeners, files, probes and Consul's API.
+/// Descriptors kept for listeners, files, probes and Consul's API.
 const BASE_RESERVE: usize = 256;
 /// A worker may hold 3 UDP sockets and 32 TCP connections to a backend, but seldom to more than seven at once.
 const WORKER_RESERVE: usize = 256;
-/// Whatever the limit, since a cap of zero would close a health check before its answer.
+/// No cap is lowered further, since a cap of zero would close a health check before its answer.
 const MIN_CAP: usize = 4;
 
+/// A limiter for each kind of connection, and the memory budget that they share.
 pub struct Connections {
     pub tcp: Limiter,
     pub encrypted: Limiter,
@@ -46,13 +47,7 @@ impl Connections {
     }
 
     pub fn apply(&self, config: &Config) {
-        // The usual soft limit of 1,024 is below the caps.
-        let limit = rlimit::increase_nofile_limit(u64::MAX)
-            .or_else(|_| rlimit::Resource::NOFILE.get_soft());
-        let limit = limit
-            .ok()
-            .and_then(|limit| limit.try_into().ok())
-            .unwrap_or(usize::MAX);
+        let limit = raise_descriptor_limit();
         let has_encrypted =
             !config.encrypted.tls_listen.is_empty() || !config.encrypted.https_listen.is_empty();
         let encrypted = if has_encrypted {
@@ -65,51 +60,65 @@ impl Connections {
         let reserve = BASE_RESERVE + WORKER_RESERVE * self.workers + backends;
         let fitted @ [tcp, encrypted, admin] = fit(wanted, limit - reserve.min(limit / 2));
 
-        let caps = |allow, connections, per_client| Caps {
-            allow: AccessList::new(allow),
-            connections,
-            per_client,
-        };
-        self.tcp.set_caps(caps(
-            &config.server.allow,
-            tcp,
-            config.limits.tcp_connections_per_client,
-        ));
-        self.encrypted
-            .set_caps(caps(&config.server.allow, encrypted, usize::MAX));
-        self.admin
-            .set_caps(caps(&config.admin.allow, admin, usize::MAX));
-        self.memory.set_budget(
-            config
-                .limits
-                .stream_memory
-                .as_u64()
-                .try_into()
-                .unwrap_or(usize::MAX),
-        );
-
-        let shortfall = (fitted != wanted).then(|| {
-            let encrypted = if has_encrypted { format!(", {encrypted} encrypted") } else { String::new() };
-            format!(
-                "the limit of {limit} file descriptors (RLIMIT_NOFILE) leaves room for only {tcp} TCP{encrypted} and \
-                 {admin} admin connections; raise LimitNOFILE or `ulimit -n` to {}, or lower limits.tcp_connections",
-                descriptors(wanted) + reserve
-            )
+        self.tcp.set_caps(Caps {
+            allow: AccessList::new(&config.server.allow),
+            connections: tcp,
+            per_client: config.limits.tcp_connections_per_client,
         });
-        let mut reported = self.shortfall.lock();
-        if let Some(new) = shortfall.as_ref().filter(|_| shortfall != *reported) {
-            warn!("{new}");
+        self.encrypted.set_caps(Caps {
+            allow: AccessList::new(&config.server.allow),
+            connections: encrypted,
+            per_client: usize::MAX,
+        });
+        self.admin.set_caps(Caps {
+            allow: AccessList::new(&config.admin.allow),
+            connections: admin,
+            per_client: usize::MAX,
+        });
+        let budget = config.limits.stream_memory.as_u64();
+        self.memory
+            .set_budget(budget.try_into().unwrap_or(usize::MAX));
+
+        if fitted == wanted {
+            *self.shortfall.lock() = None;
+            return;
         }
-        *reported = shortfall;
+        let encrypted = if has_encrypted {
+            format!(", {encrypted} encrypted")
+        } else {
+            String::new()
+        };
+        self.report_shortfall(format!(
+            "the limit of {limit} file descriptors (RLIMIT_NOFILE) leaves room for only {tcp} TCP{encrypted} and \
+             {admin} admin connections; raise LimitNOFILE or `ulimit -n` to {}, or lower limits.tcp_connections",
+            descriptors(wanted) + reserve
+        ));
     }
 
-    /// Says so if the caps are lower than the configuration's.
+    /// A reload that leaves the shortfall as it was logs nothing.
+    fn report_shortfall(&self, message: String) {
+        let mut reported = self.shortfall.lock();
+        if reported.as_ref() != Some(&message) {
+            warn!("{message}");
+            *reported = Some(message);
+        }
+    }
+
+    /// A message for the operator, if the caps are lower than the configuration's.
     pub fn shortfall(&self) -> Option<String> {
         self.shortfall.lock().clone()
     }
 }
 
-/// A cap of zero stands for a listener that is off.
+/// Raises the soft limit, whose usual 1,024 is below the caps, and returns the limit that then holds.
+fn raise_descriptor_limit() -> usize {
+    match rlimit::increase_nofile_limit(u64::MAX).or_else(|_| rlimit::Resource::NOFILE.get_soft()) {
+        Ok(limit) => limit.try_into().unwrap_or(usize::MAX),
+        Err(_) => usize::MAX,
+    }
+}
+
+/// The most descriptors that connections hold under these caps. A cap of zero stands for a listener that is off.
 fn descriptors(caps: [usize; 3]) -> usize {
     caps.into_iter()
         .filter(|&cap| cap > 0)

@@ -9,7 +9,8 @@ const MAX_QUERY: usize = 8192;
 pub enum Frame<'a> {
     /// A query, and what follows it.
     Whole(&'a [u8], &'a [u8]),
-    /// The header of a query that is too long to wait for. Alone it gets FORMERR, and the connection must then close.
+    /// The header of a query that is too long to wait for. The header alone gets FORMERR, and the connection must then
+    /// close.
     TooLong(&'a [u8]),
     Incomplete,
 }
@@ -18,13 +19,17 @@ pub fn next_query(input: &[u8]) -> Frame<'_> {
     let Some((length, body)) = input.split_first_chunk() else {
         return Frame::Incomplete;
     };
-    let frame = match usize::from(u16::from_be_bytes(*length)) {
-        length @ ..=MAX_QUERY => body
-            .split_at_checked(length)
-            .map(|(query, rest)| Frame::Whole(query, rest)),
-        _ => body.get(..HEADER_LEN).map(Frame::TooLong),
-    };
-    frame.unwrap_or(Frame::Incomplete)
+    let length = usize::from(u16::from_be_bytes(*length));
+    if length > MAX_QUERY {
+        return match body.get(..HEADER_LEN) {
+            Some(header) => Frame::TooLong(header),
+            None => Frame::Incomplete,
+        };
+    }
+    match body.split_at_checked(length) {
+        Some((query, rest)) => Frame::Whole(query, rest),
+        None => Frame::Incomplete,
+    }
 }
 
 /// Appends the message that `write` appends, behind its length.

@@ -1,5 +1,11 @@
 //! The set of listening sockets: inherited from the last process, changed by a reload, and made to follow the
 //! host's addresses where systemd-resolved rules out a wildcard.
+//!
+//! A change takes two steps, so that a failed reload leaves the listeners as they were. [`Listening::prepare`] binds
+//! what is new, and may fail. [`Listening::commit`] serves the new sockets and closes those that are no longer wanted.
+//!
+//! Every socket is also put in systemd's store, which holds the port and its queue across a restart. The next process
+//! inherits the sockets from there, and binds only those that it lacks.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -35,11 +41,27 @@ type ListeningSockets = Vec<Arc<Socket>>;
 
 struct Serving {
     sockets: ListeningSockets,
+    /// The task that accepts clients, for TCP.
     acceptor: Option<JoinHandle<()>>,
+    /// The options last applied, for UDP.
     tuning: Option<Tuning>,
 }
 
-/// Sockets that are bound but not yet served. Dropping it changes nothing.
+impl Serving {
+    fn stop_accepting(&self) {
+        if let Some(acceptor) = &self.acceptor {
+            acceptor.abort();
+        }
+    }
+}
+
+/// Whether a failure to bind an endpoint is an error or only a warning.
+enum Need {
+    Required,
+    Optional,
+}
+
+/// Sockets that are bound but not yet served. Dropping a `Change` leaves the listeners as they were.
 pub struct Change {
     wanted: BTreeSet<Endpoint>,
     added: BTreeMap<Endpoint, ListeningSockets>,
@@ -53,10 +75,11 @@ pub struct Listening {
     inherited: BTreeMap<Endpoint, ListeningSockets>,
     /// Wildcards that are served address by address instead.
     split: BTreeSet<Endpoint>,
-    /// What was chosen for each configured address with port 0.
+    /// The address that stands for each configured address with port 0.
     chosen_ports: BTreeMap<SocketAddr, SocketAddr>,
-    /// What has been logged and need not be again.
+    /// The warnings that have been logged, and need not be again.
     reported: BTreeSet<String>,
+    /// systemd has been told to close inherited sockets, and may still hold their ports.
     releasing: bool,
 }
 
@@ -64,8 +87,8 @@ impl Listening {
     pub fn new(workers: Handle, limiter: Limiter) -> Self {
         let mut inherited = BTreeMap::<_, ListeningSockets>::new();
         for socket in systemd::inherited_sockets() {
-            if let Some(endpoint) =
-                Endpoint::of(&socket).filter(|_| socket.set_nonblocking(true).is_ok())
+            if let Some(endpoint) = Endpoint::of(&socket)
+                && socket.set_nonblocking(true).is_ok()
             {
                 inherited
                     .entry(endpoint)
@@ -73,15 +96,14 @@ impl Listening {
                     .push(Arc::new(socket));
             }
         }
-        let (serving, split, chosen_ports, reported) = Default::default();
         Self {
             workers,
             limiter,
-            serving,
+            serving: BTreeMap::new(),
             inherited,
-            split,
-            chosen_ports,
-            reported,
+            split: BTreeSet::new(),
+            chosen_ports: BTreeMap::new(),
+            reported: BTreeSet::new(),
             releasing: false,
         }
     }
@@ -124,10 +146,8 @@ impl Listening {
             protocol: Protocol::Tcp,
             address,
         };
-        if let Some(socket) = self
-            .inherited
-            .remove(&endpoint)
-            .and_then(|mut sockets| sockets.pop())
+        if let Some(mut inherited) = self.inherited.remove(&endpoint)
+            && let Some(socket) = inherited.pop()
         {
             return Ok(socket.try_clone()?.into());
         }
@@ -151,30 +171,33 @@ impl Listening {
             tuning: Tuning::of(server),
         };
         // TCP first: it has no SO_REUSEPORT, so a second gateway fails there before it can take any UDP query.
-        for (endpoint, essential) in self.endpoints(server, local).into_iter().rev() {
-            if !self.serving.contains_key(&endpoint) {
-                match self.open(endpoint).await {
-                    Ok(sockets) => drop(change.added.insert(endpoint, sockets)),
-                    Err(error)
-                        if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
-                            && endpoint.address.ip().is_unspecified() =>
-                    {
-                        self.report(format!(
-                            "not listening on {}: this host has no IPv6",
-                            endpoint.address
-                        ));
-                        continue;
-                    }
-                    Err(error) if essential => {
-                        return Err(endpoint.explain(&error, "server.listen"));
-                    }
-                    Err(error) => {
-                        self.report(endpoint.explain(&error, "server.listen").to_string());
-                        continue;
+        for (endpoint, need) in self.endpoints(server, local).into_iter().rev() {
+            if self.serving.contains_key(&endpoint) {
+                change.wanted.insert(endpoint);
+                continue;
+            }
+            match self.open(endpoint).await {
+                Ok(sockets) => {
+                    change.added.insert(endpoint, sockets);
+                    change.wanted.insert(endpoint);
+                }
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+                        && endpoint.address.ip().is_unspecified() =>
+                {
+                    self.report(format!(
+                        "not listening on {}: this host has no IPv6",
+                        endpoint.address
+                    ));
+                }
+                Err(error) => {
+                    let error = endpoint.explain(&error, "server.listen");
+                    match need {
+                        Need::Required => return Err(error),
+                        Need::Optional => self.report(error.to_string()),
                     }
                 }
             }
-            change.wanted.insert(endpoint);
         }
         anyhow::ensure!(
             !change.wanted.is_empty(),
@@ -191,7 +214,7 @@ impl Listening {
                 info!("listening on {}", endpoint.address);
             }
         }
-        // Served for a moment, so that what queued on them during the restart is still answered.
+        // Unwanted inherited sockets are served for a moment, so that what queued during the restart is answered.
         for (endpoint, sockets) in std::mem::take(&mut self.inherited) {
             self.serve(endpoint, sockets).await;
         }
@@ -199,24 +222,8 @@ impl Listening {
             .serving
             .extract_if(.., |endpoint, _| !change.wanted.contains(endpoint))
             .collect();
-        for (
-            endpoint,
-            Serving {
-                sockets, acceptor, ..
-            },
-        ) in removed
-        {
-            info!(
-                "no longer listening on {} ({})",
-                endpoint.address,
-                endpoint.protocol.name()
-            );
-            acceptor.inspect(JoinHandle::abort);
-            for socket in &sockets {
-                systemd::unstore(&store_name(socket));
-                steering::steer_by_client(socket.as_fd());
-                self.workers.unlisten(socket).await;
-            }
+        for (endpoint, serving) in removed {
+            self.close(endpoint, serving).await;
         }
         self.tune(change.tuning);
         self.releasing = false;
@@ -224,18 +231,17 @@ impl Listening {
 
     /// New TCP clients stay in the backlog from now on, for the next process if there is one.
     pub fn stop_accepting(&self) {
-        self.serving
-            .values()
-            .filter_map(|serving| serving.acceptor.as_ref())
-            .for_each(JoinHandle::abort);
+        for serving in self.serving.values() {
+            serving.stop_accepting();
+        }
     }
 
-    /// Each endpoint that `server` comes to, and whether failing to bind it is an error.
+    /// The endpoints that `server.listen` stands for on this host.
     fn endpoints(
         &mut self,
         server: &ServerConfig,
         local: &LocalAddresses,
-    ) -> BTreeMap<Endpoint, bool> {
+    ) -> BTreeMap<Endpoint, Need> {
         let mut endpoints = BTreeMap::new();
         for &configured in &server.listen {
             let address = self.with_port(configured);
@@ -248,27 +254,16 @@ impl Listening {
             for protocol in Protocol::ALL {
                 let endpoint = Endpoint { protocol, address };
                 if self.must_split(endpoint) {
-                    let hosts = local
-                        .hosts()
-                        .filter(|&ip| ip.is_ipv4() && !is_resolved_stub(ip));
-                    let each = hosts.map(|ip| {
-                        (
-                            Endpoint {
-                                protocol,
-                                address: (ip, address.port()).into(),
-                            },
-                            ip.is_loopback(),
-                        )
-                    });
-                    endpoints.extend(each);
+                    endpoints.extend(split_wildcard(endpoint, local));
                 } else {
-                    endpoints.insert(endpoint, true);
+                    endpoints.insert(endpoint, Need::Required);
                 }
             }
         }
         endpoints
     }
 
+    /// Replaces port 0 with a free port, the same for UDP and TCP and after each reload.
     fn with_port(&mut self, address: SocketAddr) -> SocketAddr {
         if address.port() != 0 {
             return address;
@@ -283,21 +278,26 @@ impl Listening {
 
     /// Whether systemd-resolved keeps this wildcard from being bound. TCP cannot share a port with it; UDP usually can.
     fn must_split(&mut self, endpoint: Endpoint) -> bool {
-        let bound = self.serving.contains_key(&endpoint) || self.inherited.contains_key(&endpoint);
-        if !bound
-            && !self.split.contains(&endpoint)
-            && is_beside_resolved(endpoint)
-            && (endpoint.protocol == Protocol::Tcp || endpoint.bind(true).is_err())
-        {
-            let (port, protocol) = (endpoint.address.port(), endpoint.protocol.name());
-            info!(
-                "systemd-resolved holds part of port {port}, so {protocol} is served on every other local address"
-            );
-            self.split.insert(endpoint);
+        if self.split.contains(&endpoint) {
+            return true;
         }
-        self.split.contains(&endpoint)
+        let is_bound =
+            self.serving.contains_key(&endpoint) || self.inherited.contains_key(&endpoint);
+        if is_bound || !is_beside_resolved(endpoint) {
+            return false;
+        }
+        if endpoint.protocol == Protocol::Udp && endpoint.bind(true).is_ok() {
+            return false;
+        }
+        let (port, protocol) = (endpoint.address.port(), endpoint.protocol.name());
+        info!(
+            "systemd-resolved holds part of port {port}, so {protocol} is served on every other local address"
+        );
+        self.split.insert(endpoint);
+        true
     }
 
+    /// The inherited sockets of an endpoint, and as many new ones as give each worker a UDP socket.
     async fn open(&self, endpoint: Endpoint) -> io::Result<ListeningSockets> {
         let mut sockets = self.inherited.get(&endpoint).cloned().unwrap_or_default();
         let count = if endpoint.protocol == Protocol::Udp {
@@ -314,13 +314,11 @@ impl Listening {
     async fn bind(&self, endpoint: Endpoint) -> io::Result<Socket> {
         let mut tries = if self.releasing { RELEASE_TRIES } else { 0 };
         loop {
-            match endpoint.bind(false).or_else(|error| {
-                if is_beside_resolved(endpoint) {
-                    endpoint.bind(true)
-                } else {
-                    Err(error)
-                }
-            }) {
+            let mut result = endpoint.bind(false);
+            if result.is_err() && is_beside_resolved(endpoint) {
+                result = endpoint.bind(true);
+            }
+            match result {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries > 0 => tries -= 1,
                 result => return result,
             }
@@ -330,30 +328,22 @@ impl Listening {
 
     async fn serve(&mut self, endpoint: Endpoint, sockets: ListeningSockets) {
         // systemd ignores a socket that it already has.
-        sockets
-            .iter()
-            .for_each(|socket| systemd::store(socket, &store_name(socket)));
-        let mut acceptor = None;
-        match endpoint.protocol {
-            Protocol::Udp => self.workers.listen(&sockets).await,
-            Protocol::Tcp => {
-                match sockets[0]
-                    .try_clone()
-                    .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()))
-                {
-                    Ok(listener) => {
-                        acceptor = Some(tokio::spawn(accept(
-                            listener,
-                            self.limiter.clone(),
-                            self.workers.clone(),
-                        )))
-                    }
-                    Err(error) => {
-                        warn!("cannot accept TCP clients on {}: {error}", endpoint.address)
-                    }
-                }
-            }
+        for socket in &sockets {
+            systemd::store(socket, &store_name(socket));
         }
+        let acceptor = match endpoint.protocol {
+            Protocol::Udp => {
+                self.workers.listen(&sockets).await;
+                None
+            }
+            Protocol::Tcp => match self.start_accepting(&sockets[0]) {
+                Ok(acceptor) => Some(acceptor),
+                Err(error) => {
+                    warn!("cannot accept TCP clients on {}: {error}", endpoint.address);
+                    None
+                }
+            },
+        };
         self.serving.insert(
             endpoint,
             Serving {
@@ -364,6 +354,26 @@ impl Listening {
         );
     }
 
+    fn start_accepting(&self, socket: &Socket) -> io::Result<JoinHandle<()>> {
+        let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
+        let (limiter, workers) = (self.limiter.clone(), self.workers.clone());
+        Ok(tokio::spawn(accept(listener, limiter, workers)))
+    }
+
+    async fn close(&self, endpoint: Endpoint, serving: Serving) {
+        info!(
+            "no longer listening on {} ({})",
+            endpoint.address,
+            endpoint.protocol.name()
+        );
+        serving.stop_accepting();
+        for socket in &serving.sockets {
+            systemd::unstore(&store_name(socket));
+            steering::steer_by_client(socket.as_fd());
+            self.workers.unlisten(socket).await;
+        }
+    }
+
     fn tune(&mut self, tuning: Tuning) {
         let udp = self
             .serving
@@ -371,13 +381,14 @@ impl Listening {
             .filter(|(endpoint, _)| endpoint.protocol == Protocol::Udp);
         let mut problems = Vec::new();
         for (endpoint, serving) in udp {
-            if serving.tuning.replace(tuning) != Some(tuning) {
+            if serving.tuning != Some(tuning) {
+                serving.tuning = Some(tuning);
                 problems.extend(tuning.apply(*endpoint, &serving.sockets));
             }
         }
-        problems
-            .into_iter()
-            .for_each(|problem| self.report(problem));
+        for problem in problems {
+            self.report(problem);
+        }
     }
 
     fn report(&mut self, message: String) {
@@ -401,6 +412,27 @@ async fn accept(listener: tokio::net::TcpListener, limiter: Limiter, workers: Ha
 
 fn store_name(socket: &Socket) -> String {
     format!("socket-{}", inode(socket))
+}
+
+/// The endpoints that stand in for a wildcard: each IPv4 address of the host but systemd-resolved's.
+fn split_wildcard(wildcard: Endpoint, local: &LocalAddresses) -> BTreeMap<Endpoint, Need> {
+    let mut endpoints = BTreeMap::new();
+    for ip in local.hosts() {
+        if ip.is_ipv6() || is_resolved_stub(ip) {
+            continue;
+        }
+        let endpoint = Endpoint {
+            protocol: wildcard.protocol,
+            address: SocketAddr::new(ip, wildcard.address.port()),
+        };
+        let need = if ip.is_loopback() {
+            Need::Required
+        } else {
+            Need::Optional
+        };
+        endpoints.insert(endpoint, need);
+    }
+    endpoints
 }
 
 fn is_resolved_stub(ip: IpAddr) -> bool {

@@ -35,7 +35,7 @@ pub enum ClientStream {
 }
 
 impl ClientStream {
-    /// Call it on the thread that is to serve the client.
+    /// Registers the connection with the calling thread, which must be the one that is to serve the client.
     pub fn adopt(accepted: Accepted, permit: &Permit) -> io::Result<Self> {
         match accepted {
             Accepted::Tcp(stream) => Ok(Self::Tcp(ClientSocket::new(
@@ -72,16 +72,18 @@ impl ClientStream {
         match self {
             Self::Tcp(socket) => Pin::new(socket.uncharged()).poll_read(cx, buffer),
             Self::Tls(stream) => {
-                Poll::Ready(match ready!(Pin::new(stream).poll_read(cx, buffer)) {
+                match ready!(Pin::new(stream).poll_read(cx, buffer)) {
                     // A client that shuts its side without close_notify still gets its answers.
-                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
-                    result => result,
-                })
+                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                        Poll::Ready(Ok(()))
+                    }
+                    result => Poll::Ready(result),
+                }
             }
         }
     }
 
-    /// What TLS takes may still need a flush.
+    /// TLS buffers what is written, so the caller must flush.
     pub fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
         Pin::new(match self {
             Self::Tcp(socket) => socket,
@@ -94,10 +96,8 @@ impl ClientStream {
         match self {
             Self::Tcp(socket) => socket.close().await,
             Self::Tls(stream) => {
-                if timeout(CLOSE_NOTIFY_TIMEOUT, stream.shutdown())
-                    .await
-                    .is_ok()
-                {
+                let close_notify = timeout(CLOSE_NOTIFY_TIMEOUT, stream.shutdown()).await;
+                if close_notify.is_ok() {
                     stream.get_mut().0.close().await;
                 }
             }

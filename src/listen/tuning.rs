@@ -36,26 +36,24 @@ impl Tuning {
             .iter()
             .map(|socket| size_receive_buffer(socket, bytes))
             .min();
-        if let Some(granted) = granted.filter(|&granted| granted < bytes) {
+        if let Some(granted) = granted
+            && granted < bytes
+        {
             problems.push(format!(
                 "receive buffers are {granted} bytes instead of {bytes}, so a burst may be dropped; \
                  run `sysctl -w net.core.rmem_max={bytes}`"
             ));
         }
-        for socket in sockets.iter().filter(|_| endpoint.address.is_ipv4()) {
-            // Without it, replies are only a little slower. A worker lifts it for each large reply.
-            let _ = udp::forbid_fragments(socket.as_fd(), true);
+        if endpoint.address.is_ipv4() {
+            for socket in sockets {
+                // A failure only makes replies a little slower. A worker allows fragments for each large reply.
+                let _ = udp::forbid_fragments(socket.as_fd(), true);
+            }
         }
         // Steering picks a socket by its position, and could pick one of a removed listener that is still closing.
-        let alone = || {
-            endpoint
-                .rivals()
-                .iter()
-                .filter(|rival| rival.address == endpoint.address)
-                .count()
-                <= sockets.len()
-        };
-        if !(self.steer_by_name && sockets.len() > 1 && alone()) {
+        let can_steer_by_name =
+            self.steer_by_name && sockets.len() > 1 && sockets_bound_to(endpoint) <= sockets.len();
+        if !can_steer_by_name {
             steering::steer_by_client(sockets[0].as_fd());
         } else if let Err(error) = steering::steer_by_name(sockets[0].as_fd(), sockets.len() as u32)
         {
@@ -65,6 +63,15 @@ impl Tuning {
         }
         problems
     }
+}
+
+/// How many sockets, of any process, are bound to exactly this address.
+fn sockets_bound_to(endpoint: Endpoint) -> usize {
+    let rivals = endpoint.rivals();
+    rivals
+        .iter()
+        .filter(|rival| rival.address == endpoint.address)
+        .count()
 }
 
 /// Sets a UDP socket's receive buffer, and returns what the kernel granted.

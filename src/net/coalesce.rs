@@ -9,9 +9,9 @@ type Requests<K, V> = Arc<Mutex<HashMap<K, watch::Receiver<Option<V>>>>>;
 
 pub struct Coalescer<K, V>(Requests<K, V>);
 
-/// Callers join a request until this is dropped.
+/// Callers join a request until its `Joinable` is dropped.
 ///
-/// A request that drops it before sending gives each caller a result that is newer than the call.
+/// A request that drops its `Joinable` before sending gives each caller a result that is newer than the call.
 pub struct Joinable<K: Hash + Eq, V> {
     requests: Requests<K, V>,
     key: K,
@@ -32,36 +32,43 @@ impl<K, V> Default for Coalescer<K, V> {
 impl<K: Hash + Eq + Clone, V: Clone + Send + Sync + 'static> Coalescer<K, V> {
     /// Joins the request for `key`, or starts it as a task, which runs to its end even if every caller leaves.
     ///
-    /// That task runs after those that are already awake, so callers woken by one timer share one request.
+    /// The new task runs after the tasks that are already awake, so callers woken by one timer share one request.
     pub async fn run<F>(&self, key: K, request: impl FnOnce(Joinable<K, V>) -> F) -> V
     where
         F: Future<Output = V> + Send + 'static,
     {
-        let mut sender = None;
-        let create = || sender.insert(watch::Sender::new(None)).subscribe();
-        let mut result = self
-            .0
-            .lock()
-            .entry(key.clone())
-            .or_insert_with(create)
-            .clone();
-        if let Some(sender) = sender {
-            let request = request(Joinable {
-                requests: self.0.clone(),
-                key,
-            });
-            tokio::spawn(async move { drop(sender.send(Some(request.await))) });
+        let mut result = self.join_or_start(key, request);
+        if let Ok(sent) = result.wait_for(Option::is_some).await
+            && let Some(value) = &*sent
+        {
+            return value.clone();
         }
-        let value = result
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|value| value.clone());
-        match value {
-            Some(value) => value,
-            // Only the end of the runtime stops the task early.
-            None => pending().await,
+        // Only the end of the runtime stops the task early.
+        pending().await
+    }
+
+    fn join_or_start<F>(
+        &self,
+        key: K,
+        request: impl FnOnce(Joinable<K, V>) -> F,
+    ) -> watch::Receiver<Option<V>>
+    where
+        F: Future<Output = V> + Send + 'static,
+    {
+        let mut requests = self.0.lock();
+        if let Some(result) = requests.get(&key) {
+            return result.clone();
         }
+        let (sender, result) = watch::channel(None);
+        requests.insert(key.clone(), result.clone());
+        // `request` may drop its `Joinable` at once, which takes the lock.
+        drop(requests);
+        let request = request(Joinable {
+            requests: self.0.clone(),
+            key,
+        });
+        tokio::spawn(async move { drop(sender.send(Some(request.await))) });
+        result
     }
 }
 

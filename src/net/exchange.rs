@@ -1,4 +1,4 @@
-//! Asks one server one question, on a socket of its own. Probes and `trace` use it; forwarding does not.
+//! Asks one server one question, on a socket of its own. Probes and commands ask this way; forwarding does not.
 
 use std::{
     io,
@@ -45,7 +45,7 @@ impl From<io::Error> for NoReply {
     }
 }
 
-/// Returns the reply and its bytes. Like the forwarding path, it waits on after a datagram that is no reply.
+/// Returns the reply and its bytes. As on the forwarding path, a datagram that is no reply does not end the wait.
 pub async fn over_udp(
     server: SocketAddr,
     query: &Message,
@@ -78,9 +78,8 @@ pub async fn over_tcp(
     let exchange = async {
         let bytes = encode(query)?;
         let mut stream = TcpStream::connect(server).await?;
-        stream
-            .write_all(&[&(bytes.len() as u16).to_be_bytes(), &bytes[..]].concat())
-            .await?;
+        let length = (bytes.len() as u16).to_be_bytes();
+        stream.write_all(&[&length, &bytes[..]].concat()).await?;
         let mut reply = vec![0; stream.read_u16().await?.into()];
         stream.read_exact(&mut reply).await?;
         reply_to(query, &reply)

@@ -11,7 +11,7 @@ pub fn receiving_listener(
     is_local: impl Fn(IpAddr) -> bool,
 ) -> Option<SocketAddr> {
     let ip = target.ip().to_canonical();
-    // A wildcard listener leaves these to systemd-resolved.
+    // A wildcard listener leaves the stub addresses to systemd-resolved.
     let is_stub = target.port() == 53 && RESOLVED_STUBS.iter().any(|&stub| ip == stub);
     let receives = |listener: &SocketAddr| {
         let is_wildcard = listener.ip().is_unspecified() && listener.is_ipv4() == ip.is_ipv4();

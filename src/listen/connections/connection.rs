@@ -1,3 +1,5 @@
+//! What the table, the memory budget and the task that serves a client share of one connection.
+
 use std::{
     net::IpAddr,
     sync::{
@@ -11,36 +13,33 @@ use tokio_util::sync::CancellationToken;
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// What the limiter and the budget know of a connection.
 pub(super) struct Connection {
     pub id: u64,
     /// `None` for a client outside the allow list.
     pub client: Option<IpAddr>,
-    /// Charged to the budget.
+    /// The sum of the connection's charges to the memory budget.
     pub bytes: AtomicUsize,
     pub closing: CancellationToken,
     /// Cancelling this token also cancels `closing`.
     pub aborted: CancellationToken,
     /// In nanoseconds since [`EPOCH`].
     last_active: AtomicU64,
-    /// Being answered now.
+    /// How many requests are being answered now.
     pub requests: AtomicUsize,
 }
 
 impl Connection {
     pub fn new(client: Option<IpAddr>) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (id, aborted) = (IDS.fetch_add(1, Relaxed), CancellationToken::new());
-        let (bytes, requests) = Default::default();
-        let last_active = AtomicU64::new(EPOCH.elapsed().as_nanos() as u64);
+        let aborted = CancellationToken::new();
         Arc::new(Self {
-            id,
+            id: IDS.fetch_add(1, Relaxed),
             client,
-            bytes,
+            bytes: AtomicUsize::new(0),
             closing: aborted.child_token(),
             aborted,
-            last_active,
-            requests,
+            last_active: AtomicU64::new(EPOCH.elapsed().as_nanos() as u64),
+            requests: AtomicUsize::new(0),
         })
     }
 

@@ -1,16 +1,24 @@
 //! Accepts connections within a cap.
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
+use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::Notify,
     task::{JoinSet, yield_now},
     time::sleep,
 };
 
 use super::{
     Caps, Permit, StreamMemory,
-    table::{self, SharedTable},
+    connection::Connection,
+    table::{self, ConnectionTable, Stage},
 };
 use crate::host::shortage;
 
@@ -19,46 +27,48 @@ const ERROR_PAUSE: Duration = Duration::from_millis(50);
 
 /// One set of caps, over all the listeners that it serves.
 #[derive(Clone)]
-pub struct Limiter(Arc<SharedTable>);
+pub struct Limiter(Arc<Shared>);
+
+struct Shared {
+    table: Mutex<ConnectionTable>,
+    memory: Arc<StreamMemory>,
+    aborted_connection_ended: Notify,
+}
 
 impl Limiter {
     /// `name` is for the log.
-    pub fn new(name: &'static str, memory: Arc<StreamMemory>) -> Self {
-        Self(Arc::new(SharedTable::new(name, memory)))
+    pub(in crate::listen) fn new(name: &'static str, memory: Arc<StreamMemory>) -> Self {
+        Self(Arc::new(Shared {
+            table: Mutex::new(ConnectionTable::new(name)),
+            memory,
+            aborted_connection_ended: Notify::new(),
+        }))
     }
 
-    /// The most descriptors that its connections hold under this cap.
-    pub const fn descriptors_for(cap: usize) -> usize {
+    /// The most descriptors that a limiter's connections hold under this cap.
+    pub(in crate::listen) const fn descriptors_for(cap: usize) -> usize {
         cap + table::beyond_cap(cap)
     }
 
-    pub fn set_caps(&self, caps: Caps) {
-        self.0.set_caps(caps);
+    pub(in crate::listen) fn set_caps(&self, caps: Caps) {
+        self.0.table.lock().caps = caps;
     }
 
-    /// Loses no connection if it is dropped.
+    /// Cancelling this future loses no connection.
     pub async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr, Permit) {
         loop {
-            self.0.wait_for_room().await;
+            self.wait_for_room().await;
             match listener.accept().await {
                 Ok((stream, client)) => {
-                    // Without it the connection is only slower.
+                    // A failure only makes the connection slower.
                     let _ = stream.set_nodelay(true);
                     let client = SocketAddr::new(client.ip().to_canonical(), client.port());
-                    let connection = self.0.admit(client.ip());
-                    return (
-                        stream,
-                        client,
-                        Permit {
-                            connection,
-                            table: self.0.clone(),
-                        },
-                    );
+                    return (stream, client, self.admit(client.ip()));
                 }
                 Err(error) => {
                     if shortage::report_opening("accept a connection", &error).is_none() {
-                        self.0
-                            .warn(format_args!("cannot accept a connection: {error}"));
+                        let mut table = self.0.table.lock();
+                        table.warn(format_args!("cannot accept a connection: {error}"));
                     }
                     sleep(ERROR_PAUSE).await;
                 }
@@ -66,7 +76,8 @@ impl Limiter {
         }
     }
 
-    /// Runs a task for each connection until `stop`, and then waits for those tasks. Dropping it ends them.
+    /// Runs a task for each connection until `stop`, and then waits for those tasks. Cancelling this future ends
+    /// the tasks.
     pub async fn serve<F: Future<Output = ()> + Send + 'static>(
         &self,
         listener: TcpListener,
@@ -78,7 +89,7 @@ impl Limiter {
             tokio::select! {
                 (stream, client, permit) = self.accept(&listener) => {
                     tasks.spawn(serve_client(stream, client, permit));
-                    // Lets this one speak before a burst brings the next.
+                    // Lets the new client speak before a burst of others can displace it.
                     yield_now().await;
                 }
                 Some(_) = tasks.join_next() => {}
@@ -86,5 +97,36 @@ impl Limiter {
             }
         }
         while tasks.join_next().await.is_some() {}
+    }
+
+    async fn wait_for_room(&self) {
+        loop {
+            let ended = self.0.aborted_connection_ended.notified();
+            if self.0.table.lock().has_room() {
+                return;
+            }
+            ended.await;
+        }
+    }
+
+    fn admit(&self, address: IpAddr) -> Permit {
+        let connection = self.0.table.lock().admit(address);
+        self.0.memory.add(&connection);
+        Permit {
+            connection,
+            limiter: self.clone(),
+        }
+    }
+
+    pub(super) fn release(&self, connection: &Arc<Connection>) {
+        self.0.memory.remove(connection);
+        let mut table = self.0.table.lock();
+        if table.remove(connection) == Stage::Aborted {
+            self.0.aborted_connection_ended.notify_waiters();
+        }
+    }
+
+    pub(super) fn memory(&self) -> &Arc<StreamMemory> {
+        &self.0.memory
     }
 }

@@ -1,8 +1,10 @@
 //! One budget for the queries and unsent replies of all stream clients.
 //!
-//! Past half of it, each connection gets few queries at a time. Past seven eighths, those that hold more than their
-//! share are aborted, idle longest first. They take a moment to go, so at the budget itself a connection that holds
-//! more than one reply is aborted as it grows.
+//! - Past half of the budget, each connection gets few queries at a time.
+//! - Past seven eighths, connections that hold more than their share are aborted, idle longest first, until the rest
+//!   hold three quarters.
+//! - Aborted connections take a moment to go. Past the whole budget meanwhile, a connection that holds more than one
+//!   reply is aborted as it grows.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -23,7 +25,7 @@ const ONE_REPLY: usize = 72 << 10;
 #[derive(Default)]
 struct Holders {
     all: HashMap<u64, Arc<Connection>>,
-    /// Aborted, and not yet gone.
+    /// The ids of the connections that are aborted, and not yet gone.
     leaving: HashSet<u64>,
 }
 
@@ -35,7 +37,7 @@ pub struct StreamMemory {
 }
 
 impl StreamMemory {
-    pub fn set_budget(&self, bytes: usize) {
+    pub(in crate::listen) fn set_budget(&self, bytes: usize) {
         self.budget.store(bytes, Relaxed);
     }
 
@@ -71,9 +73,9 @@ impl StreamMemory {
         let used = self.used.fetch_add(bytes, Relaxed) + bytes;
         if used > self.eighths(7) {
             let mut holders = self.holders.lock();
-            let was_waiting = !holders.leaving.is_empty();
+            let some_were_leaving = !holders.leaving.is_empty();
             self.make_room(&mut holders);
-            if was_waiting && used > self.eighths(8) && own > ONE_REPLY {
+            if some_were_leaving && used > self.eighths(8) && own > ONE_REPLY {
                 holders.abort(connection);
             }
         }
@@ -88,25 +90,38 @@ impl StreamMemory {
         if !holders.leaving.is_empty() || self.used() <= self.eighths(7) {
             return;
         }
-        let holding = holders
-            .all
-            .values()
-            .map(|it| (it.last_active(), it.bytes.load(Relaxed), it.clone()));
-        let mut holding: Vec<_> = holding.filter(|(_, bytes, _)| *bytes > 0).collect();
-        holding.sort_unstable_by_key(|(last_active, ..)| *last_active);
+        let mut holdings = holders.holdings();
+        holdings.sort_unstable_by_key(|holding| holding.last_active);
         let target = self.eighths(6);
-        let share = target / holding.len().max(1);
-        let mut left: usize = holding.iter().map(|(_, bytes, _)| bytes).sum();
-        for (_, bytes, connection) in holding {
-            if left > target && bytes > share {
-                holders.abort(&connection);
-                left -= bytes;
+        let share = target / holdings.len().max(1);
+        let mut left: usize = holdings.iter().map(|holding| holding.bytes).sum();
+        for holding in holdings {
+            if left > target && holding.bytes > share {
+                holders.abort(&holding.connection);
+                left -= holding.bytes;
             }
         }
     }
 }
 
+/// A connection's figures at one moment. Other threads go on changing the connection's own, which would upset a sort.
+struct Holding {
+    connection: Arc<Connection>,
+    last_active: u64,
+    bytes: usize,
+}
+
 impl Holders {
+    /// Leaves out the connections that hold nothing.
+    fn holdings(&self) -> Vec<Holding> {
+        let all = self.all.values().map(|connection| Holding {
+            connection: connection.clone(),
+            last_active: connection.last_active(),
+            bytes: connection.bytes.load(Relaxed),
+        });
+        all.filter(|holding| holding.bytes > 0).collect()
+    }
+
     fn abort(&mut self, connection: &Connection) {
         if self.all.contains_key(&connection.id) && self.leaving.insert(connection.id) {
             connection.aborted.cancel();
@@ -115,7 +130,7 @@ impl Holders {
     }
 }
 
-/// Bytes held for one connection. Dropping it gives them back.
+/// Bytes held for one connection. Dropping the charge gives them back.
 pub struct Charge {
     memory: Arc<StreamMemory>,
     connection: Arc<Connection>,
@@ -144,7 +159,7 @@ impl Charge {
         self.set(self.bytes + bytes);
     }
 
-    /// Nothing more should be kept for such a connection.
+    /// Nothing more should be kept for an aborted connection.
     pub fn is_aborted(&self) -> bool {
         self.connection.aborted.is_cancelled()
     }

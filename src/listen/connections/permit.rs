@@ -7,12 +7,12 @@ use std::{
 
 use tokio::time::sleep_until;
 
-use super::{Charge, connection::Connection, table::SharedTable};
+use super::{Charge, Limiter, connection::Connection};
 
-/// Drop it with the socket.
+/// Dropping a permit frees its place, so a permit must live as long as its socket.
 pub struct Permit {
     pub(super) connection: Arc<Connection>,
-    pub(super) table: Arc<SharedTable>,
+    pub(super) limiter: Limiter,
 }
 
 impl Permit {
@@ -36,6 +36,7 @@ impl Permit {
         request.await
     }
 
+    /// Returns when the connection has had no request, new or unanswered, for `timeout`.
     pub async fn idle_for(&self, timeout: Duration) {
         loop {
             let now = Instant::now();
@@ -70,16 +71,16 @@ impl Permit {
 
     /// An empty charge, for bytes that are held for this connection.
     pub fn charge(&self) -> Charge {
-        Charge::new(self.table.memory.clone(), self.connection.clone())
+        Charge::new(self.limiter.memory().clone(), self.connection.clone())
     }
 
     pub fn is_memory_tight(&self) -> bool {
-        self.table.memory.is_tight()
+        self.limiter.memory().is_tight()
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.table.release(&self.connection);
+        self.limiter.release(&self.connection);
     }
 }

@@ -35,17 +35,18 @@ pub fn local_address(stream: &TcpStream) -> SocketAddr {
 
 pub struct ClientSocket {
     stream: TcpStream,
-    /// While the last write has not been taken whole.
+    /// What the kernel may hold, charged while the last write has not been taken whole.
     unsent: Charge,
     /// What was read through [`AsyncRead`] since the last whole request, and so may sit in a library's buffer.
     unparsed: Charge,
+    /// The connection's `last_active` at the last read. A newer value means that a request has been parsed since.
     unparsed_since: u64,
 }
 
 impl ClientSocket {
     /// Sets what the connections of this listener inherit.
     pub fn prepare(listener: &TcpListener) {
-        // Without it, only the kernel's own limits bound what it holds.
+        // After a failure, only the kernel's own limits bound the unsent bytes.
         let _ = SockRef::from(listener).set_tcp_notsent_lowat(UNSENT_LOW_WATER);
     }
 
@@ -58,17 +59,17 @@ impl ClientSocket {
         }
     }
 
-    pub fn local_address(&self) -> SocketAddr {
+    pub(in crate::listen) fn local_address(&self) -> SocketAddr {
         local_address(&self.stream)
     }
 
     /// For reading into a buffer that the caller charges.
-    pub fn uncharged(&mut self) -> &mut TcpStream {
+    pub(in crate::listen) fn uncharged(&mut self) -> &mut TcpStream {
         &mut self.stream
     }
 
     /// Has this thread's runtime poll the socket, in place of the one that accepted it.
-    pub fn move_to_this_thread(&mut self) -> io::Result<()> {
+    pub(in crate::listen) fn move_to_this_thread(&mut self) -> io::Result<()> {
         // TLS lends the socket but never gives it up, so a second descriptor replaces the first.
         let copy = self.stream.as_fd().try_clone_to_owned()?;
         self.stream = TcpStream::from_std(copy.into())?;
@@ -76,8 +77,8 @@ impl ClientSocket {
     }
 
     /// Ends the output, and waits a moment for the client to end its own.
-    pub async fn close(&mut self) {
-        // The shutdown fails if TLS has made it already.
+    pub(in crate::listen) async fn close(&mut self) {
+        // This fails if TLS has already shut the socket down.
         let _ = self.stream.shutdown().await;
         let _ = timeout(
             LINGER,
@@ -105,7 +106,8 @@ impl AsyncRead for ClientSocket {
         let before = buffer.filled().len();
         let result = Pin::new(&mut self.stream).poll_read(cx, buffer);
         let last_active = self.unparsed.last_active();
-        if std::mem::replace(&mut self.unparsed_since, last_active) != last_active {
+        if self.unparsed_since != last_active {
+            self.unparsed_since = last_active;
             self.unparsed.set(0);
         }
         self.unparsed.add(buffer.filled().len() - before);

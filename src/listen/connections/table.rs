@@ -1,7 +1,8 @@
 //! The open connections under one set of caps, and which of them makes room.
 //!
 //! At a cap the newcomer still gets in, since refusing it would let idle connections lock everyone out. The address
-//! with the most connections loses the one that has been idle longest.
+//! with the most connections loses the one that has been idle longest. A displaced connection may finish
+//! its queries, but when too many are closing, the oldest is aborted.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,11 +11,9 @@ use std::{
     time::Instant,
 };
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tracing::warn;
 
-use super::{StreamMemory, connection::Connection};
+use super::connection::Connection;
 use crate::{policy::AccessList, throttle::LogThrottle};
 
 /// Clients outside the allow list are kept only to be refused. They share this cap, and displace nobody else.
@@ -23,7 +22,7 @@ const UNLISTED_CONNECTIONS: usize = 16;
 const MAX_ABORTED: usize = 8;
 
 #[derive(Default)]
-pub struct Caps {
+pub(in crate::listen) struct Caps {
     pub allow: AccessList,
     pub connections: usize,
     pub per_client: usize,
@@ -39,33 +38,61 @@ pub(super) const fn beyond_cap(cap: usize) -> usize {
     max_closing(cap) + MAX_ABORTED + UNLISTED_CONNECTIONS
 }
 
+/// Where the table had a connection that has ended.
+#[derive(PartialEq, Eq)]
+pub(super) enum Stage {
+    Open,
+    Closing,
+    Aborted,
+}
+
 #[derive(Default)]
-struct ConnectionTable {
-    caps: Caps,
+pub(super) struct ConnectionTable {
+    /// The kind of listener, for the log.
+    name: &'static str,
+    pub caps: Caps,
+    /// By [`Connection::client`].
     open: HashMap<Option<IpAddr>, Vec<Arc<Connection>>>,
-    /// How many of those are in the allow list.
+    /// How many open connections are from clients in the allow list.
     listed: usize,
+    /// Displaced connections, oldest first.
     closing: VecDeque<Arc<Connection>>,
+    /// How many displaced connections have been aborted and have not yet ended.
     aborted: usize,
     warnings: LogThrottle,
 }
 
 impl ConnectionTable {
-    fn admit(&mut self, name: &str, address: IpAddr) -> Arc<Connection> {
-        let client = Some(address).filter(|&address| self.caps.allow.contains(address));
+    pub fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            ..Self::default()
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.aborted < MAX_ABORTED
+    }
+
+    pub fn admit(&mut self, address: IpAddr) -> Arc<Connection> {
+        let client = if self.caps.allow.contains(address) {
+            Some(address)
+        } else {
+            None
+        };
         // Twice, so that the count comes down to a cap that a reload has lowered.
         for _ in 0..2 {
-            let Some(displaced) = self.displaced_by(name, client) else {
+            let Some(displaced) = self.displaced_by(client) else {
                 break;
             };
             self.remove_open(&displaced);
             displaced.closing.cancel();
             self.closing.push_back(displaced);
         }
-        while self.closing.len() > max_closing(self.caps.connections) {
-            self.closing
-                .pop_front()
-                .inspect(|oldest| oldest.aborted.cancel());
+        while self.closing.len() > max_closing(self.caps.connections)
+            && let Some(oldest) = self.closing.pop_front()
+        {
+            oldest.aborted.cancel();
             self.aborted += 1;
         }
         let connection = Connection::new(client);
@@ -77,7 +104,21 @@ impl ConnectionTable {
         connection
     }
 
-    fn displaced_by(&mut self, name: &str, client: Option<IpAddr>) -> Option<Arc<Connection>> {
+    pub fn remove(&mut self, connection: &Arc<Connection>) -> Stage {
+        if self.remove_open(connection) {
+            return Stage::Open;
+        }
+        let is_same = |closing| Arc::ptr_eq(closing, connection);
+        if let Some(position) = self.closing.iter().position(is_same) {
+            self.closing.remove(position);
+            return Stage::Closing;
+        }
+        self.aborted -= 1;
+        Stage::Aborted
+    }
+
+    /// The connection that must close if `client` opens another.
+    fn displaced_by(&mut self, client: Option<IpAddr>) -> Option<Arc<Connection>> {
         let Caps {
             connections: cap,
             per_client,
@@ -88,16 +129,17 @@ impl ConnectionTable {
         } else {
             UNLISTED_CONNECTIONS
         };
-        if let Some(own) = self.open.get(&client).filter(|own| own.len() >= own_cap) {
+        if let Some(own) = self.open.get(&client)
+            && own.len() >= own_cap
+        {
             return idle_longest(own.iter());
         }
         if client.is_none() || self.listed < cap {
             return None;
         }
-        self.warn(
-            name,
-            format_args!("at the cap of {cap} connections; closing those idle longest"),
-        );
+        self.warn(format_args!(
+            "at the cap of {cap} connections; closing those idle longest"
+        ));
         let listed = self
             .open
             .iter()
@@ -111,7 +153,7 @@ impl ConnectionTable {
         )
     }
 
-    /// False if it has been displaced.
+    /// False if the connection had been displaced, and so was not among the open ones.
     fn remove_open(&mut self, connection: &Arc<Connection>) -> bool {
         let Some(own) = self.open.get_mut(&connection.client) else {
             return false;
@@ -127,9 +169,9 @@ impl ConnectionTable {
         true
     }
 
-    fn warn(&mut self, name: &str, message: std::fmt::Arguments) {
+    pub fn warn(&mut self, message: std::fmt::Arguments) {
         if self.warnings.allows(Instant::now()) {
-            warn!("{name} listener: {message}");
+            warn!("{} listener: {message}", self.name);
         }
     }
 }
@@ -140,68 +182,6 @@ fn idle_longest<'a>(
     connections
         .min_by_key(|connection| connection.last_active())
         .cloned()
-}
-
-/// What a limiter shares with its permits.
-pub(super) struct SharedTable {
-    name: &'static str,
-    pub memory: Arc<StreamMemory>,
-    table: Mutex<ConnectionTable>,
-    aborted_one_ended: Notify,
-}
-
-impl SharedTable {
-    pub fn new(name: &'static str, memory: Arc<StreamMemory>) -> Self {
-        Self {
-            name,
-            memory,
-            table: Mutex::default(),
-            aborted_one_ended: Notify::new(),
-        }
-    }
-
-    pub fn set_caps(&self, caps: Caps) {
-        self.table.lock().caps = caps;
-    }
-
-    pub fn warn(&self, message: std::fmt::Arguments) {
-        self.table.lock().warn(self.name, message);
-    }
-
-    pub async fn wait_for_room(&self) {
-        loop {
-            let ended = self.aborted_one_ended.notified();
-            if self.table.lock().aborted < MAX_ABORTED {
-                return;
-            }
-            ended.await;
-        }
-    }
-
-    pub fn admit(&self, address: IpAddr) -> Arc<Connection> {
-        let connection = self.table.lock().admit(self.name, address);
-        self.memory.add(&connection);
-        connection
-    }
-
-    pub fn release(&self, connection: &Arc<Connection>) {
-        self.memory.remove(connection);
-        let mut table = self.table.lock();
-        if table.remove_open(connection) {
-            return;
-        }
-        match table
-            .closing
-            .iter()
-            .position(|closing| Arc::ptr_eq(closing, connection))
-        {
-            Some(position) => drop(table.closing.remove(position)),
-            None => {
-                table.aborted -= 1;
-                self.aborted_one_ended.notify_waiters();
-            }
-        }
-    }
 }
 
 #[cfg(test)]
@@ -219,10 +199,8 @@ mod tests {
             },
             ..ConnectionTable::default()
         };
-        let modest = table.admit("test", [10, 0, 0, 1].into());
-        let greedy: Vec<_> = (0..10)
-            .map(|_| table.admit("test", [10, 0, 0, 2].into()))
-            .collect();
+        let modest = table.admit([10, 0, 0, 1].into());
+        let greedy: Vec<_> = (0..10).map(|_| table.admit([10, 0, 0, 2].into())).collect();
         let count =
             |is: fn(&Connection) -> bool| greedy.iter().filter(|connection| is(connection)).count();
         assert!(!modest.closing.is_cancelled());

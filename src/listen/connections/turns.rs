@@ -8,9 +8,10 @@ use std::{
 
 use tokio::{sync::Semaphore, task::yield_now};
 
-/// At up to 0.1 ms each, a thread is back at its other sockets within a millisecond.
+/// A large write takes up to 0.1 ms, so a thread is back at its other sockets within a millisecond.
 const WRITES_PER_TURN: usize = 8;
-/// Clients queue by a hash of their address first, so that one seldom waits behind all the connections of another.
+/// Clients queue by a hash of their address first, so that a client seldom waits behind all the
+/// connections of another.
 const CLIENT_QUEUES: usize = 256;
 
 struct Queues {
@@ -30,9 +31,8 @@ thread_local! {
 /// Waits until one large reply may be written to `client` from this thread.
 pub async fn turn_for_large_write(client: IpAddr) {
     let queues = QUEUES.with(Arc::clone);
-    let _first = queues.by_client[queues.hasher.hash_one(client) as usize % CLIENT_QUEUES]
-        .acquire()
-        .await;
-    let _second = queues.all.acquire().await;
+    let own_queue = queues.hasher.hash_one(client) as usize % CLIENT_QUEUES;
+    let _turn_of_client = queues.by_client[own_queue].acquire().await;
+    let _turn_of_thread = queues.all.acquire().await;
     yield_now().await;
 }
