@@ -1,7 +1,7 @@
 //! One encrypted connection, from its handshake to its close.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::{CLOSING_GRACE, TLS_RECORD_BYTES, https};
+use super::{CLOSING_GRACE, https};
 use crate::{
     engine::Transport,
     listen::{
@@ -23,7 +23,9 @@ use crate::{
     worker::{self, Endpoints, Reply},
 };
 
-pub(super) struct Client {
+const TLS_RECORD_BYTES: usize = 16 << 10;
+
+pub(super) struct EncryptedClient {
     pub address: SocketAddr,
     /// The address that the client has connected to.
     pub local: SocketAddr,
@@ -32,50 +34,30 @@ pub(super) struct Client {
     pub workers: worker::Handle,
     pub https_path: Arc<str>,
     pub idle_timeout: Duration,
-    /// For the handshake.
-    pub frame_timeout: Duration,
+    pub handshake_timeout: Duration,
 }
 
-pub(super) struct Answered {
-    reply: Reply,
-    client: IpAddr,
-    wants_padding: bool,
-}
-
-impl Answered {
-    pub async fn written(mut self) -> Reply {
-        if self.reply.is_large() {
-            turn_for_large_write(self.client).await;
-        }
-        let message = self.reply.message();
-        if self.wants_padding {
-            padding::pad(message);
-        }
-        self.reply
-    }
-}
-
-impl Client {
+impl EncryptedClient {
+    /// After the handshake, hands a TLS client to a worker, and serves an HTTPS client on this thread.
     pub async fn serve(
         self,
         stream: TcpStream,
         tls: Arc<ServerConfig>,
         stopping: CancellationToken,
     ) {
-        let Some(mut stream) = self
-            .until_closed(self.handshake(stream, tls), &stopping)
-            .await
-        else {
+        let handshake = self.handshake(stream, tls);
+        let Some(mut stream) = self.until_closed(handshake, &stopping).await else {
             return;
         };
         if self.transport == Transport::Tls {
-            return self
-                .workers
-                .serve(Accepted::Tls(stream), self.address, self.permit)
+            let accepted = Accepted::Tls(stream);
+            self.workers
+                .serve(accepted, self.address, self.permit)
                 .await;
+            return;
         }
-        self.until_closed(https::serve_client(&mut stream, &self), &stopping)
-            .await;
+        let conversation = https::serve_client(&mut stream, &self);
+        self.until_closed(conversation, &stopping).await;
         let mut stream = ClientStream::Tls(stream);
         tokio::select! {
             biased;
@@ -90,11 +72,9 @@ impl Client {
         tls: Arc<ServerConfig>,
     ) -> anyhow::Result<Box<TlsStream>> {
         let handshake = TlsAcceptor::from(tls).accept(ClientSocket::new(stream, &self.permit));
-        let mut stream = timeout(self.frame_timeout, handshake).await??;
-        stream
-            .get_mut()
-            .1
-            .set_buffer_limit(Some(2 * TLS_RECORD_BYTES));
+        let mut stream = timeout(self.handshake_timeout, handshake).await??;
+        let (_, session) = stream.get_mut();
+        session.set_buffer_limit(Some(2 * TLS_RECORD_BYTES));
         Ok(Box::new(stream))
     }
 
@@ -120,7 +100,7 @@ impl Client {
         result.ok()
     }
 
-    /// Asks the conversation to end, and returns when it has had the time to.
+    /// Waits for a reason to close, asks the conversation to end, and returns once its grace has run out.
     async fn close_when_due(&self, stopping: &CancellationToken) {
         tokio::select! {
             () = stopping.cancelled() => {}
@@ -133,8 +113,9 @@ impl Client {
     }
 
     /// `None` if the message deserves no reply.
-    pub async fn resolve(&self, query: Vec<u8>) -> Option<Answered> {
-        let (wants_padding, mut charge) = (padding::is_requested(&query), self.permit.charge());
+    pub async fn resolve(&self, query: Vec<u8>) -> Option<Reply> {
+        let wants_padding = padding::is_requested(&query);
+        let mut charge = self.permit.charge();
         charge.set(query.len());
         let ends = Endpoints {
             peer: self.address,
@@ -142,10 +123,23 @@ impl Client {
             transport: self.transport,
         };
         let reply = self.workers.resolve_charged(query, ends, Some(charge));
-        Some(Answered {
-            reply: self.permit.during(reply).await?,
-            client: self.address.ip(),
-            wants_padding,
-        })
+        let reply = self.permit.during(reply).await?;
+        Some(
+            self.permit
+                .during(self.write_message(reply, wants_padding))
+                .await,
+        )
+    }
+
+    /// A large reply has no bytes until it has had its turn.
+    async fn write_message(&self, mut reply: Reply, wants_padding: bool) -> Reply {
+        if reply.is_large() {
+            turn_for_large_write(self.address.ip()).await;
+        }
+        let message = reply.message();
+        if wants_padding {
+            padding::pad(message);
+        }
+        reply
     }
 }

@@ -1,3 +1,5 @@
+//! The certificate and key of the encrypted listeners, and what to tell the operator when they cannot be used.
+
 use std::{io::ErrorKind, path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow, bail};
@@ -12,6 +14,9 @@ use rustls::{
 };
 
 use crate::{config::EncryptedConfig, engine::Transport, text::read_file};
+
+/// Stands in for the parser's own errors, which can quote part of a key.
+const DAMAGED: &str = "the PEM text is damaged or cut short";
 
 /// A certificate chain and its key, known to belong together.
 pub struct Credentials {
@@ -32,7 +37,8 @@ impl Credentials {
         let key_setting = format!("encrypted.key_file = {key_file:?}");
         let chain = read_chain(cert_file).context(cert_setting.clone())?;
         let key = read_key(key_file).context(key_setting.clone())?;
-        let pair = CertifiedKey::from_der(chain, key, &default_provider()).map_err(|error| match error {
+        let pair = CertifiedKey::from_der(chain, key, &default_provider());
+        let pair = pair.map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => anyhow!(
                 "{key_setting} is not the key of the first certificate in {cert_setting}; \
                  use the matching key, and put the server's own certificate first"
@@ -96,9 +102,6 @@ fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
         _ => anyhow!(DAMAGED),
     })
 }
-
-/// Stands in for the parser's own errors, which can quote part of a key.
-const DAMAGED: &str = "the PEM text is damaged or cut short";
 
 fn read_pem(path: &Path) -> anyhow::Result<String> {
     read_file(path).map_err(|error| match error.kind() {

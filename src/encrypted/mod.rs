@@ -8,40 +8,42 @@ mod client;
 mod credentials;
 mod https;
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, thread, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
-use tokio::{net::TcpListener, sync::watch, time::timeout};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    runtime::Runtime,
+    sync::watch,
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
-use self::client::Client;
+use self::client::EncryptedClient;
 pub use self::credentials::Credentials;
 use crate::{
     config::Config,
     engine::Transport,
-    listen::connections::{ClientSocket, Limiter, local_address},
+    listen::connections::{ClientSocket, Limiter, Permit, local_address},
     worker,
 };
 
-/// Unanswered queries on one HTTPS connection. Further ones wait their turn.
-const QUERIES_PER_CONNECTION: usize = 32;
 /// How long a closing connection waits for its client, which is a round trip across the world.
 const CLOSING_GRACE: Duration = Duration::from_millis(300);
-const TLS_RECORD_BYTES: usize = 16 << 10;
 
-/// The running listeners. Dropping this stops them.
+/// The running listeners. Dropping `Listeners` stops them.
 pub struct Listeners {
     settings: watch::Sender<EncryptedSettings>,
     stopping: CancellationToken,
 }
 
-/// What a new connection gets. Those already open keep theirs.
+/// What a new connection gets. Open connections keep the settings that they began with.
 struct EncryptedSettings {
     credentials: Credentials,
     https_path: Arc<str>,
     idle_timeout: Duration,
-    frame_timeout: Duration,
+    handshake_timeout: Duration,
 }
 
 impl Listeners {
@@ -57,24 +59,22 @@ impl Listeners {
             settings: sender,
             stopping: CancellationToken::new(),
         };
-        let server = Server {
+        let acceptor = Acceptor {
             settings,
             limiter,
             workers,
             stopping: this.stopping.clone(),
         };
-        let (started, start_result) = std::sync::mpsc::channel();
         let tls = tls.into_iter().map(|listener| (listener, Transport::Tls));
-        let listeners = tls.chain(
-            https
-                .into_iter()
-                .map(|listener| (listener, Transport::Https)),
-        );
+        let https = https
+            .into_iter()
+            .map(|listener| (listener, Transport::Https));
+        let (started, start_result) = std::sync::mpsc::channel();
         // On the control thread, a burst of handshakes would delay the probes and make backends look slow.
-        let run = move || match register(listeners) {
+        let run = move || match register(tls.chain(https)) {
             Ok((runtime, listeners)) => {
                 let _ = started.send(Ok(()));
-                runtime.block_on(server.serve(listeners));
+                runtime.block_on(acceptor.serve(listeners));
             }
             Err(error) => drop(started.send(Err(error))),
         };
@@ -97,6 +97,7 @@ impl Listeners {
     /// workers must still be answering.
     pub async fn finish(self, longest_deadline: Duration) {
         self.stopping.cancel();
+        // The thread drops its end of `settings` when its last connection has ended.
         let _ = timeout(longest_deadline + 3 * CLOSING_GRACE, self.settings.closed()).await;
     }
 }
@@ -107,7 +108,7 @@ impl EncryptedSettings {
             credentials,
             https_path: config.encrypted.https_path.as_str().into(),
             idle_timeout: config.limits.tcp_idle_timeout,
-            frame_timeout: config.limits.tcp_frame_timeout,
+            handshake_timeout: config.limits.tcp_frame_timeout,
         }
     }
 }
@@ -115,7 +116,7 @@ impl EncryptedSettings {
 /// Makes a runtime and hands it the listeners.
 fn register(
     listeners: impl Iterator<Item = (std::net::TcpListener, Transport)>,
-) -> std::io::Result<(tokio::runtime::Runtime, Vec<(TcpListener, Transport)>)> {
+) -> io::Result<(Runtime, Vec<(TcpListener, Transport)>)> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -130,54 +131,52 @@ fn register(
     Ok((runtime, registered))
 }
 
-struct Server {
+/// The state of the thread that accepts encrypted clients.
+struct Acceptor {
     settings: watch::Receiver<EncryptedSettings>,
     limiter: Limiter,
     workers: worker::Handle,
     stopping: CancellationToken,
 }
 
-impl Server {
+impl Acceptor {
+    /// Returns when every connection has ended after a stop, or at once when [`Listeners`] is dropped.
     async fn serve(self, listeners: Vec<(TcpListener, Transport)>) {
-        let Self {
-            settings,
-            limiter,
-            workers,
-            stopping,
-        } = &self;
+        let this = &self;
         let serving = listeners.into_iter().map(|(listener, transport)| {
-            limiter.serve(
-                listener,
-                stopping.cancelled(),
-                move |stream, address, permit| {
-                    let EncryptedSettings {
-                        credentials,
-                        https_path,
-                        idle_timeout,
-                        frame_timeout,
-                    } = &*settings.borrow();
-                    let client = Client {
-                        address,
-                        local: local_address(&stream),
-                        transport,
-                        permit,
-                        workers: workers.clone(),
-                        https_path: https_path.clone(),
-                        idle_timeout: *idle_timeout,
-                        frame_timeout: *frame_timeout,
-                    };
-                    client.serve(
-                        stream,
-                        credentials.server_config(transport),
-                        stopping.clone(),
-                    )
-                },
-            )
+            let serve_client = move |stream, address, permit| {
+                this.serve_client(stream, address, permit, transport)
+            };
+            self.limiter
+                .serve(listener, self.stopping.cancelled(), serve_client)
         });
-        let mut owner = settings.clone();
+        let mut settings = self.settings.clone();
+        let owner_dropped = async { while settings.changed().await.is_ok() {} };
         tokio::select! {
             _ = join_all(serving) => {}
-            () = async { while owner.changed().await.is_ok() {} } => {}
+            () = owner_dropped => {}
         }
+    }
+
+    fn serve_client(
+        &self,
+        stream: TcpStream,
+        address: SocketAddr,
+        permit: Permit,
+        transport: Transport,
+    ) -> impl Future<Output = ()> + use<> {
+        let settings = self.settings.borrow();
+        let client = EncryptedClient {
+            address,
+            local: local_address(&stream),
+            transport,
+            permit,
+            workers: self.workers.clone(),
+            https_path: settings.https_path.clone(),
+            idle_timeout: settings.idle_timeout,
+            handshake_timeout: settings.handshake_timeout,
+        };
+        let tls = settings.credentials.server_config(transport);
+        client.serve(stream, tls, self.stopping.clone())
     }
 }
