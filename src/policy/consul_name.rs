@@ -1,6 +1,11 @@
 //! The grammar of Consul's DNS names: `SUBJECT.KIND.SCOPE.DOMAIN`, as in `v1.web` `.service` `.dc2` `.consul`.
 //!
-//! Names are in wire form and lower case, and reading one allocates nothing.
+//! - The kind is the rightmost label such as `service`, `node` or `query`. `_web._tcp` (RFC 2782) needs none.
+//! - The subject is all that stands before the kind: a service with its tag, a node, or a prepared query.
+//! - The scope is one bare label, which is a datacenter (or a peer, after `virtual`), or pairs of a value and its
+//!   selector, as in `team.ns.dc2.dc`.
+//!
+//! Names are in wire form and lower case, and parsing allocates nothing.
 
 use super::DomainName;
 use crate::wire::{self, NameBytes};
@@ -58,7 +63,7 @@ pub struct ConsulName<'a> {
     subject: &'a [u8],
     kind: Option<LookupKind>,
     scope: &'a [u8],
-    /// A whole name, unlike the others.
+    /// A whole name with its root label, unlike the other parts.
     domain: &'a [u8],
 }
 
@@ -66,7 +71,10 @@ impl<'a> ConsulName<'a> {
     /// Reads a name of `zone`. `None` for a reverse name, or one outside the domain.
     pub fn parse(name: &'a [u8], zone: &[u8]) -> Option<Self> {
         // The root zone shows no domain, so the name's own last label stands for it.
-        let domain = domain(zone).or_else(|| domain(last_label(name)?))?;
+        let domain = match domain(zone) {
+            Some(domain) => domain,
+            None => domain(last_label(name)?)?,
+        };
         let (relative, domain) = name.split_at(name.strip_suffix(domain)?.len());
 
         // Consul too reads from the right, so `node.service` is a service.
@@ -81,14 +89,17 @@ impl<'a> ConsulName<'a> {
             });
         }
         // `_web._tcp` needs no `service` label.
-        let underscored = wire::labels(relative)
-            .take(2)
-            .take_while(|label| label.starts_with(b"_"));
-        let is_service = underscored.clone().count() == 2;
-        let (subject, scope) = relative.split_at(underscored.map(|label| 1 + label.len()).sum());
+        let (subject_len, kind) = match first_two_labels(relative) {
+            [Some(service @ [b'_', ..]), Some(tag @ [b'_', ..])] => {
+                (1 + service.len() + 1 + tag.len(), Some(LookupKind::Service))
+            }
+            [Some(tag @ [b'_', ..]), _] => (1 + tag.len(), None),
+            _ => (0, None),
+        };
+        let (subject, scope) = relative.split_at(subject_len);
         Some(Self {
             subject,
-            kind: is_service.then_some(LookupKind::Service),
+            kind,
             scope,
             domain,
         })
@@ -96,19 +107,13 @@ impl<'a> ConsulName<'a> {
 
     /// The same lookup in `datacenter`, in one fixed spelling: `_web._v1.east.consul` is
     /// `v1.web.service.east.dc.consul`. `None` if the name is no lookup, is in a peer or a namespace, or grows too long.
-    pub fn canonical(&self, datacenter: Option<&[u8]>) -> Option<NameBytes> {
+    pub(super) fn canonical(&self, datacenter: Option<&[u8]>) -> Option<NameBytes> {
         let kind = self.kind?;
         if self.subject.is_empty() || !self.has_plain_scope() {
             return None;
         }
         let mut name = NameBytes::new();
-        let mut push = |label: &[u8]| {
-            let length = u8::try_from(label.len())
-                .ok()
-                .filter(|length| (1..64).contains(length))?;
-            name.try_push(length).ok()?;
-            name.try_extend_from_slice(label).ok()
-        };
+        let mut push = |label: &[u8]| push_label(&mut name, label);
         match (kind, self.rfc_2782()) {
             (LookupKind::Service, Some((subject, b"tcp")))
             | (LookupKind::PreparedQuery, Some((subject, _))) => push(subject)?,
@@ -127,12 +132,12 @@ impl<'a> ConsulName<'a> {
         Some(name)
     }
 
-    /// `None` if no label says, as in `web.consul`.
+    /// `None` if no label gives the kind, as in `web.consul`.
     pub fn kind(&self) -> Option<LookupKind> {
         self.kind
     }
 
-    /// The labels before the kind. Those of a node or a prepared query are its name, which may contain dots.
+    /// The labels before the kind. For a node or a prepared query they are its name, which may contain dots.
     pub fn subject(&self) -> impl Iterator<Item = &'a [u8]> + Clone + use<'a> {
         wire::labels(self.subject)
     }
@@ -158,14 +163,18 @@ impl<'a> ConsulName<'a> {
 
     /// The labels of a service's tag, which may contain dots.
     pub fn tag(&self) -> Vec<&'a [u8]> {
+        if self.kind != Some(LookupKind::Service) {
+            return Vec::new();
+        }
         match self.rfc_2782() {
-            _ if self.kind != Some(LookupKind::Service) => Vec::new(),
             Some((_, b"tcp")) => Vec::new(),
             Some((_, tag)) => vec![tag],
-            None => self
-                .subject()
-                .take(self.subject().count().saturating_sub(1))
-                .collect(),
+            None => {
+                let mut labels: Vec<_> = self.subject().collect();
+                // The last label is the service.
+                labels.pop();
+                labels
+            }
         }
     }
 
@@ -213,9 +222,10 @@ impl<'a> ConsulName<'a> {
     /// Whether other names may lie below this one although Consul denies it: the domain itself, `dc1`,
     /// `service.dc1`, `_tcp.service`, `service.dc1.dc` and the like.
     pub fn is_structural(&self) -> bool {
-        let mut subject = self.subject();
-        let lacks_subject =
-            subject.next().is_none_or(|label| label.starts_with(b"_")) && subject.next().is_none();
+        let lacks_subject = matches!(
+            first_two_labels(self.subject),
+            [None, _] | [Some([b'_', ..]), None]
+        );
         if !lacks_subject {
             return false;
         }
@@ -227,19 +237,21 @@ impl<'a> ConsulName<'a> {
 
     /// The scope's only label, unless that is a selector.
     fn bare_label(&self) -> Option<&'a [u8]> {
-        let mut labels = wire::labels(self.scope);
-        match (labels.next()?, labels.next()) {
-            (label, None) if !is_selector(label) => Some(label),
+        match first_two_labels(self.scope) {
+            [Some(label), None] if !is_selector(label) => Some(label),
             _ => None,
         }
     }
 
+    /// The value that stands before `selector` in the scope.
     fn selected(&self, selector: &[u8]) -> Option<&'a [u8]> {
-        let labels = wire::labels(self.scope);
-        let mut pairs = labels.clone().zip(labels.skip(1)).step_by(2);
-        pairs
-            .find(|&(_, second)| second == selector)
-            .map(|(value, _)| value)
+        let mut labels = wire::labels(self.scope);
+        while let Some(value) = labels.next() {
+            if labels.next()? == selector {
+                return Some(value);
+            }
+        }
+        None
     }
 }
 
@@ -261,26 +273,34 @@ pub fn domain(zone: &[u8]) -> Option<&[u8]> {
 
 /// The name of Consul's servers as seen from a zone. Every working cluster has that name.
 pub fn servers_name(zone: &DomainName) -> DomainName {
-    let text = |name| {
-        wire::labels(name)
-            .map(String::from_utf8_lossy)
-            .collect::<Vec<_>>()
-            .join(".")
-    };
-    let domain = domain(zone.wire()).unwrap_or(DEFAULT_DOMAIN);
+    let mut labels: Vec<&[u8]> = vec![b"consul", b"service"];
     // Servers are in no peer, namespace or mesh, so only the datacenter carries over.
-    let datacenter = ConsulName::parse(zone.wire(), zone.wire()).and_then(|name| name.datacenter());
-    let datacenter = datacenter
-        .map(|label| format!("{}.", String::from_utf8_lossy(label)))
-        .unwrap_or_default();
+    if let Some(name) = ConsulName::parse(zone.wire(), zone.wire()) {
+        labels.extend(name.datacenter());
+    }
+    labels.extend(wire::labels(domain(zone.wire()).unwrap_or(DEFAULT_DOMAIN)));
     // A zone too long to hold the name can hold no service either.
-    format!("consul.service.{datacenter}{}", text(domain))
+    String::from_utf8_lossy(&labels.join(&b'.'))
         .parse()
         .unwrap_or_else(|_| zone.clone())
 }
 
+/// `None` if the label is empty or too long, or the name has no room.
+fn push_label(name: &mut NameBytes, label: &[u8]) -> Option<()> {
+    if !(1..64).contains(&label.len()) {
+        return None;
+    }
+    name.try_push(label.len() as u8).ok()?;
+    name.try_extend_from_slice(label).ok()
+}
+
 fn first_label(name: &[u8]) -> Option<&[u8]> {
     wire::labels(name).next()
+}
+
+fn first_two_labels(name: &[u8]) -> [Option<&[u8]>; 2] {
+    let mut labels = wire::labels(name);
+    [labels.next(), labels.next()]
 }
 
 fn without_first_label(name: &[u8]) -> &[u8] {

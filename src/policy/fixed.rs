@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{FixedType, RecordSet, Route, Routes, record_set::JoinedSets, routes::Spellings};
+use super::{
+    DomainName, FixedType, RecordSet, Route, Routes, record_set::JoinedSets, routes::Spellings,
+};
 use crate::wire::{self, Denial, rtype};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,16 +38,16 @@ pub enum FixedContent<'a> {
 
 /// A name that has records, or has names below it that do.
 #[derive(Debug, Default)]
-struct Node {
+struct RecordedName {
     own: Vec<RecordSet>,
-    /// Those of the name `*` just below.
+    /// The sets of the name `*` just below.
     wildcard: Vec<RecordSet>,
 }
 
 /// Keys are in wire form. A clone shares both tables.
 #[derive(Debug, Clone, Default)]
 pub struct FixedRecords {
-    records: Arc<HashMap<Box<[u8]>, Node>>,
+    records: Arc<HashMap<Box<[u8]>, RecordedName>>,
     /// By canonical name. The names above an override are here too, with no set.
     overrides: Arc<HashMap<Box<[u8]>, Vec<RecordSet>>>,
 }
@@ -57,17 +59,17 @@ impl FixedRecords {
             // The configuration's check has refused the sets that cannot be joined.
             let _ = joined.add(set);
         }
-        let mut nodes = HashMap::<_, Node>::default();
+        let mut names = HashMap::<_, RecordedName>::default();
         for set in joined.into_sets() {
             let sets = match set.name().wildcard_parent() {
-                Some(parent) => &mut with_ancestors(&mut nodes, parent).wildcard,
-                None => &mut with_ancestors(&mut nodes, set.name().wire()).own,
+                Some(parent) => &mut with_ancestors(&mut names, parent).wildcard,
+                None => &mut with_ancestors(&mut names, set.name().wire()).own,
             };
             sets.reserve_exact(1);
             sets.push(set);
         }
         Self {
-            records: Arc::new(nodes),
+            records: Arc::new(names),
             overrides: Arc::default(),
         }
     }
@@ -85,8 +87,8 @@ impl FixedRecords {
         self.overrides = Arc::default();
     }
 
-    /// Whether a zone's allow list covers the fixed names inside it. The root's would hide them all.
-    pub fn are_guarded_by(zone: &super::DomainName) -> bool {
+    /// Whether a zone's allow list covers the fixed names inside it. The root zone's list would hide them all.
+    pub fn are_guarded_by(zone: &DomainName) -> bool {
         !zone.is_root()
     }
 
@@ -105,9 +107,11 @@ impl FixedRecords {
             .iter()
             .any(|set| rtype::is_address(set.rtype().code()));
         if set_for(overrides, qtype).is_some() || has_address && rtype::is_address(qtype) {
-            return answer_from(overrides, FixedOrigin::Override, qtype, true);
+            let in_zone_spelling = true;
+            return answer_from(overrides, FixedOrigin::Override, qtype, in_zone_spelling);
         }
-        let mut answer = self.node_answer(route.spellings(), |node| &node.own, qtype);
+        let mut answer = self.record_answer(route.spellings(), |entry| &entry.own, qtype);
+        // In a Consul zone, a wildcard answers only after Consul has denied the name.
         if answer.is_none() && !route.is_consul() {
             answer = self.wildcard_answer(route, qtype);
         }
@@ -119,7 +123,8 @@ impl FixedRecords {
 
     /// A wildcard's answer for a name that Consul has denied.
     pub fn answer_after_nxdomain(&self, route: &Route<'_>, qtype: u16) -> Option<FixedAnswer<'_>> {
-        Some(self.without_hidden_cname(route, self.wildcard_answer(route, qtype)?))
+        let answer = self.wildcard_answer(route, qtype)?;
+        Some(self.without_hidden_cname(route, answer))
     }
 
     /// Whether the name has an override of any type.
@@ -136,7 +141,7 @@ impl FixedRecords {
     }
 
     fn exists(&self, route: &Route<'_>) -> bool {
-        self.nodes(route.spellings()).next().is_some()
+        self.recorded(route.spellings()).next().is_some()
             || !self.overrides.is_empty() && self.overrides.contains_key(&route.canonical()[..])
     }
 
@@ -146,7 +151,9 @@ impl FixedRecords {
         wire::suffixes(route.name).find(|name| {
             routes.route(name).is_ok_and(|route| {
                 has_ns(self.overrides_of(&route))
-                    || self.nodes(route.spellings()).any(|node| has_ns(&node.own))
+                    || self
+                        .recorded(route.spellings())
+                        .any(|entry| has_ns(&entry.own))
             })
         })
     }
@@ -157,7 +164,7 @@ impl FixedRecords {
         let mut apex = route.name;
         for name in route.lineage() {
             apex = name.client;
-            if self.nodes(name).any(|node| node.claim().is_some()) {
+            if self.recorded(name).any(|entry| entry.claim().is_some()) {
                 break;
             }
         }
@@ -173,22 +180,24 @@ impl FixedRecords {
         if self.overrides.is_empty() {
             return &[];
         }
-        self.overrides
-            .get(&route.canonical()[..])
-            .map_or(&[], Vec::as_slice)
+        match self.overrides.get(&route.canonical()[..]) {
+            Some(sets) => sets,
+            None => &[],
+        }
     }
 
-    fn nodes(&self, name: Spellings<'_>) -> impl Iterator<Item = &Node> {
+    /// What `[[records]]` has for a name, in either spelling.
+    fn recorded(&self, name: Spellings<'_>) -> impl Iterator<Item = &RecordedName> {
         [self.records.get(name.client), self.records.get(name.zone)]
             .into_iter()
             .flatten()
     }
 
-    /// The client's own spelling comes first.
-    fn node_answer(
+    /// The answer from the name's own sets or its wildcard's, as `sets_of` picks. The client's spelling comes first.
+    fn record_answer(
         &self,
         name: Spellings<'_>,
-        sets_of: impl Fn(&Node) -> &Vec<RecordSet>,
+        sets_of: impl Fn(&RecordedName) -> &Vec<RecordSet>,
         qtype: u16,
     ) -> Option<FixedAnswer<'_>> {
         let answer_in = |spelling: &[u8], in_zone_spelling| {
@@ -209,11 +218,11 @@ impl FixedRecords {
     fn wildcard_answer(&self, route: &Route<'_>, qtype: u16) -> Option<FixedAnswer<'_>> {
         let closest = route
             .lineage()
-            .find(|&name| self.nodes(name).next().is_some())?;
+            .find(|&name| self.recorded(name).next().is_some())?;
         if closest.client == route.name {
             return None;
         }
-        self.node_answer(closest, |node| &node.wildcard, qtype)
+        self.record_answer(closest, |entry| &entry.wildcard, qtype)
     }
 
     /// Outside the zones a name is refused, unless a wildcard or NS records make the gateway its authority.
@@ -223,8 +232,8 @@ impl FixedRecords {
         }
         let claim = route
             .lineage()
-            .flat_map(|name| self.nodes(name))
-            .find_map(Node::claim)?;
+            .flat_map(|name| self.recorded(name))
+            .find_map(RecordedName::claim)?;
         let denial = Denial {
             name_exists: self.exists(route),
             ..Denial::no_data(claim.ttl())
@@ -235,7 +244,8 @@ impl FixedRecords {
         })
     }
 
-    /// A resolver would keep a CNAME that it got for one type, and follow it past the override of another.
+    /// Turns a CNAME into NODATA if the name has an override. A resolver would keep a CNAME that it got for one type,
+    /// and follow the CNAME past the override of another type.
     fn without_hidden_cname<'a>(
         &'a self,
         route: &Route<'_>,
@@ -251,7 +261,7 @@ impl FixedRecords {
     }
 }
 
-impl Node {
+impl RecordedName {
     /// A set that makes the gateway the authority for the names below this one.
     fn claim(&self) -> Option<&RecordSet> {
         let delegation = self.own.iter().find(|set| set.rtype() == FixedType::Ns);
@@ -292,7 +302,10 @@ fn answer_from(
                 in_zone_spelling,
             },
         }),
-        None => Some(no_data(origin, sets.iter().min_by_key(|set| set.ttl())?)),
+        None => {
+            let shortest = sets.iter().min_by_key(|set| set.ttl())?;
+            Some(no_data(origin, shortest))
+        }
     }
 }
 

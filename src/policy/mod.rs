@@ -23,7 +23,7 @@ pub use routes::{Alias, NameTooLong, Route, Routes};
 pub use watch::{ServiceEvent, ServiceNews, Watch, WatchedServer};
 pub use zone::{Oversize, Strategy, Zone, ZoneKind, is_cloud_resolver};
 
-/// One snapshot of everything a worker needs. The control plane replaces it whole.
+/// One snapshot of everything a worker needs. The control plane replaces a policy whole.
 #[derive(Debug, Clone)]
 pub struct Policy {
     pub allow: AccessList,

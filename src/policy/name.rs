@@ -104,6 +104,7 @@ fn is_host_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || "-_/.".contains(character)
 }
 
+/// Checks `part`, which is all or some of `given`. The error quotes `given`.
 fn check_characters(given: &str, part: &str, is_allowed: fn(char) -> bool) -> Result<(), String> {
     match part.chars().find(|&character| !is_allowed(character)) {
         Some(odd) => {

@@ -42,6 +42,7 @@ impl NeverStale {
         if let Some((query, _)) = name.rfc_2782() {
             return self.lists(query);
         }
+        // A prepared query's name may contain dots.
         let mut dotted = ArrayVec::<u8, 255>::new();
         for label in name.subject() {
             if !dotted.is_empty() {
@@ -55,19 +56,19 @@ impl NeverStale {
     fn lists(&self, subject: &[u8]) -> bool {
         self.patterns
             .iter()
-            .any(|pattern| matches(pattern, subject))
+            .any(|pattern| matches_pattern(pattern, subject))
     }
 }
 
-fn matches(pattern: &str, text: &[u8]) -> bool {
+fn matches_pattern(pattern: &str, text: &[u8]) -> bool {
     let Some((first, after_first)) = pattern.split_once('*') else {
         return pattern.as_bytes() == text;
     };
     let (middle, last) = after_first.rsplit_once('*').unwrap_or(("", after_first));
-    let between = text
-        .strip_prefix(first.as_bytes())
-        .and_then(|rest| rest.strip_suffix(last.as_bytes()));
-    let Some(mut rest) = between else {
+    let Some(rest) = text.strip_prefix(first.as_bytes()) else {
+        return false;
+    };
+    let Some(mut rest) = rest.strip_suffix(last.as_bytes()) else {
         return false;
     };
     for part in middle.split('*').filter(|part| !part.is_empty()) {

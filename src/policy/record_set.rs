@@ -154,13 +154,16 @@ impl RecordSet {
         for (index, written) in values.iter().enumerate() {
             let is_separator = |c| c == ',' && rtype != FixedType::Txt;
             for value in written.as_ref().split(is_separator) {
-                let data = parse_value(rtype, value).ok_or_else(|| RecordError::BadValue {
-                    index,
-                    value: value.into(),
-                    rtype,
-                    advice: rtype.advice(),
-                })?;
-                set.add(data.to_bytes().map_err(|_| RecordError::TooLarge)?.into())?;
+                let Some(data) = parse_value(rtype, value) else {
+                    return Err(RecordError::BadValue {
+                        index,
+                        value: value.into(),
+                        rtype,
+                        advice: rtype.advice(),
+                    });
+                };
+                let encoded = data.to_bytes().map_err(|_| RecordError::TooLarge)?;
+                set.add(encoded.into())?;
             }
         }
         if set.records.wire_data.is_empty() {
@@ -177,7 +180,7 @@ impl RecordSet {
         self.rtype
     }
 
-    /// Decoded anew, for showing.
+    /// Decodes the records on each call, so this is for display and not for the fast path.
     pub fn data(&self) -> Vec<RData> {
         let decoded = self.wire_data.iter().flat_map(|data| {
             let length = Restrict::new(data.len() as u16);
@@ -204,7 +207,7 @@ impl RecordSet {
     }
 }
 
-/// A set that takes one value at a time, at a cost that does not grow with those that it has.
+/// A set that takes one value at a time, at a cost that does not grow with the number of values.
 struct GrowingSet {
     records: RecordSet,
     seen: HashSet<Box<[u8]>>,
@@ -276,8 +279,8 @@ impl JoinedSets {
         new.wire_data.into_iter().try_for_each(|data| set.add(data))
     }
 
-    /// Those of one name are in the order in which they were first added.
-    pub fn into_sets(self) -> impl Iterator<Item = RecordSet> {
+    /// The sets of one name are in the order in which they were first added.
+    pub(super) fn into_sets(self) -> impl Iterator<Item = RecordSet> {
         self.0.into_values().flatten().map(GrowingSet::finish)
     }
 }

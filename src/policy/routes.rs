@@ -1,4 +1,7 @@
 //! Which zone a name belongs to, and how that zone spells it.
+//!
+//! The longest suffix wins, whether it is a zone's name or an alias. A name under an alias is translated to the zone's
+//! own suffix, once, and then belongs to the zone with the longest suffix of the translated name.
 
 use std::sync::Arc;
 
@@ -27,7 +30,7 @@ impl Alias {
 /// What routing needs to know of a zone.
 #[derive(Debug, Clone)]
 pub struct RoutedZone {
-    /// In the policy's list of zones.
+    /// The zone's index in the policy's list of zones.
     pub position: usize,
     name: DomainName,
     kind: ZoneKind,
@@ -69,17 +72,19 @@ impl Route<'_> {
     /// The one form that all spellings of a name share: its zone's, and for a Consul lookup
     /// [`ConsulName::canonical`]. The datacenter stays as it was written, or left out.
     pub(super) fn canonical(&self) -> NameBytes {
-        self.consul_name()
-            .and_then(|name| name.canonical(name.datacenter()))
-            .unwrap_or_else(|| self.zone_spelling().iter().copied().collect())
+        if let Some(lookup) = self.consul_name()
+            && let Some(canonical) = lookup.canonical(lookup.datacenter())
+        {
+            return canonical;
+        }
+        self.zone_spelling().iter().copied().collect()
     }
 
     pub fn consul_name(&self) -> Option<ConsulName<'_>> {
-        match self.zone {
-            Some(zone) if self.is_consul() => {
-                ConsulName::parse(self.zone_spelling(), zone.name.wire())
-            }
-            _ => None,
+        let zone = self.zone?;
+        match zone.kind {
+            ZoneKind::Consul => ConsulName::parse(self.zone_spelling(), zone.name.wire()),
+            ZoneKind::Dns => None,
         }
     }
 
@@ -168,7 +173,7 @@ impl Routes {
     /// `name` is in wire form and lower case.
     #[inline]
     pub fn route<'a>(&'a self, name: &'a [u8]) -> Result<Route<'a>, NameTooLong> {
-        let longest = self.matches(name).next();
+        let longest = self.suffixes_of(name).next();
         let mut route = Route {
             name,
             alias: longest.and_then(|suffix| suffix.alias.as_ref()),
@@ -183,7 +188,7 @@ impl Routes {
             route.translated = to_zone.apply(name).ok_or(NameTooLong)?;
             // The translated name may lie in a more specific zone, but is not translated again.
             let own = self
-                .matches(&route.translated)
+                .suffixes_of(&route.translated)
                 .find(|suffix| suffix.alias.is_none());
             route.zone = own.map(|suffix| &suffix.zone);
         }
@@ -193,7 +198,7 @@ impl Routes {
     /// The Consul zone that is asked for this lookup when the name has no datacenter in it.
     pub fn local_zone(&self, route: &Route<'_>) -> Option<&RoutedZone> {
         let without_datacenter = route.consul_name()?.canonical(None)?;
-        let suffix = self.matches(&without_datacenter).next()?;
+        let suffix = self.suffixes_of(&without_datacenter).next()?;
         match suffix.zone.kind {
             ZoneKind::Consul => Some(&suffix.zone),
             ZoneKind::Dns => None,
@@ -206,26 +211,22 @@ impl Routes {
         let Ok(route) = self.route(name.wire()) else {
             return Vec::new();
         };
-        let local = self
-            .local_zone(&route)
-            .and_then(|zone| zone.datacenter.as_deref().or(assumed));
-        if let Some(local) = local.map(str::to_ascii_lowercase)
+        if let Some(zone) = self.local_zone(&route)
+            && let Some(local) = zone.datacenter.as_deref().or(assumed)
             && let Some(lookup) = route.consul_name()
-            && lookup
-                .datacenter()
-                .is_none_or(|written| written == local.as_bytes())
         {
-            let forms = [
-                lookup.canonical(None),
-                lookup.canonical(Some(local.as_bytes())),
-            ];
-            return forms.into_iter().flatten().collect();
+            let local = local.to_ascii_lowercase();
+            let local = local.as_bytes();
+            if lookup.datacenter().is_none_or(|written| written == local) {
+                let forms = [lookup.canonical(None), lookup.canonical(Some(local))];
+                return forms.into_iter().flatten().collect();
+            }
         }
         vec![route.canonical()]
     }
 
-    /// The longest first.
-    fn matches<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a Suffix> {
+    /// The zones and aliases that `name` lies in, longest first.
+    fn suffixes_of<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a Suffix> {
         wire::suffixes(name)
             .filter(|suffix| self.lengths >> (suffix.len() % 64) & 1 == 1)
             .filter_map(|suffix| self.suffixes.get(suffix))

@@ -11,9 +11,9 @@ use super::DomainName;
 /// The servers that a zone watches. A worker gets a new value whenever any part of it changes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Watch {
-    /// The servers' own.
+    /// The datacenter that the servers are in.
     pub datacenter: String,
-    /// Bounds what wakes no watch, such as an ACL change.
+    /// How long a watched answer may be kept, since some changes, such as to an ACL, wake no watch.
     pub max_age: Duration,
     pub servers: Vec<WatchedServer>,
     /// When a watch on the whole catalog last woke.
@@ -22,19 +22,19 @@ pub struct Watch {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct WatchedServer {
-    /// That of its DNS.
+    /// The server's DNS address.
     pub address: SocketAddr,
-    /// A doubt ends all of a server's watches, so none that began before this counts.
+    /// Any doubt that the server is alive ends all its watches, so a watch that began before this time does not count.
     pub alive_since: Instant,
-    /// The server is not known to be alive after this.
+    /// The server is not known to be alive after this time.
     pub alive_until: Instant,
-    /// While its whole catalog is watched: since when that has not moved.
+    /// Since when the server's catalog has not changed. `None` unless the whole catalog is watched.
     pub still_since: Option<Instant>,
 }
 
 impl Watch {
-    /// For how long servers may disagree after a change. A follower hears of one up to 100 ms after its leader, and
-    /// this allows for a busy one.
+    /// For how long servers may disagree after a change. A follower hears of a change up to 100 ms after its leader,
+    /// and the rest allows for a busy follower.
     pub const FOLLOWER_DELAY: Duration = Duration::from_millis(250);
 
     pub fn living_server(&self, address: SocketAddr, now: Instant) -> Option<&WatchedServer> {

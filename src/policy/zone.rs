@@ -1,3 +1,5 @@
+//! One zone: its backends, and the settings that say how they are asked.
+
 use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +18,7 @@ pub struct Zone {
     pub aliases: Vec<DomainName>,
     /// `None` admits every client that the gateway does.
     pub allow: Option<AccessList>,
-    /// The zone that is asked for the names that this one does not have.
+    /// The zone that is asked for the names that this zone does not have.
     pub fallback: Option<DomainName>,
     pub backends: Vec<Verdict>,
     /// The datacenter that the backends are in, if Consul's API has said.
@@ -79,7 +81,8 @@ impl Zone {
         is_elsewhere || name.is_prepared_query()
     }
 
-    /// A subnet goes upstream only where it can change the answer, because it keeps queries from sharing one.
+    /// The client subnet to send upstream. Queries with different subnets cannot share an answer, so a subnet is sent
+    /// only where it can change the answer.
     pub fn subnet_for(&self, name: &[u8], given: Option<Subnet>, client: IpAddr) -> Option<Subnet> {
         if given.is_none() && !self.client_subnet {
             return None;
@@ -119,7 +122,7 @@ impl ZoneKind {
     /// The EDNS size that queries and probes offer to a backend.
     pub const fn udp_size(self) -> u16 {
         match self {
-            // The most that Consul will fill. It drops records to fit a buffer, and does not say so.
+            // The most that Consul will fill. Consul drops records to fit a buffer, and does not say so.
             Self::Consul => 65_467,
             // Ordinary resolvers set TC properly, so they need no more.
             Self::Dns => UNFRAGMENTED_UDP_SIZE,
