@@ -453,26 +453,17 @@ fn https_carries_more_watches_than_consul_allows_connections() {
     }
     const SERVICES: usize = 300;
     let folder = tempfile::tempdir().unwrap();
-    for arguments in [
-        &["tls", "ca", "create"][..],
-        &["tls", "cert", "create", "-server"],
-    ] {
-        run_ok(
-            command(&[], "consul")
-                .args(arguments)
-                .current_dir(folder.path()),
-        );
-    }
-    let file = |name: &str| folder.path().join(name);
+    let ca = ConsulCa::create(folder.path(), "consul", &[]);
+    let certificate = ca.server(&[]);
     let consul = Consul::dev(json!({
         "ports": { "https": 18_501 },
-        "cert_file": file("dc1-server-consul-0.pem"),
-        "key_file": file("dc1-server-consul-0-key.pem"),
+        "cert_file": certificate.cert_file,
+        "key_file": certificate.key_file,
     }));
     let api = format!(
         "[zones.consul]\nhttp = \"https://{}:18501\"\nca_file = {:?}\ntls_server_name = \"server.dc1.consul\"\nwatch = true\n",
         consul.ip,
-        file("consul-agent-ca.pem")
+        ca.ca_file()
     );
     let gateway = Gateway::start(&(zone("consul", &[consul.dns()]) + &api + FOR_EVER));
     for number in 0..SERVICES {

@@ -1,6 +1,6 @@
 //! Tokens, TLS and the `CONSUL_*` variables.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use super::*;
 
@@ -107,41 +107,22 @@ fn the_api_may_be_a_unix_socket() {
     });
 }
 
-/// Consul's own certificates: they name `server.dc1.consul`, and no address of ours.
-fn make_certificates(folder: &Path) {
-    for arguments in [
-        &["ca", "create"][..],
-        &["cert", "create", "-server"],
-        &["cert", "create", "-cli"],
-    ] {
-        run_ok(
-            command(&[], "consul")
-                .arg("tls")
-                .args(arguments)
-                .current_dir(folder),
-        );
-    }
-}
-
 #[test]
 fn tls_with_a_client_certificate_reaches_discovered_agents_too() {
     if !require(&["consul"]) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    make_certificates(folder.path());
-    let file = |name: &str| folder.path().join(name).display().to_string();
-    let (ca, cert, key) = (
-        file("consul-agent-ca.pem"),
-        file("dc1-cli-consul-0.pem"),
-        file("dc1-cli-consul-0-key.pem"),
-    );
+    let authority = ConsulCa::create(folder.path(), "consul", &[]);
+    let (server, client) = (authority.server(&[]), authority.cli(&[]));
+    let [ca, cert, key] = [authority.ca_file(), client.cert_file, client.key_file]
+        .map(|file| file.display().to_string());
     let tls = json!({
         "ports": { "https": 18_501 },
         "verify_incoming_https": true,
         "ca_file": ca,
-        "cert_file": file("dc1-server-consul-0.pem"),
-        "key_file": file("dc1-server-consul-0-key.pem"),
+        "cert_file": server.cert_file,
+        "key_file": server.key_file,
     });
     let servers = Consul::cluster(2, tls);
     let (first, address) = (servers[0].dns(), format!("{}:18501", servers[0].ip));

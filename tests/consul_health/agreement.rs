@@ -45,6 +45,14 @@ impl Agent {
             .script(|_| Some(ApiProxy::reply(502, "", "no upstream")));
     }
 
+    /// Freezes DNS and fails the API, and waits until the gateway has noticed.
+    #[track_caller]
+    fn go_down(&self, gateway: &Gateway) {
+        self.dns.fault(Fault::Frozen);
+        self.fail_api();
+        gateway.wait_state(self.dns.addr, "down");
+    }
+
     fn lose_leader(&self) {
         let headers =
             "X-Consul-Index: 1000\r\nX-Consul-KnownLeader: false\r\nX-Consul-LastContact: 9000\r\n";
@@ -77,9 +85,7 @@ fn an_agent_that_returns_with_no_leader_is_usable_everywhere_or_nowhere() {
         return;
     }
     let (agent, gateway) = Agent::start();
-    agent.dns.fault(Fault::Frozen);
-    agent.fail_api();
-    gateway.wait_state(agent.dns.addr, "down");
+    agent.go_down(&gateway);
     agent.lose_leader();
     agent.answer_dns();
     wait_reason(
@@ -112,9 +118,7 @@ fn an_agent_whose_dns_returns_without_its_api_is_believed_once_its_probes_pass()
         return;
     }
     let (agent, gateway) = Agent::start();
-    agent.dns.fault(Fault::Frozen);
-    agent.fail_api();
-    gateway.wait_state(agent.dns.addr, "down");
+    agent.go_down(&gateway);
     let probes = agent.dns.probes();
     agent.answer_dns();
     wait_reason(&gateway, agent.dns.addr, ("good", "api_unavailable"), "502");

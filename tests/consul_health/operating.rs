@@ -4,7 +4,6 @@ use std::{
     collections::VecDeque,
     fs,
     os::unix::fs::PermissionsExt,
-    path::Path,
     process::Command,
     time::{Duration, SystemTime},
 };
@@ -346,19 +345,9 @@ fn the_documented_policy_lets_trace_see_the_catalog_and_a_missing_right_is_named
         ),
     ];
     for (index, (rules, words)) in cases.into_iter().enumerate() {
-        let name = format!("policy-{index}");
-        server.api(
-            "PUT",
-            "/v1/acl/policy",
-            json!({ "Name": name, "Rules": rules }),
-        );
-        let token = server.api(
-            "PUT",
-            "/v1/acl/token",
-            json!({ "Policies": [{ "Name": name }] }),
-        );
+        let token = server.token_with_policy(&format!("policy-{index}"), &rules);
         let gateway = Gateway::new(&with_api("consul", &[server.dns()]));
-        let gateway = live(gateway.env("CONSUL_HTTP_TOKEN", token["SecretID"].as_str().unwrap()));
+        let gateway = live(gateway.env("CONSUL_HTTP_TOKEN", &token));
         gateway.wait_ready();
         assert_has(&run_ok(&mut gateway.command(&["trace", WEB])), &[words]);
     }
@@ -378,7 +367,7 @@ fn documented_policy() -> &'static str {
         .0
 }
 
-/// Each certificate's role, with the days that it has left.
+/// The days until the certificate with this role expires.
 fn days_left(gateway: &Gateway, role: &str) -> u64 {
     let expires = gateway.metric(
         "dnsgate_certificate_expiry_timestamp_seconds",
@@ -387,12 +376,6 @@ fn days_left(gateway: &Gateway, role: &str) -> u64 {
     let left = (SystemTime::UNIX_EPOCH + Duration::from_secs_f64(expires))
         .duration_since(SystemTime::now());
     left.unwrap_or_default().as_secs().div_ceil(86_400)
-}
-
-fn consul_in(folder: &Path, arguments: &str) -> Command {
-    let mut consul = command(&[], "consul");
-    consul.args(arguments.split(' ')).current_dir(folder);
-    consul
 }
 
 #[test]
@@ -404,20 +387,16 @@ fn a_token_and_a_certificate_are_rotated() {
     let (folder, file) = (gateway.dir().to_owned(), |name: &str| {
         gateway.dir().join(name)
     });
-    for arguments in [
-        "tls ca create -days 1000",
-        "tls cert create -server -days 20",
-        "tls cert create -cli -days 90",
-    ] {
-        run_ok(&mut consul_in(&folder, arguments));
-    }
-    fs::rename(file("dc1-server-consul-0.pem"), file("server.pem")).unwrap();
-    fs::rename(file("dc1-server-consul-0-key.pem"), file("server-key.pem")).unwrap();
+    let ca = ConsulCa::create(&folder, "consul", &["-days", "1000"]);
+    let certificate = ca.server(&["-days", "20"]);
+    ca.cli(&["-days", "90"]);
+    fs::rename(certificate.cert_file, file("server.pem")).unwrap();
+    fs::rename(certificate.key_file, file("server-key.pem")).unwrap();
     let tokens = json!({ "master": MASTER_TOKEN, "agent": MASTER_TOKEN, "default": MASTER_TOKEN });
     let server = Consul::dev(json!({
         "acl": { "enabled": true, "default_policy": "deny", "tokens": tokens },
         "ports": { "https": 18_501 },
-        "ca_file": file("consul-agent-ca.pem"),
+        "ca_file": ca.ca_file(),
         "cert_file": file("server.pem"),
         "key_file": file("server-key.pem"),
     }));

@@ -412,22 +412,8 @@ fn what_a_token_may_not_read_is_called_unchecked() {
                 .iter()
                 .map(|kind| format!("{kind}_prefix \"\" {{ policy = \"read\" }}\n"))
                 .collect();
-            let name = kinds.join("-");
-            consul.api(
-                "PUT",
-                "/v1/acl/policy",
-                json!({ "Name": name, "Rules": rules }),
-            );
-            let token = consul.api(
-                "PUT",
-                "/v1/acl/token",
-                json!({ "Policies": [{ "Name": name }] }),
-            );
-            fs::write(
-                gateway.dir().join("token"),
-                token["SecretID"].as_str().unwrap(),
-            )
-            .unwrap();
+            let token = consul.token_with_policy(&kinds.join("-"), &rules);
+            fs::write(gateway.dir().join("token"), token).unwrap();
             Report::of(&gateway)
         };
         wait_until("Consul's ACLs", || {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::cluster::{self, Cluster, helm};
 use crate::container::project_file;
 use crate::runtime::{self, Bundle, Running};
-use crate::support::{RecordType, ResponseCode, command, run, run_ok};
+use crate::support::{ConsulCa, RecordType, ResponseCode, command, run, run_ok};
 use crate::*;
 
 const CORE: &str = "/api/v1/namespaces/dns";
@@ -229,7 +229,8 @@ fn assert_in_effect(running: &Running, lines: &[&str]) {
 
 fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     let folder = tempfile::tempdir().unwrap();
-    let consul = secured_consul(folder.path());
+    let ca = ConsulCa::create(folder.path(), "consul", &[]);
+    let consul = secured_consul(&ca);
     for kind in ["ServiceMonitor", "PrometheusRule"] {
         cluster.define_monitoring_kind(kind);
     }
@@ -263,7 +264,7 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     }
 
     let pod = create_pod(cluster, "secured");
-    let authority = fs::read_to_string(folder.path().join("consul-agent-ca.pem")).unwrap();
+    let authority = fs::read_to_string(ca.ca_file()).unwrap();
     let secrets = [("acl/token", TOKEN), ("authority/tls.crt", &authority)];
     let running = run_pod(
         cluster,
@@ -315,22 +316,15 @@ fn upgrade_to_tls_tokens_and_monitoring(cluster: &Cluster) {
     );
 }
 
-/// A server with ACLs, whose API is on HTTPS at the port of HashiCorp's chart. Its certificates go to `folder`.
-fn secured_consul(folder: &std::path::Path) -> Consul {
-    for arguments in [&["ca", "create"][..], &["cert", "create", "-server"]] {
-        run_ok(
-            command(&[], "consul")
-                .arg("tls")
-                .args(arguments)
-                .current_dir(folder),
-        );
-    }
+/// A server with ACLs, whose API is on HTTPS at the port of HashiCorp's chart.
+fn secured_consul(ca: &ConsulCa) -> Consul {
+    let certificate = ca.server(&[]);
     let tokens = json!({ "master": TOKEN, "agent": TOKEN, "default": TOKEN });
     Consul::dev(json!({
         "ports": { "dns": 8600, "https": 8501 },
         "acl": { "enabled": true, "default_policy": "deny", "tokens": tokens },
-        "cert_file": folder.join("dc1-server-consul-0.pem"),
-        "key_file": folder.join("dc1-server-consul-0-key.pem"),
+        "cert_file": certificate.cert_file,
+        "key_file": certificate.key_file,
     }))
 }
 

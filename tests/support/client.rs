@@ -156,7 +156,7 @@ impl Client {
     }
 
     /// Fails unless the reply echoes the id and the question, letter case included.
-    pub fn try_send(&self, query: &Message) -> io::Result<Reply> {
+    fn try_send(&self, query: &Message) -> io::Result<Reply> {
         let reply = self.send_bytes(&query.to_vec().unwrap())?;
         let mut pairs = reply.queries.iter().zip(&query.queries);
         let same_case = pairs.all(|(ours, theirs)| ours.name.eq_case(&theirs.name));
@@ -246,7 +246,7 @@ pub fn frame(message: &[u8]) -> Vec<u8> {
     [&length.to_be_bytes(), message].concat()
 }
 
-pub(super) fn read_frame(stream: &mut impl Read) -> io::Result<Vec<u8>> {
+pub fn read_frame(stream: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut length = [0; 2];
     stream.read_exact(&mut length)?;
     let mut message = vec![0; u16::from_be_bytes(length).into()];

@@ -208,6 +208,17 @@ impl Consul {
         self.api("PUT", "/v1/catalog/deregister", json!({ "Node": node }));
     }
 
+    /// Makes an ACL policy and a token that has only that policy, and returns the token's secret.
+    /// The agent's default token must be allowed to write ACLs.
+    #[track_caller]
+    pub fn token_with_policy(&self, name: &str, rules: &str) -> String {
+        let policy = json!({ "Name": name, "Rules": rules });
+        self.api("PUT", "/v1/acl/policy", policy);
+        let token = json!({ "Policies": [{ "Name": name }] });
+        let token = self.api("PUT", "/v1/acl/token", token);
+        token["SecretID"].as_str().unwrap().to_owned()
+    }
+
     /// The leader's RPC address, as this agent sees it.
     pub fn leader(&self) -> Option<SocketAddr> {
         let response = self.request("GET", "/v1/status/leader", "").ok()?;

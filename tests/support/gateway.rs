@@ -17,7 +17,7 @@ use super::process::{Finished, Process, command, read_log, run, show_log_on_fail
 use super::require::is_in_own_network;
 use super::wait::{wait_for, wait_until};
 
-/// No fixture listens on it.
+/// No fixture listens on this port.
 const CLOSED_API_PORT: u16 = 18_499;
 
 /// A `[[zones]]` table. Keys that follow it in the text belong to it.
@@ -171,7 +171,8 @@ impl Gateway {
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = command(&self.prefix, env!("CARGO_BIN_EXE_dnsgate"));
         command.args(args).arg("--config").arg(self.config_path());
-        // An implied API is on this port of each backend. The usual one may be a developer's own agent's, on any address.
+        // An implied API is on this port of each backend. A developer's own agent may hold the usual port on every
+        // address.
         if !is_in_own_network() {
             command.env(
                 "CONSUL_HTTP_ADDR",

@@ -9,8 +9,6 @@ use super::wait::TIME_LIMIT;
 #[derive(Debug)]
 pub struct HttpResponse {
     pub status: u16,
-    /// The status line and the headers.
-    pub head: String,
     pub body: String,
 }
 
@@ -23,21 +21,15 @@ impl HttpResponse {
         }
     }
 
-    pub fn header(&self, name: &str) -> Option<&str> {
-        let mut headers = self.head.lines().filter_map(|line| line.split_once(':'));
-        let (_, value) = headers.find(|(key, _)| key.eq_ignore_ascii_case(name))?;
-        Some(value.trim())
-    }
-
     fn parse(text: &str) -> io::Result<Self> {
-        let parts = text.split_once("\r\n\r\n").and_then(|(head, body)| {
-            Some(Self {
-                status: head.split(' ').nth(1)?.parse().ok()?,
-                head: head.to_owned(),
-                body: body.to_owned(),
-            })
-        });
-        parts.ok_or_else(|| io::Error::other(format!("not an HTTP response: {text:?}")))
+        if let Some((head, body)) = text.split_once("\r\n\r\n")
+            && let Some(status) = head.split(' ').nth(1)
+            && let Ok(status) = status.parse()
+        {
+            let body = body.to_owned();
+            return Ok(Self { status, body });
+        }
+        Err(io::Error::other(format!("not an HTTP response: {text:?}")))
     }
 }
 
@@ -55,8 +47,8 @@ pub fn http(server: SocketAddr, method: &str, path: &str, body: &str) -> io::Res
     HttpResponse::parse(&text)
 }
 
-/// The same from behind a command prefix, which takes `curl` unless the prefix is empty.
-pub fn http_via(
+/// Like [`http`], from behind a command prefix. Needs `curl` unless the prefix is empty.
+pub(super) fn http_via(
     prefix: &[String],
     server: SocketAddr,
     method: &str,

@@ -16,7 +16,7 @@ use super::wait::wait_until;
 /// What became of one query.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    pub index: usize,
+    index: usize,
     pub name: String,
     pub sent: Instant,
     pub latency: Duration,

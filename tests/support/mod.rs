@@ -5,6 +5,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod address;
+mod authority;
 mod backend;
 mod client;
 mod consul;
@@ -21,13 +22,15 @@ pub use hickory_proto::op::{Message, ResponseCode};
 pub use hickory_proto::rr::{RData, Record, RecordType};
 
 pub use address::{Loopback, Port};
+pub use authority::ConsulCa;
 pub use backend::Backend;
 pub use client::{
     Client, Connection, Reply, TRANSPORTS, Transport, dig, frame, name, on_each_transport, query,
+    read_frame,
 };
 pub use consul::Consul;
 pub use gateway::{Gateway, zone};
-pub use http::{HttpResponse, http, http_via};
+pub use http::http;
 pub use load::{Load, Outcome, Outcomes};
 pub use process::{Finished, Process, command, run, run_ok};
 pub use proxy::ApiProxy;

@@ -17,7 +17,7 @@ struct State {
     silence: RwLock<()>,
 }
 
-/// It takes requests without a body, one at a time on each connection.
+/// The proxy takes requests without a body, one at a time on each connection.
 pub struct ApiProxy {
     pub addr: SocketAddr,
     state: Arc<State>,
@@ -27,7 +27,7 @@ pub struct ApiProxy {
 impl ApiProxy {
     pub const PORT: u16 = 18_502;
 
-    /// Listens at `ip`, which is that of the backend whose API it is to be.
+    /// Listens at `ip`, the address of the backend whose API the proxy stands for.
     pub fn start(ip: IpAddr, agent: SocketAddr) -> Self {
         let addr = SocketAddr::new(ip, Self::PORT);
         let (listener, state) = (
@@ -111,7 +111,7 @@ impl State {
                 .as_ref()
                 .and_then(|script| script(path));
             match scripted {
-                // An empty reply never comes.
+                // An empty reply leaves the request unanswered.
                 Some(reply) => client.write_all(reply.as_bytes())?,
                 None => agent.write_all(head.as_bytes())?,
             }

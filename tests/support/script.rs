@@ -150,8 +150,8 @@ impl Request {
 /// The packets that a backend sends for one query, in order.
 #[derive(Clone, Debug, Default)]
 pub struct Response {
-    pub delay: Duration,
-    pub packets: Vec<Vec<u8>>,
+    pub(super) delay: Duration,
+    pub(super) packets: Vec<Vec<u8>>,
 }
 
 impl Response {
@@ -192,7 +192,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub fn respond(self, request: &Request) -> Response {
+    pub(super) fn respond(self, request: &Request) -> Response {
         match self {
             Self::Frozen => Response::silence(),
             Self::Rcode(rcode @ (ResponseCode::NXDomain | ResponseCode::NoError)) => {

@@ -16,7 +16,7 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use crate::operator::PROJECT;
-use crate::support::{command, run_ok};
+use crate::support::{ConsulCa, command, run_ok};
 
 pub const ADDRESS: &str = "192.0.2.1";
 pub const HOSTS: [&str; 6] = [
@@ -244,25 +244,10 @@ fn read_request(client: IpAddr, reader: &mut BufReader<impl Read + Write>) -> io
 
 /// A throwaway CA, and a certificate from it for the mocked hosts.
 fn certify(dir: &Path) -> ServerConfig {
-    let consul_tls = |args: &[&str]| {
-        run_ok(
-            command(&[], "consul")
-                .current_dir(dir)
-                .arg("tls")
-                .args(args),
-        )
-    };
-    consul_tls(&["ca", "create", "-domain=mock"]);
     let names = HOSTS.map(|host| format!("-additional-dnsname={host}"));
-    consul_tls(
-        &[
-            &["cert", "create", "-server", "-domain=mock"],
-            &names.each_ref().map(String::as_str)[..],
-        ]
-        .concat(),
-    );
-    let certificate = CertificateDer::from_pem_file(dir.join("dc1-server-mock-0.pem")).unwrap();
-    let key = PrivateKeyDer::from_pem_file(dir.join("dc1-server-mock-0-key.pem")).unwrap();
+    let files = ConsulCa::create(dir, "mock", &[]).server(&names.each_ref().map(String::as_str));
+    let certificate = CertificateDer::from_pem_file(files.cert_file).unwrap();
+    let key = PrivateKeyDer::from_pem_file(files.key_file).unwrap();
     #[expect(deprecated, reason = "ring is the only provider in this build")]
     let builder =
         ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
