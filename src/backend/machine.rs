@@ -340,7 +340,8 @@ impl Machine {
                     .remedy("wait for a few probes; if it lasts, check that its HTTP API works");
             }
             Health::Stale if self.away.is_some() => {
-                diagnosis.reason += "; it was away, and may have restarted with an old catalog";
+                diagnosis.reason +=
+                    "; it had stopped answering, and may have restarted with an old catalog";
             }
             _ => {}
         }

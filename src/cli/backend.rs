@@ -5,7 +5,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{remote::Remote, terminal::write_receipt};
 use crate::{
-    admin::socket::Client,
+    admin::socket::ControlClient,
     backend::Health,
     config::Source,
     control::operator::{Action, BackendChoice, parse_duration},
@@ -59,7 +59,7 @@ pub async fn execute(source: Source, args: BackendArgs) -> anyhow::Result<ExitCo
 }
 
 async fn wait_until_good(
-    client: &Client,
+    client: &ControlClient,
     choice: &BackendChoice,
     limit: Duration,
 ) -> anyhow::Result<()> {

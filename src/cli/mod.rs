@@ -42,7 +42,7 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Try the gateway before built-in backends, with no root
+    /// Try the gateway in front of built-in backends, with no root
     Demo(demo::DemoArgs),
     /// Serve DNS
     ///

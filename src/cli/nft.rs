@@ -8,7 +8,9 @@ use anyhow::{Context, bail};
 use crate::{
     admin::socket,
     config::{BackendSpec, Config, Source},
-    firewall::{self, Expected::Anything, HANDOVER, Mode, Nft, Surroundings, TablePlan, flows},
+    firewall::{
+        self, Expected::Anything, HANDOVER, Nft, Surroundings, TableMode, TablePlan, flows,
+    },
     host::{
         LocalAddresses,
         sockets::{self, Listener},
@@ -37,7 +39,7 @@ enum NftCommand {
     Apply,
     /// Remove the table, or a bypass
     Remove,
-    /// Redirect port 53 to the local Consul, for clients in server.allow, until the next `run` or `nft apply`
+    /// Redirect port 53 to the local Consul, for clients in server.allow, until `nft remove` or `nft apply`
     Bypass,
 }
 
@@ -83,10 +85,15 @@ async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     let surroundings = Surroundings::read(nft, config).await?;
     let plan = TablePlan::new(config, &surroundings);
     let old = nft.ours().await?;
-    let is_bypassed = old.as_ref().is_some_and(|old| old.mode() == Mode::Bypass);
+    let is_bypassed = old
+        .as_ref()
+        .is_some_and(|old| old.mode() == TableMode::Bypass);
     let displaces_a_server = surroundings.has_other_server && plan.serving != plan.standby;
     if is_bypassed || displaces_a_server {
-        let is_ready = match socket::Client::new(&config.admin.socket).status().await {
+        let is_ready = match socket::ControlClient::new(&config.admin.socket)
+            .status()
+            .await
+        {
             Ok(status) => status.ready,
             // A gateway may run without its control socket.
             Err(_) => gateway_port_is_open(config, &sockets::listeners()?),
@@ -124,7 +131,7 @@ async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
         );
     }
     Ok(match found.mode() {
-        Mode::Bypass => "removed table inet dnsgate, a bypass".into(),
+        TableMode::Bypass => "removed table inet dnsgate, a bypass".into(),
         _ => "removed table inet dnsgate".into(),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{admin::socket::Client, config::Source};
+use crate::{admin::socket::ControlClient, config::Source};
 
 #[derive(Debug, clap::Args)]
 pub struct Remote {
@@ -12,10 +12,10 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn client(&self, source: &Source) -> anyhow::Result<Client> {
+    pub fn client(&self, source: &Source) -> anyhow::Result<ControlClient> {
         Ok(match &self.socket {
-            Some(path) => Client::new(path),
-            None => Client::new(&source.load_admin()?.socket),
+            Some(path) => ControlClient::new(path),
+            None => ControlClient::new(&source.load_admin()?.socket),
         })
     }
 

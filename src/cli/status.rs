@@ -20,9 +20,9 @@ use super::{
 use crate::{
     backend::BackendState,
     config::Source,
+    host::reachable,
     observe::status::{BackendStatus, Status, WatchStatus, ZoneStatus},
     text::printable,
-    trace::reachable,
 };
 
 const HTTP_TIME_LIMIT: Duration = Duration::from_secs(5);

@@ -15,7 +15,7 @@ use crate::{
     config::Source,
     observe::Severity,
     text::{counted, parse_name, parse_type, reverse_name_text},
-    trace::{Answer, Exchange, Question, Trace},
+    trace::{AnswerSummary, Exchange, Trace, TraceRequest},
 };
 
 /// How many records of each answer the text shows without `--all`.
@@ -47,7 +47,7 @@ pub async fn execute(source: Source, args: TraceArgs) -> anyhow::Result<ExitCode
         Ok(address) => (reverse_name_text(address), RecordType::PTR),
         Err(_) => (args.name, RecordType::A),
     };
-    let question = Question {
+    let question = TraceRequest {
         name,
         qtype: args.qtype.unwrap_or(usual_type.into()),
         client: args.client,
@@ -151,13 +151,13 @@ fn write_diagnosis(out: &mut impl Write, trace: &Trace) -> io::Result<()> {
 /// The table of each source's answer. The consensus is listed once, and any other answer by how it differs.
 struct SourceTable<'a> {
     table: Table,
-    consensus: Option<&'a Answer>,
+    consensus: Option<&'a AnswerSummary>,
     has_listed_consensus: bool,
     most_records: usize,
 }
 
 impl<'a> SourceTable<'a> {
-    fn new(consensus: Option<&'a Answer>, most_records: usize) -> Self {
+    fn new(consensus: Option<&'a AnswerSummary>, most_records: usize) -> Self {
         let mut table = Table::default();
         table.row(BOLD, ["", "SOURCE", "STATE", "TIME", "RCODE", "RECORDS"]);
         Self {
@@ -189,7 +189,7 @@ impl<'a> SourceTable<'a> {
         source: &str,
         state: &str,
         time: &str,
-        answer: &Answer,
+        answer: &AnswerSummary,
         caveat: Option<&str>,
     ) {
         let (mut lines, dissents) = match self.consensus {
@@ -223,7 +223,7 @@ impl<'a> SourceTable<'a> {
     }
 
     /// The records of an answer that does not dissent, or only their number if an earlier row has listed them.
-    fn records(&self, answer: &Answer) -> Vec<String> {
+    fn records(&self, answer: &AnswerSummary) -> Vec<String> {
         let count = answer.records.len();
         if self.has_listed_consensus && count > 1 {
             return vec![format!("the same {}", counted(count, "record"))];
@@ -231,7 +231,7 @@ impl<'a> SourceTable<'a> {
         self.capped(answer.records.clone())
     }
 
-    fn differences(&self, answer: &Answer, consensus: &Answer) -> Vec<String> {
+    fn differences(&self, answer: &AnswerSummary, consensus: &AnswerSummary) -> Vec<String> {
         if answer.records.is_empty() || consensus.records.is_empty() {
             return self.capped(answer.records.clone());
         }
@@ -240,7 +240,7 @@ impl<'a> SourceTable<'a> {
         lines
     }
 
-    fn only_in(&self, answer: &Answer, other: &Answer, label: &str) -> Vec<String> {
+    fn only_in(&self, answer: &AnswerSummary, other: &AnswerSummary, label: &str) -> Vec<String> {
         let records = answer.records.iter().filter(|record| !other.has(record));
         self.capped(records.map(|record| format!("{label} {record}")).collect())
     }

@@ -17,7 +17,7 @@ use super::NameAndType;
 use crate::{
     net::exchange::{NoReply, over_tcp, over_udp},
     text::parse_name,
-    trace::Answer,
+    trace::AnswerSummary,
 };
 
 /// As long as Cloud DNS waits, and longer than a gateway's deadline.
@@ -39,7 +39,7 @@ pub enum Way {
 
 #[derive(Debug, Clone)]
 pub struct Heard {
-    pub answer: Answer,
+    pub answer: AnswerSummary,
     pub truncated: bool,
 }
 
@@ -152,7 +152,7 @@ impl ComparedServer {
         };
         self.last_reply.set(Some(Instant::now()));
         Ok(Heard {
-            answer: Answer::of(&reply),
+            answer: AnswerSummary::of(&reply),
             truncated: reply.metadata.truncation,
         })
     }

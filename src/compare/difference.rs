@@ -7,7 +7,7 @@
 use serde::Serialize;
 
 use super::asking::{Heard, Replies, Way};
-use crate::{net::exchange::NoReply, trace::Answer};
+use crate::{net::exchange::NoReply, trace::AnswerSummary};
 
 /// The gravest kinds come first, and a report keeps this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -69,7 +69,7 @@ impl DifferenceKind {
             }
             Self::Override => {
                 "An override holds only on the gateway where it was set. `dnsgate status` there shows it: set it \
-                 on the others too, or clear it."
+                 on the others too, or end it with `dnsgate override remove NAME`."
             }
             Self::LastGoodAnswer => {
                 "No backend of that gateway answers, so it gives what it last knew. `dnsgate status` there says why."
@@ -119,14 +119,14 @@ pub struct Sighting {
 #[derive(Debug, Clone, Copy)]
 pub enum Delivery<'a> {
     Nothing(&'a NoReply),
-    Whole(&'a Answer),
+    Whole(&'a AnswerSummary),
     /// Some of the records, with no TC.
     Part {
         count: usize,
-        whole: &'a Answer,
+        whole: &'a AnswerSummary,
     },
     /// TC, and what the client then gets over TCP, if anything.
-    Truncated(Option<&'a Answer>),
+    Truncated(Option<&'a AnswerSummary>),
 }
 
 impl<'a> Delivery<'a> {
@@ -149,7 +149,7 @@ impl<'a> Delivery<'a> {
     }
 
     /// The answer that the client ends up with, or would get by asking over TCP.
-    pub fn substance(self) -> Option<&'a Answer> {
+    pub fn substance(self) -> Option<&'a AnswerSummary> {
         match self {
             Self::Nothing(_) => None,
             Self::Whole(whole) | Self::Part { whole, .. } => Some(whole),
@@ -158,7 +158,7 @@ impl<'a> Delivery<'a> {
     }
 }
 
-fn is_part_of(part: &Answer, whole: &Answer) -> bool {
+fn is_part_of(part: &AnswerSummary, whole: &AnswerSummary) -> bool {
     (1..whole.records.len()).contains(&part.records.len())
         && part.records.iter().all(|record| whole.has(record))
 }
@@ -215,16 +215,16 @@ impl ServerDifference {
         let all_have_records = answers.iter().all(|answer| !answer.records.is_empty());
         let usual = most_usual(&answers);
         // The first cause that sets some servers apart from the others is the one to report.
-        type IsOdd<'a> = &'a dyn Fn(&Answer) -> bool;
+        type IsOdd<'a> = &'a dyn Fn(&AnswerSummary) -> bool;
         let causes: [(DifferenceKind, IsOdd); _] = [
-            (NotAllowed, &Answer::is_prohibited),
-            (Override, &Answer::is_override),
-            (LastGoodAnswer, &Answer::is_stale),
+            (NotAllowed, &AnswerSummary::is_prohibited),
+            (Override, &AnswerSummary::is_override),
+            (LastGoodAnswer, &AnswerSummary::is_stale),
             (Failure, &|answer| {
                 some_answer && !answer.is_definite() && !answer.is_refused()
             }),
             (OnlySomeAnswer, &|answer| !answer.records.is_empty()),
-            (OnlySomeAnswer, &Answer::is_definite),
+            (OnlySomeAnswer, &AnswerSummary::is_definite),
             (EmptyAnswer, &|answer| {
                 answer.rcode == "NOERROR" && !all_have_records
             }),
@@ -269,8 +269,8 @@ impl ServerDifference {
 }
 
 /// The answer that most servers give. A tie goes to the server that was named first.
-fn most_usual<'a>(answers: &[&'a Answer]) -> &'a Answer {
-    let votes = |answer: &Answer| {
+fn most_usual<'a>(answers: &[&'a AnswerSummary]) -> &'a AnswerSummary {
+    let votes = |answer: &AnswerSummary| {
         answers
             .iter()
             .filter(|other| other.agrees_with(answer))
@@ -286,7 +286,7 @@ fn most_usual<'a>(answers: &[&'a Answer]) -> &'a Answer {
 }
 
 /// Whether an answer has only CNAMEs, to which another server's answer adds more records.
-fn is_start_of_chain(answer: &Answer, all: &[&Answer]) -> bool {
+fn is_start_of_chain(answer: &AnswerSummary, all: &[&AnswerSummary]) -> bool {
     answer
         .records
         .iter()
@@ -297,7 +297,7 @@ fn is_start_of_chain(answer: &Answer, all: &[&Answer]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::{DifferenceKind::*, *};
-    use crate::trace::ExtendedError;
+    use crate::trace::ExtendedErrorText;
 
     /// An rcode, then records, `TC`, or an extended error such as `#3`.
     fn heard(text: &str) -> Result<Heard, crate::net::exchange::NoReply> {
@@ -308,11 +308,11 @@ mod tests {
         let code = marks
             .iter()
             .find_map(|mark| mark.strip_prefix('#')?.parse().ok());
-        let answer = Answer {
+        let answer = AnswerSummary {
             rcode,
             records: records.into_iter().map(String::from).collect(),
             ttl: None,
-            extended_error: code.map(|code| ExtendedError {
+            extended_error: code.map(|code| ExtendedErrorText {
                 code,
                 text: String::new(),
             }),

@@ -9,7 +9,7 @@ use super::{
     asking::{Replies, Way},
     difference::{Delivery, DifferenceKind, ServerDifference, Sighting},
 };
-use crate::{text::counted, trace::Answer};
+use crate::{text::counted, trace::AnswerSummary};
 
 /// A large fleet has more subsets of servers than a report could list. Past this, a kind's new subsets share a group.
 const MAX_GROUPS: usize = 64;
@@ -98,8 +98,8 @@ impl<'a> CompareReport<'a> {
         };
         self.agreed.total += 1;
         self.agreed.with_records += usize::from(answers().any(|answer| !answer.records.is_empty()));
-        self.agreed.on_an_error += usize::from(!answers().any(Answer::is_definite));
-        self.agreed.on_a_last_good_answer += usize::from(answers().any(Answer::is_stale));
+        self.agreed.on_an_error += usize::from(!answers().any(AnswerSummary::is_definite));
+        self.agreed.on_a_last_good_answer += usize::from(answers().any(AnswerSummary::is_stale));
         self.agreed.when_asked_again += usize::from(was_asked_again);
     }
 
@@ -195,7 +195,7 @@ fn delivery_in_words(delivery: Delivery) -> String {
     }
 }
 
-fn details(delivery: Delivery, all: &[&Answer]) -> Vec<String> {
+fn details(delivery: Delivery, all: &[&AnswerSummary]) -> Vec<String> {
     if let Delivery::Nothing(why) = delivery {
         return vec![why.to_string()];
     }

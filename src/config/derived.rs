@@ -2,7 +2,7 @@
 
 use std::{iter, net::Ipv4Addr, sync::LazyLock, time::Duration};
 
-use super::{Config, ConsulConfig, HealthConfig, ZoneConfig};
+use super::{Config, ConsulConfig, EncryptedConfig, HealthConfig, ZoneConfig};
 use crate::{
     policy::{DomainName, ZoneKind},
     text::short_digest,
@@ -40,7 +40,7 @@ impl ZoneConfig {
     }
 
     pub fn is_reverse(&self) -> bool {
-        wire::labels(self.name.wire()).last() == Some(b"arpa")
+        wire::is_reverse_name(self.name.wire())
     }
 
     /// How to use Consul's API, if the zone does.
@@ -60,6 +60,12 @@ impl ZoneConfig {
     pub fn expects_discovery(&self) -> bool {
         self.api()
             .is_some_and(|api| api.discover && !api.is_implied)
+    }
+}
+
+impl EncryptedConfig {
+    pub fn has_listeners(&self) -> bool {
+        !self.tls_listen.is_empty() || !self.https_listen.is_empty()
     }
 }
 

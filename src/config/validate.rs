@@ -16,13 +16,12 @@ use super::{
     problem::{KeyPath, Problem},
 };
 use crate::{
-    host::LocalAddresses,
+    host::{DNS_PORT, LocalAddresses},
     net::loops::receiving_listener,
     policy::{DomainName, ZoneKind},
     wire,
 };
 
-const DNS_PORT: u16 = 53;
 const SMALLEST_CACHE: ByteSize = ByteSize::mib(1);
 /// `sun_path` holds 108 bytes with the terminator.
 const LONGEST_SOCKET_PATH: usize = 107;
@@ -251,7 +250,7 @@ impl Rules<'_> {
 
     fn encrypted(&mut self) {
         let encrypted = &self.config.encrypted;
-        if encrypted.tls_listen.is_empty() && encrypted.https_listen.is_empty() {
+        if !encrypted.has_listeners() {
             return;
         }
         let files = [

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
-use super::{ApiError, ApiReply, Client};
+use super::{AgentClient, ApiError, ApiReply};
 use crate::policy::consul_name::{ConsulName, LookupKind};
 
 // The filter matches no node, so these give a table's index with an empty body, however large the catalog.
@@ -188,7 +188,7 @@ impl GossipMember {
     }
 }
 
-impl Client {
+impl AgentClient {
     /// A read of the agent's own copy of the catalog, for the sake of its headers.
     pub async fn freshness(&self, timeout: Duration) -> Result<ApiReply<IgnoredAny>, ApiError> {
         self.get(&format!("{SERVICES}&stale"), timeout).await

@@ -8,7 +8,7 @@ use std::{
 
 use url::form_urlencoded::byte_serialize;
 
-use super::{ApiError, Client};
+use super::{AgentClient, ApiError};
 
 /// Vault, Nomad and the CLI share the connections that Consul allows 127.0.0.1, so watches come from here.
 const OWN_LOOPBACK_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 53, 53, 53);
@@ -78,7 +78,7 @@ pub struct ScopeIndex {
 /// the pool has one connection.
 #[derive(Clone)]
 pub struct WatchLine {
-    client: Client,
+    client: AgentClient,
     http: reqwest::Client,
 }
 
@@ -101,7 +101,7 @@ impl WatchLine {
     }
 }
 
-impl Client {
+impl AgentClient {
     pub fn watch_line(&self) -> Result<WatchLine, ApiError> {
         let mut builder = self
             .http_builder()

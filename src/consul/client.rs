@@ -39,7 +39,7 @@ pub enum Standing {
 
 /// One agent's HTTP API. Its `Display` is the agent's URL, with no secret in it.
 #[derive(Clone)]
-pub struct Client {
+pub struct AgentClient {
     settings: Arc<Settings>,
     connections: Arc<AgentConnections>,
     /// Where the agent is.
@@ -47,7 +47,7 @@ pub struct Client {
     sends_token: bool,
 }
 
-impl Client {
+impl AgentClient {
     /// The agent at the configured URL. Reads the token and the certificates, and sends nothing.
     pub fn new(config: &ConsulConfig) -> anyhow::Result<Self> {
         Self::with(Settings::read(config, &environment)?)
@@ -130,7 +130,7 @@ impl Client {
             }
     }
 
-    /// Whether the zone has no `[zones.consul]`. Only its backends are then asked, by [`Client::at`].
+    /// Whether the zone has no `[zones.consul]`. Only its backends are then asked, by [`AgentClient::at`].
     pub fn is_implied(&self) -> bool {
         self.settings.is_implied
     }
@@ -216,7 +216,7 @@ impl Client {
         self.request(path.into(), timeout, false).await
     }
 
-    /// Like [`Client::get`], once the index passes `index` or the wait ends. An equal query that waits is joined.
+    /// Like [`AgentClient::get`], once the index passes `index` or the wait ends. An equal query that waits is joined.
     pub(super) async fn get_blocking<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -284,7 +284,7 @@ impl Client {
 }
 
 /// Equal clients reach the same agent with the same rights.
-impl PartialEq for Client {
+impl PartialEq for AgentClient {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.connections, &other.connections)
             && self.settings.fault == other.settings.fault
@@ -293,7 +293,7 @@ impl PartialEq for Client {
     }
 }
 
-impl fmt::Display for Client {
+impl fmt::Display for AgentClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.socket() {
             Some(path) => write!(f, "unix://{}", path.display()),

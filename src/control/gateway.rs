@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     firewall::TableStatus,
     host::VipStatus,
-    listen::Connections,
+    listen::ConnectionLimits,
     observe::{certificates::CertificateExpiry, readiness::Readiness, services::ServiceCounter},
     policy::Policy,
     query_log::Progress,
@@ -38,7 +38,7 @@ pub struct Gateway {
     /// The soonest to expire comes first.
     pub certificates: watch::Receiver<Vec<CertificateExpiry>>,
     pub saved_answers: SavedAnswers,
-    pub connections: Arc<Connections>,
+    pub connections: Arc<ConnectionLimits>,
     pub table: watch::Receiver<TableStatus>,
     pub lifecycle: watch::Receiver<Lifecycle>,
     pub reloads: mpsc::Sender<ReloadRequest>,

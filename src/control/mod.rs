@@ -15,7 +15,7 @@ pub mod operator;
 pub mod refresh;
 pub mod reload;
 pub mod saved_answers;
-pub mod snapshot;
 pub mod watch;
+pub mod worker_policy;
 
 pub use gateway::{Gateway, Lifecycle, Reload, ReloadRequest};

@@ -29,11 +29,11 @@ use crate::{
         health::{Monitor, ZoneReport, ZoneReports},
         logging,
         operator::Interventions,
-        snapshot,
         watch::Watcher,
+        worker_policy,
     },
     encrypted,
-    firewall::Manager,
+    firewall::TableManager,
     host::{LocalAddresses, VipStatus},
     listen::Listening,
     observe::readiness,
@@ -89,7 +89,7 @@ pub struct Daemon {
     watcher: Watcher,
     addresses: watch::Receiver<LocalAddresses>,
     listening: Listening,
-    table: Manager,
+    table: TableManager,
     encrypted: Option<encrypted::Listeners>,
     admin_address: SocketAddr,
     tasks: JoinSet<()>,
@@ -234,7 +234,7 @@ fn policy_of(
     interventions: &Interventions,
 ) -> Arc<Policy> {
     let mut policy = settings.clone();
-    snapshot::take_verdicts(&mut policy, zones);
+    worker_policy::take_verdicts(&mut policy, zones);
     interventions.applied_to(policy)
 }
 

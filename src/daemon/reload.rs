@@ -23,7 +23,7 @@ use crate::{
         Reload, ReloadRequest,
         config_files::ConfigFiles,
         credential_files::{CredentialFiles, CredentialReading},
-        reload, snapshot,
+        reload, worker_policy,
     },
     encrypted::Credentials,
     policy::Policy,
@@ -49,7 +49,7 @@ impl Prepared {
     pub fn new(config: Config, files: Option<ConfigFiles>) -> anyhow::Result<Self> {
         Ok(Self {
             digest: config.digest(),
-            settings: snapshot::policy(&config, &[]),
+            settings: worker_policy::build(&config, &[]),
             credentials: CredentialReading::new(&config)?,
             warnings: config.warnings(),
             config: Arc::new(config),

@@ -37,9 +37,9 @@ use crate::{
         watch::Watcher,
     },
     encrypted::{self, Credentials},
-    firewall::{Ability, Manager},
+    firewall::{Ability, TableManager},
     host,
-    listen::{Connections, Listening},
+    listen::{ConnectionLimits, Listening},
     observe::{certificates, readiness, services::ServiceCounter},
     policy::Policy,
     query_log::QueryLog,
@@ -73,7 +73,7 @@ impl Daemon {
         let lacks_credentials = credentials.health.fault.is_some();
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let worker_count = config.server.workers.unwrap_or_else(cores);
-        let connections = Connections::new(&config, worker_count);
+        let connections = ConnectionLimits::new(&config, worker_count);
         warnings.iter().for_each(|warning| warn!("{warning}"));
         let mut monitor = Monitor::start(credentials.health);
         let mut zones = monitor.reports();
@@ -113,7 +113,8 @@ impl Daemon {
             Some(certificate) => Some(encrypted::Listeners::start(
                 &config,
                 certificate,
-                (tls, https),
+                tls,
+                https,
                 connections.encrypted.clone(),
                 workers.clone(),
             )?),
@@ -138,7 +139,7 @@ impl Daemon {
             (false, true) => Ability::LastGoodAnswers,
             (false, false) => Ability::Nothing,
         };
-        let table = Manager::start(&config, ability).await;
+        let table = TableManager::start(&config, ability).await;
 
         let lifecycle = watch::Sender::new(Lifecycle {
             started: SystemTime::now(),
@@ -255,7 +256,7 @@ impl Daemon {
 /// The sockets of `[admin]`. Each is `None` if it has its default address and could not be bound.
 struct AdminSockets {
     http: Option<TcpListener>,
-    control: Option<admin::socket::Server>,
+    control: Option<admin::socket::ControlServer>,
 }
 
 impl AdminSockets {
@@ -264,7 +265,7 @@ impl AdminSockets {
             .other_listener(config.listen, "admin.listen")
             .await;
         let http = optional_if(config.listen == AdminConfig::default().listen, http)?;
-        let control = admin::socket::Server::bind(&config.socket);
+        let control = admin::socket::ControlServer::bind(&config.socket);
         let control = optional_if(config.has_default_socket(), control)?;
         Ok(Self { http, control })
     }

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::{
     policy::ZoneKind,
-    trace::{Exchange, Question},
+    trace::{Exchange, TraceRequest},
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
@@ -60,11 +60,11 @@ pub async fn steady_load(gateway: SocketAddr) -> anyhow::Result<()> {
 }
 
 async fn ask(gateway: SocketAddr, name: &str, qtype: RecordType) -> anyhow::Result<Exchange> {
-    let question = Question {
+    let question = TraceRequest {
         name: name.into(),
         qtype: qtype.into(),
         client: None,
     };
     let query = question.query().map_err(anyhow::Error::msg)?;
-    Ok(Exchange::with(gateway, ZoneKind::Dns, &query, TIME_LIMIT).await)
+    Ok(Exchange::ask(gateway, ZoneKind::Dns, &query, TIME_LIMIT).await)
 }

@@ -7,12 +7,12 @@ use futures_util::future::join_all;
 use super::{
     DoctorStep, Scene,
     catalog::{self, REQUEST_TIMEOUT},
-    recursors::{self, AgentSelf},
+    recursors::{self, AgentRecursors},
 };
 use crate::{
     backend::Cause,
     config::ZoneConfig,
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
     control::health::agent_of,
     observe::status::{BackendStatus, ZoneStatus},
     policy::ZoneKind,
@@ -67,12 +67,12 @@ pub async fn examine(scene: &Scene, zones: &[ZoneStatus]) -> AgentSteps {
 async fn check_recursors<'c>(
     step: &mut DoctorStep,
     scene: &Scene,
-    clients: &'c [Client],
+    clients: &'c [AgentClient],
     failures: &mut ApiFailures<'_>,
-) -> Option<&'c Client> {
+) -> Option<&'c AgentClient> {
     let requests = clients
         .iter()
-        .map(|client| client.get::<AgentSelf>("/v1/agent/self", REQUEST_TIMEOUT));
+        .map(|client| client.get::<AgentRecursors>("/v1/agent/self", REQUEST_TIMEOUT));
     let mut first_alive = None;
     for (client, reply) in clients.iter().zip(join_all(requests).await) {
         match reply {
@@ -90,7 +90,7 @@ async fn check_recursors<'c>(
     first_alive
 }
 
-async fn check_catalog(client: &Client, failures: &mut ApiFailures<'_>) -> DoctorStep {
+async fn check_catalog(client: &AgentClient, failures: &mut ApiFailures<'_>) -> DoctorStep {
     let mut step = DoctorStep::new("catalog");
     if let Err(error) = catalog::judge(&mut step, client, CATALOG_TIMEOUT).await {
         failures.report(&mut step, client, &error);
@@ -125,7 +125,7 @@ impl ApiFailures<'_> {
         }
     }
 
-    fn report(&mut self, step: &mut DoctorStep, client: &Client, error: &ApiError) {
+    fn report(&mut self, step: &mut DoctorStep, client: &AgentClient, error: &ApiError) {
         let message = format!("not checked: the HTTP API at {client} {error}");
         let remedy = error.remedy();
         let is_known = self.zone.is_some_and(|zone| zone.repeats_a_remedy(remedy));
@@ -143,8 +143,8 @@ impl ApiFailures<'_> {
 }
 
 /// The configured API, then each backend's. An API that is only implied counts where it is known to answer.
-fn clients(zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<Client> {
-    let Some(Ok(api)) = zone.api().map(Client::new) else {
+fn clients(zone: &ZoneConfig, backends: &[BackendStatus]) -> Vec<AgentClient> {
+    let Some(Ok(api)) = zone.api().map(AgentClient::new) else {
         return Vec::new();
     };
     let mut clients = Vec::new();

@@ -11,7 +11,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use url::form_urlencoded::byte_serialize;
 
 use super::{DoctorStep, finding::a_few};
-use crate::consul::{ApiError, Client};
+use crate::consul::{AgentClient, ApiError};
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const PARALLEL_REQUESTS: usize = 8;
@@ -29,7 +29,7 @@ struct AddressEntry {
 /// Reads every node, and as many services as `time_limit` allows.
 pub async fn judge(
     step: &mut DoctorStep,
-    client: &Client,
+    client: &AgentClient,
     time_limit: Duration,
 ) -> Result<(), ApiError> {
     let nodes: Vec<AddressEntry> = client
@@ -106,7 +106,7 @@ pub async fn judge(
     Ok(())
 }
 
-async fn instances_of(client: &Client, service: &str) -> Result<Vec<AddressEntry>, ApiError> {
+async fn instances_of(client: &AgentClient, service: &str) -> Result<Vec<AddressEntry>, ApiError> {
     // The encoder is for forms, where a space is `+`. In a path that would be a plus sign.
     let segment = byte_serialize(service.as_bytes())
         .collect::<String>()

@@ -9,13 +9,12 @@ use super::Scene;
 use crate::{
     config::HEALTH_CHECK_RANGES,
     firewall::{
-        DNS_PORT, asked_addresses,
+        asked_addresses,
         foreign::{Packet, address_in, neighbour_of},
         is_redirected,
     },
-    host::{interface_towards, sockets::Protocol},
+    host::{DNS_PORT, interface_towards, reachable, sockets::Protocol},
     policy::AccessList,
-    trace::reachable,
 };
 
 /// Stands for the address of a host whose network is not up yet. Nothing is sent to it.

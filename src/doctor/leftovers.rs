@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     firewall::{
-        DNS_PORT, NftError,
+        NftError,
         foreign::{Diversion, ForeignTable, NatTarget, Packet, RulePlace},
         listener_for,
     },
-    host::sockets::Listener,
+    host::{DNS_PORT, sockets::Listener},
 };
 
 /// The two tables of the usual start-up script that puts Consul behind a cloud forwarder.

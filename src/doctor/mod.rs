@@ -104,7 +104,9 @@ pub async fn examine(source: &Source) -> Vec<StepFinding> {
     );
 
     let local = LocalAddresses::read();
-    let status = socket::Client::new(&config.admin.socket).status().await;
+    let status = socket::ControlClient::new(&config.admin.socket)
+        .status()
+        .await;
     let scene = Scene {
         local: local.as_ref().cloned().unwrap_or_default(),
         config,

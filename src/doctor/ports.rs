@@ -14,8 +14,10 @@ use super::{
 };
 use crate::{
     config::AdminConfig,
-    firewall::DNS_PORT,
-    host::sockets::{self, Listener, Owner, Protocol, ReceiveBuffer},
+    host::{
+        DNS_PORT,
+        sockets::{self, Listener, Owner, Protocol, ReceiveBuffer},
+    },
 };
 
 /// What the kernel shows of this host's sockets. The maps are by inode.

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use super::{DoctorStep, Scene, finding::a_few};
 use crate::{
     config::ZoneConfig,
-    consul::Client,
-    firewall::{DNS_PORT, is_redirected},
-    host::RESOLVED_STUBS,
+    consul::AgentClient,
+    firewall::is_redirected,
+    host::{DNS_PORT, RESOLVED_STUBS},
     policy::{DomainName, ZoneKind},
 };
 
@@ -24,7 +24,7 @@ const CLOUD_RESOLVERS: [Ipv4Addr; 5] = [
 
 /// The part of `/v1/agent/self` that says where the agent's DNS passes names on to.
 #[derive(Deserialize)]
-pub struct AgentSelf {
+pub struct AgentRecursors {
     #[serde(rename = "DebugConfig")]
     dns: AgentDns,
     #[serde(rename = "Member")]
@@ -51,8 +51,8 @@ pub fn judge(
     step: &mut DoctorStep,
     scene: &Scene,
     zone: &ZoneConfig,
-    api: &Client,
-    AgentSelf { dns, member }: &AgentSelf,
+    api: &AgentClient,
+    AgentRecursors { dns, member }: &AgentRecursors,
 ) {
     let name = &zone.name;
     let recursors = dns.recursors.as_deref().unwrap_or_default();

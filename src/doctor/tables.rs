@@ -2,7 +2,7 @@
 
 use super::{AS_ROOT, DoctorStep, Scene, finding::shell_word};
 use crate::firewall::{
-    Mode, Nft, NftError, Surroundings, TableListing, TablePlan, TableState,
+    Nft, NftError, Surroundings, TableListing, TableMode, TablePlan, TableState,
     foreign::{ForeignTable, RulePlace},
     legacy_tables,
 };
@@ -25,7 +25,7 @@ impl Ruleset {
     }
 
     pub fn is_bypassed(&self) -> bool {
-        matches!(&self.ours, Some(ours) if ours.mode() == Mode::Bypass)
+        matches!(&self.ours, Some(ours) if ours.mode() == TableMode::Bypass)
     }
 
     fn is_as_planned(&self, ours: &TableListing, scene: &Scene) -> bool {
@@ -136,11 +136,12 @@ pub fn ours(scene: &Scene, ruleset: &Result<Ruleset, NftError>) -> DoctorStep {
             "table inet dnsgate exists, though nftables.enabled is false",
             remedy("nft remove"),
         ),
-        Some(ours) if ours.mode() == Mode::Serving && !ruleset.is_as_planned(ours, scene) => step
-            .warn(
+        Some(ours) if ours.mode() == TableMode::Serving && !ruleset.is_as_planned(ours, scene) => {
+            step.warn(
                 "table inet dnsgate does not have the rules that the configuration asks for",
                 remedy("nft apply"),
-            ),
+            )
+        }
         Some(_) => step.ok("table inet dnsgate is installed"),
         None if !is_enabled => return step.or_ok("nftables.enabled is false"),
         None if scene.is_stopped() => {

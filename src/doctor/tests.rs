@@ -19,7 +19,7 @@ use super::{
 use crate::{
     admin::socket::ClientError,
     config::{ConsulConfig, ZoneConfig},
-    consul::Client,
+    consul::AgentClient,
     firewall::{NftError, TableStatus},
     observe::status::{BackendStatus, CacheStatus, Traffic, ZoneStatus},
 };
@@ -76,8 +76,8 @@ fn healthy() -> Status {
     }
 }
 
-fn api(url: &str) -> Client {
-    Client::new(&ConsulConfig {
+fn api(url: &str) -> AgentClient {
+    AgentClient::new(&ConsulConfig {
         http: Some(url.parse().unwrap()),
         ..ConsulConfig::default()
     })

@@ -20,7 +20,7 @@ use crate::{
         connections::{ClientSocket, Permit, turn_for_large_write},
     },
     wire::padding,
-    worker::{self, Endpoints, Reply},
+    worker::{self, ConnectionEnds, Reply},
 };
 
 const TLS_RECORD_BYTES: usize = 16 << 10;
@@ -117,7 +117,7 @@ impl EncryptedClient {
         let wants_padding = padding::is_requested(&query);
         let mut charge = self.permit.charge();
         charge.set(query.len());
-        let ends = Endpoints {
+        let ends = ConnectionEnds {
             peer: self.address,
             local: self.local,
             transport: self.transport,

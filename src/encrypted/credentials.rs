@@ -27,7 +27,7 @@ pub struct Credentials {
 impl Credentials {
     /// `None` when there is no encrypted listener.
     pub fn load(config: &EncryptedConfig) -> anyhow::Result<Option<Self>> {
-        if config.tls_listen.is_empty() && config.https_listen.is_empty() {
+        if !config.has_listeners() {
             return Ok(None);
         }
         let (Some(cert_file), Some(key_file)) = (&config.cert_file, &config.key_file) else {

@@ -50,7 +50,8 @@ impl Listeners {
     pub fn start(
         config: &Config,
         credentials: Credentials,
-        (tls, https): (Vec<std::net::TcpListener>, Vec<std::net::TcpListener>),
+        tls: Vec<std::net::TcpListener>,
+        https: Vec<std::net::TcpListener>,
         limiter: Limiter,
         workers: worker::Handle,
     ) -> anyhow::Result<Self> {

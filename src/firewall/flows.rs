@@ -8,10 +8,10 @@ use std::{net::SocketAddr, time::Duration};
 use tokio::{task::spawn_blocking, time::Instant};
 use tracing::warn;
 
-use super::{DNS_PORT, HANDOVER, Surroundings, TableListing, is_redirected, listener_for};
+use super::{HANDOVER, Surroundings, TableListing, is_redirected, listener_for};
 use crate::{
     config::Config,
-    host::{LocalAddresses, conntrack},
+    host::{DNS_PORT, LocalAddresses, conntrack},
 };
 
 /// A reply that was under way opens its flow anew, so one round may not be enough.

@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
-    Ability, Expected, HANDOVER, Mode, Nft, NftError, NftTable, Surroundings, TableCounter,
-    TableListing, TablePlan, TableState, TableStatus, flows,
+    Ability, Expected, HANDOVER, Nft, NftError, NftTable, Surroundings, TableCounter, TableListing,
+    TableMode, TablePlan, TableState, TableStatus, flows,
 };
 use crate::{config::Config, host::KernelChanges, throttle::LogThrottle};
 
@@ -158,28 +158,28 @@ impl Guard {
         } else if let Some(found) = found {
             self.count(&found.counters);
         }
-        if mode != Some(Mode::Bypass) || self.first_bypass != Some(old) {
+        if mode != Some(TableMode::Bypass) || self.first_bypass != Some(old) {
             self.first_bypass = None;
         }
         self.choose_table(ability).await?;
 
         let now = Instant::now();
         match (mode, self.phase) {
-            (Some(Mode::Bypass), _) => {
+            (Some(TableMode::Bypass), _) => {
                 if self.first_bypass.is_some() && ability == Ability::Backends {
                     return self.hand_over(old).await;
                 }
                 self.phase = TablePhase::Bypassed;
                 return Ok(());
             }
-            (Some(Mode::Handover), TablePhase::HandingOver { until }) => {
+            (Some(TableMode::Handover), TablePhase::HandingOver { until }) => {
                 if now < until {
                     return Ok(());
                 }
                 return self.install_wanted(found).await;
             }
             // `dnsgate nft apply` is ending the bypass.
-            (Some(Mode::Handover), TablePhase::Bypassed) => {
+            (Some(TableMode::Handover), TablePhase::Bypassed) => {
                 self.phase = TablePhase::HandingOver {
                     until: now + HANDOVER,
                 };
@@ -288,7 +288,7 @@ impl Guard {
     async fn take_reference(&mut self) -> Result<(), NftError> {
         for _ in 0..3 {
             match self.nft.ours().await? {
-                Some(found) if found.mode() == Mode::Bypass => {
+                Some(found) if found.mode() == TableMode::Bypass => {
                     self.phase = TablePhase::Bypassed;
                     return Ok(());
                 }

@@ -6,14 +6,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{
-    DNS_PORT, Expected, NftTable,
+    Expected, NftTable,
     plan::{BYPASS, HANDOVER_PIN, INBOUND, OVERRIDE, REDIRECT},
     table::Chain,
 };
+use crate::host::DNS_PORT;
 
 /// Which kind of table is installed. A standby or leaving table counts as `Serving`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
+pub enum TableMode {
     Serving,
     Handover,
     Bypass,
@@ -82,13 +83,13 @@ impl TableListing {
         listing
     }
 
-    pub fn mode(&self) -> Mode {
+    pub fn mode(&self) -> TableMode {
         if self.has_rules_in(BYPASS[0]) {
-            Mode::Bypass
+            TableMode::Bypass
         } else if self.has_rules_in(HANDOVER_PIN) {
-            Mode::Handover
+            TableMode::Handover
         } else {
-            Mode::Serving
+            TableMode::Serving
         }
     }
 
@@ -118,7 +119,7 @@ impl TableListing {
         self.untracks_dns_port()
             || self.redirects()
             || self.overrides()
-            || self.mode() == Mode::Handover
+            || self.mode() == TableMode::Handover
     }
 
     pub(super) fn has_nat(&self) -> bool {

@@ -13,7 +13,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    HANDOVER, Mode, Nft, NftError, Surroundings, TableCounter, TablePlan, flows, guard::Guard,
+    HANDOVER, Nft, NftError, Surroundings, TableCounter, TableMode, TablePlan, flows, guard::Guard,
 };
 use crate::{
     config::{Config, NftablesConfig},
@@ -55,7 +55,7 @@ pub enum Ability {
 }
 
 /// Installs the table, puts it back when it vanishes or changes, and reports on it. DNS never depends on it.
-pub struct Manager {
+pub struct TableManager {
     config: Arc<Config>,
     orders: mpsc::UnboundedSender<Order>,
     ability: watch::Sender<Ability>,
@@ -70,7 +70,7 @@ struct Order {
     done: oneshot::Sender<()>,
 }
 
-impl Manager {
+impl TableManager {
     /// The listeners must be bound by now, since the table may send queries to them.
     pub async fn start(config: &Arc<Config>, ability: Ability) -> Self {
         let (orders, inbox) = mpsc::unbounded_channel();
@@ -133,7 +133,7 @@ pub async fn remove_abandoned_table(settings: &NftablesConfig) {
     }
     let nft = Nft::new(settings);
     if let Ok(Some(found)) = nft.ours().await
-        && found.mode() != Mode::Bypass
+        && found.mode() != TableMode::Bypass
     {
         log_removal(nft.remove(Some(&found).into()).await);
     }
@@ -160,7 +160,7 @@ async fn withdraw(config: &Config, done: Option<oneshot::Sender<()>>) {
     }
     match found {
         Ok(None) => {}
-        Ok(Some(table)) if table.mode() == Mode::Bypass => {
+        Ok(Some(table)) if table.mode() == TableMode::Bypass => {
             info!("leaving the nftables bypass in place");
         }
         Ok(Some(table)) => log_removal(nft.remove(Some(&table).into()).await),

@@ -2,7 +2,7 @@
 //!
 //! [`Surroundings`] says what the rest of the host does with port 53, by walking sample packets through the
 //! [`foreign`] tables. From that and the configuration, [`TablePlan`] builds our tables as values. [`Nft`] installs
-//! one, and reads it back as a [`TableListing`]. The [`Manager`] repeats all this for as long as the gateway runs.
+//! one, and reads it back as a [`TableListing`]. The [`TableManager`] repeats all this for as long as the gateway runs.
 
 pub mod flows;
 pub mod foreign;
@@ -16,10 +16,10 @@ mod table;
 mod terms;
 mod text;
 
-pub use listing::{Mode, TableCounter, TableListing};
-pub use manager::{Ability, Manager, TableState, TableStatus, remove_abandoned_table};
+pub use listing::{TableCounter, TableListing, TableMode};
+pub use manager::{Ability, TableManager, TableState, TableStatus, remove_abandoned_table};
 pub use nft::{Nft, NftError, legacy_tables};
-pub use plan::{DNS_PORT, HANDOVER, TablePlan, bypass, is_redirected, listener_for};
+pub use plan::{HANDOVER, TablePlan, bypass, is_redirected, listener_for};
 pub use surroundings::{Surroundings, asked_addresses};
 use table::NAME;
 pub use table::{Expected, NftTable};

@@ -12,16 +12,15 @@ use nftables::{
 };
 
 use super::{
-    Mode, Surroundings, TableListing,
+    Surroundings, TableListing, TableMode,
     table::{Chain, NftTable},
     terms::{self, IpFamily, RuleTerm, Transports, count, is, is_not, word},
 };
 use crate::{
     config::Config,
-    host::{RESOLVED_STUBS, sockets::Protocol},
+    host::{DNS_PORT, RESOLVED_STUBS, sockets::Protocol},
 };
 
-pub const DNS_PORT: u16 = 53;
 /// How long the exchanges under way get to finish when port 53 changes hands.
 pub const HANDOVER: Duration = Duration::from_secs(2);
 
@@ -143,7 +142,7 @@ impl TablePlan {
         match old {
             None => self.cuts_connections,
             Some(old) => {
-                old.mode() != Mode::Serving
+                old.mode() != TableMode::Serving
                     || old.redirects() && !self.redirects
                     || self.cuts_connections && !old.untracks_dns_port()
             }

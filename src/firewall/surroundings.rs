@@ -8,14 +8,14 @@ use std::{
 use tokio::task::spawn_blocking;
 
 use super::{
-    DNS_PORT, Nft, NftError,
+    Nft, NftError,
     foreign::{ForeignTable, NatTarget, Packet, address_in},
     is_redirected, legacy_tables, listener_for,
 };
 use crate::{
     config::Config,
     host::{
-        LocalAddresses,
+        DNS_PORT, LocalAddresses,
         sockets::{self, Listener, Protocol},
     },
 };

@@ -9,7 +9,7 @@ use procfs::{
     process::{self, FDTarget},
 };
 
-use super::{RESOLVED_STUBS, netlink};
+use super::{DNS_PORT, is_resolved_stub, netlink};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
@@ -54,11 +54,11 @@ impl Listener {
 
     /// Whether the socket holds port 53, other than as systemd-resolved's stub.
     pub fn is_dns_server(&self) -> bool {
-        self.address.port() == 53 && !self.is_resolved_stub()
+        self.address.port() == DNS_PORT && !self.is_resolved_stub()
     }
 
     pub fn is_resolved_stub(&self) -> bool {
-        self.address.port() == 53 && RESOLVED_STUBS.iter().any(|&stub| self.address.ip() == stub)
+        self.address.port() == DNS_PORT && is_resolved_stub(self.address.ip())
     }
 }
 

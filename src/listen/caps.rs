@@ -20,7 +20,7 @@ const WORKER_RESERVE: usize = 256;
 const MIN_CAP: usize = 4;
 
 /// A limiter for each kind of connection, and the memory budget that they share.
-pub struct Connections {
+pub struct ConnectionLimits {
     pub tcp: Limiter,
     pub encrypted: Limiter,
     pub admin: Limiter,
@@ -29,7 +29,7 @@ pub struct Connections {
     shortfall: Mutex<Option<String>>,
 }
 
-impl Connections {
+impl ConnectionLimits {
     pub fn new(config: &Config, workers: usize) -> Arc<Self> {
         let memory = Arc::<StreamMemory>::default();
         let [tcp, encrypted, admin] =
@@ -48,9 +48,7 @@ impl Connections {
 
     pub fn apply(&self, config: &Config) {
         let limit = raise_descriptor_limit();
-        let has_encrypted =
-            !config.encrypted.tls_listen.is_empty() || !config.encrypted.https_listen.is_empty();
-        let encrypted = if has_encrypted {
+        let encrypted = if config.encrypted.has_listeners() {
             config.encrypted.max_connections
         } else {
             0
@@ -83,7 +81,7 @@ impl Connections {
             *self.shortfall.lock() = None;
             return;
         }
-        let encrypted = if has_encrypted {
+        let encrypted = if config.encrypted.has_listeners() {
             format!(", {encrypted} encrypted")
         } else {
             String::new()

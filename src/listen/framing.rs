@@ -6,7 +6,7 @@ use crate::wire::HEADER_LEN;
 const MAX_QUERY: usize = 8192;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Frame<'a> {
+pub enum NextQuery<'a> {
     /// A query, and what follows it.
     Whole(&'a [u8], &'a [u8]),
     /// The header of a query that is too long to wait for. The header alone gets FORMERR, and the connection must then
@@ -15,20 +15,20 @@ pub enum Frame<'a> {
     Incomplete,
 }
 
-pub fn next_query(input: &[u8]) -> Frame<'_> {
+pub fn next_query(input: &[u8]) -> NextQuery<'_> {
     let Some((length, body)) = input.split_first_chunk() else {
-        return Frame::Incomplete;
+        return NextQuery::Incomplete;
     };
     let length = usize::from(u16::from_be_bytes(*length));
     if length > MAX_QUERY {
         return match body.get(..HEADER_LEN) {
-            Some(header) => Frame::TooLong(header),
-            None => Frame::Incomplete,
+            Some(header) => NextQuery::TooLong(header),
+            None => NextQuery::Incomplete,
         };
     }
     match body.split_at_checked(length) {
-        Some((query, rest)) => Frame::Whole(query, rest),
-        None => Frame::Incomplete,
+        Some((query, rest)) => NextQuery::Whole(query, rest),
+        None => NextQuery::Incomplete,
     }
 }
 

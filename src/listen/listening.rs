@@ -10,7 +10,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::{SocketAddr, TcpListener},
     os::fd::AsFd,
     sync::Arc,
     time::Duration,
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     config::ServerConfig,
-    host::{LocalAddresses, RESOLVED_STUBS, shortage, sockets::Protocol},
+    host::{LocalAddresses, is_resolved_stub, shortage, sockets::Protocol},
     listen::connections::{ClientSocket, Limiter},
     sys::{steering, systemd},
     worker::Handle,
@@ -433,10 +433,6 @@ fn split_wildcard(wildcard: Endpoint, local: &LocalAddresses) -> BTreeMap<Endpoi
         endpoints.insert(endpoint, need);
     }
     endpoints
-}
-
-fn is_resolved_stub(ip: IpAddr) -> bool {
-    RESOLVED_STUBS.iter().any(|&stub| ip == stub)
 }
 
 fn is_beside_resolved(endpoint: Endpoint) -> bool {

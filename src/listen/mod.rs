@@ -9,6 +9,6 @@ mod listening;
 mod stream;
 mod tuning;
 
-pub use caps::Connections;
+pub use caps::ConnectionLimits;
 pub use listening::Listening;
 pub use stream::{Accepted, ClientStream, TlsStream};

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::host::RESOLVED_STUBS;
+use crate::host::{DNS_PORT, is_resolved_stub};
 
 /// The listener that would receive what is sent to `target`. `is_local` says whether an address is this host's.
 pub fn receiving_listener(
@@ -12,7 +12,7 @@ pub fn receiving_listener(
 ) -> Option<SocketAddr> {
     let ip = target.ip().to_canonical();
     // A wildcard listener leaves the stub addresses to systemd-resolved.
-    let is_stub = target.port() == 53 && RESOLVED_STUBS.iter().any(|&stub| ip == stub);
+    let is_stub = target.port() == DNS_PORT && is_resolved_stub(ip);
     let receives = |listener: &SocketAddr| {
         let is_wildcard = listener.ip().is_unspecified() && listener.is_ipv4() == ip.is_ipv4();
         listener.ip().to_canonical() == ip

@@ -18,7 +18,7 @@ use x509_cert::{
 
 use crate::{
     config::Config,
-    consul::Client,
+    consul::AgentClient,
     control::health::{ZoneReport, ZoneReports, agent_of},
     text::read_file,
 };
@@ -125,9 +125,10 @@ fn distinct<'a>(expiries: impl Iterator<Item = &'a CertificateExpiry>) -> Vec<Ce
 
 fn read_files(config: &Config, zones: &[ZoneReport]) -> Vec<CertificateExpiry> {
     let encrypted = &config.encrypted;
-    let listens = !encrypted.tls_listen.is_empty() || !encrypted.https_listen.is_empty();
     let mut expiries = Vec::new();
-    if listens && let Some(path) = &encrypted.cert_file {
+    if encrypted.has_listeners()
+        && let Some(path) = &encrypted.cert_file
+    {
         expiries.extend(in_file(CertificateRole::Encrypted, path));
     }
     for zone in zones {
@@ -155,7 +156,7 @@ fn in_file(role: CertificateRole, path: &Path) -> Vec<CertificateExpiry> {
 }
 
 /// The configured agent of each zone that uses TLS, and those of its backends, by URL.
-fn tls_agents(zones: &[ZoneReport]) -> BTreeMap<String, Client> {
+fn tls_agents(zones: &[ZoneReport]) -> BTreeMap<String, AgentClient> {
     let mut agents = BTreeMap::new();
     for zone in zones {
         let Some(api) = &zone.api else { continue };
@@ -173,7 +174,7 @@ fn tls_agents(zones: &[ZoneReport]) -> BTreeMap<String, Client> {
     agents
 }
 
-async fn look_at(url: &str, agent: &Client) -> Option<CertificateExpiry> {
+async fn look_at(url: &str, agent: &AgentClient) -> Option<CertificateExpiry> {
     let certificate = agent.presented_certificate(HANDSHAKE_TIMEOUT).await?;
     expiry(CertificateRole::ConsulAgent, url.into(), &certificate).ok()
 }

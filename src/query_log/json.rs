@@ -163,7 +163,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        admin::socket::QueryRecord, config::Config, control::snapshot, engine::EndedQuery,
+        admin::socket::QueryRecord, config::Config, control::worker_policy, engine::EndedQuery,
         observe::services::ServiceReader,
     };
 
@@ -214,7 +214,7 @@ mod tests {
             reply: &[],
         };
         let (mut encoder, mut lines) = (LineEncoder::default(), Vec::with_capacity(1000));
-        let policy = snapshot::policy(&Config::default(), &[]);
+        let policy = worker_policy::build(&Config::default(), &[]);
         let (_sender, policies) = tokio::sync::watch::channel(policy.into());
         let mut reader = ServiceReader::new(policies);
         let mut write = || {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Answer, Inquiry, Trace, report_of};
+use super::{AnswerSummary, Inquiry, Trace, report_of};
 use crate::{
     backend::{BackendReport, BackendState},
     config::Config,
@@ -214,7 +214,7 @@ fn failure_of_this_name(trace: &Trace) -> Option<Finding> {
 }
 
 /// The good backends whose answer is not the consensus, which the probes cannot see.
-fn disagreement(trace: &Trace, consensus: &Answer) -> Option<Finding> {
+fn disagreement(trace: &Trace, consensus: &AnswerSummary) -> Option<Finding> {
     let mut odd = Vec::new();
     for backend in &trace.backends {
         let agrees =

@@ -28,30 +28,30 @@ const EXTENDED_ERROR_OPTION: u16 = 15;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Exchange {
     pub seconds: f64,
-    pub answer: Option<Answer>,
+    pub answer: Option<AnswerSummary>,
     /// Why there is no answer, or why it may be incomplete.
     pub error: Option<String>,
 }
 
 /// A reply as text, without what may differ between servers that agree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Answer {
+pub struct AnswerSummary {
     pub rcode: String,
     /// The answer section as "TYPE data", sorted.
     pub records: Vec<String>,
     /// The lowest TTL among the records.
     pub ttl: Option<u32>,
-    pub extended_error: Option<ExtendedError>,
+    pub extended_error: Option<ExtendedErrorText>,
 }
 
 /// An extended DNS error (RFC 8914).
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ExtendedError {
+pub struct ExtendedErrorText {
     pub code: u16,
     pub text: String,
 }
 
-impl ExtendedError {
+impl ExtendedErrorText {
     fn of(message: &Message) -> Option<Self> {
         let edns = message.edns.as_ref()?;
         let EdnsOption::Unknown(_, data) = edns.option(EdnsCode::from(EXTENDED_ERROR_OPTION))?
@@ -66,7 +66,7 @@ impl ExtendedError {
     }
 }
 
-impl fmt::Display for ExtendedError {
+impl fmt::Display for ExtendedErrorText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.code, self.text.as_str()) {
             (wire::ExtendedError::STALE_ANSWER, _) => f.write_str("marked as a last good answer"),
@@ -77,7 +77,7 @@ impl fmt::Display for ExtendedError {
     }
 }
 
-impl Answer {
+impl AnswerSummary {
     pub fn decode(bytes: &[u8]) -> Result<Self, String> {
         Message::from_vec(bytes)
             .map(|message| Self::of(&message))
@@ -92,7 +92,7 @@ impl Answer {
             rcode: rcode_text(message.metadata.response_code.into()),
             records,
             ttl: message.answers.iter().map(|record| record.ttl).min(),
-            extended_error: ExtendedError::of(message),
+            extended_error: ExtendedErrorText::of(message),
         }
     }
 
@@ -180,7 +180,7 @@ fn record_text(record: &Record) -> String {
 }
 
 impl Exchange {
-    pub(super) fn finished(started: Instant, result: Result<Answer, String>) -> Self {
+    pub(super) fn finished(started: Instant, result: Result<AnswerSummary, String>) -> Self {
         let seconds = started.elapsed().as_secs_f64();
         match result {
             Ok(answer) => Self {
@@ -198,7 +198,7 @@ impl Exchange {
 
     /// Asks as the engine does: over UDP, and again over TCP if the answer may not be whole.
     /// The time is that of the first reply.
-    pub async fn with(
+    pub async fn ask(
         server: SocketAddr,
         kind: ZoneKind,
         query: &Message,
@@ -227,10 +227,10 @@ impl Exchange {
             Ok(reply) => reply,
             Err(why) => return Self::finished(started, Err(in_words(why))),
         };
-        let mut exchange = Self::finished(started, Ok(Answer::of(&reply)));
+        let mut exchange = Self::finished(started, Ok(AnswerSummary::of(&reply)));
         if wire::scan(&bytes, &mut None).is_some_and(|answer| may_be_partial(answer, kind)) {
             match over_tcp(server, &query, deadline()).await {
-                Ok(whole) => exchange.answer = Some(Answer::of(&whole)),
+                Ok(whole) => exchange.answer = Some(AnswerSummary::of(&whole)),
                 Err(why) => {
                     exchange.error = Some(format!(
                         "perhaps incomplete, since TCP failed: {}",

@@ -15,7 +15,7 @@ mod subject;
 
 use std::{
     cmp::Reverse,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -27,7 +27,7 @@ use hickory_proto::{
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-pub use self::exchange::{Answer, Exchange, ExtendedError};
+pub use self::exchange::{AnswerSummary, Exchange, ExtendedErrorText};
 use self::{catalog::Catalog, route::NameRoute};
 use crate::{
     backend::{BackendReport, BackendState},
@@ -35,9 +35,10 @@ use crate::{
     control::{
         Gateway,
         health::{self, ZoneReport},
-        snapshot,
+        worker_policy,
     },
     engine::{Freshness, Transport},
+    host::reachable,
     observe::{Finding, Snapshot},
     policy::{AccessList, DomainName, Policy, ZoneKind},
     text::{name_text, parse_name, type_text, wire_name},
@@ -51,7 +52,7 @@ const MAX_TIME_LIMIT: Duration = Duration::from_secs(8);
 const GATEWAY_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Question {
+pub struct TraceRequest {
     /// The name in text form, with `dig`'s escapes.
     pub name: String,
     pub qtype: u16,
@@ -85,7 +86,7 @@ pub struct BackendTrace {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TracedStored {
-    pub answer: Answer,
+    pub answer: AnswerSummary,
     pub age_seconds: f64,
     /// Whether the answer would be served now, rather than only in an outage.
     pub fresh: bool,
@@ -93,7 +94,7 @@ pub struct TracedStored {
     pub watched: bool,
 }
 
-impl Question {
+impl TraceRequest {
     pub fn query(&self) -> Result<Message, String> {
         let name = Name::from_labels(parse_name(&self.name)?.iter().map(Vec::as_slice))
             .map_err(|e| e.to_string())?;
@@ -107,7 +108,7 @@ impl Question {
 
 impl Trace {
     /// Traces within a running gateway, by its own probes, store and workers.
-    pub async fn inside(gateway: &Gateway, question: &Question) -> Result<Self, String> {
+    pub async fn inside(gateway: &Gateway, question: &TraceRequest) -> Result<Self, String> {
         let snapshot = Snapshot::take(gateway).await;
         let policy = gateway.policy.borrow().clone();
         let inquiry = Inquiry::new(&snapshot.config, &policy, question)?;
@@ -120,8 +121,8 @@ impl Trace {
     }
 
     /// Probes the configured backends itself, and asks whatever listens at the gateway's address.
-    pub async fn outside(config: &Config, question: &Question) -> anyhow::Result<Self> {
-        let policy = snapshot::policy(config, &[]);
+    pub async fn outside(config: &Config, question: &TraceRequest) -> anyhow::Result<Self> {
+        let policy = worker_policy::build(config, &[]);
         let inquiry = Inquiry::new(config, &policy, question).map_err(anyhow::Error::msg)?;
         let surveyed = Config {
             zones: inquiry.route.zone.cloned().into_iter().collect(),
@@ -138,14 +139,14 @@ impl Trace {
     }
 
     /// The answer that the others are compared with: the commonest among the most trusted backends.
-    pub fn consensus(&self) -> Option<&Answer> {
+    pub fn consensus(&self) -> Option<&AnswerSummary> {
         let mut answers = Vec::new();
         for backend in &self.backends {
             if let Some(answer) = &backend.exchange.answer {
                 answers.push((backend.state, answer));
             }
         }
-        let votes = |state: BackendState, answer: &Answer| {
+        let votes = |state: BackendState, answer: &AnswerSummary| {
             answers
                 .iter()
                 .filter(|(other_state, other)| *other_state == state && other.agrees_with(answer))
@@ -175,13 +176,17 @@ impl Trace {
 /// A question, and the zone that it falls in.
 struct Inquiry<'a> {
     config: &'a Config,
-    question: &'a Question,
+    question: &'a TraceRequest,
     query: Message,
     route: NameRoute<'a>,
 }
 
 impl<'a> Inquiry<'a> {
-    fn new(config: &'a Config, policy: &'a Policy, question: &'a Question) -> Result<Self, String> {
+    fn new(
+        config: &'a Config,
+        policy: &'a Policy,
+        question: &'a TraceRequest,
+    ) -> Result<Self, String> {
         let name = wire_name(&parse_name(&question.name)?);
         let route = NameRoute::of(&name, question.qtype, config, policy)?;
         Ok(Self {
@@ -234,7 +239,7 @@ impl<'a> Inquiry<'a> {
         };
         let stored = store.newest(&self.route.name, self.question.qtype, Instant::now())?;
         Some(TracedStored {
-            answer: Answer::decode(&stored.message).ok()?,
+            answer: AnswerSummary::decode(&stored.message).ok()?,
             age_seconds: stored.age.as_secs_f64(),
             fresh: stored.freshness != Freshness::LastGood,
             watched: stored.freshness == Freshness::Watched,
@@ -247,7 +252,7 @@ impl<'a> Inquiry<'a> {
         let started = Instant::now();
         let reply = gateway.workers.resolve(query, client, Transport::Tcp);
         let answer = match timeout(self.time_limit() + GATEWAY_GRACE, reply).await {
-            Ok(Some(bytes)) => Answer::decode(&bytes),
+            Ok(Some(bytes)) => AnswerSummary::decode(&bytes),
             Ok(None) | Err(_) => Err("no reply".into()),
         };
         Exchange::finished(started, answer)
@@ -255,7 +260,7 @@ impl<'a> Inquiry<'a> {
 
     async fn ask_listener(&self, listener: SocketAddr) -> Exchange {
         let time_limit = self.time_limit() + GATEWAY_GRACE;
-        let mut exchange = Exchange::with(listener, ZoneKind::Dns, &self.query, time_limit).await;
+        let mut exchange = Exchange::ask(listener, ZoneKind::Dns, &self.query, time_limit).await;
         if let Some(why) = &mut exchange.error {
             *why = format!("{listener}: {why}");
         }
@@ -280,7 +285,7 @@ impl<'a> Inquiry<'a> {
                 BackendTrace {
                     address,
                     state,
-                    exchange: Exchange::with(address, zone.kind, query, self.time_limit()).await,
+                    exchange: Exchange::ask(address, zone.kind, query, self.time_limit()).await,
                 }
             }
         };
@@ -322,13 +327,4 @@ impl<'a> Inquiry<'a> {
 
 fn report_of<'a>(zone: &ZoneConfig, reports: &'a [ZoneReport]) -> Option<&'a ZoneReport> {
     reports.iter().find(|report| report.name == zone.name)
-}
-
-/// Where a listener can be reached from this host.
-pub fn reachable(listener: SocketAddr) -> SocketAddr {
-    match listener.ip() {
-        ip if !ip.is_unspecified() => listener,
-        IpAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
-        IpAddr::V6(_) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Answer, Finding, Trace};
+use super::{AnswerSummary, Finding, Trace};
 use crate::{
     config::{Config, ZoneConfig},
     policy::{
@@ -76,7 +76,7 @@ impl<'a> NameRoute<'a> {
 
     /// The zone that answers in place of the name's own, given what that zone's backends say.
     pub fn fallback_in_use(&self, trace: &Trace) -> Option<&'a ZoneConfig> {
-        let is_answered = trace.consensus().is_some_and(Answer::is_noerror);
+        let is_answered = trace.consensus().is_some_and(AnswerSummary::is_noerror);
         let has_last_good = matches!(&trace.stored, Some(stored) if stored.answer.is_noerror());
         if is_answered || has_last_good || self.is_fixed(trace) {
             return None;

@@ -35,7 +35,7 @@ const ROUND_QUEUE: usize = 1024;
 
 /// The two ends of a client's connection.
 #[derive(Debug, Clone, Copy)]
-pub struct Endpoints {
+pub struct ConnectionEnds {
     pub peer: SocketAddr,
     pub local: SocketAddr,
     pub transport: Transport,
@@ -56,7 +56,7 @@ pub(super) enum WorkerCommand {
     Answered(oneshot::Sender<Vec<AnsweredQuery>>),
     Resolve {
         query: Vec<u8>,
-        ends: Endpoints,
+        ends: ConnectionEnds,
         charge: Option<Charge>,
         reply: oneshot::Sender<Reply>,
     },
@@ -180,7 +180,7 @@ impl Handle {
         client: SocketAddr,
         transport: Transport,
     ) -> Option<Vec<u8>> {
-        let ends = Endpoints {
+        let ends = ConnectionEnds {
             peer: client,
             local: SocketAddr::new(client.ip(), 0),
             transport,
@@ -193,7 +193,7 @@ impl Handle {
     pub async fn resolve_charged(
         &self,
         query: Vec<u8>,
-        ends: Endpoints,
+        ends: ConnectionEnds,
         charge: Option<Charge>,
     ) -> Option<Reply> {
         ask(self.next(), |reply| WorkerCommand::Resolve {

@@ -19,7 +19,7 @@ use std::{io, sync::Arc, thread, time::Instant};
 
 pub use events::Subscription;
 use handle::WorkerCommand;
-pub use handle::{Endpoints, Handle};
+pub use handle::{ConnectionEnds, Handle};
 use rand::rngs::StdRng;
 pub use reply::Reply;
 use tokio::{runtime, sync::mpsc};

@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::VecDeque, rc::Rc, task::Waker, time::Insta
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use tokio::sync::{Notify, oneshot};
 
-use super::{Endpoints, Reply};
+use super::{ConnectionEnds, Reply};
 use crate::{
     engine::{Client, DeferredReply, Engine, SocketCounters, Transport},
     listen::{connections::Charge, framing},
@@ -143,7 +143,7 @@ impl WorkerState {
         self.waker.wake_by_ref();
     }
 
-    pub fn submit(&mut self, query: &[u8], ends: Endpoints, key: DefaultKey, now: Instant) {
+    pub fn submit(&mut self, query: &[u8], ends: ConnectionEnds, key: DefaultKey, now: Instant) {
         let client = Client {
             peer: ends.peer,
             local: ends.local.ip(),

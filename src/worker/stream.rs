@@ -14,7 +14,7 @@ use slotmap::DefaultKey;
 use tokio::{io::ReadBuf, sync::Notify, task::coop, time};
 
 use super::{
-    Endpoints,
+    ConnectionEnds,
     state::{Recipient, ReplyQueue, SharedState},
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
     listen::{
         ClientStream,
         connections::{Permit, turn_for_large_write},
-        framing::{self, Frame},
+        framing::{self, NextQuery},
     },
 };
 
@@ -42,7 +42,7 @@ struct StreamClient<'a> {
     state: SharedState,
     key: DefaultKey,
     stream: ClientStream,
-    ends: Endpoints,
+    ends: ConnectionEnds,
     permit: &'a Permit,
     input: Vec<u8>,
     /// What the stream has not yet taken.
@@ -103,7 +103,7 @@ impl<'a> StreamClient<'a> {
         Self {
             state,
             key,
-            ends: Endpoints {
+            ends: ConnectionEnds {
                 peer,
                 local: stream.local_address(),
                 transport: stream.transport(),
@@ -281,12 +281,12 @@ impl<'a> StreamClient<'a> {
             }
             let query;
             (query, rest) = match framing::next_query(rest) {
-                Frame::Whole(query, after) => (query, after),
-                Frame::TooLong(header) => {
+                NextQuery::Whole(query, after) => (query, after),
+                NextQuery::TooLong(header) => {
                     self.input_ended = true;
                     (header, &[][..])
                 }
-                Frame::Incomplete => break true,
+                NextQuery::Incomplete => break true,
             };
             *pending += 1;
             state.recipients.tcp_pending += 1;

@@ -9,7 +9,7 @@ use std::{
 use dnsgate::{
     backend::{Health, Verdict},
     config::Config,
-    control::snapshot,
+    control::worker_policy,
     engine::{Client, Engine, Shared, SocketKey, Transport},
     policy::{DomainName, Policy, Watch, WatchedServer},
     wire::{HEADER_LEN, Query, rtype},
@@ -22,7 +22,7 @@ pub fn backend_address(index: usize) -> SocketAddr {
 
 /// The default settings, with three good backends.
 pub fn policy() -> Policy {
-    let mut policy = snapshot::policy(&Config::default(), &[]);
+    let mut policy = worker_policy::build(&Config::default(), &[]);
     policy.zones[0].backends = (0..3)
         .map(|index| Verdict::new(backend_address(index), Health::Good))
         .collect();

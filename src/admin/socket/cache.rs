@@ -12,7 +12,7 @@ use crate::{
     engine::{Freshness, StoredAnswer},
     policy::DomainName,
     text::{counted, name_text, parse_name, type_text, wire_name},
-    trace::Answer,
+    trace::AnswerSummary,
     wire::{self, is_within},
 };
 
@@ -39,7 +39,7 @@ pub struct CachedAnswer {
 impl CachedAnswer {
     fn new(stored: StoredAnswer) -> Option<Self> {
         let question = Message::from_vec(&stored.query).ok()?.queries.pop()?;
-        let (rcode, records) = match Answer::decode(&stored.message) {
+        let (rcode, records) = match AnswerSummary::decode(&stored.message) {
             Ok(answer) => (answer.rcode, answer.records),
             // An answer is relayed even if hickory cannot read its records, and must still be listed.
             Err(why) => ("?".into(), vec![why]),

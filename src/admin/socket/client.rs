@@ -19,7 +19,7 @@ use super::{
 use crate::{
     control::operator::{Action, Receipt},
     observe::status::Status,
-    trace::{Question, Trace},
+    trace::{Trace, TraceRequest},
 };
 
 /// Longer than the gateway waits for a stuck worker.
@@ -53,11 +53,11 @@ pub enum ClientError {
 
 /// Makes a connection of its own for each request.
 #[derive(Debug, Clone)]
-pub struct Client {
+pub struct ControlClient {
     path: PathBuf,
 }
 
-impl Client {
+impl ControlClient {
     pub fn new(path: &Path) -> Self {
         Self {
             path: path.to_owned(),
@@ -73,7 +73,7 @@ impl Client {
         self.ask(&ControlRequest::Reload, LONG_TIME_LIMIT).await
     }
 
-    pub async fn trace(&self, question: Question) -> Result<Trace, ClientError> {
+    pub async fn trace(&self, question: TraceRequest) -> Result<Trace, ClientError> {
         self.ask(&ControlRequest::Trace(question), LONG_TIME_LIMIT)
             .await
     }

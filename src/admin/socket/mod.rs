@@ -13,7 +13,7 @@ mod tail;
 mod top;
 
 pub use cache::CachedAnswer;
-pub use client::{Client, ClientError, ReplyStream};
-pub use server::Server;
+pub use client::{ClientError, ControlClient, ReplyStream};
+pub use server::ControlServer;
 pub use tail::{QueryRecord, TailBatch, TailFilter};
 pub use top::{Ranked, Rankings, TopFrame};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::TailFilter;
-use crate::{control::operator::Action, trace::Question};
+use crate::{control::operator::Action, trace::TraceRequest};
 
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 /// Room for a trace of several dozen backends that each give a 64 KiB answer.
@@ -17,7 +17,7 @@ pub const MAX_REPLY_BYTES: usize = 64 * 1024 * 1024;
 pub enum ControlRequest {
     Status,
     Reload,
-    Trace(Question),
+    Trace(TraceRequest),
     Top,
     Tail(TailFilter),
     Act(Action),

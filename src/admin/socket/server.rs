@@ -35,12 +35,12 @@ const MAX_WATCHERS: usize = 8;
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub struct Server {
+pub struct ControlServer {
     listener: std::os::unix::net::UnixListener,
     file: SocketFile,
 }
 
-impl Server {
+impl ControlServer {
     /// Listens at `path` with mode 0660. A socket left by a dead process is replaced; anything else is an error.
     pub fn bind(path: &Path) -> anyhow::Result<Self> {
         let (listener, file) = listener::listen(path).map_err(|error| {

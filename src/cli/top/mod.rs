@@ -25,7 +25,7 @@ use tokio::{
 use self::history::History;
 use super::remote::Remote;
 use crate::{
-    admin::socket::{Client, ClientError, ReplyStream, TopFrame},
+    admin::socket::{ClientError, ControlClient, ReplyStream, TopFrame},
     config::Source,
 };
 
@@ -83,7 +83,11 @@ fn read_terminal(inputs: &mpsc::Sender<TopInput>) {
 }
 
 /// Passes frames on, and connects again after a restart.
-async fn follow(client: Client, frames: ReplyStream<TopFrame>, inputs: mpsc::Sender<TopInput>) {
+async fn follow(
+    client: ControlClient,
+    frames: ReplyStream<TopFrame>,
+    inputs: mpsc::Sender<TopInput>,
+) {
     let mut connection = Ok(frames);
     while !inputs.is_closed() {
         let why = match connection {

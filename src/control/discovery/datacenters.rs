@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 
 use super::READ_TIMEOUT;
 use crate::{
-    consul::Client, control::health::zone::ZoneMonitor, policy::consul_name, text::excerpt,
+    consul::AgentClient, control::health::zone::ZoneMonitor, policy::consul_name, text::excerpt,
 };
 
 /// Probe intervals between passes. Each read crosses the WAN, and the alert waits for minutes anyway.
@@ -94,7 +94,7 @@ pub async fn read_datacenters(zone: &Arc<ZoneMonitor>) -> bool {
 
 /// If the read cannot tell the datacenter's state, its `known` report stands.
 async fn read_one(
-    agent: &Client,
+    agent: &AgentClient,
     name: &str,
     local_time: Duration,
     known: &[DatacenterReport],

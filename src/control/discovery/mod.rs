@@ -23,7 +23,7 @@ pub(super) use self::{
 };
 use super::health::zone::ZoneMonitor;
 use crate::{
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
     policy::DomainName,
 };
 
@@ -52,7 +52,7 @@ impl Topic {
 }
 
 /// The words for a failed read in a zone's note.
-fn api_trouble(agent: &Client, error: &ApiError) -> String {
+fn api_trouble(agent: &AgentClient, error: &ApiError) -> String {
     format!("the HTTP API at {agent} {error}; {}", error.remedy())
 }
 

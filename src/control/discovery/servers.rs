@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::Health,
-    consul::{Client, InstanceHealth},
+    consul::{AgentClient, InstanceHealth},
     control::health::zone::ZoneMonitor,
     text::excerpt,
 };
@@ -117,7 +117,7 @@ pub async fn read(zone: &Arc<ZoneMonitor>) -> bool {
 /// Refuses an empty list, and a changed list from an agent of another datacenter.
 async fn vet(
     zone: &ZoneMonitor,
-    agent: &Client,
+    agent: &AgentClient,
     peers: &[SocketAddr],
     datacenter: Option<&str>,
 ) -> Result<BTreeSet<IpAddr>, String> {

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     backend::{Cause, Diagnosis, Health},
-    consul::{Client, GossipServer},
+    consul::{AgentClient, GossipServer},
 };
 
 /// The member list can be large, so an explanation drawn from it is kept for this long.
@@ -31,7 +31,7 @@ enum Electorate {
 impl Election {
     pub async fn explain(
         &mut self,
-        agent: &Client,
+        agent: &AgentClient,
         health: Health,
         timeout: Duration,
     ) -> Diagnosis {
@@ -50,7 +50,7 @@ impl Election {
     }
 }
 
-async fn ask(agent: &Client, timeout: Duration) -> Diagnosis {
+async fn ask(agent: &AgentClient, timeout: Duration) -> Diagnosis {
     let (voters, peers, servers) = tokio::join!(
         agent.voters(timeout),
         agent.peers(timeout),

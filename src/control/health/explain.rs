@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     backend::{Cause, Contact, Diagnosis, Health},
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
     control::discovery::DatacenterReport,
     host::shortage::Resource,
     net::exchange::NoReply,
@@ -122,7 +122,7 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub async fn check(agent: &Client, dns: SocketAddr, timeout: Duration) -> Self {
+    pub async fn check(agent: &AgentClient, dns: SocketAddr, timeout: Duration) -> Self {
         let connect = tokio::time::timeout(timeout, TcpStream::connect(dns));
         let (connected, is_responsive, has_leader) = tokio::join!(
             connect,
@@ -159,7 +159,7 @@ impl Liveness {
 pub struct ApiExplainer<'a> {
     pub plan: &'a ZonePlan,
     pub address: SocketAddr,
-    pub agent: &'a Client,
+    pub agent: &'a AgentClient,
     pub election: &'a mut Election,
 }
 

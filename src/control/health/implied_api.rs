@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     backend::{Contact, Observation},
     config::HealthConfig,
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
 };
 
 /// How long a round waits for the API of a backend that is new or just back, and so may be replaying its log.
@@ -26,7 +26,7 @@ const INTERVALS: u32 = 5;
 const GIVEN_UP_AFTER: Duration = Duration::from_secs(15);
 
 pub struct ImpliedApi {
-    agent: Client,
+    agent: AgentClient,
     health: HealthConfig,
     /// The API has answered, and has not been given up since.
     answers: bool,
@@ -44,7 +44,7 @@ pub struct ImpliedApi {
 
 impl ImpliedApi {
     /// `answers` is what was known before a reload.
-    pub fn new(agent: Client, health: HealthConfig, answers: bool) -> Self {
+    pub fn new(agent: AgentClient, health: HealthConfig, answers: bool) -> Self {
         Self {
             agent,
             health,
@@ -66,7 +66,7 @@ impl ImpliedApi {
         }
     }
 
-    pub fn agent(&self) -> Client {
+    pub fn agent(&self) -> AgentClient {
         self.agent.clone()
     }
 
@@ -126,7 +126,7 @@ impl ImpliedApi {
     }
 }
 
-async fn attempt(agent: Client, limit: Duration) -> Result<(), ApiError> {
+async fn attempt(agent: AgentClient, limit: Duration) -> Result<(), ApiError> {
     match agent.freshness(limit).await {
         Ok(reply) => reply.required_index().map(drop),
         Err(error) if comes_from_consul(&error) => Ok(()),

@@ -17,12 +17,12 @@ use super::{
 use crate::{
     backend::{DatacenterRule, Thresholds},
     config::{BackendSpec, Config, ConsulConfig, HealthConfig, ZoneConfig},
-    consul::Client,
+    consul::AgentClient,
     control::{
         discovery::{SavedList, SavedServers},
         saved_answers::ZoneSource,
     },
-    firewall::DNS_PORT,
+    host::DNS_PORT,
     policy::{
         DomainName, ZoneKind,
         consul_name::{self, ConsulName},
@@ -55,7 +55,7 @@ pub struct ZonePlan {
 }
 
 pub struct ApiPlan {
-    pub client: Client,
+    pub client: AgentClient,
     pub max_lag: Duration,
     pub datacenter: Option<String>,
     pub prefer_node_meta: BTreeMap<String, String>,
@@ -86,10 +86,10 @@ impl Plan {
         for zone in &config.zones {
             let mut api = None;
             if let Some(consul) = zone.api() {
-                let client = match Client::new(consul) {
+                let client = match AgentClient::new(consul) {
                     Ok(client) => client,
                     Err(error) => {
-                        let client = Client::unusable(consul, &error)?;
+                        let client = AgentClient::unusable(consul, &error)?;
                         fault.get_or_insert(error.context(format!("zone {}", zone.name)));
                         client
                     }
@@ -104,7 +104,7 @@ impl Plan {
 }
 
 impl ApiPlan {
-    fn new(config: &Config, zone: &DomainName, consul: &ConsulConfig, client: Client) -> Self {
+    fn new(config: &Config, zone: &DomainName, consul: &ConsulConfig, client: AgentClient) -> Self {
         let mut discovery = None;
         if consul.discover {
             let file = SavedList::new(&config.server.state_dir, zone);

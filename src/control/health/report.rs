@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     backend::{BackendReport, Cause},
-    consul::{Client, Standing},
+    consul::{AgentClient, Standing},
     control::discovery::DatacenterReport,
     policy::DomainName,
 };
@@ -29,7 +29,7 @@ pub struct ZoneReport {
     /// The federation's other datacenters. Each that is slow or cannot be reached also has a note.
     pub datacenters: Vec<DatacenterReport>,
     /// The configured agent, if the zone uses Consul's API.
-    pub api: Option<Client>,
+    pub api: Option<AgentClient>,
 }
 
 impl ZoneReport {
@@ -42,7 +42,7 @@ impl ZoneReport {
 
     /// Whether the zone's API is only implied, and no backend has turned out to have one.
     pub fn lacks_implied_api(&self) -> bool {
-        self.api.as_ref().is_some_and(Client::is_implied)
+        self.api.as_ref().is_some_and(AgentClient::is_implied)
             && !self.backends.iter().any(|backend| backend.api_answers)
     }
 
@@ -50,7 +50,7 @@ impl ZoneReport {
     ///
     /// An agent that is behind would tell of the past, so health comes first. Then come those that the operator named,
     /// or an old list of servers could hold on to an old cluster.
-    pub fn agents(&self) -> Vec<Client> {
+    pub fn agents(&self) -> Vec<AgentClient> {
         let Some(api) = &self.api else {
             return Vec::new();
         };
@@ -90,7 +90,7 @@ impl ZoneReport {
     }
 
     /// The backend whose API this is. The configured agent need not be a backend.
-    pub fn backend_behind(&self, agent: &Client) -> Option<&BackendReport> {
+    pub fn backend_behind(&self, agent: &AgentClient) -> Option<&BackendReport> {
         self.backends
             .iter()
             .find(|backend| agent.is_at(backend.address.ip()))
@@ -107,7 +107,7 @@ impl ZoneReport {
 }
 
 /// A backend's own API, with the credentials that it may be given. `api` is its zone's.
-pub fn agent_of(api: &Client, backend: &BackendReport) -> Option<Client> {
+pub fn agent_of(api: &AgentClient, backend: &BackendReport) -> Option<AgentClient> {
     api.at(backend.address.ip(), standing(backend)).ok()
 }
 

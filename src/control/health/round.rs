@@ -18,7 +18,7 @@ use crate::{
     backend::{
         ApiObservation, Comparison, Contact, Diagnosis, Health, Observation, Reading, Round,
     },
-    consul::{ApiError, Client, Indexes},
+    consul::{AgentClient, ApiError, Indexes},
     host::shortage::Resource,
     policy::DomainName,
     text::excerpt,
@@ -40,12 +40,12 @@ pub struct Checker {
 struct DnsCheck {
     plan: Arc<ZonePlan>,
     address: SocketAddr,
-    agent: Option<Client>,
+    agent: Option<AgentClient>,
 }
 
 struct ApiCheck {
     plan: Arc<ZonePlan>,
-    agent: Client,
+    agent: AgentClient,
     election: Election,
     /// The leader's indexes, and when they were read. They stand for a while, or a follower of a busy leader would
     /// never reach them.
@@ -54,7 +54,7 @@ struct ApiCheck {
 }
 
 /// What a round has gathered, before any failure is explained.
-struct Evidence {
+struct RoundFindings {
     probed: Probed,
     /// Present if a probe was slow.
     liveness: Option<Liveness>,
@@ -62,7 +62,7 @@ struct Evidence {
     reading: Option<Result<Reading, ApiError>>,
 }
 
-impl Evidence {
+impl RoundFindings {
     fn comparison(&self) -> Option<&Comparison> {
         match &self.reading {
             Some(Ok(reading)) => Some(&reading.comparison),
@@ -82,7 +82,7 @@ impl Evidence {
 }
 
 impl Checker {
-    pub fn new(plan: Arc<ZonePlan>, address: SocketAddr, agent: Option<Client>) -> Self {
+    pub fn new(plan: Arc<ZonePlan>, address: SocketAddr, agent: Option<AgentClient>) -> Self {
         let api = agent.clone().map(|agent| ApiCheck {
             plan: plan.clone(),
             agent,
@@ -144,7 +144,7 @@ impl Checker {
             };
         }
 
-        let Evidence {
+        let RoundFindings {
             mut probed,
             liveness,
             reading,
@@ -174,11 +174,11 @@ impl Checker {
     }
 
     /// Sends the probes and reads the API, side by side.
-    async fn gather(&mut self, round: Round) -> Evidence {
+    async fn gather(&mut self, round: Round) -> RoundFindings {
         let Self { dns, api } = self;
         let read = async { Some(api.as_mut()?.read(round).await) };
         let ((probed, liveness), reading) = tokio::join!(dns.probe(), read);
-        let mut evidence = Evidence {
+        let mut evidence = RoundFindings {
             probed,
             liveness,
             reading,
@@ -285,7 +285,7 @@ impl DnsCheck {
             return false;
         };
         // An agent that was not given the token sees nothing, so then the zone's best agents speak for it.
-        let has_zones_rights = |agent: &Client| agent.has_token() == api.client.has_token();
+        let has_zones_rights = |agent: &AgentClient| agent.has_token() == api.client.has_token();
         let mut agents = zone.report().agents();
         if has_zones_rights(own) {
             agents.insert(0, own.clone());

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     backend::Health,
-    consul::Client,
+    consul::AgentClient,
     control::health::{ZoneReport, ZoneReports, agent_of},
     engine::WatchSurvey,
     worker::Handle,
@@ -138,7 +138,12 @@ impl Dealer {
     }
 
     /// The place of an agent's carrier in `self.servers`. The carrier is taken from `earlier`, or else started.
-    fn place_of(&mut self, client: Client, ip: IpAddr, earlier: &mut Vec<WatchCarrier>) -> usize {
+    fn place_of(
+        &mut self,
+        client: AgentClient,
+        ip: IpAddr,
+        earlier: &mut Vec<WatchCarrier>,
+    ) -> usize {
         let find =
             |servers: &[WatchCarrier]| servers.iter().position(|server| server.client == client);
         if let Some(place) = find(&self.servers) {

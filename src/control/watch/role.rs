@@ -14,7 +14,7 @@ use std::{
 
 use super::report::Obstacle;
 use crate::{
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
     control::discovery::is_same_host,
     host::LocalAddresses,
 };
@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct ServerRole {
-    client: Client,
+    client: AgentClient,
     /// The address of the agent's DNS.
     ip: IpAddr,
     /// The agent logs each refused read of its role as an error, so a refused read is not repeated.
@@ -32,7 +32,7 @@ pub struct ServerRole {
 }
 
 impl ServerRole {
-    pub fn new(client: Client, ip: IpAddr) -> Self {
+    pub fn new(client: AgentClient, ip: IpAddr) -> Self {
         Self {
             client,
             ip,

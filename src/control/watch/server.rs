@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     consul::{
-        ApiError, Blocking, CatalogTable, Client, Indexes, ScopeIndex, WatchLine, WatchScope,
+        AgentClient, ApiError, Blocking, CatalogTable, Indexes, ScopeIndex, WatchLine, WatchScope,
     },
     policy::{DomainName, ServiceEvent, ServiceNews},
     worker::Handle,
@@ -67,7 +67,7 @@ pub struct AliveState {
 
 /// One agent's task, which ends when this is dropped.
 pub struct WatchCarrier {
-    pub client: Client,
+    pub client: AgentClient,
     assignment: watch::Sender<Assignment>,
     state: watch::Receiver<ServerState>,
     _task: JoinSet<()>,
@@ -75,7 +75,7 @@ pub struct WatchCarrier {
 
 impl WatchCarrier {
     /// `changed` is notified whenever the state is.
-    pub fn start(client: Client, ip: IpAddr, workers: Handle, changed: Arc<Notify>) -> Self {
+    pub fn start(client: AgentClient, ip: IpAddr, workers: Handle, changed: Arc<Notify>) -> Self {
         let (assignment, assignments) = watch::channel(Assignment::default());
         let (publish, state) = watch::channel(ServerState::Unfit(Obstacle::Starting));
         let allowance = Allowance::new(client.watches_share_local_limit(), Instant::now());
@@ -130,7 +130,7 @@ struct PassedCheck {
 type ServerCheck = Result<PassedCheck, Obstacle>;
 
 struct ServerTask {
-    client: Client,
+    client: AgentClient,
     role: ServerRole,
     workers: Handle,
     assignments: watch::Receiver<Assignment>,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     backend::Health,
     config::Config,
-    control::snapshot,
+    control::worker_policy,
     engine::{
         query::Lookup,
         upstream::{
@@ -53,7 +53,7 @@ fn flight(now: Instant) -> Flight {
     Flight::new(
         request,
         Purpose::Query,
-        &snapshot::policy(&Config::default(), &[]).zones[0],
+        &worker_policy::build(&Config::default(), &[]).zones[0],
     )
 }
 

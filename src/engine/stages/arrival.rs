@@ -137,13 +137,13 @@ impl Engine {
         if self.zones[lookup.zone].rules().asks_cloud_resolver()
             && self.policy.cloud.contains(query.client.peer.ip())
         {
-            debug!("{lookup}: Cloud DNS has sent this flight's own query back");
+            debug!("{lookup}: Cloud DNS has sent the gateway's own query back");
             return self.fail_query(lookup, query, Outcome::Loop);
         }
         if self.flights[flight].is_overdue() && self.serve_last_good(lookup, query) {
             return;
         }
-        debug!("{lookup}: joining the flight under way");
+        debug!("{lookup}: joining the same question, which is under way");
         self.flights
             .add_waiter(flight, query, true, &mut self.zones[lookup.zone]);
     }

@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     Caps, Permit, StreamMemory,
     connection::Connection,
-    table::{self, ConnectionTable, Stage},
+    table::{self, ConnectionStage, ConnectionTable},
 };
 use crate::host::shortage;
 
@@ -27,9 +27,9 @@ const ERROR_PAUSE: Duration = Duration::from_millis(50);
 
 /// One set of caps, over all the listeners that it serves.
 #[derive(Clone)]
-pub struct Limiter(Arc<Shared>);
+pub struct Limiter(Arc<LimiterState>);
 
-struct Shared {
+struct LimiterState {
     table: Mutex<ConnectionTable>,
     memory: Arc<StreamMemory>,
     aborted_connection_ended: Notify,
@@ -38,7 +38,7 @@ struct Shared {
 impl Limiter {
     /// `name` is for the log.
     pub(in crate::listen) fn new(name: &'static str, memory: Arc<StreamMemory>) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(LimiterState {
             table: Mutex::new(ConnectionTable::new(name)),
             memory,
             aborted_connection_ended: Notify::new(),
@@ -121,7 +121,7 @@ impl Limiter {
     pub(super) fn release(&self, connection: &Arc<Connection>) {
         self.0.memory.remove(connection);
         let mut table = self.0.table.lock();
-        if table.remove(connection) == Stage::Aborted {
+        if table.remove(connection) == ConnectionStage::Aborted {
             self.0.aborted_connection_ended.notify_waiters();
         }
     }

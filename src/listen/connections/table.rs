@@ -40,7 +40,7 @@ pub(super) const fn beyond_cap(cap: usize) -> usize {
 
 /// Where the table had a connection that has ended.
 #[derive(PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum ConnectionStage {
     Open,
     Closing,
     Aborted,
@@ -104,17 +104,17 @@ impl ConnectionTable {
         connection
     }
 
-    pub fn remove(&mut self, connection: &Arc<Connection>) -> Stage {
+    pub fn remove(&mut self, connection: &Arc<Connection>) -> ConnectionStage {
         if self.remove_open(connection) {
-            return Stage::Open;
+            return ConnectionStage::Open;
         }
         let is_same = |closing| Arc::ptr_eq(closing, connection);
         if let Some(position) = self.closing.iter().position(is_same) {
             self.closing.remove(position);
-            return Stage::Closing;
+            return ConnectionStage::Closing;
         }
         self.aborted -= 1;
-        Stage::Aborted
+        ConnectionStage::Aborted
     }
 
     /// The connection that must close if `client` opens another.

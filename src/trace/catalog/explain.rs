@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Catalog, Instance};
 use crate::{
     control::discovery::DatacenterReport, observe::Finding, policy::consul_name::LookupKind,
-    text::counted, trace::Answer,
+    text::counted, trace::AnswerSummary,
 };
 
 /// Keeps a finding within half a screen.
@@ -17,8 +17,8 @@ const GATEWAY_TOKEN_REMEDY: &str =
 
 impl Catalog {
     /// Sets the catalog against the backends' answer, if they gave one. `None` if the catalog adds nothing.
-    pub fn explain(self, answer: Option<&Answer>) -> Option<Finding> {
-        let nxdomain = answer.is_some_and(Answer::is_nxdomain);
+    pub fn explain(self, answer: Option<&AnswerSummary>) -> Option<Finding> {
+        let nxdomain = answer.is_some_and(AnswerSummary::is_nxdomain);
         let exists = answer.is_some_and(|answer| answer.is_definite() && !nxdomain);
         Some(match self {
             Self::Outdated(catalog) => {

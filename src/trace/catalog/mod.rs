@@ -10,7 +10,7 @@ use self::{instance::Instance, read::CatalogReader};
 use super::subject::{CatalogLookup, Subject};
 use crate::{
     config::ZoneConfig,
-    consul::Client,
+    consul::AgentClient,
     control::health::ZoneReport,
     policy::{ZoneKind, consul_name::LookupKind},
 };
@@ -103,7 +103,7 @@ impl Catalog {
             return Some(Self::NotConfigured);
         }
         // An agent that was not given the token would show an empty catalog, so such agents are asked last.
-        let has_token = report.api.as_ref().is_some_and(Client::has_token);
+        let has_token = report.api.as_ref().is_some_and(AgentClient::has_token);
         let mut agents = report.agents();
         agents.sort_by_key(|agent| agent.has_token() != has_token);
         let mut first_failure = None;

@@ -9,7 +9,7 @@ use serde::{
 
 use super::{Catalog, Instance};
 use crate::{
-    consul::{ApiError, Client},
+    consul::{AgentClient, ApiError},
     policy::consul_name::LookupKind,
     trace::subject::{CatalogLookup, Subject, is_plain},
 };
@@ -31,7 +31,7 @@ struct Execution {
 
 /// Reads one agent's catalog. Every read is a stale one, and so works without a leader.
 pub struct CatalogReader<'a> {
-    client: &'a Client,
+    client: &'a AgentClient,
     /// The query string of every URL.
     parameters: String,
     max_lag: Duration,
@@ -41,7 +41,7 @@ pub struct CatalogReader<'a> {
 }
 
 impl<'a> CatalogReader<'a> {
-    pub fn new(client: &'a Client, max_lag: Duration) -> Self {
+    pub fn new(client: &'a AgentClient, max_lag: Duration) -> Self {
         Self {
             client,
             parameters: "stale".into(),

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// `reports` are those of `config`'s zones, in the same order. A zone without one has no backends.
-pub fn policy(config: &Config, reports: &[ZoneReport]) -> Policy {
+pub fn build(config: &Config, reports: &[ZoneReport]) -> Policy {
     let Config { server, limits, .. } = config;
     let mut policy = Policy {
         allow: AccessList::new(&server.allow),
