@@ -107,6 +107,34 @@ fn a_reply_beyond_the_mtu_arrives_in_fragments() {
     });
 }
 
+/// Google Cloud's firewall admits only the first fragment of a reply, and Azure's load balancer passes none.
+#[test]
+fn a_large_answer_comes_whole_through_a_firewall_that_drops_fragments() {
+    if !require(&["nft"]) {
+        return;
+    }
+    in_own_network(|| {
+        run_ok(command(&[], "ip").args(["link", "set", "lo", "mtu", "1460"]));
+        // The priority is ahead of the kernel's reassembly.
+        run_ok(command(&[], "nft").arg(
+            "table ip cloud { chain in { type filter hook prerouting priority -450; \
+             ip frag-off & 0x1fff != 0 drop; }; }",
+        ));
+        let (gateway, backends) = Gateway::with_backends::<3>("");
+        for backend in &backends {
+            backend.script(many_addresses);
+        }
+        for _ in 0..3 {
+            let reply = gateway.tcp().send(&query_offering(Some(1232)));
+            assert_eq!(
+                (reply.answers.len(), reply.truncation),
+                (100, false),
+                "{reply:?}"
+            );
+        }
+    });
+}
+
 #[test]
 fn three_records_without_an_opt_stand_if_tcp_cannot_add_to_them() {
     let (gateway, [backend]) = Gateway::with_backends("");

@@ -209,6 +209,12 @@ impl AttemptLog {
             .count()
     }
 
+    pub(super) fn count_over_tcp(&self) -> usize {
+        let all = self.0.iter();
+        all.filter(|logged| logged.protocol == UpstreamProtocol::Tcp)
+            .count()
+    }
+
     /// What came of the latest attempt to this backend over TCP.
     pub(super) fn over_tcp(&self, backend: BackendKey) -> Option<Response> {
         let over_tcp = self

@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use tracing::debug;
 
 use super::{
-    attempt::{Response, UpstreamProtocol},
+    attempt::{Attempt, Response, UpstreamProtocol},
     backend::Rank,
     budget::Expense,
     exchange::{AttemptContext, Exchanges},
@@ -29,6 +29,10 @@ const ASK_WORSE_AFTER: Duration = MAX_HEDGE_DELAY;
 const RESEND_AFTER: Duration = Duration::from_millis(300);
 /// A handshake, and an answer that takes the backend longer than most: 100 SRV records took eight times as long.
 const TCP_DELAY_FACTOR: u32 = 4;
+/// A reply that is this late is lost. An overloaded backend's reply is only queued, and asking again would feed the load.
+const LOST_AFTER_HEDGE_DELAYS: u32 = 4;
+/// The second try is for the case that the first goes to a backend that has just frozen.
+const MAX_TCP_TRIES_AFTER_SILENCE: usize = 2;
 
 /// One decision about one flight.
 pub(super) struct Dispatch<'a, 'b> {
@@ -130,6 +134,9 @@ impl Dispatch<'_, '_> {
             // Free once the fetch is far too late, or a name would fail for good at a modest rate of queries.
             self.pay(Expense::Extra, !is_young)?;
             self.send(backend, UpstreamProtocol::Udp)
+        } else if !is_young && let Some(backend) = self.may_have_lost_fragments() {
+            self.pay(Expense::Extra, false)?;
+            self.send(backend, UpstreamProtocol::Tcp)
         } else {
             let attempt = self.due_for_resend().ok_or(NotSent::NoBackend)?;
             self.pay(Expense::Extra, false)?;
@@ -144,6 +151,34 @@ impl Dispatch<'_, '_> {
             .attempts
             .skipped_udp()
             .filter(|&backend| self.may_ask_again(backend))
+    }
+
+    /// A backend that passes its probes, yet is silent on this question over UDP. Consul is offered room for any answer,
+    /// so its reply may have come in fragments that something on the way has dropped.
+    fn may_have_lost_fragments(&self) -> Option<BackendKey> {
+        let (log, zone) = (&self.request.attempts, &*self.context.zone);
+        // The questions about a dead datacenter would take up the connections.
+        let is_datacenter_failing =
+            self.outlook >= Outlook::Failing && self.request.remote_group(zone).is_some();
+        if !zone.rules().is_consul()
+            || is_datacenter_failing
+            || log.count_over_tcp() >= MAX_TCP_TRIES_AFTER_SILENCE
+        {
+            return None;
+        }
+        let now = self.context.now;
+        let is_worth_asking = |attempt: &Attempt| {
+            let backend = &self.backends[attempt.backend];
+            backend.health().is_usable()
+                && now >= attempt.sent + backend.hedge_delay() * LOST_AFTER_HEDGE_DELAYS
+                && log.over_tcp(attempt.backend).is_none()
+                && backend.is_below(self.max_attempts)
+        };
+        log.pending()
+            .map(|attempt| self.exchanges.attempts()[attempt])
+            .filter(is_worth_asking)
+            .map(|attempt| attempt.backend)
+            .min_by_key(|&backend| self.backends[backend].rank(now))
     }
 
     fn may_ask_again(&self, backend: BackendKey) -> bool {
@@ -166,20 +201,18 @@ impl Dispatch<'_, '_> {
         }
     }
 
-    /// The best backend's attempt, if the flight has sent nothing for a while: a datagram may simply be lost.
+    /// The best backend's attempt, if the flight has sent no datagram for a while: a datagram may simply be lost.
     fn due_for_resend(&self) -> Option<AttemptKey> {
         let (attempts, now) = (self.exchanges.attempts(), self.context.now);
         let pending = self.request.attempts.pending();
-        let over_udp = pending
-            .clone()
-            .filter(|&key| attempts[key].socket.is_some());
-        let best = over_udp.min_by_key(|&key| {
+        let over_udp = pending.filter(|&key| attempts[key].socket.is_some());
+        let best = over_udp.clone().min_by_key(|&key| {
             (
                 self.backends[attempts[key].backend].rank(now),
                 attempts[key].last_sent,
             )
         })?;
-        let last_sent = pending.map(|key| attempts[key].last_sent).max()?;
+        let last_sent = over_udp.map(|key| attempts[key].last_sent).max()?;
         let flight_is_quiet = now >= last_sent + RESEND_AFTER;
         let best_is_overdue = now >= attempts[best].last_sent + RESEND_AFTER * 3 / 2;
         if flight_is_quiet || best_is_overdue {

@@ -8,8 +8,6 @@ use crate::{
 /// The largest upstream datagram that a worker must be able to receive: about 280 SRV records. A longer one is passed
 /// on cut short, with TC.
 pub const MAX_UPSTREAM_DATAGRAM: usize = 16_000;
-/// From this size a datagram has enough fragments to be easily lost.
-const LARGE_DATAGRAM: usize = 2048;
 /// Consul's `udp_answer_limit`, which applies when it is offered no more than 512 bytes.
 const SMALL_BUFFER_RECORDS: u16 = 3;
 /// Consul drops every node's TXT records along with one SRV record. With four metadata keys a node, that left a third
@@ -21,9 +19,10 @@ const MAX_TCP_SRV_RECORDS: u16 = 1024;
 /// Within one instance's records of the largest message.
 const NEARLY_FULL_MESSAGE: usize = 65_000;
 
-/// Whether a question whose last answer had this size is asked over TCP first.
+/// Whether a question whose last answer had this size is asked over TCP first. A datagram of that size may need
+/// fragments, which cloud firewalls and load balancers drop.
 pub(in crate::engine) fn is_large(answer_size: usize) -> bool {
-    answer_size >= LARGE_DATAGRAM
+    answer_size > UNFRAGMENTED_UDP_SIZE.into()
 }
 
 /// Whether an answer over UDP must be fetched again over TCP to be sure of every record.

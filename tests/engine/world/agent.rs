@@ -37,6 +37,8 @@ pub enum Conduct {
     /// Drops records to fit a relay's buffer, and does not say so.
     Trimming,
     SilentOverTcp,
+    /// Behind a firewall that drops every datagram that needs fragments.
+    DroppingFragments,
     Lagging,
     /// Cut off from its leader, it answers from the catalog as it then was.
     Partitioned,
@@ -49,7 +51,7 @@ pub enum Conduct {
 }
 
 impl Conduct {
-    pub const FAULTS: [Self; 17] = {
+    pub const FAULTS: [Self; 18] = {
         use Conduct::*;
         [
             Frozen,
@@ -66,6 +68,7 @@ impl Conduct {
             Truncating,
             Trimming,
             SilentOverTcp,
+            DroppingFragments,
             Lagging,
             Partitioned,
             Paused(700),
@@ -175,6 +178,12 @@ impl Agent {
                 wire::mark_truncated(&mut reply);
             }
             _ => reply = self.answer(conduct, name, &mut exchange),
+        }
+        if conduct == Conduct::DroppingFragments
+            && is_udp
+            && reply.len() > wire::UNFRAGMENTED_UDP_SIZE.into()
+        {
+            return Vec::new();
         }
         let second =
             (conduct == Conduct::Duplicating && is_udp).then(|| (delay * 20, reply.clone()));
