@@ -2,12 +2,15 @@
 
 use std::hash::{BuildHasher, Hasher};
 
+use arrayvec::ArrayVec;
 use foldhash::quality::FixedState;
 
-use super::{Answer, RecordView, Section, name, record::Record, rtype};
+use super::{Answer, MAX_NAME_LEN, RecordView, Section, name, record::Record, rtype};
 
 /// The priority and the weight, which lead an SRV record's data.
 const SRV_RANKING_LEN: usize = 4;
+/// The most bytes that stand before a name in a record's data, which is in an SRV record.
+const MAX_FIELDS_LEN: usize = 6;
 
 /// One thing that an answer holds: an address, an instance's host and port, or the data of another record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,20 +66,24 @@ impl Answer<'_> {
 }
 
 /// Hashes a record's type and data, less its first `skipped` bytes.
+#[inline]
 fn hash_data(message: &[u8], record: &Record, skipped: usize) -> u64 {
-    let mut hasher = FixedState::with_seed(record.rtype.into()).build_hasher();
-    let name_start = record.names(message).nth(1);
-    hasher.write(&message[record.data + skipped..name_start.unwrap_or(record.end)]);
-    if let Some(start) = name_start {
-        let name = &message[start..record.end];
-        // Consul's SRV targets need no copy.
-        if name::is_canonical(name) {
-            hasher.write(name);
-        } else {
-            hasher.write(&name::expand_in_lower_case(message, start));
+    let hash = |data: &[u8]| {
+        let mut hasher = FixedState::with_seed(record.rtype.into()).build_hasher();
+        hasher.write(data);
+        hasher.finish()
+    };
+    let start = record.data + skipped;
+    match record.target() {
+        // Consul's SRV targets are canonical, and so need no copy.
+        Some(target) if !name::is_canonical(&message[target..record.end]) => {
+            let mut data = ArrayVec::<u8, { MAX_FIELDS_LEN + MAX_NAME_LEN }>::new();
+            data.extend(message[start..target].iter().copied());
+            data.extend(name::expand_in_lower_case(message, target));
+            hash(&data)
         }
+        _ => hash(&message[start..record.end]),
     }
-    hasher.finish()
 }
 
 #[cfg(test)]
@@ -116,6 +123,14 @@ mod tests {
 
         let reweighted = read(0, &[("a", 5, 1), ("b", 1, 2)]);
         assert!(reweighted.0 != original.0 && reweighted.1 == original.1);
+
+        // A long target is tested 16 bytes at a time.
+        let long = "a-node-with-a-name-of-some-forty-letters";
+        for capital in 0..long.len() {
+            let mut spelled = long.to_owned();
+            spelled[capital..=capital].make_ascii_uppercase();
+            assert_eq!(read(0, &[(&spelled, 1, 1)]), read(0, &[(long, 1, 1)]));
+        }
 
         let moved = read(0, &[("a", 1, 3), ("b", 1, 2)]);
         assert!(moved.0 != original.0 && moved.1 != original.1);

@@ -41,10 +41,28 @@ pub fn is_reverse_name(name: &[u8]) -> bool {
     labels(name).last() == Some(b"arpa")
 }
 
+/// The labels of the checked name at `start` of a message, each with its length byte, and without the root.
+pub(super) fn labels_at(message: &[u8], mut at: usize) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        while let Some(target) = pointer(message, at) {
+            at = target;
+        }
+        let label = match *message.get(at)? {
+            0 => return None,
+            length => message.get(at..=at + usize::from(length))?,
+        };
+        at += label.len();
+        Some(label)
+    })
+}
+
 /// The checked name at `start` of a message, without compression.
 pub(super) fn expand(message: &[u8], start: usize) -> NameBytes {
     let mut name = NameBytes::new();
-    walk(message, start, |label| name.extend(label.iter().copied()));
+    for label in labels_at(message, start).chain([&[0][..]]) {
+        // A checked name always fits.
+        let _ = name.try_extend_from_slice(label);
+    }
     name
 }
 
@@ -56,64 +74,60 @@ pub(super) fn expand_in_lower_case(message: &[u8], start: usize) -> NameBytes {
 
 /// Whether these bytes of a name have no pointer and no capital letter.
 pub(super) fn is_canonical(name: &[u8]) -> bool {
-    // With no early exit, the compiler tests many bytes at once.
-    let mut needs_work = false;
-    for byte in name {
-        needs_work |= !byte.is_ascii() | byte.is_ascii_uppercase();
-    }
-    !needs_work
-}
-
-/// Follows the possibly compressed name at `start`, passing each label with its length byte to `visit`.
-/// Returns where the name ends in place, or `None` if it is malformed.
-pub(super) fn walk(message: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option<usize> {
-    let (mut at, mut segment_start) = (start, start);
-    let mut end = None;
-    let (mut length, mut jumps) = (0, 0);
-    loop {
-        let first = *message.get(at)?;
-        match first {
-            0..=63 => {
-                let label = message.get(at..at + 1 + usize::from(first))?;
-                length += label.len();
-                if length > MAX_NAME_LEN {
-                    return None;
-                }
-                visit(label);
-                at += label.len();
-                if first == 0 {
-                    return Some(end.unwrap_or(at));
-                }
-            }
-            0xc0.. => {
-                let target = pointer(message, at)?;
-                // Pointing only backwards rules out loops, and keeps every name valid when the tail is cut off.
-                jumps += 1;
-                if !(HEADER_LEN..segment_start).contains(&target) || jumps > MAX_JUMPS {
-                    return None;
-                }
-                end.get_or_insert(at + 2);
-                (at, segment_start) = (target, target);
-            }
-            _ => return None,
+    // With a fixed length and no early exit, the compiler tests all the bytes at once.
+    fn has_none<const N: usize>(bytes: &[u8; N]) -> bool {
+        let mut needs_work = false;
+        for byte in bytes {
+            needs_work |= !byte.is_ascii() | byte.is_ascii_uppercase();
         }
+        !needs_work
+    }
+    match name.last_chunk::<16>() {
+        Some(last) => has_none(last) && name.as_chunks::<16>().0.iter().all(has_none),
+        None => name.as_chunks::<1>().0.iter().all(has_none),
     }
 }
 
-/// Where the name at `start` ends, after checking all of it.
+/// Where the labels from `at` stop: at the root label, at a pointer, or at a byte that is neither.
+fn end_of_labels(message: &[u8], mut at: usize) -> Option<usize> {
+    while let length @ 1..=63 = *message.get(at)? {
+        at += 1 + usize::from(length);
+    }
+    Some(at)
+}
+
+/// Where the possibly compressed name at `start` ends in place, after checking all of it.
+#[inline]
 pub(super) fn check(message: &[u8], start: usize) -> Option<usize> {
-    walk(message, start, |_| {})
+    let (mut segment, mut end) = (start, None);
+    let mut length = 1;
+    for _ in 0..=MAX_JUMPS {
+        let stop = end_of_labels(message, segment)?;
+        length += stop - segment;
+        if length > MAX_NAME_LEN {
+            return None;
+        }
+        if message[stop] == 0 {
+            return Some(end.unwrap_or(stop + 1));
+        }
+        let target = pointer(message, stop)?;
+        // Pointing only backwards rules out loops, and keeps every name valid when the tail is cut off.
+        if !(HEADER_LEN..segment).contains(&target) {
+            return None;
+        }
+        end.get_or_insert(stop + 2);
+        segment = target;
+    }
+    None
 }
 
 /// Where the name at `start` ends, without following its pointer.
-pub(super) fn skip(message: &[u8], mut at: usize) -> Option<usize> {
-    loop {
-        match *message.get(at)? {
-            0 => return Some(at + 1),
-            length @ 1..=63 => at += 1 + usize::from(length),
-            0xc0.. => return Some(at + 2),
-            _ => return None,
-        }
+pub(super) fn skip(message: &[u8], start: usize) -> Option<usize> {
+    let stop = end_of_labels(message, start)?;
+    match message[stop] {
+        0 => Some(stop + 1),
+        0xc0.. => Some(stop + 2),
+        _ => None,
     }
 }
 
@@ -125,10 +139,8 @@ pub(super) fn pointer(message: &[u8], at: usize) -> Option<usize> {
 }
 
 /// The position and target of the pointer that ends the name at `start`, if one does.
-pub(super) fn final_pointer(message: &[u8], mut at: usize) -> Option<(usize, usize)> {
-    while let length @ 1..=63 = *message.get(at)? {
-        at += 1 + usize::from(length);
-    }
+pub(super) fn final_pointer(message: &[u8], start: usize) -> Option<(usize, usize)> {
+    let at = end_of_labels(message, start)?;
     Some((at, pointer(message, at)?))
 }
 

@@ -19,7 +19,7 @@ impl Record {
     pub fn at(message: &[u8], start: usize) -> Option<Self> {
         let owner_end = name::skip(message, start)?;
         let data = owner_end + 10;
-        let fields = message.get(owner_end..data)?;
+        let fields: &[u8; 10] = message.get(owner_end..)?.first_chunk()?;
         let end = data + usize::from(read_u16(fields, 8)?);
         if end > message.len() {
             return None;
@@ -65,16 +65,25 @@ impl Record {
         })
     }
 
+    /// Where the first name in the data starts, for the types in which [`Record::checked`] checks one.
+    pub fn target(&self) -> Option<usize> {
+        match self.rtype {
+            rtype::NS | rtype::CNAME | rtype::PTR | rtype::SOA => Some(self.data),
+            rtype::MX => Some(self.data + 2),
+            rtype::SRV => Some(self.data + 6),
+            _ => None,
+        }
+    }
+
     /// Where the record's names start: the owner, and those in the data that [`Record::checked`] checks.
     pub fn names(&self, message: &[u8]) -> impl Iterator<Item = usize> + use<> {
-        let in_data = match self.rtype {
-            rtype::NS | rtype::CNAME | rtype::PTR => [Some(self.data), None],
-            rtype::MX => [Some(self.data + 2), None],
-            rtype::SRV => [Some(self.data + 6), None],
-            rtype::SOA => [Some(self.data), name::skip(message, self.data)],
-            _ => [None, None],
+        let mailbox = match self.rtype {
+            rtype::SOA => name::skip(message, self.data),
+            _ => None,
         };
-        std::iter::once(self.start).chain(in_data.into_iter().flatten())
+        std::iter::once(self.start)
+            .chain(self.target())
+            .chain(mailbox)
     }
 
     /// Whether [`Record::names`] finds every name that may be compressed. RFC 3597 section 4 lists the old types in

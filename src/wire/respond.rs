@@ -89,7 +89,7 @@ pub fn write_answer(
 
     let start = out.len();
     let records = HEADER_LEN + question.len();
-    let rotation = shape.run.rotated(bytes, edits.rotation);
+    let rotation = shape.run.rotated(bytes, edits.rotation, room);
     match &rotation {
         Some(rotation) => rotation.write(out, bytes, room),
         None => out.extend_from_slice(&bytes[..bytes.len().min(room)]),

@@ -86,7 +86,11 @@ impl Run {
             return true;
         }
         let first_body = usize::from(self.first_body);
-        let pointer = name::final_pointer(message, record.data + SRV_FIELDS_LEN);
+        // Consul's targets are not compressed, which their last two bytes show without a walk.
+        let pointer = match name::pointer(message, record.end - 2) {
+            Some(_) => name::final_pointer(message, record.data + SRV_FIELDS_LEN),
+            None => None,
+        };
         read_u16(message, record.data) == read_u16(message, first_body + BODY_FIELDS_LEN)
             && record.end <= name::POINTER_REACH
             && pointer.is_none_or(|(_, target)| target < first_body)
@@ -102,11 +106,11 @@ impl Run {
             if self.additionals == 0 {
                 self.additionals = record.start as u16;
             }
-            let mut pointers = record
-                .names(message)
-                .filter_map(|start| name::final_pointer(message, start));
-            self.additionals_are_linked |=
-                pointers.any(|(_, target)| target >= self.additionals.into());
+            let points_into_section = |start| {
+                name::final_pointer(message, start)
+                    .is_some_and(|(_, target)| target >= self.additionals.into())
+            };
+            self.additionals_are_linked |= record.names(message).any(points_into_section);
         }
     }
 
@@ -126,8 +130,8 @@ impl Run {
         })
     }
 
-    /// `None` if rotating by so many places changes nothing.
-    pub fn rotated(&self, message: &[u8], places: usize) -> Option<Rotation> {
+    /// `None` if rotating by so many places changes nothing. Only the first `room` bytes will be sent.
+    pub fn rotated(&self, message: &[u8], places: usize, room: usize) -> Option<Rotation> {
         let places = places.checked_rem(self.count.into())?;
         if places == 0 {
             return None;
@@ -137,10 +141,11 @@ impl Run {
         let end = usize::from(self.end);
         let len = message.len();
         let head = new_first - usize::from(self.head_len)..new_first;
-        let (additionals, new_first_additional) = match self.additional_for(message, new_first) {
-            Some(start) => (self.additionals.into(), start),
-            None => (len, len),
-        };
+        let (additionals, new_first_additional) =
+            match self.additional_for(message, new_first, room) {
+                Some(start) => (self.additionals.into(), start),
+                None => (len, len),
+            };
         let pieces = [
             0..first_body,
             new_first..end,
@@ -158,8 +163,8 @@ impl Run {
 
     /// The first additional record of a body's target. Consul lists them in the order of the answers, and simple clients
     /// pair the first address with the first port.
-    fn additional_for(&self, message: &[u8], body: usize) -> Option<usize> {
-        if self.additionals == 0 || self.additionals_are_linked {
+    fn additional_for(&self, message: &[u8], body: usize, room: usize) -> Option<usize> {
+        if !(1..room).contains(&self.additionals.into()) || self.additionals_are_linked {
             return None;
         }
         let target = body + BODY_FIELDS_LEN + SRV_FIELDS_LEN;

@@ -40,6 +40,11 @@ impl RecordView<'_> {
         name::expand_in_lower_case(self.message, self.bounds.start)
     }
 
+    /// The owner's labels, in the backend's letter case. Cheaper than [`RecordView::owner`].
+    pub fn owner_labels(&self) -> impl Iterator<Item = &[u8]> {
+        name::labels_at(self.message, self.bounds.start).map(|label| &label[1..])
+    }
+
     /// Whether the owner is the question's name. Cheaper than [`RecordView::owner`].
     pub fn is_about_question(&self) -> bool {
         name::are_equal(self.message, self.bounds.start, HEADER_LEN)
@@ -47,7 +52,7 @@ impl RecordView<'_> {
 
     /// The first name in the data, for the types that have one.
     pub fn target(&self) -> Option<NameBytes> {
-        let start = self.bounds.names(self.message).nth(1)?;
+        let start = self.bounds.target()?;
         Some(name::expand_in_lower_case(self.message, start))
     }
 }

@@ -34,8 +34,8 @@ fn bad_key(query: &[u8], question: &[u8]) -> Option<Vec<u8>> {
     let tsig = Record::all_from(query, HEADER_LEN + question.len())
         .find(|record| record.rtype == rtype::TSIG)?;
     let query = &query[..tsig.end];
-    let mut data = Vec::new();
-    let algorithm_end = name::walk(query, tsig.data, |label| data.extend_from_slice(label))?;
+    let algorithm_end = name::check(query, tsig.data)?;
+    let mut data = name::expand(query, tsig.data).to_vec();
     data.extend_from_slice(query.get(algorithm_end..algorithm_end + TIME_FIELDS_LEN)?);
     let (mac_len, id, other_len) = (0, read_u16(query, 0)?, 0);
     data.extend_from_slice(
@@ -44,8 +44,8 @@ fn bad_key(query: &[u8], question: &[u8]) -> Option<Vec<u8>> {
             .as_flattened(),
     );
 
-    let mut record = Vec::new();
-    name::walk(query, tsig.start, |label| record.extend_from_slice(label))?;
+    name::check(query, tsig.start)?;
+    let mut record = name::expand(query, tsig.start).to_vec();
     record.extend_from_slice(
         [rtype::TSIG, CLASS_ANY]
             .map(u16::to_be_bytes)

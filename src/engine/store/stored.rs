@@ -10,9 +10,7 @@ use super::{
 };
 use crate::{
     engine::upstream::Origin,
-    wire::{
-        self, Answer, AnswerMember, Contents, OwnedAnswer, Question, Section, Subnet, rcode, rtype,
-    },
+    wire::{Answer, AnswerMember, Contents, OwnedAnswer, Question, Section, Subnet, rcode, rtype},
 };
 
 /// The index, the eviction queue and the allocator's rounding, for one answer. Under a flood the tables are half empty.
@@ -236,12 +234,13 @@ pub(super) fn denies_name(answer: Answer<'_>) -> bool {
 
 /// Whether Consul has looked up an instance that is registered by host name. Its A answer leaves such instances out.
 pub(super) fn has_foreign_addresses(answer: Answer<'_>) -> bool {
-    let is_consuls = |owner: &[u8]| wire::labels(owner).any(|it| it == b"node" || it == b"addr");
+    let is_consuls =
+        |label: &[u8]| label.eq_ignore_ascii_case(b"node") || label.eq_ignore_ascii_case(b"addr");
     answer.shape.has_additionals()
         && answer.records().any(|record| {
             record.section == Section::Additional
                 && rtype::is_address(record.rtype())
+                && !record.owner_labels().any(is_consuls)
                 && !record.is_about_question()
-                && !is_consuls(&record.owner())
         })
 }
