@@ -2,6 +2,7 @@
 
 mod allocation;
 mod fixture;
+mod large;
 mod names;
 mod resolution;
 mod simulation;

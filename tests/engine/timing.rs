@@ -9,7 +9,6 @@ use crate::{
 };
 
 const KEPT: &str = "kept.service.consul";
-const LARGE: &str = "large.service.consul";
 
 #[test]
 fn a_stored_answer_counts_down_and_then_gives_way_to_a_new_one() {
@@ -105,58 +104,6 @@ fn an_error_with_a_header_only_counts_at_once() {
         ended.outcome == Outcome::BackendError && ended.took <= millis(2),
         "{ended:?}"
     );
-}
-
-#[test]
-fn an_answer_that_shrank_needs_no_tcp() {
-    let mut world = World::new(0, only(1));
-    assert_eq!(world.resolve(LARGE).addresses(), 300);
-    world.change(LARGE, 2);
-    world.set(0, Conduct::SilentOverTcp);
-    each(&world.load(100, 50, |_| LARGE.into()), |ended| {
-        ended.is_right() && ended.addresses() == 2
-    });
-}
-
-#[test]
-fn an_answer_whose_fragments_are_dropped_comes_over_tcp_and_then_without_the_wait() {
-    // 80 addresses take just over 1,232 bytes.
-    for (agents, addresses) in [(1, 80), (3, 80), (3, 300)] {
-        let mut world = World::new(0, only(agents));
-        world.change(LARGE, addresses);
-        world.set_all(Conduct::DroppingFragments);
-        for most in [260, 5, 5] {
-            let ended = world.resolve(LARGE);
-            assert!(ended.is_right() && ended.took <= millis(most), "{ended:?}");
-            assert_eq!(ended.addresses(), usize::from(addresses));
-        }
-        assert_eq!(world.count(|zone| zone.tcp_fetches), 3);
-        world.come_to_rest();
-    }
-}
-
-#[test]
-fn a_large_answer_outlasts_a_frozen_backend_where_fragments_are_dropped() {
-    let mut world = World::new(0, |policy| policy.zones[0].strategy = Strategy::Ordered);
-    world.set_all(Conduct::DroppingFragments);
-    world.resolve(LARGE);
-    world.set_unseen(0, Conduct::Frozen);
-    let ended = world.resolve(LARGE);
-    assert!(ended.is_right() && !ended.is_last_good(), "{ended:?}");
-}
-
-#[test]
-fn a_datacenter_that_stays_silent_is_not_asked_over_tcp() {
-    let mut world = World::new(0, |_| {});
-    for agent in &mut world.agents {
-        agent.only_for = "far";
-    }
-    (0..3).for_each(|agent| world.set_unseen(agent, Conduct::Frozen));
-    let name = |index| format!("web{index}.service.far.consul");
-    world.load(5, 10, name);
-    let at_first = world.count(|zone| zone.tcp_fetches);
-    world.load(50, 10, |index| name(5 + index));
-    assert_eq!(world.count(|zone| zone.tcp_fetches), at_first);
 }
 
 #[test]

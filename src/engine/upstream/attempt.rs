@@ -160,6 +160,9 @@ struct LoggedAttempt {
     backend: BackendKey,
     protocol: UpstreamProtocol,
     response: Response,
+    /// Made over TCP, in case the backend's reply over UDP was dropped. Such an attempt stands or falls with the one
+    /// over UDP, and its failure is no fault.
+    is_speculative: bool,
 }
 
 /// The attempts that a flight has made, in order.
@@ -198,21 +201,43 @@ impl AttemptLog {
         }
     }
 
+    /// Like [`AttemptLog::count_to`], this leaves out the speculative attempts.
     pub(super) fn count(&self) -> usize {
-        self.0.len()
+        self.0.len() - self.count_speculative()
     }
 
     pub(super) fn count_to(&self, backend: BackendKey) -> usize {
         self.0
             .iter()
-            .filter(|logged| logged.backend == backend)
+            .filter(|logged| logged.backend == backend && !logged.is_speculative)
             .count()
     }
 
-    pub(super) fn count_over_tcp(&self) -> usize {
-        let all = self.0.iter();
-        all.filter(|logged| logged.protocol == UpstreamProtocol::Tcp)
-            .count()
+    pub(super) fn count_speculative(&self) -> usize {
+        self.0.iter().filter(|logged| logged.is_speculative).count()
+    }
+
+    pub(super) fn mark_last_speculative(&mut self) {
+        if let Some(last) = self.0.last_mut() {
+            last.is_speculative = true;
+        }
+    }
+
+    /// The speculative attempt that is pending at this backend.
+    pub(super) fn speculation_at(&self, backend: BackendKey) -> Option<AttemptKey> {
+        self.0.iter().find_map(|logged| match logged.response {
+            Response::Pending(attempt) if logged.is_speculative && logged.backend == backend => {
+                Some(attempt)
+            }
+            _ => None,
+        })
+    }
+
+    /// Whether a speculative attempt has been answered, so that any backend's reply over UDP may have been dropped.
+    pub(super) fn shows_lost_fragments(&self) -> bool {
+        self.0
+            .iter()
+            .any(|logged| logged.is_speculative && logged.response == Response::Answered)
     }
 
     /// What came of the latest attempt to this backend over TCP.
@@ -271,6 +296,7 @@ impl AttemptLog {
             backend,
             protocol,
             response: Response::Pending(attempt),
+            is_speculative: false,
         });
     }
 
@@ -280,7 +306,10 @@ impl AttemptLog {
             .iter_mut()
             .find(|logged| logged.response == Response::Pending(attempt))
         {
-            logged.response = response;
+            logged.response = match response {
+                Response::Failed if logged.is_speculative => Response::Discarded,
+                _ => response,
+            };
         }
     }
 

@@ -78,6 +78,7 @@ impl Upstream {
         // Just after a wake-up, the watched server may deny a name only because it has heard of the removal first.
         let woke = request.lookup.known.woke;
         let may_be_early = woke.is_some_and(|at| request.started < at + Watch::FOLLOWER_DELAY);
+        let has_lost_fragments = request.attempts.shows_lost_fragments();
         while let Some((key, response)) = request.attempts.pop() {
             let Some(loser) = self.backends.get_mut(key) else {
                 continue;
@@ -99,7 +100,10 @@ impl Upstream {
                     };
                     self.exchanges
                         .detach(attempt, &request.lookup.question, denier, context.now);
-                    (Blame::Silence, was_silent && is_proven)
+                    (
+                        Blame::Silence,
+                        was_silent && is_proven && !has_lost_fragments,
+                    )
                 }
                 Response::Failed => (Blame::Error, is_proven),
                 Response::Denied => (

@@ -31,8 +31,10 @@ const RESEND_AFTER: Duration = Duration::from_millis(300);
 const TCP_DELAY_FACTOR: u32 = 4;
 /// A reply that is this late is lost. An overloaded backend's reply is only queued, and asking again would feed the load.
 const LOST_AFTER_HEDGE_DELAYS: u32 = 4;
-/// The second try is for the case that the first goes to a backend that has just frozen.
-const MAX_TCP_TRIES_AFTER_SILENCE: usize = 2;
+/// The second is for the case that the first goes to a backend that has just frozen.
+const MAX_SPECULATIVE_ATTEMPTS: usize = 2;
+/// For a datacenter that answers nothing. Its questions would otherwise take up the connections.
+const FAILING_SPECULATION_INTERVAL: Duration = Duration::from_secs(1);
 
 /// One decision about one flight.
 pub(super) struct Dispatch<'a, 'b> {
@@ -136,7 +138,7 @@ impl Dispatch<'_, '_> {
             self.send(backend, UpstreamProtocol::Udp)
         } else if !is_young && let Some(backend) = self.may_have_lost_fragments() {
             self.pay(Expense::Extra, false)?;
-            self.send(backend, UpstreamProtocol::Tcp)
+            self.speculate(backend)
         } else {
             let attempt = self.due_for_resend().ok_or(NotSent::NoBackend)?;
             self.pay(Expense::Extra, false)?;
@@ -155,22 +157,26 @@ impl Dispatch<'_, '_> {
 
     /// A backend that passes its probes, yet is silent on this question over UDP. Consul is offered room for any answer,
     /// so its reply may have come in fragments that something on the way has dropped.
-    fn may_have_lost_fragments(&self) -> Option<BackendKey> {
-        let (log, zone) = (&self.request.attempts, &*self.context.zone);
-        // The questions about a dead datacenter would take up the connections.
-        let is_datacenter_failing =
-            self.outlook >= Outlook::Failing && self.request.remote_group(zone).is_some();
-        if !zone.rules().is_consul()
-            || is_datacenter_failing
-            || log.count_over_tcp() >= MAX_TCP_TRIES_AFTER_SILENCE
+    fn may_have_lost_fragments(&mut self) -> Option<BackendKey> {
+        let now = self.context.now;
+        if !self.context.zone.rules().is_consul()
+            || self.request.attempts.count_speculative() >= MAX_SPECULATIVE_ATTEMPTS
         {
             return None;
         }
-        let now = self.context.now;
+        if self.outlook >= Outlook::Failing
+            && let Some(group) = self.request.remote_group(self.context.zone)
+            && let Some(last) = self.pool.distances.get(group).last_speculation
+            && now < last + FAILING_SPECULATION_INTERVAL
+        {
+            return None;
+        }
+        let (far_delay, log) = (self.far_hedge_delay(), &self.request.attempts);
         let is_worth_asking = |attempt: &Attempt| {
             let backend = &self.backends[attempt.backend];
+            let delay = far_delay.unwrap_or(backend.hedge_delay());
             backend.health().is_usable()
-                && now >= attempt.sent + backend.hedge_delay() * LOST_AFTER_HEDGE_DELAYS
+                && now >= attempt.sent + delay * LOST_AFTER_HEDGE_DELAYS
                 && log.over_tcp(attempt.backend).is_none()
                 && backend.is_below(self.max_attempts)
         };
@@ -179,6 +185,15 @@ impl Dispatch<'_, '_> {
             .filter(is_worth_asking)
             .map(|attempt| attempt.backend)
             .min_by_key(|&backend| self.backends[backend].rank(now))
+    }
+
+    fn speculate(&mut self, backend: BackendKey) -> Sent {
+        if let Some(group) = self.request.remote_group(self.context.zone) {
+            self.pool.distances.get(group).last_speculation = Some(self.context.now);
+        }
+        let sent = self.send(backend, UpstreamProtocol::Tcp);
+        self.request.attempts.mark_last_speculative();
+        sent
     }
 
     fn may_ask_again(&self, backend: BackendKey) -> bool {
@@ -376,7 +391,19 @@ impl Dispatch<'_, '_> {
         self.expectation(key, UpstreamProtocol::Udp)
     }
 
+    /// The hedge delay of the name's datacenter, if that is so far away that the backend's own delay does not apply.
+    fn far_hedge_delay(&mut self) -> Option<Duration> {
+        let group = self.request.remote_group(self.context.zone)?;
+        let distance = self.pool.distances.get(group);
+        if distance.is_far() {
+            Some(distance.hedge_delay())
+        } else {
+            None
+        }
+    }
+
     fn expectation(&mut self, backend: BackendKey, protocol: UpstreamProtocol) -> Sent {
+        let far_delay = self.far_hedge_delay();
         let backend = &self.backends[backend];
         let factor = if protocol == UpstreamProtocol::Tcp {
             TCP_DELAY_FACTOR
@@ -385,13 +412,7 @@ impl Dispatch<'_, '_> {
         };
         // Another backend must have time to answer before a last good answer is given, or the deadline comes.
         let longest = MAX_HEDGE_DELAY.min((self.request.deadline - self.request.started) / 3);
-        let mut delay = backend.hedge_delay();
-        if let Some(group) = self.request.remote_group(self.context.zone)
-            && let distance = self.pool.distances.get(group)
-            && distance.is_far()
-        {
-            delay = distance.hedge_delay();
-        }
+        let delay = far_delay.unwrap_or(backend.hedge_delay());
         Sent {
             late_after: longest.min(delay * factor),
             to_avoided: backend.rank(self.context.now).avoided,

@@ -70,6 +70,8 @@ pub(super) struct Distance {
     latency: LatencyEstimate,
     /// The quickest recent round trip through any backend, and when it was measured.
     quickest: Option<(Duration, Instant)>,
+    /// When one of the datacenter's questions was last tried over TCP, after silence over UDP.
+    pub last_speculation: Option<Instant>,
 }
 
 impl Distance {

@@ -264,6 +264,7 @@ impl Upstream {
                 _ => Response::Answered,
             };
             log.record(key, response);
+            self.end_speculation(attempt.backend, log, outbox);
         }
         if let AttemptOwner::Nobody {
             denier: Some(denier),
@@ -339,6 +340,15 @@ impl Upstream {
         };
         if let Some(log) = log {
             log.record(key, response);
+            self.end_speculation(attempt.backend, log, outbox);
+        }
+    }
+
+    /// The backend's reply has come after all. Where TCP is dropped, waiting for that too would last to the deadline.
+    fn end_speculation(&mut self, backend: BackendKey, log: &mut AttemptLog, outbox: &mut Outbox) {
+        if let Some(attempt) = log.speculation_at(backend) {
+            self.exchanges.end(attempt, &mut self.backends, outbox);
+            log.forget(attempt);
         }
     }
 
