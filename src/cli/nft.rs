@@ -39,7 +39,8 @@ enum NftCommand {
     Apply,
     /// Remove the table, or a bypass
     Remove,
-    /// Redirect port 53 to the local Consul, for clients in server.allow, until `nft remove` or `nft apply`
+    /// Redirect port 53 to the local Consul, for clients in server.allow, until `nft remove`, `nft apply`
+    /// or, with nftables.enabled, the next `run`
     Bypass,
 }
 

@@ -1,6 +1,6 @@
 //! Consul's HTTP API.
 //!
-//! A [`AgentClient`] is one agent's API with the credentials that the agent may be given. It is made from the [`settings`],
+//! An [`AgentClient`] is one agent's API with the credentials that the agent may be given. It is made from the [`settings`],
 //! and shares its [`connections`] with every other client of that agent. The endpoints are in [`api`], and the
 //! blocking queries of watches in [`changes`].
 

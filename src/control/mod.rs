@@ -1,7 +1,7 @@
 //! The control thread's work, which is all that is not a query.
 //!
 //! [`health`] and [`discovery`] find out about the backends, and [`operator`] holds what commands have changed. The
-//! daemon joins those with the configuration's [`snapshot`] into the workers' policy. [`watch`], [`refresh`] and
+//! daemon joins those with the configuration into the [`worker_policy`]. [`watch`], [`refresh`] and
 //! [`saved_answers`] look after the stored answers. [`Gateway`] is the view of it all that the admin routes get.
 
 pub mod config_files;

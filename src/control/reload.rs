@@ -43,7 +43,7 @@ fn settings(config: &Config) -> serde_json::Result<serde_json::Value> {
 /// Why a query is not answered as before.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Loss {
-    AgentClient,
+    Client,
     ClientOfZone(DomainName),
     Name,
     /// A name of Consul's now goes to an ordinary resolver.
@@ -68,7 +68,7 @@ pub fn losses(answered: &[AnsweredQuery], earlier: &Policy, new: &Policy) -> Vec
             _ => continue,
         };
         let example = match loss {
-            Loss::AgentClient | Loss::ClientOfZone(_) => query.client.to_string(),
+            Loss::Client | Loss::ClientOfZone(_) => query.client.to_string(),
             Loss::Name | Loss::Rerouted(_) => name_text(wire::labels(&query.name)),
         };
         found.entry(loss).or_default().insert(example);
@@ -76,7 +76,7 @@ pub fn losses(answered: &[AnsweredQuery], earlier: &Policy, new: &Policy) -> Vec
     let describe = |(loss, examples): (Loss, BTreeSet<String>)| {
         let examples = Vec::from_iter(examples.into_iter().take(EXAMPLES)).join(", ");
         let what = match loss {
-            Loss::AgentClient => "server.allow now refuses clients".into(),
+            Loss::Client => "server.allow now refuses clients".into(),
             Loss::ClientOfZone(zone) => {
                 format!("the allow list of zone {zone} now refuses clients")
             }
@@ -95,7 +95,7 @@ fn zone_for<'a>(
     routes: &Routes,
 ) -> Result<Option<&'a Zone>, Loss> {
     if !policy.allow.contains(query.client) {
-        return Err(Loss::AgentClient);
+        return Err(Loss::Client);
     }
     let route = routes.route(&query.name).map_err(|_| Loss::Name)?;
     let is_fixed = policy.fixed.answer(&route, query.qtype).is_some();

@@ -1,7 +1,7 @@
 //! DNS over HTTPS (RFC 8484), on HTTP/2.
 //!
 //! Each request is one stream: a GET with the query in `?dns=`, or a POST with the query as its body. Any DNS reply
-//! has status 200, and only a request that holds no query gets another status, with the reason as plain text. A client
+//! has status 200, and only a request that never reaches DNS gets another status, with the reason as plain text. A client
 //! of HTTP/1 gets 505. A closing connection sends GOAWAY, and answers the requests that it has already taken.
 
 use std::{pin::pin, time::Instant};
@@ -39,7 +39,7 @@ const WINDOW_BYTES: u32 = 128 * 1024;
 /// How much of an oversized body is read and dropped, in frames of up to 16 KiB.
 const MAX_DISCARDED_FRAMES: usize = 64;
 
-/// The response to a request that holds no DNS query.
+/// The response to a request that is refused before DNS sees it.
 struct HttpRefusal {
     status: StatusCode,
     reason: String,
