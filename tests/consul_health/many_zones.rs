@@ -52,10 +52,10 @@ fn twenty_reloads_of_ten_zones_take_at_most_16_of_an_agents_connections() {
 
 const ZONES: usize = 1000;
 
-fn thousand_zones(backend: &Backend, keys: &str) -> Gateway {
+fn thousand_zones(backend: &Backend, suffix: &str, keys: &str) -> Gateway {
     Gateway::new(
         &(0..ZONES)
-            .map(|number| zone(&format!("z{number}"), &[backend.addr]) + keys)
+            .map(|number| zone(&format!("z{number}{suffix}"), &[backend.addr]) + keys)
             .collect::<String>(),
     )
 }
@@ -63,7 +63,7 @@ fn thousand_zones(backend: &Backend, keys: &str) -> Gateway {
 #[test]
 fn the_probes_of_a_thousand_zones_keep_to_500_a_second_and_check_says_so() {
     let backend = Backend::start();
-    let gateway = thousand_zones(&backend, "");
+    let gateway = thousand_zones(&backend, "", "");
     let checked = gateway.cli(&["check"]);
     assert!(
         checked.success() && checked.to_string().contains("probed only every 2s"),
@@ -85,6 +85,8 @@ fn the_probes_of_a_thousand_zones_keep_to_500_a_second_and_check_says_so() {
 #[test]
 fn a_thousand_zones_with_the_same_probe_share_it() {
     let backend = Backend::start();
-    live(thousand_zones(&backend, "probe = [\"probe.example\"]\n")).wait_all_good();
+    // When a probe is slow, each zone also asks for the servers of its domain. Under one domain that is shared too.
+    let keys = "probe = [\"probe.example\"]\n";
+    live(thousand_zones(&backend, ".consul", keys)).wait_all_good();
     assert!(backend.probes() < ZONES / 10, "{} probes", backend.probes());
 }

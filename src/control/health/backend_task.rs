@@ -103,10 +103,9 @@ impl BackendTask {
             if self.checker.has_api() != had_api {
                 disconnection.set(self.checker.disconnection(Duration::ZERO));
             }
-            let now = Instant::now();
-            regular = Some(self.timetable.next_regular(started, now));
+            regular = Some(self.timetable.next_regular(started));
             extra = if self.is_recovering() {
-                Some(self.timetable.next_in_recovery(started, now))
+                Some(self.timetable.next_in_recovery(started))
             } else {
                 None
             };

@@ -1,7 +1,4 @@
 //! When rounds run, so that however many zones there are, their probes are spread out and their rate is bounded.
-//!
-//! Zones share a probe only if their rounds start at the same moment, and their rounds end one after another. So a zone
-//! that shares its probes never counts from the start or the end of its own round: it waits for a common tick.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -117,40 +114,21 @@ impl Schedule {
 }
 
 impl Timetable {
-    /// When the regular round follows one that began at `started` and has ended by `now`.
-    pub fn next_regular(&self, started: Instant, now: Instant) -> Instant {
+    /// When the regular round follows one that began at `started`.
+    pub fn next_regular(&self, started: Instant) -> Instant {
         let interval = self.schedule.interval();
+        let slots = (interval.as_millis() / SLOT.as_millis()).max(1) as u32;
         // Two failures in quick succession, after a round out of turn, would be one failure counted twice.
-        let due = self.own_tick(interval, started + interval / 2);
-        if due <= now && self.is_shared() {
-            return self.own_tick(SLOT, now);
-        }
-        due
+        self.schedule.tick(
+            SLOT * (self.position % slots),
+            interval,
+            started + interval / 2,
+        )
     }
 
     /// The same for a backend that is on its way back. That round must also [wait](Self::wait_for_extra).
-    pub fn next_in_recovery(&self, started: Instant, now: Instant) -> Instant {
-        let period = self.schedule.health.interval / RECOVERY_FACTOR;
-        if self.is_shared() {
-            return self.own_tick(period, now.max(started + period / 2));
-        }
-        started + period
-    }
-
-    /// The first moment after `after` at which this target has its slot of the period.
-    fn own_tick(&self, period: Duration, after: Instant) -> Instant {
-        let slots = (period.as_millis() / SLOT.as_millis()).max(1) as u32;
-        self.schedule
-            .tick(SLOT * (self.position % slots), period, after)
-    }
-
-    /// Whether another zone sends this backend the same probes.
-    fn is_shared(&self) -> bool {
-        let bookings = self.schedule.bookings.lock();
-        bookings
-            .targets
-            .get(&self.target)
-            .is_some_and(|share| share.zones > 1)
+    pub fn next_in_recovery(&self, started: Instant) -> Instant {
+        started + self.schedule.health.interval / RECOVERY_FACTOR
     }
 
     /// Waits until the rate allows a round outside the regular ones, such as the first.
@@ -224,11 +202,10 @@ mod tests {
         let now = Instant::now();
         for timetable in timetables(1, |_| "a".into(), now) {
             assert_eq!(timetable.reserve_extra(now), now);
-            let second = timetable.next_regular(now, now);
+            let second = timetable.next_regular(now);
             assert!((1000..=1100).contains(&(second - now).as_millis()));
-            let started = second + Duration::from_millis(3);
             assert_eq!(
-                timetable.next_regular(started, started) - second,
+                timetable.next_regular(second + Duration::from_millis(3)) - second,
                 Duration::from_secs(1)
             );
         }
@@ -244,7 +221,7 @@ mod tests {
             (120, 25)
         );
         assert_eq!(
-            spread(all.iter().map(|timetable| timetable.next_regular(now, now))),
+            spread(all.iter().map(|timetable| timetable.next_regular(now))),
             (120, 25)
         );
         all.truncate(500);
@@ -260,44 +237,8 @@ mod tests {
             (1, 3000)
         );
         assert_eq!(
-            spread(all.iter().map(|timetable| timetable.next_regular(now, now))),
+            spread(all.iter().map(|timetable| timetable.next_regular(now))),
             (3, 1000)
         );
-    }
-
-    /// How many probes one backend gets from 1,000 zones that a starved thread reaches a millisecond apart, from
-    /// `first` on. `next` gives a zone's next round from the moment that the zone is reached.
-    fn probes_when_starved(
-        first: Duration,
-        next: impl Fn(&Timetable, Instant) -> Instant,
-    ) -> usize {
-        let epoch = Instant::now();
-        let all = timetables(1000, |_| "a".into(), epoch);
-        let starts = (0..).zip(all.iter().step_by(3)).map(|(millis, timetable)| {
-            let now = epoch + first + Duration::from_millis(millis);
-            next(timetable, now).max(now)
-        });
-        spread(starts).0
-    }
-
-    #[test]
-    fn zones_that_fell_out_of_step_share_their_probes_again() {
-        let recovering = probes_when_starved(Duration::ZERO, |timetable, now| {
-            timetable.next_in_recovery(now, now)
-        });
-        assert_eq!(recovering, 6);
-        let overdue = probes_when_starved(Duration::from_secs(7), |timetable, now| {
-            timetable.next_regular(timetable.schedule.epoch, now)
-        });
-        assert_eq!(overdue, 20);
-    }
-
-    #[test]
-    fn a_zone_that_shares_no_probe_waits_for_no_common_tick() {
-        let epoch = Instant::now();
-        let at = |millis| epoch + Duration::from_millis(millis);
-        let all = timetables(1, |_| "a".into(), epoch);
-        assert_eq!(all[0].next_in_recovery(at(7), at(9)), at(207));
-        assert_eq!(all[0].next_regular(epoch, at(5007)), at(1000));
     }
 }
