@@ -346,7 +346,7 @@ impl AgentClient {
             .collect())
     }
 
-    /// Those of Raft's members that have a vote. This read needs `operator:read`.
+    /// Raft's members that have a vote. This read needs `operator:read`.
     pub async fn voters(&self, timeout: Duration) -> Result<Vec<SocketAddr>, ApiError> {
         let raft = self
             .get::<RaftConfiguration>("/v1/operator/raft/configuration?stale", timeout)

@@ -302,7 +302,7 @@ impl Untracked {
         table.add(OUTBOUND, rule, "replies");
 
         // This host's own queries meet connection tracking on their way out, before they come back in and are counted.
-        // They stay tracked if another table may want to translate them.
+        // These packets stay tracked if another table may want to translate them.
         if !surroundings.has_local_nat {
             let mut rule = queries(self.listener, transports);
             rule.extend([Statement::Notrack, label_untranslated()]);

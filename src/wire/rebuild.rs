@@ -16,9 +16,9 @@ const MIN_RECORD_LEN: usize = 11;
 /// Which records are given, without TC, when not all fit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Subset {
-    /// The first, since their order means something.
+    /// The first records, since their order means something.
     First,
-    /// Those that this client gets from every gateway, in whatever order the backend lists them.
+    /// The records that this client gets from every gateway, in whatever order the backend lists them.
     For(IpAddr),
 }
 
