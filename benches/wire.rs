@@ -28,7 +28,7 @@ fn wire(criterion: &mut Criterion) {
             bencher.iter(|| wire::scan(black_box(&reply), &mut None).map(|answer| answer.shape));
         });
         let (mut scratch, mut out) = (None, Vec::new());
-        let answer = wire::scan(&reply, &mut scratch).unwrap();
+        let answer = wire::scan(&reply, &mut scratch).unwrap().ready_to_rotate();
         let edits = Edits {
             limit: 1232,
             ttl: Ttl::Aged(3),

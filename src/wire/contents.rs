@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hasher};
 use arrayvec::ArrayVec;
 use foldhash::quality::FixedState;
 
-use super::{Answer, MAX_NAME_LEN, RecordView, Section, name, record::Record, rtype};
+use super::{Answer, MAX_NAME_LEN, RecordView, name, record::Record, rtype};
 
 /// The priority and the weight, which lead an SRV record's data.
 const SRV_RANKING_LEN: usize = 4;
@@ -26,24 +26,34 @@ pub struct Contents {
     pub addresses: u16,
 }
 
+impl Contents {
+    /// A sum, so that the order of the records makes no difference.
+    #[inline]
+    fn add(&mut self, message: &[u8], record: &Record) {
+        self.digest = self.digest.wrapping_add(hash_data(message, record, 0));
+    }
+}
+
 impl Answer<'_> {
     pub fn contents(&self) -> Contents {
         let mut contents = Contents {
             digest: self.shape.rcode.into(),
             addresses: 0,
         };
-        for record in self.telling_records() {
-            let hash = hash_data(self.bytes, &record.bounds, 0);
-            contents.digest = contents.digest.wrapping_add(hash);
-            contents.addresses +=
-                u16::from(record.section == Section::Answer && rtype::is_address(record.rtype()));
+        for record in self.telling_answers() {
+            contents.add(self.bytes, &record.bounds);
+            contents.addresses += u16::from(rtype::is_address(record.rtype()));
+        }
+        for record in self.additional_addresses() {
+            contents.add(self.bytes, &record.bounds);
         }
         contents
     }
 
     /// An instance stays the same member when only its weight changes.
     pub fn members(&self) -> impl Iterator<Item = AnswerMember> {
-        self.telling_records().map(|record| {
+        let records = self.telling_answers().chain(self.additional_addresses());
+        records.map(|record| {
             let skipped = match record.rtype() {
                 rtype::SRV => SRV_RANKING_LEN,
                 _ => 0,
@@ -55,35 +65,44 @@ impl Answer<'_> {
         })
     }
 
-    /// The answer section, and the addresses that come with SRV records.
-    fn telling_records(&self) -> impl Iterator<Item = RecordView<'_>> {
-        self.records().filter(|record| match record.section {
-            Section::Answer => record.rtype() != rtype::SOA,
-            Section::Authority => false,
-            Section::Additional => rtype::is_address(record.rtype()),
-        })
+    /// An SOA has the time in it.
+    fn telling_answers(&self) -> impl Iterator<Item = RecordView<'_>> {
+        self.answers().filter(|record| record.rtype() != rtype::SOA)
+    }
+
+    /// The addresses that come with SRV records.
+    pub fn additional_addresses(&self) -> impl Iterator<Item = RecordView<'_>> {
+        self.additionals()
+            .filter(|record| rtype::is_address(record.rtype()))
     }
 }
 
 /// Hashes a record's type and data, less its first `skipped` bytes.
 #[inline]
 fn hash_data(message: &[u8], record: &Record, skipped: usize) -> u64 {
-    let hash = |data: &[u8]| {
-        let mut hasher = FixedState::with_seed(record.rtype.into()).build_hasher();
-        hasher.write(data);
-        hasher.finish()
-    };
     let start = record.data + skipped;
     match record.target() {
-        // Consul's SRV targets are canonical, and so need no copy.
         Some(target) if !name::is_canonical(&message[target..record.end]) => {
-            let mut data = ArrayVec::<u8, { MAX_FIELDS_LEN + MAX_NAME_LEN }>::new();
-            data.extend(message[start..target].iter().copied());
-            data.extend(name::expand_in_lower_case(message, target));
-            hash(&data)
+            hash_with_canonical_name(record.rtype, &message[start..target], message, target)
         }
-        _ => hash(&message[start..record.end]),
+        _ => hash(record.rtype, &message[start..record.end]),
     }
+}
+
+/// Consul's SRV targets never need this copy.
+#[cold]
+fn hash_with_canonical_name(rtype: u16, fields: &[u8], message: &[u8], name: usize) -> u64 {
+    let mut data = ArrayVec::<u8, { MAX_FIELDS_LEN + MAX_NAME_LEN }>::new();
+    data.extend(fields.iter().copied());
+    data.extend(name::expand_in_lower_case(message, name));
+    hash(rtype, &data)
+}
+
+#[inline]
+fn hash(rtype: u16, data: &[u8]) -> u64 {
+    let mut hasher = FixedState::with_seed(rtype.into()).build_hasher();
+    hasher.write(data);
+    hasher.finish()
 }
 
 #[cfg(test)]

@@ -75,6 +75,7 @@ pub(super) fn expand_in_lower_case(message: &[u8], start: usize) -> NameBytes {
 /// Whether these bytes of a name have no pointer and no capital letter.
 pub(super) fn is_canonical(name: &[u8]) -> bool {
     // With a fixed length and no early exit, the compiler tests all the bytes at once.
+    #[inline]
     fn has_none<const N: usize>(bytes: &[u8; N]) -> bool {
         let mut needs_work = false;
         for byte in bytes {

@@ -16,6 +16,7 @@ pub(super) struct Record {
 
 impl Record {
     /// Finds the bounds of the record at `start`.
+    #[inline]
     pub fn at(message: &[u8], start: usize) -> Option<Self> {
         let owner_end = name::skip(message, start)?;
         let data = owner_end + 10;

@@ -17,7 +17,10 @@ pub struct Shape {
     pub(super) len: u16,
     /// For how many seconds the answer may be reused: its lowest TTL, or RFC 2308's rule for a negative answer.
     pub ttl: u32,
-    pub(super) run: Run,
+    /// Where each section starts, if it has records.
+    pub(super) starts: [u16; 3],
+    /// `None` until the answer is made [ready to rotate](Answer::ready_to_rotate).
+    pub(super) run: Option<Run>,
     has_cname: bool,
     /// Some owner is spelled out rather than compressed, and may need the client's letter case.
     pub(super) spelled_owner: bool,
@@ -130,6 +133,16 @@ impl<'a> Answer<'a> {
         self.bytes == other.bytes && rest(&self.shape) == rest(&other.shape)
     }
 
+    /// Finds the records that can change places, which every reply with a rotation would otherwise do for itself.
+    pub fn ready_to_rotate(mut self) -> Self {
+        self.shape.run = Some(self.run());
+        self
+    }
+
+    pub(super) fn run(self) -> Run {
+        self.shape.run.unwrap_or_else(|| Run::of(self))
+    }
+
     pub fn to_owned(&self) -> OwnedAnswer {
         OwnedAnswer {
             bytes: self.bytes.to_vec(),
@@ -165,6 +178,13 @@ impl OwnedAnswer {
         Answer {
             bytes: &self.bytes,
             shape: self.shape,
+        }
+    }
+
+    /// See [`Answer::ready_to_rotate`].
+    pub fn make_ready_to_rotate(&mut self) {
+        if self.shape.run.is_none() {
+            self.shape = self.view().ready_to_rotate().shape;
         }
     }
 
@@ -240,7 +260,8 @@ pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
         counts: [0; 3],
         len: at as u16,
         ttl: u32::MAX,
-        run: Run::default(),
+        starts: [0; 3],
+        run: None,
         has_cname: false,
         spelled_owner: false,
         extended_error: None,
@@ -249,6 +270,7 @@ pub(super) fn scan_in_place(message: &[u8]) -> Option<Answer<'_>> {
     };
     let (mut seen_opt, mut seen_soa) = (false, false);
     'sections: for (section, count) in header.counts.into_iter().enumerate() {
+        shape.starts[section] = at as u16;
         for _ in 0..count {
             let record = match Record::checked(message, at) {
                 Some(record) => record,
@@ -299,6 +321,5 @@ impl Shape {
         self.ttl = self.ttl.min(record.lifetime());
         self.spelled_owner |= message[record.owner_end() - 1] == 0 && message[record.start] < 0xc0;
         self.has_cname |= section == 0 && record.rtype == rtype::CNAME;
-        self.run.note(message, record, section);
     }
 }

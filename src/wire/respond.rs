@@ -85,11 +85,15 @@ pub fn write_answer(
         Some(which) if answer.size() > room => rebuild::subset(answer, room, which),
         _ => None,
     };
-    let Answer { bytes, shape } = subset.as_ref().map_or(answer, |subset| subset.view());
+    let answer = subset.as_ref().map_or(answer, |subset| subset.view());
+    let Answer { bytes, shape } = answer;
 
     let start = out.len();
     let records = HEADER_LEN + question.len();
-    let rotation = shape.run.rotated(bytes, edits.rotation, room);
+    let rotation = match edits.rotation {
+        0 => None,
+        places => answer.run().rotated(bytes, places, room),
+    };
     match &rotation {
         Some(rotation) => rotation.write(out, bytes, room),
         None => out.extend_from_slice(&bytes[..bytes.len().min(room)]),

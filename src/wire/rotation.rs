@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::{name, read_u16, record::Record, rtype};
+use super::{Answer, Section, name, read_u16, record::Record, rtype};
 
 /// A body's TTL and length.
 const BODY_FIELDS_LEN: usize = 6;
@@ -35,11 +35,20 @@ pub(super) struct Run {
 }
 
 impl Run {
-    /// Takes each checked record of a reply, in order.
-    pub fn note(&mut self, message: &[u8], record: &Record, section: usize) {
-        if section == 0 && self.start == 0 {
+    pub fn of(answer: Answer<'_>) -> Self {
+        let mut run = Self::default();
+        if answer.shape.answer_count() > 1 {
+            for record in answer.records() {
+                run.note(answer.bytes, &record.bounds, record.section);
+            }
+        }
+        run
+    }
+
+    fn note(&mut self, message: &[u8], record: &Record, section: Section) {
+        if section == Section::Answer && self.start == 0 {
             self.begin(message, record);
-        } else if section == 0 && self.is_continued_by(message, record) {
+        } else if section == Section::Answer && self.is_continued_by(message, record) {
             self.head_len = (record.ttl_offset() - record.start) as u16;
             (self.end, self.count) = (record.end as u16, self.count + 1);
         } else if self.has_targets {
@@ -86,23 +95,19 @@ impl Run {
             return true;
         }
         let first_body = usize::from(self.first_body);
-        // Consul's targets are not compressed, which their last two bytes show without a walk.
-        let pointer = match name::pointer(message, record.end - 2) {
-            Some(_) => name::final_pointer(message, record.data + SRV_FIELDS_LEN),
-            None => None,
-        };
+        let pointer = name::final_pointer(message, record.data + SRV_FIELDS_LEN);
         read_u16(message, record.data) == read_u16(message, first_body + BODY_FIELDS_LEN)
             && record.end <= name::POINTER_REACH
             && pointer.is_none_or(|(_, target)| target < first_body)
     }
 
-    fn note_later(&mut self, message: &[u8], record: &Record, section: usize) {
+    fn note_later(&mut self, message: &[u8], record: &Record, section: Section) {
         if !record.has_known_names() {
             self.count = 1;
             // No record can start here, so the run stays at one.
             self.end = 0;
         }
-        if section == 2 {
+        if section == Section::Additional {
             if self.additionals == 0 {
                 self.additionals = record.start as u16;
             }
@@ -121,7 +126,7 @@ impl Run {
     }
 
     /// Where each body lies.
-    pub fn bodies(&self, message: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    fn bodies(&self, message: &[u8]) -> impl Iterator<Item = Range<usize>> {
         let (head_len, mut start) = (usize::from(self.head_len), usize::from(self.first_body));
         (0..self.count).map(move |_| {
             let body = start..body_end(message, start);

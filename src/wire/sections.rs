@@ -57,30 +57,54 @@ impl RecordView<'_> {
     }
 }
 
+/// The records of one section that are still to be read.
+#[derive(Clone)]
+struct SectionRecords<'a> {
+    message: &'a [u8],
+    section: Section,
+    at: usize,
+    left: u16,
+}
+
+impl<'a> Iterator for SectionRecords<'a> {
+    type Item = RecordView<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<RecordView<'a>> {
+        self.left = self.left.checked_sub(1)?;
+        let bounds = Record::at(self.message, self.at)?;
+        self.at = bounds.end;
+        Some(RecordView {
+            section: self.section,
+            bounds,
+            message: self.message,
+        })
+    }
+}
+
 impl<'a> Answer<'a> {
     /// The records of all three sections.
     pub fn records(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
-        let [answers, authorities, _] = self.shape.counts.map(usize::from);
-        let records = Record::all_from(self.bytes, HEADER_LEN + self.question().len());
-        records.enumerate().map(move |(index, bounds)| {
-            let section = if index < answers {
-                Section::Answer
-            } else if index < answers + authorities {
-                Section::Authority
-            } else {
-                Section::Additional
-            };
-            RecordView {
-                section,
-                bounds,
-                message: self.bytes,
-            }
-        })
+        self.answers()
+            .chain(self.section(Section::Authority))
+            .chain(self.additionals())
     }
 
-    /// The records of the answer section.
     pub fn answers(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
-        self.records().take(self.shape.answer_count().into())
+        self.section(Section::Answer)
+    }
+
+    pub fn additionals(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
+        self.section(Section::Additional)
+    }
+
+    fn section(self, section: Section) -> SectionRecords<'a> {
+        SectionRecords {
+            message: self.bytes,
+            section,
+            at: self.shape.starts[section as usize].into(),
+            left: self.shape.counts[section as usize],
+        }
     }
 
     /// The targets of the CNAME chain that starts at the question's name, and at most [`MAX_CHAIN_LEN`] of them.

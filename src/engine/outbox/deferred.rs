@@ -119,7 +119,7 @@ impl SharedAnswers {
                 return recent;
             }
         }
-        let shared = Arc::new(answer.to_owned());
+        let shared = Arc::new(answer.ready_to_rotate().to_owned());
         self.0.rotate_right(1);
         self.0[0] = Arc::downgrade(&shared);
         shared

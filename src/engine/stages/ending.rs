@@ -106,8 +106,11 @@ impl Engine {
             zones: &mut self.zones,
             outbox: &mut self.outbox,
         };
-        let mut uses = 0;
+        let (mut answer, mut uses) = (resolution.answer(), 0);
         while let Some((lookup, waiter)) = self.flights.take_waiter(key, scope.zones) {
+            if uses == 1 {
+                answer = answer.ready_to_rotate();
+            }
             let outcome = if waiter.joined {
                 Outcome::Coalesced
             } else {
@@ -118,13 +121,8 @@ impl Engine {
                 backend: Some(origin.backend),
                 ..Presentation::of(rules, &lookup.question, outcome, ttl, uses)
             };
-            self.router.answer(
-                lookup,
-                waiter.query(now),
-                resolution.answer(),
-                presentation,
-                scope,
-            );
+            self.router
+                .answer(lookup, waiter.query(now), answer, presentation, scope);
             uses += 1;
         }
     }

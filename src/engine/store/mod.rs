@@ -373,6 +373,7 @@ fn hit<'a>(
         Freshness::Watched => (Outcome::Watched, Ttl::after(age)),
         Freshness::LastGood => (Outcome::Stale, Ttl::Fixed(stale_ttl)),
     };
+    let uses = stored.hit();
     let copy = copy.get_or_insert_with(|| stored.answer().to_owned());
     copy.assign(stored.answer());
     Hit {
@@ -381,7 +382,7 @@ fn hit<'a>(
         prefetch_due: false,
         outcome,
         ttl,
-        uses: stored.hit(),
+        uses,
     }
 }
 

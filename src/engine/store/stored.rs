@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     engine::upstream::Origin,
-    wire::{Answer, AnswerMember, Contents, OwnedAnswer, Question, Section, Subnet, rcode, rtype},
+    wire::{Answer, AnswerMember, Contents, OwnedAnswer, Question, Subnet, rcode},
 };
 
 /// The index, the eviction queue and the allocator's rounding, for one answer. Under a flood the tables are half empty.
@@ -211,8 +211,9 @@ impl Stored {
         };
     }
 
-    /// Counts a use of this answer, and returns how many there have been.
+    /// Counts a use of this answer, and returns how many there have been. Each use rotates the records.
     pub fn hit(&mut self) -> usize {
+        self.answer.make_ready_to_rotate();
         self.hits = self.hits.wrapping_add(1);
         self.hits as usize
     }
@@ -236,11 +237,6 @@ pub(super) fn denies_name(answer: Answer<'_>) -> bool {
 pub(super) fn has_foreign_addresses(answer: Answer<'_>) -> bool {
     let is_consuls =
         |label: &[u8]| label.eq_ignore_ascii_case(b"node") || label.eq_ignore_ascii_case(b"addr");
-    answer.shape.has_additionals()
-        && answer.records().any(|record| {
-            record.section == Section::Additional
-                && rtype::is_address(record.rtype())
-                && !record.owner_labels().any(is_consuls)
-                && !record.is_about_question()
-        })
+    let mut addresses = answer.additional_addresses();
+    addresses.any(|record| !record.owner_labels().any(is_consuls) && !record.is_about_question())
 }
