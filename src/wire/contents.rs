@@ -65,7 +65,7 @@ impl Answer<'_> {
         })
     }
 
-    /// An SOA has the time in it.
+    /// The answer section, less an SOA, whose serial Consul changes every second.
     fn telling_answers(&self) -> impl Iterator<Item = RecordView<'_>> {
         self.answers().filter(|record| record.rtype() != rtype::SOA)
     }

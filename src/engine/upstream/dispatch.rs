@@ -29,9 +29,9 @@ const ASK_WORSE_AFTER: Duration = MAX_HEDGE_DELAY;
 const RESEND_AFTER: Duration = Duration::from_millis(300);
 /// A handshake, and an answer that takes the backend longer than most: 100 SRV records took eight times as long.
 const TCP_DELAY_FACTOR: u32 = 4;
-/// A reply that is this late is lost. An overloaded backend's reply is only queued, and asking again would feed the load.
+/// A reply that is this late is lost. An overloaded backend's is only queued, and asking again would feed the load.
 const LOST_AFTER_HEDGE_DELAYS: u32 = 4;
-/// The second is for the case that the first goes to a backend that has just frozen.
+/// A second attempt is for the case that the first goes to a backend that has just frozen.
 const MAX_SPECULATIVE_ATTEMPTS: usize = 2;
 /// For a datacenter that answers nothing. Its questions would otherwise take up the connections.
 const FAILING_SPECULATION_INTERVAL: Duration = Duration::from_secs(1);
