@@ -455,6 +455,7 @@ impl World {
             record.reloaded.max(record.flushed) < Some(ended.asked - LONGEST_DEADLINE);
         if is_believed
             && is_undisturbed
+            && self.engine.policy().cache.is_some()
             && zone.confirm_nxdomain
             && ended.outcome == Outcome::Forwarded
         {
