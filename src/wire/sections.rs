@@ -94,7 +94,7 @@ impl<'a> Answer<'a> {
         self.section(Section::Answer)
     }
 
-    pub fn additionals(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
+    pub(super) fn additionals(self) -> impl Iterator<Item = RecordView<'a>> + Clone {
         self.section(Section::Additional)
     }
 

@@ -211,10 +211,7 @@ impl ZonePlan {
     }
 
     pub fn port(&self, backend: Option<&BackendSpec>) -> u16 {
-        let given = match backend {
-            Some(BackendSpec::Address { port, .. } | BackendSpec::Host { port, .. }) => *port,
-            None => None,
-        };
+        let given = backend.and_then(BackendSpec::port);
         given.unwrap_or(self.kind.default_port())
     }
 
