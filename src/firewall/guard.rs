@@ -269,14 +269,17 @@ impl Guard {
         self.nft.install(self.wanted(), old.into()).await?;
         self.counted.clear();
         self.phase = TablePhase::Installed;
+        // The reference comes first, since moving the clients may take a whole handover.
+        let listed = match self.reference {
+            Some(_) => Ok(()),
+            None => self.take_reference().await,
+        };
         if !self.is_on_standby {
             flows::follow_serving_table(&self.config, &self.surroundings, old).await;
         } else if self.has_traffic {
             flows::move_off_gateway(&self.config).await;
         }
-        if self.reference.is_none() {
-            self.take_reference().await?;
-        }
+        listed?;
         self.has_traffic = self
             .reference
             .as_ref()

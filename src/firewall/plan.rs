@@ -109,6 +109,7 @@ impl TablePlan {
             if is_redirected(config, listener) {
                 redirect(&mut plan.handover, listener);
                 redirect(&mut plan.serving, listener);
+                finish_redirected_replies(&mut plan.leaving, listener);
                 plan.redirects = true;
             } else {
                 let all = pin(listener, Transports::Both);
@@ -169,6 +170,9 @@ pub fn bypass(config: &Config, consul_port: u16) -> NftTable {
                 }
             }
         }
+        if is_redirected(config, listener) {
+            finish_redirected_replies(&mut table, listener);
+        }
         if let Some(untracked) = Untracked::of(config, listener) {
             untracked.add_last_replies(&mut table);
         }
@@ -184,19 +188,23 @@ fn pin(listener: SocketAddr, transports: Transports) -> Vec<RuleTerm> {
     rule
 }
 
+/// Only the port changes, so that [`finish_redirected_replies`] has no address to restore.
 fn redirect(table: &mut NftTable, listener: SocketAddr) {
-    let translation = if listener.ip().is_unspecified() {
-        terms::redirect(listener.port())
-    } else {
-        terms::change_port(listener.port())
-    };
     for transports in NEW_EXCHANGES {
         let mut rule = queries(with_dns_port(listener), transports);
-        rule.extend([count("redirected"), translation.clone()]);
+        rule.extend([count("redirected"), terms::change_port(listener.port())]);
         for chain in REDIRECT {
             table.add(chain, rule.clone(), "port 53 to the listener");
         }
     }
+}
+
+/// When a redirect ends, its flows are deleted, and NAT no longer gives the replies under way their port 53 back.
+/// Such a reply opens a flow, which a reply to a client of the listener's own port does not.
+fn finish_redirected_replies(table: &mut NftTable, listener: SocketAddr) {
+    let mut rule = replies(listener, Transports::Udp);
+    rule.extend([terms::opens_a_flow(), terms::set_udp_source_port(DNS_PORT)]);
+    table.add(REWRITE, rule, "the last replies to redirected queries");
 }
 
 /// The rules of `drop_unlisted` and `rewrite_source`, with which every table of the plan begins.

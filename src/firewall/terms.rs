@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use nftables::{
     expr::{
-        BinaryOperation, Expression, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression,
+        BinaryOperation, CT, Expression, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression,
         Payload, PayloadField, Prefix, SetItem,
     },
     stmt::{Counter, Mangle, Match, NAT, Operator, Set, SetOp, Statement},
@@ -137,6 +137,19 @@ pub fn bound_for_this_host() -> RuleTerm {
     )
 }
 
+/// Turns connection tracking on for the whole host, so only a table with NAT should ask.
+pub fn opens_a_flow() -> RuleTerm {
+    let state = CT {
+        key: "state".into(),
+        ..CT::default()
+    };
+    Statement::Match(Match {
+        left: Expression::Named(NamedExpression::CT(state)),
+        right: word("new"),
+        op: Operator::IN,
+    })
+}
+
 pub fn not_from_this_host() -> RuleTerm {
     is_not(meta(MetaKey::Iif), word("lo"))
 }
@@ -161,6 +174,11 @@ pub fn count(name: &'static str) -> RuleTerm {
 
 pub fn assign(key: Value, value: Value) -> RuleTerm {
     Statement::Mangle(Mangle { key, value })
+}
+
+/// Edits this one packet, unlike NAT, which holds for a whole flow.
+pub fn set_udp_source_port(port: u16) -> RuleTerm {
+    assign(field("udp", "sport"), Expression::Number(port.into()))
 }
 
 /// Sends the packet to `port` on the incoming interface's first address, which is where a plain socket replies from.

@@ -71,7 +71,8 @@ fn keyword(value: impl Serialize) -> String {
 fn statement(statement: &Statement) -> String {
     match statement {
         Statement::Match(test)
-            if test.op == Operator::EQ && !matches!(test.left, Expression::BinaryOperation(_)) =>
+            if matches!(test.op, Operator::EQ | Operator::IN)
+                && !matches!(test.left, Expression::BinaryOperation(_)) =>
         {
             format!("{} {}", expression(&test.left), expression(&test.right))
         }
@@ -120,6 +121,7 @@ fn expression(value: &Expression) -> String {
             format!("{} {}", payload.protocol, payload.field)
         }
         Expression::Named(NamedExpression::Meta(meta)) => format!("meta {}", keyword(meta.key)),
+        Expression::Named(NamedExpression::CT(ct)) => format!("ct {}", ct.key),
         Expression::Named(NamedExpression::Prefix(prefix)) => {
             format!("{}/{}", expression(&prefix.addr), prefix.len)
         }

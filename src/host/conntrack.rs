@@ -48,8 +48,8 @@ pub struct UdpFlow {
     pub delivered_to: SocketAddr,
 }
 
-/// Forgets the chosen flows, so that the rules of the moment decide on their next packets. Returns how many it chose.
-pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<usize> {
+/// Forgets the chosen flows, so that the rules of the moment decide on their next packets.
+pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<()> {
     let socket = Socket::new(NETLINK_NETFILTER)?;
     let mut chosen = Vec::new();
     netlink::dump(&socket, GET, &[0; HEADER_BYTES], |entry| {
@@ -64,7 +64,7 @@ pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<usiz
             _ => {}
         }
     }
-    Ok(chosen.len())
+    Ok(())
 }
 
 fn parse(entry: &[u8]) -> Option<UdpFlow> {

@@ -392,6 +392,7 @@ impl Traffic {
     /// Lets some queries meet the present state of things.
     pub fn flow(&self) {
         self.loads[0].wait_for_more(40);
+        self.loads.iter().for_each(Load::wait_for_outcomes);
     }
 
     #[track_caller]

@@ -1,6 +1,9 @@
 //! Moving port 53 between a redirect to Consul and the gateway.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use dnsgate::firewall::HANDOVER;
 use serde_json::json;
@@ -213,6 +216,69 @@ fn a_tracked_client_that_keeps_its_port_follows_a_bypass_and_its_end() {
         cli(&gateway, "nft apply");
         assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::Refused);
         traffic.assert_nothing_lost();
+    });
+}
+
+/// A backend at which some queries are always under way, and its zone. It has the port that a bypass takes.
+fn slow_backend() -> (Backend, String) {
+    let address = SocketAddr::new(NEIGHBOUR, 8600);
+    let backend = Backend::start_at(address);
+    backend.script(|request| Response::after(Duration::from_millis(500), request.healthy()));
+    (backend, zone("consul", &[address]))
+}
+
+#[test]
+fn queries_under_way_are_answered_when_the_gateways_own_redirect_ends() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        let (_backend, zone) = slow_backend();
+        vm.nft(OLD_RECIPE);
+        let side_port = "listen = ['0.0.0.0:5300']";
+        let redirected = vm.config(&format!("{side_port}\n{ENABLED}redirect = true\n{zone}"));
+        let without_table = vm.config(&format!("{side_port}\n{zone}"));
+        let gateway = started(Gateway::new(&redirected).prefix(&vm.prefix));
+
+        let lose_nothing_through = |change: &dyn Fn()| {
+            wait_reaches_gateway(true);
+            // The clients of the side port must go on getting their replies from that port.
+            let loads = [53, 5300].map(|port| {
+                let client = Client::new(Transport::Udp, SocketAddr::new(VIP, port));
+                Load::start(client.source(FORWARDER), 50, Load::new_names())
+            });
+            loads[1].wait_for_more(10);
+            change();
+            wait_reaches_gateway(false);
+            for outcomes in loads.map(Load::stop) {
+                outcomes.assert_all(|outcome| outcome.reply.is_ok());
+            }
+        };
+        let reload = |config: &str| {
+            gateway.write_config(config);
+            cli(&gateway, "reload");
+        };
+        lose_nothing_through(&|| reload(&without_table));
+        reload(&redirected);
+        lose_nothing_through(&|| drop(cli(&gateway, "nft bypass")));
+    });
+}
+
+#[test]
+fn a_late_reply_does_not_keep_its_client_from_a_bypass() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        let (_backend, zone) = slow_backend();
+        let gateway = vm.start(&format!("{ENABLED}{zone}"));
+        vm.wait_serving();
+        let mut one_port = client(Transport::Udp, FORWARDER, VIP).connect().unwrap();
+        let only_at_backend = query("web.service.consul", RecordType::A);
+        one_port.send(&only_at_backend).unwrap();
+        cli(&gateway, "nft bypass");
+        assert_eq!(one_port.receive().unwrap().rcode(), ResponseCode::NoError);
+
+        one_port.send(&only_at_backend).unwrap();
+        assert_eq!(one_port.receive().unwrap().rcode(), ResponseCode::NXDomain);
     });
 }
 

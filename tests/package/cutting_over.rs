@@ -142,8 +142,8 @@ fn from_dnsmasq_and_back_with_no_query_lost() {
 
         let traffic = Traffic::from_new_ports(&[Transport::Udp]);
         machine.run(&install);
-        // dnsmasq forks for each connection, which would make the installation slow.
-        let over_tcp = Traffic::from_new_ports(&[Transport::Tcp]);
+        // dnsmasq forks for each connection, so these are fewer, and begin after the installation.
+        let over_tcp = Load::start(client(Transport::Tcp, FORWARDER, VIP), 50, |_| NAME.into());
         machine.wait_ready();
         machine.mark_gateway();
         machine.run(&compare);
@@ -157,12 +157,14 @@ fn from_dnsmasq_and_back_with_no_query_lost() {
                 one_port.ask("marker.service.consul").addresses().is_empty() != is_served_by_gateway
             });
             traffic.flow();
+            // The last step stops dnsmasq, which must have no clients left.
+            over_tcp.wait_for_outcomes();
         }
         machine.run(&finish);
         machine.wait_no_table();
         machine.wait_served_by_gateway(true);
         assert!(!one_port.ask(NAME).addresses().is_empty());
         traffic.assert_nothing_lost();
-        over_tcp.assert_nothing_lost();
+        over_tcp.stop().assert_all(Outcome::resolved);
     });
 }

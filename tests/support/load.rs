@@ -120,6 +120,17 @@ impl Load {
         wait_until("the load to go on", || self.sent() >= target);
     }
 
+    /// Waits until each query sent so far has its outcome.
+    #[track_caller]
+    pub fn wait_for_outcomes(&self) {
+        let sent = self.sent();
+        wait_until("the queries under way", || {
+            let outcomes = self.progress.outcomes.lock().unwrap();
+            let earlier = outcomes.iter().filter(|outcome| outcome.index < sent);
+            earlier.count() == sent
+        });
+    }
+
     /// Sends no more, and waits for the queries in flight.
     pub fn stop(self) -> Outcomes {
         self.progress.stopped.store(true, SeqCst);
