@@ -3,7 +3,7 @@
 use dnsgate::{
     backend::{Health, Verdict},
     engine::{Client, Outcome, Transport},
-    policy::{AccessList, Policy, ZoneKind},
+    policy::{AccessList, Policy, Strategy, ZoneKind},
     wire::rtype,
 };
 use hickory_proto::op::ResponseCode;
@@ -191,4 +191,24 @@ fn a_fallback_that_cloud_dns_sends_back_is_caught_at_once() {
             .flat_map(|zone| zone.queries.keys())
             .all(|labels| labels.outcome == Outcome::Loop)
     );
+}
+
+#[test]
+fn the_target_of_a_cname_is_hedged_within_the_deadline_of_the_first_zone() {
+    let mut world = World::new(0, |policy| {
+        add_names(policy);
+        policy.zones[0].deadline = millis(100);
+        policy.zones[1].strategy = Strategy::Ordered;
+        let second = Verdict::new(backend_address(RESOLVER + 1), Health::Good);
+        policy.zones[1].backends.push(second);
+    });
+    // A backend that has always been slow is given long before another is asked.
+    world.set_unseen(RESOLVER, Conduct::Slow(150));
+    world.set_unseen(RESOLVER + 1, Conduct::Slow(300));
+    for index in 0..20 {
+        resolve_inside(&mut world, &format!("web{index}.example"));
+    }
+    world.set_unseen(RESOLVER + 1, Conduct::Honest);
+    let ended = resolve_inside(&mut world, CNAME);
+    assert!(ended.is_right() && !ended.is_last_good(), "{ended:?}");
 }

@@ -151,6 +151,7 @@ impl Flights {
                 group,
                 started: now,
                 deadline,
+                wanted_by: deadline,
                 attempts: AttemptLog::default(),
             };
             FlightEntry {
@@ -236,6 +237,9 @@ impl Flights {
                 deadline
             };
             self.waiter_timers.push(Reverse((due, key, waiter)));
+            if !joined {
+                flight.request.wanted_by = deadline.min(flight.request.deadline);
+            }
         }
         if joined {
             // The first to join a prefetch starts its response timer.

@@ -48,6 +48,7 @@ fn flight(now: Instant) -> Flight {
         group,
         started: now,
         deadline,
+        wanted_by: deadline,
         attempts: AttemptLog::default(),
     };
     Flight::new(

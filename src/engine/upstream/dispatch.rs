@@ -411,7 +411,7 @@ impl Dispatch<'_, '_> {
             1
         };
         // Another backend must have time to answer before a last good answer is given, or the deadline comes.
-        let longest = MAX_HEDGE_DELAY.min((self.request.deadline - self.request.started) / 3);
+        let longest = MAX_HEDGE_DELAY.min((self.request.wanted_by - self.request.started) / 3);
         let delay = far_delay.unwrap_or(backend.hedge_delay());
         Sent {
             late_after: longest.min(delay * factor),

@@ -22,6 +22,8 @@ pub(in crate::engine) struct FlightRequest {
     pub group: NameGroup,
     pub started: Instant,
     pub deadline: Instant,
+    /// The deadline, or the earlier one of a client that came by way of another zone.
+    pub wanted_by: Instant,
     pub attempts: AttemptLog,
 }
 
