@@ -11,10 +11,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use hickory_proto::{
-    op::{Message, Query, ResponseCode},
-    rr::{Name, RecordType},
-};
+use hickory_proto::{op::ResponseCode, rr::RecordType};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tracing::warn;
 
@@ -22,13 +19,12 @@ use super::health::{ZoneReport, ZoneReports};
 use crate::{
     backend::Health,
     consul::InstanceHealth,
-    net::exchange::over_udp,
+    net::exchange::{over_udp, plain_query},
     policy::{
         DomainName,
         consul_name::{ConsulName, servers_name},
     },
     text::counted,
-    wire,
     worker::Handle,
 };
 
@@ -177,11 +173,7 @@ async fn is_hidden(zone: &ZoneReport, service: &str) -> Option<bool> {
         return Some(false);
     }
 
-    let mut query = Message::query();
-    query.add_query(Query::query(
-        Name::from_labels(wire::labels(name.wire())).ok()?,
-        RecordType::A,
-    ));
+    let query = plain_query(name.wire(), RecordType::A)?;
     let deadline = (Instant::now() + TIMEOUT).into();
     let (reply, _) = over_udp(backend.address, &query, deadline).await.ok()?;
     match reply.metadata.response_code {

@@ -2,6 +2,7 @@
 
 mod addresses;
 pub mod conntrack;
+mod file_id;
 pub mod holder;
 mod kernel_changes;
 mod netlink;
@@ -13,6 +14,7 @@ pub mod stderr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 pub use addresses::{LocalAddresses, interface_towards, watch_addresses};
+pub use file_id::FileId;
 pub use kernel_changes::KernelChanges;
 use serde::{Deserialize, Serialize};
 pub use state_file::StateFile;

@@ -5,14 +5,17 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use hickory_proto::op::{Message, MessageType, ResponseCode};
+use hickory_proto::{
+    op::{Message, MessageType, Query, ResponseCode},
+    rr::{Name, RecordType},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, UdpSocket},
     time::{Instant, timeout_at},
 };
 
-use crate::host::shortage;
+use crate::{host::shortage, wire};
 
 /// Consul may overshoot the size that a query offers.
 const MAX_DATAGRAM: usize = u16::MAX as usize;
@@ -43,6 +46,14 @@ impl From<io::Error> for NoReply {
             None => Self::Unreachable(error.to_string()),
         }
     }
+}
+
+/// A query with no flags and no EDNS, for a name in wire form.
+pub fn plain_query(name: &[u8], qtype: RecordType) -> Option<Message> {
+    let name = Name::from_labels(wire::labels(name)).ok()?;
+    let mut query = Message::query();
+    query.add_query(Query::query(name, qtype));
+    Some(query)
 }
 
 /// Returns the reply and its bytes. As on the forwarding path, a datagram that is no reply does not end the wait.
@@ -90,7 +101,7 @@ pub async fn over_tcp(
 }
 
 pub fn rejects_the_form(reply: &Message) -> bool {
-    crate::wire::rcode::rejects_the_form(reply.metadata.response_code.into())
+    wire::rcode::rejects_the_form(reply.metadata.response_code.into())
 }
 
 fn encode(query: &Message) -> io::Result<Vec<u8>> {

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Metadata},
     io::{self, ErrorKind, Write},
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::PathBuf,
     time::SystemTime,
 };
@@ -15,6 +15,7 @@ use super::{
 use crate::{
     config::Config,
     engine::{EventDetail, QueryEvent},
+    host::FileId,
     observe::services::ServiceReader,
 };
 
@@ -26,21 +27,6 @@ pub struct LogFile {
     open: Option<(File, FileId)>,
     encoder: LineEncoder,
     services: ServiceReader,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct FileId {
-    device: u64,
-    inode: u64,
-}
-
-impl FileId {
-    fn of(metadata: &Metadata) -> Self {
-        Self {
-            device: metadata.dev(),
-            inode: metadata.ino(),
-        }
-    }
 }
 
 impl LogFile {

@@ -4,7 +4,7 @@ use std::{
     fs::{self, Permissions},
     io::{self, ErrorKind},
     os::unix::{
-        fs::{FileTypeExt, MetadataExt, PermissionsExt},
+        fs::{FileTypeExt, PermissionsExt},
         net::UnixListener,
     },
     path::{Path, PathBuf},
@@ -13,18 +13,20 @@ use std::{
 use anyhow::{Context, bail};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::host::FileId;
+
 const MODE: u32 = 0o660;
 const BACKLOG: i32 = 64;
 
 /// Removes the file when dropped, unless another process has since put its own there.
 pub struct SocketFile {
     path: PathBuf,
-    identity: (u64, u64),
+    id: FileId,
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if identity(&self.path).is_ok_and(|found| found == self.identity) {
+        if id_at(&self.path).is_ok_and(|found| found == self.id) {
             // A file left behind is replaced at the next start.
             let _ = fs::remove_file(&self.path);
         }
@@ -42,7 +44,7 @@ pub fn listen(path: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
     socket.bind(&address)?;
     let file = SocketFile {
         path: path.to_owned(),
-        identity: identity(path)?,
+        id: id_at(path)?,
     };
     // Nobody can connect before `listen`, so the mode that the umask gave is never in force.
     fs::set_permissions(path, Permissions::from_mode(MODE))?;
@@ -71,7 +73,6 @@ fn unix_socket() -> io::Result<Socket> {
     Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
 }
 
-/// The device and the inode, which tell one file from another at the same path.
-fn identity(path: &Path) -> io::Result<(u64, u64)> {
-    fs::symlink_metadata(path).map(|found| (found.dev(), found.ino()))
+fn id_at(path: &Path) -> io::Result<FileId> {
+    Ok(FileId::of(&fs::symlink_metadata(path)?))
 }

@@ -6,10 +6,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use hickory_proto::{
-    op::{Message, Query},
-    rr::{Name, RData, RecordType},
-};
+use hickory_proto::rr::{RData, RecordType};
 
 use crate::{
     engine::StoreView,
@@ -41,11 +38,7 @@ pub(super) async fn learn_datacenter(name: &DomainName, policy: &mut Policy) {
 /// Consul's DNS has its datacenter in the targets of SRV records.
 async fn ask_for_datacenter(zone: &Zone) -> Option<String> {
     let servers = consul_name::servers_name(&zone.name);
-    let mut query = Message::query();
-    query.add_query(Query::query(
-        Name::from_labels(wire::labels(servers.wire())).ok()?,
-        RecordType::SRV,
-    ));
+    let query = exchange::plain_query(servers.wire(), RecordType::SRV)?;
     let deadline = tokio::time::Instant::now() + DATACENTER_WAIT;
     let usable = zone
         .backends
