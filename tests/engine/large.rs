@@ -64,6 +64,16 @@ fn a_large_answer_outlasts_a_frozen_backend_where_fragments_are_dropped() {
 }
 
 #[test]
+fn a_large_answer_overrules_a_blinded_backend_where_fragments_are_dropped() {
+    let mut world = World::new(0, |policy| policy.zones[0].strategy = Strategy::Ordered);
+    world.set_all(Conduct::DroppingFragments);
+    world.resolve(LARGE);
+    world.set_unseen(0, Conduct::Blind);
+    let ended = world.resolve(LARGE);
+    assert!(ended.is_right() && !ended.is_last_good(), "{ended:?}");
+}
+
+#[test]
 fn dropped_fragments_count_against_no_backend() {
     let mut world = World::new(0, |_| {});
     world.set_all(Conduct::DroppingFragments);

@@ -3,7 +3,11 @@
 //! A reply that is not right has a [`Symptom`]. An [`Exception`] excuses only the symptoms that it names, and only in
 //! its own circumstances. Each is a row of `docs/failures.md`, and has a ceiling on how often it may be needed.
 
-use dnsgate::{backend::Verdict, engine::Outcome, policy::Zone};
+use dnsgate::{
+    backend::Verdict,
+    engine::Outcome,
+    policy::{Zone, ZoneKind},
+};
 use hickory_proto::rr::RecordType;
 
 use super::{
@@ -226,6 +230,18 @@ impl World {
             && self.record.healed[agent].is_none_or(|at| at < then)
     }
 
+    fn was_lately_denied_by_two(&self, name: &str, before: Instant) -> bool {
+        let lately = before - DENIAL_REMEMBERED_FOR..before;
+        let deniers: HashSet<_> = self
+            .given
+            .iter()
+            .filter(|given| given.name == name && given.service.instances == 0)
+            .filter(|given| lately.contains(&given.sent))
+            .map(|given| given.backend)
+            .collect();
+        deniers.len() >= 2
+    }
+
     fn is_in_force(
         &self,
         exception: Exception,
@@ -294,10 +310,14 @@ impl World {
             Exception::NoSecondOpinion => {
                 let has_no_witness =
                     !has_believed || unnoticed_faults >= 2 || is_capped || lacks_budget;
-                let is_not_asked =
-                    !zone.confirm_nxdomain || was_lately_absent || record.reloaded >= Some(began);
-                unnoticed_faults >= 1
-                    && (is_not_asked || has_no_witness && !self.is_owed_last_good(ended, then))
+                let is_not_asked = !zone.confirm_nxdomain
+                    || was_lately_absent
+                    || self.was_lately_denied_by_two(name, began)
+                    || record.reloaded >= Some(began);
+                let is_last_resort = zone.kind == ZoneKind::Dns && !has_believed;
+                let is_unopposed = has_no_witness && !self.is_owed_last_good(ended, then);
+                unnoticed_faults >= 1 && (is_not_asked || is_unopposed)
+                    || is_last_resort && is_unopposed
             }
             Exception::TwoFaultsBeingChecked => unnoticed_faults >= 2,
             Exception::RemovalBeingChecked => {
@@ -306,7 +326,15 @@ impl World {
                     let agent = agent_at(backend.address);
                     backend.health == Health::Good && !is_believed(agent)
                 };
-                was_lately_absent && (unnoticed_faults >= 1 || zone.backends.iter().any(has_fallen))
+                // Such a round is still timing out, and the round that the removal needs comes after it.
+                let is_held_up = |agent: usize| {
+                    let running = self.probes[agent].running;
+                    running.is_some_and(|since| !self.is_honest_since(agent, since))
+                };
+                was_lately_absent
+                    && (unnoticed_faults >= 1
+                        || zone.backends.iter().any(has_fallen)
+                        || agents_of(zone).any(is_held_up))
             }
             Exception::Reloaded => {
                 record.reloaded > Some(began)

@@ -20,7 +20,7 @@ pub struct Probes {
     pub machine: Machine,
     pub rounds: usize,
     /// When the round that is under way began.
-    running: Option<Instant>,
+    pub running: Option<Instant>,
 }
 
 pub fn thresholds() -> Thresholds {
