@@ -118,10 +118,11 @@ impl Exception {
             Self::LagBeingChecked => &[Outdated],
             Self::NoSecondOpinion => &[FalseNxdomain],
             Self::RightBackendBeingChecked => &[LastGood, Failure, Part, Outdated],
-            Self::CapReached | Self::BudgetSpent | Self::TwoFaultsBeingChecked => {
-                &[LastGood, Failure, Part]
-            }
-            Self::RemovalBeingChecked | Self::Reloaded | Self::HostFault => &[LastGood, Failure],
+            Self::CapReached
+            | Self::BudgetSpent
+            | Self::TwoFaultsBeingChecked
+            | Self::HostFault => &[LastGood, Failure, Part],
+            Self::RemovalBeingChecked | Self::Reloaded => &[LastGood, Failure],
         }
     }
 }
