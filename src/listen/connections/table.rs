@@ -80,6 +80,8 @@ impl ConnectionTable {
         } else {
             None
         };
+        // First, so that it counts as idle since before anything that follows from making room.
+        let connection = Connection::new(client);
         // Twice, so that the count comes down to a cap that a reload has lowered.
         for _ in 0..2 {
             let Some(displaced) = self.displaced_by(client) else {
@@ -95,7 +97,6 @@ impl ConnectionTable {
             oldest.aborted.cancel();
             self.aborted += 1;
         }
-        let connection = Connection::new(client);
         self.open
             .entry(client)
             .or_default()
