@@ -109,9 +109,12 @@ async fn apply(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     if plan.needs_handover(old.as_ref()) {
         nft.install(&plan.handover, Anything).await?;
         tokio::time::sleep(HANDOVER).await;
+        flows::move_to_gateway(config, &surroundings, old.as_ref()).await;
+        nft.install(&plan.serving, Anything).await?;
+    } else {
+        nft.install(&plan.serving, Anything).await?;
+        flows::move_to_gateway(config, &surroundings, old.as_ref()).await;
     }
-    nft.install(&plan.serving, Anything).await?;
-    flows::follow_serving_table(config, &surroundings, old.as_ref()).await;
     Ok("installed table inet dnsgate".into())
 }
 
@@ -122,7 +125,7 @@ async fn remove(config: &Config, nft: &Nft) -> anyhow::Result<String> {
     nft.remove(Anything).await?;
     let surroundings = Surroundings::read(nft, config).await?;
     if !surroundings.has_other_server {
-        flows::follow_serving_table(config, &surroundings, Some(&found)).await;
+        flows::move_to_gateway(config, &surroundings, Some(&found)).await;
     } else if found.takes_traffic() {
         flows::move_off_gateway(config).await;
     }

@@ -19,8 +19,15 @@ use crate::{
 
 const SWEEP_PAUSE: Duration = Duration::from_millis(50);
 
-/// Moves clients to the gateway's listeners, once the table `old` has given way to the serving table.
-pub async fn follow_serving_table(
+/// Whether the server that loses its clients sends from port 53. If so, each late reply opens its flow anew.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OldServer {
+    MayHavePort53,
+    HasAnotherPort,
+}
+
+/// Moves clients to the gateway's listeners, once the table `old` has given way to one that sends queries there.
+pub async fn move_to_gateway(
     config: &Config,
     surroundings: &Surroundings,
     old: Option<&TableListing>,
@@ -30,18 +37,19 @@ pub async fn follow_serving_table(
     if redirected.is_empty() {
         // While another table's redirect stands, its clients are served, and moving one could cost it a query.
         if old.is_some_and(TableListing::has_nat) && !surroundings.has_other_server {
-            report(forget(|flow| flow.server.port() != DNS_PORT).await);
+            let is_translated = |flow: &DnsFlow| flow.server.port() != DNS_PORT;
+            forget(is_translated, OldServer::HasAnotherPort).await;
         }
-    } else if !old.is_some_and(TableListing::redirects) {
-        let is_astray = move |flow: &DnsFlow| {
-            let own = listener_for(&redirected, flow.asked.ip());
-            own.is_some_and(|own| own.port() != flow.server.port())
-        };
-        if surroundings.has_other_server {
-            report(forget_through_handover(is_astray).await);
-        } else {
-            report(forget(is_astray).await);
-        }
+        return;
+    }
+    let is_astray = move |flow: &DnsFlow| {
+        let own = listener_for(&redirected, flow.asked.ip());
+        own.is_some_and(|own| own.port() != flow.server.port())
+    };
+    if surroundings.has_other_server && !old.is_some_and(TableListing::redirects) {
+        forget(is_astray, OldServer::MayHavePort53).await;
+    } else {
+        forget(is_astray, OldServer::HasAnotherPort).await;
     }
 }
 
@@ -54,7 +62,7 @@ pub async fn move_off_gateway(config: &Config) {
             .filter(|at| at.port() == flow.server.port());
         at_port.any(|&at| listener_for(&[at], flow.asked.ip()).is_some())
     };
-    report(forget_through_handover(is_with_gateway).await);
+    forget(is_with_gateway, OldServer::MayHavePort53).await;
 }
 
 /// A tracked flow between a client and this host's port 53.
@@ -63,7 +71,8 @@ struct DnsFlow {
     asked: SocketAddr,
     /// The socket of this host that answers them.
     server: SocketAddr,
-    is_opened_by_reply: bool,
+    /// The first query is under way, and its reply needs the flow to be translated back.
+    awaits_reply: bool,
 }
 
 impl DnsFlow {
@@ -76,13 +85,14 @@ impl DnsFlow {
             Some(Self {
                 asked: flow.destination,
                 server: flow.delivered_to,
-                is_opened_by_reply: false,
+                awaits_reply: !flow.is_replied && flow.delivered_to != flow.destination,
             })
         } else if is_dns(flow.source) {
+            // The kernel saw a reply first.
             Some(Self {
                 asked: flow.source,
                 server: flow.source,
-                is_opened_by_reply: true,
+                awaits_reply: false,
             })
         } else {
             None
@@ -90,35 +100,43 @@ impl DnsFlow {
     }
 }
 
-/// The old server's replies open their flows anew, for as long as it has queries under way.
-async fn forget_through_handover(
+/// Deletes the chosen flows, each once it has had a reply or the handover is over.
+async fn forget(
     is_chosen: impl Fn(&DnsFlow) -> bool + Clone + Send + 'static,
-) -> io::Result<()> {
+    old_server: OldServer,
+) {
     let deadline = Instant::now() + HANDOVER;
-    forget(is_chosen.clone()).await?;
-    let is_reopened = move |flow: &DnsFlow| flow.is_opened_by_reply && is_chosen(flow);
-    while Instant::now() < deadline {
-        tokio::time::sleep(SWEEP_PAUSE).await;
-        forget(is_reopened.clone()).await?;
+    loop {
+        let is_last = Instant::now() >= deadline;
+        match sweep(is_chosen.clone(), is_last).await {
+            Ok(_) if is_last => return,
+            Ok(0) if old_server == OldServer::HasAnotherPort => return,
+            Ok(_) => tokio::time::sleep(SWEEP_PAUSE).await,
+            Err(error) => {
+                return warn!(
+                    "cannot move the DNS clients that keep their port: {error}; run `conntrack -D -p udp --dport 53`"
+                );
+            }
+        }
     }
-    Ok(())
 }
 
-/// Runs on another thread, since a full conntrack table takes about a second to go through.
-async fn forget(is_chosen: impl Fn(&DnsFlow) -> bool + Send + 'static) -> io::Result<()> {
-    let sweep = move || {
-        let local = LocalAddresses::read()?;
-        conntrack::forget_udp_flows(|flow| {
-            DnsFlow::of(flow, &local).is_some_and(|flow| is_chosen(&flow))
-        })
+/// Returns how many of the chosen flows it has left for later. The last sweep leaves none.
+async fn sweep(
+    is_chosen: impl Fn(&DnsFlow) -> bool + Send + 'static,
+    is_last: bool,
+) -> io::Result<usize> {
+    // A full conntrack table takes about a second to go through.
+    let go_through = move || {
+        let (local, mut left) = (LocalAddresses::read()?, 0);
+        conntrack::forget_udp_flows(|flow| match DnsFlow::of(flow, &local).filter(&is_chosen) {
+            Some(flow) if flow.awaits_reply && !is_last => {
+                left += 1;
+                false
+            }
+            chosen => chosen.is_some(),
+        })?;
+        Ok(left)
     };
-    spawn_blocking(sweep).await?
-}
-
-fn report(result: io::Result<()>) {
-    if let Err(error) = result {
-        warn!(
-            "cannot move the DNS clients that keep their port: {error}; run `conntrack -D -p udp --dport 53`"
-        );
-    }
+    spawn_blocking(go_through).await?
 }

@@ -176,6 +176,8 @@ impl Guard {
                 if now < until {
                     return Ok(());
                 }
+                // Once the last NAT rule is gone, a flow that was translated gets no replies.
+                flows::move_to_gateway(&self.config, &self.surroundings, found).await;
                 return self.install_wanted(found).await;
             }
             // `dnsgate nft apply` is ending the bypass.
@@ -275,7 +277,7 @@ impl Guard {
             None => self.take_reference().await,
         };
         if !self.is_on_standby {
-            flows::follow_serving_table(&self.config, &self.surroundings, old).await;
+            flows::move_to_gateway(&self.config, &self.surroundings, old).await;
         } else if self.has_traffic {
             flows::move_off_gateway(&self.config).await;
         }

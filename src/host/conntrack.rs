@@ -16,9 +16,12 @@ const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 const TUPLE_ORIG: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
+const STATUS: u16 = 3;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTO: u16 = 2;
 const PROTO_NUM: u16 = 1;
+/// From linux/netfilter/nf_conntrack_common.h.
+const SEEN_REPLY: u32 = 1 << 1;
 /// The length of `struct nfgenmsg`. All zeros ask for every address family.
 const HEADER_BYTES: usize = 4;
 
@@ -46,10 +49,12 @@ pub struct UdpFlow {
     pub destination: SocketAddr,
     /// The destination after NAT.
     pub delivered_to: SocketAddr,
+    /// A packet has gone the other way.
+    pub is_replied: bool,
 }
 
 /// Forgets the chosen flows, so that the rules of the moment decide on their next packets.
-pub fn forget_udp_flows(is_chosen: impl Fn(&UdpFlow) -> bool) -> io::Result<()> {
+pub fn forget_udp_flows(mut is_chosen: impl FnMut(&UdpFlow) -> bool) -> io::Result<()> {
     let socket = Socket::new(NETLINK_NETFILTER)?;
     let mut chosen = Vec::new();
     netlink::dump(&socket, GET, &[0; HEADER_BYTES], |entry| {
@@ -73,10 +78,12 @@ fn parse(entry: &[u8]) -> Option<UdpFlow> {
     if attribute(attribute(original, TUPLE_PROTO)?, PROTO_NUM)? != [libc::IPPROTO_UDP as u8] {
         return None;
     }
+    let status = u32::from_be_bytes(*attribute(attributes, STATUS)?.first_chunk()?);
     Some(UdpFlow {
         source: SOURCE.of(original)?,
         destination: DESTINATION.of(original)?,
         delivered_to: SOURCE.of(attribute(attributes, TUPLE_REPLY)?)?,
+        is_replied: status & SEEN_REPLY != 0,
     })
 }
 

@@ -379,8 +379,10 @@ impl Traffic {
 
     /// As Cloud DNS and most resolvers ask.
     pub fn from_new_ports(transports: &[Transport]) -> Self {
-        let load =
-            |&transport| Load::start(client(transport, FORWARDER, VIP), 200, |_| NAME.into());
+        let load = |&transport| {
+            let client = client(transport, FORWARDER, VIP).unused_ports();
+            Load::start(client, 200, |_| NAME.into())
+        };
         let traffic = Self {
             loads: transports.iter().map(load).collect(),
             one_port: None,

@@ -264,6 +264,47 @@ fn queries_under_way_are_answered_when_the_gateways_own_redirect_ends() {
 }
 
 #[test]
+fn queries_under_way_are_answered_when_the_gateways_own_redirect_overrides_another() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let (_backend, zone) = slow_backend();
+        let _old_server = vm.start(&format!("listen = ['0.0.0.0:8600']\n{zone}"));
+        vm.nft(OLD_RECIPE);
+        let client = client(Transport::Udp, FORWARDER, VIP).unused_ports();
+        let load = Load::start(client, 50, Load::new_names());
+        load.wait_for_more(10);
+        let _gateway = started(
+            Gateway::new(&format!(
+                "[server]\nlisten = ['0.0.0.0:5300']\n{ENABLED}redirect = true\n{zone}"
+            ))
+            .prefix(&vm.prefix),
+        );
+        vm.wait_serving();
+        load.wait_for_more(10);
+        load.stop().assert_all(Outcome::is_right);
+    });
+}
+
+#[test]
+fn a_start_that_ends_a_bypass_moves_a_client_that_keeps_its_port_to_a_side_port() {
+    in_lab(|| {
+        let vm = Vm::behind_balancer(10);
+        let _consul = vm.consul();
+        let mut gateway = vm.gateway(&format!(
+            "listen = ['0.0.0.0:5300']\n{ENABLED}redirect = true"
+        ));
+        cli(&gateway, "nft bypass");
+        let mut one_port = OnePort::connect();
+        assert_eq!(one_port.ask(FOREIGN).rcode(), ResponseCode::ServFail);
+        gateway.spawn();
+        wait_until("the client that keeps its port to follow", || {
+            let reply = one_port.try_ask(FOREIGN);
+            reply.is_ok_and(|reply| reply.rcode() == ResponseCode::Refused)
+        });
+    });
+}
+
+#[test]
 fn a_late_reply_does_not_keep_its_client_from_a_bypass() {
     in_lab(|| {
         let vm = Vm::behind_balancer(10);

@@ -3,6 +3,8 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::ops::Deref;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use hickory_proto::op::{Edns, Message, Query, ResponseCode};
@@ -104,6 +106,7 @@ pub struct Client {
     pub transport: Transport,
     pub server: SocketAddr,
     source: Option<IpAddr>,
+    takes_unused_ports: bool,
     timeout: Duration,
 }
 
@@ -113,6 +116,7 @@ impl Client {
             transport,
             server,
             source: None,
+            takes_unused_ports: false,
             timeout: Duration::from_secs(10),
         }
     }
@@ -120,6 +124,15 @@ impl Client {
     pub fn source(self, ip: IpAddr) -> Self {
         let source = Some(ip);
         Self { source, ..self }
+    }
+
+    /// The kernel picks UDP ports at random, so some come again while connection tracking still knows their last flow.
+    /// It needs a [`source`](Self::source).
+    pub fn unused_ports(self) -> Self {
+        Self {
+            takes_unused_ports: self.transport == Transport::Udp,
+            ..self
+        }
     }
 
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -180,8 +193,10 @@ impl Client {
             Transport::Tcp => Type::STREAM,
         };
         let socket = Socket::new(Domain::for_address(self.server), kind, None)?;
-        if let Some(ip) = self.source {
-            socket.bind(&SocketAddr::new(ip, 0).into())?;
+        match self.source {
+            Some(ip) if self.takes_unused_ports => bind_unused_port(&socket, ip)?,
+            Some(ip) => socket.bind(&SocketAddr::new(ip, 0).into())?,
+            None => {}
         }
         socket.connect_timeout(&self.server.into(), self.timeout)?;
         socket.set_read_timeout(Some(self.timeout))?;
@@ -193,6 +208,20 @@ impl Client {
             }
         })
     }
+}
+
+/// Goes through the ports below the kernel's own range in turn, and skips those that a server has.
+fn bind_unused_port(socket: &Socket, ip: IpAddr) -> io::Result<()> {
+    const PORTS: Range<u32> = 1024..32_768;
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    for _ in PORTS {
+        let port = PORTS.start + TAKEN.fetch_add(1, Relaxed) % (PORTS.end - PORTS.start);
+        match socket.bind(&SocketAddr::new(ip, port as u16).into()) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            result => return result,
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
 }
 
 /// One socket, for several queries in flight or for bytes that are no query.
