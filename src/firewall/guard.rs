@@ -176,8 +176,6 @@ impl Guard {
                 if now < until {
                     return Ok(());
                 }
-                // Once the last NAT rule is gone, a flow that was translated gets no replies.
-                flows::move_to_gateway(&self.config, &self.surroundings, found).await;
                 return self.install_wanted(found).await;
             }
             // `dnsgate nft apply` is ending the bypass.
@@ -268,6 +266,11 @@ impl Guard {
     }
 
     async fn install_wanted(&mut self, old: Option<&TableListing>) -> Result<(), NftError> {
+        // A translated flow gets no replies once the handover's NAT rules are gone, so its client moves before that.
+        let ends_handover = old.is_some_and(|old| old.mode() == TableMode::Handover);
+        if ends_handover {
+            flows::move_to_gateway(&self.config, &self.surroundings, old).await;
+        }
         self.nft.install(self.wanted(), old.into()).await?;
         self.counted.clear();
         self.phase = TablePhase::Installed;
@@ -276,10 +279,12 @@ impl Guard {
             Some(_) => Ok(()),
             None => self.take_reference().await,
         };
-        if !self.is_on_standby {
+        if self.is_on_standby {
+            if self.has_traffic {
+                flows::move_off_gateway(&self.config).await;
+            }
+        } else if !ends_handover && self.phase != TablePhase::Bypassed {
             flows::move_to_gateway(&self.config, &self.surroundings, old).await;
-        } else if self.has_traffic {
-            flows::move_off_gateway(&self.config).await;
         }
         listed?;
         self.has_traffic = self
