@@ -77,6 +77,14 @@ impl CatalogRecord {
         matches!(self.currency, Some(Currency::Replaying(_)))
     }
 
+    /// Whether the API has said that the agent lags or has lost its leader.
+    pub fn is_behind(&self) -> bool {
+        matches!(
+            self.currency,
+            Some(Currency::Lagging(_) | Currency::OutOfTouch(_))
+        )
+    }
+
     pub fn api_answers(&self) -> bool {
         self.currency.is_some()
     }

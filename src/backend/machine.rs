@@ -322,9 +322,10 @@ impl Machine {
     }
 
     pub fn health(&self) -> Health {
-        match self.away {
-            Some(_) => self.verdict.health.after_absence(),
-            None => self.verdict.health,
+        match self.verdict.health {
+            health if self.away.is_some() => health.after_absence(),
+            Health::Wrong if self.catalog.is_behind() => Health::Behind,
+            health => health,
         }
     }
 

@@ -218,17 +218,19 @@ impl Member {
             && own.leader_contact + OUTDATED < newest.leader_contact
             && own.index < newest.index
         {
-            diagnosis.health = Health::Wrong;
+            diagnosis.health = Health::Behind;
             diagnosis.reason += "; other stale backends have newer data";
         }
-        match (self.datacenter(), datacenter) {
-            (Some(own), Some(wanted))
-                if own != wanted && self.machine.health() <= Health::Returning =>
-            {
-                Diagnosis::wrong_datacenter(own, wanted)
+        if let (Some(own), Some(wanted)) = (self.datacenter(), datacenter)
+            && own != wanted
+        {
+            if self.machine.health() <= Health::Returning {
+                return Diagnosis::wrong_datacenter(own, wanted);
             }
-            _ => diagnosis,
+            // The failure of its probe stays the cause that is shown.
+            diagnosis.health = Health::Foreign;
         }
+        diagnosis
     }
 
     fn report(&mut self, diagnosis: Diagnosis, is_drained: bool, now: SystemTime) -> BackendReport {

@@ -21,10 +21,14 @@ pub enum Health {
     Returning,
     /// The backend replies, but fails a probe. Its records are believed if no backend is better.
     Wrong,
+    /// The backend is known to hold an old catalog, and also fails a probe or has a stale peer with a newer one.
+    Behind,
     /// The backend was away, and fails a probe or lacks entries of its leader's log.
     Replaying,
     /// The backend does not reply in time, or its port is closed.
     Silent,
+    /// The backend is in another datacenter, where the same names mean other services. It is never asked.
+    Foreign,
 }
 
 impl Health {
@@ -48,20 +52,20 @@ impl Health {
 
     /// Whether the backend's records may be older than the stored ones. Such records are given only when nothing is
     /// stored, and are never stored.
-    pub fn may_be_replaying(self) -> bool {
+    pub fn may_be_outdated(self) -> bool {
         !self.is_usable() && self != Self::Wrong
     }
 
-    /// Whether the backend replies to its probes with something other than the right answer.
+    /// Whether the backend replies, but is known to give wrong answers.
     pub fn replies_wrongly(self) -> bool {
-        matches!(self, Self::Wrong | Self::Replaying)
+        matches!(self, Self::Wrong | Self::Behind | Self::Replaying)
     }
 
     /// What this health is worth once the backend's port has been closed, or it has been silent or has restarted.
     pub fn after_absence(self) -> Self {
         match self {
             Self::Good | Self::Stale => Self::Returning,
-            Self::Wrong => Self::Replaying,
+            Self::Wrong | Self::Behind => Self::Replaying,
             other => other,
         }
     }
@@ -69,7 +73,7 @@ impl Health {
     /// The health to go by when a backend had both healths at some time during one query.
     pub fn and(self, other: Self) -> Self {
         let worse = self.max(other);
-        if self.min(other).may_be_replaying() {
+        if self.min(other).may_be_outdated() {
             worse.after_absence()
         } else {
             worse
@@ -178,7 +182,7 @@ impl Diagnosis {
 
     pub fn wrong_datacenter(own: &str, wanted: &str) -> Self {
         let reason = format!("it is in the wrong datacenter: {own}, not {wanted}");
-        Self::new(Health::Wrong, Cause::WrongDatacenter, reason)
+        Self::new(Health::Foreign, Cause::WrongDatacenter, reason)
             .remedy("correct the zone's name, its backends or zones.consul.datacenter, or the agent's datacenter")
     }
 
@@ -302,9 +306,11 @@ mod tests {
     use super::Health::*;
 
     #[test]
-    fn a_backend_that_was_away_may_be_replaying_whatever_its_probes_say() {
-        for health in [Good, Stale, Unprobed, Returning, Wrong, Replaying, Silent] {
-            assert!(health.after_absence().may_be_replaying(), "{health:?}");
+    fn a_backend_that_was_away_may_be_outdated_whatever_its_probes_say() {
+        for health in [
+            Good, Stale, Unprobed, Returning, Wrong, Behind, Replaying, Silent,
+        ] {
+            assert!(health.after_absence().may_be_outdated(), "{health:?}");
         }
     }
 
@@ -312,6 +318,6 @@ mod tests {
     fn a_verdict_between_send_and_reply_never_raises_health() {
         assert_eq!(Returning.and(Good), Returning);
         assert_eq!(Good.and(Wrong), Wrong);
-        assert!(Wrong.and(Unprobed).may_be_replaying());
+        assert!(Wrong.and(Unprobed).may_be_outdated());
     }
 }

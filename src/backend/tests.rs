@@ -17,7 +17,8 @@ const THRESHOLDS: Thresholds = Thresholds {
 /// What a round sees, by letter:
 ///
 /// - `g` all is well, `n` no leader, `b` five entries behind, `u` no word from the leader, `x` the API is closed;
-/// - `s` silence with the API closed, `c` a closed port, `w` NXDOMAIN, `f` a failed canary, `-` nothing was sent.
+/// - `s` silence with the API closed, `c` a closed port, `w` NXDOMAIN, `W` that with no leader, `f` a failed canary,
+///   `-` nothing was sent.
 fn observation(letter: char, round: Round) -> Observation {
     let failure = |health, cause| Err(Diagnosis::new(health, cause, ""));
     let (contact, probes) = match letter {
@@ -26,12 +27,12 @@ fn observation(letter: char, round: Round) -> Observation {
             Contact::PortClosed,
             failure(Health::Silent, Cause::PortClosed),
         ),
-        'w' => (Contact::Replied, failure(Health::Wrong, Cause::Nxdomain)),
+        'w' | 'W' => (Contact::Replied, failure(Health::Wrong, Cause::Nxdomain)),
         '-' => (Contact::Unknown, failure(Health::Unprobed, Cause::Unprobed)),
         _ => (Contact::Replied, Ok(Duration::ZERO)),
     };
     let comparison = match letter {
-        'n' => Comparison::OutOfTouch(Diagnosis::new(Health::Stale, Cause::NoLeader, "")),
+        'n' | 'W' => Comparison::OutOfTouch(Diagnosis::new(Health::Stale, Cause::NoLeader, "")),
         'b' => Comparison::Lacks(5),
         'u' => Comparison::NoWordFromLeader,
         _ => Comparison::Lacks(0),
@@ -67,7 +68,7 @@ fn healths_beside(peers: Peers, rounds: &str) -> String {
     for (second, letter) in (0..).zip(rounds.chars()) {
         let round = machine.begin_round(THRESHOLDS, start + Duration::from_secs(second));
         machine.observe(round, observation(letter, round), peers, THRESHOLDS);
-        healths.push(char::from(b"GSURWPX"[machine.health() as usize]));
+        healths.push(char::from(b"GSURWBPX"[machine.health() as usize]));
     }
     healths
 }
@@ -92,6 +93,7 @@ fn rounds_move_the_health_by_the_rules() {
         ("gssxx", "GGXXG", "a closed API shows no restart"),
         ("gcnnng", "GXXRRS", "a restarted agent needs a leader"),
         ("gcbbgg", "GXPPWG", "a restarted agent must catch up"),
+        ("wWw", "WBW", "a failed probe does not hide an old catalog"),
         ("gbgg", "GSSG", "an agent that has run all along only lags"),
     ] {
         assert_eq!(healths_beside(Peers::default(), rounds), expected, "{rule}");
@@ -241,9 +243,22 @@ fn of_stale_backends_only_the_most_recent_are_used() {
             reading.index = Some(catalog_index);
         },
     );
-    let states: Vec<_> = reports.iter().map(BackendReport::state).collect();
-    assert_eq!(
-        states,
-        [BackendState::Down, BackendState::Stale, BackendState::Stale]
-    );
+    let healths: Vec<_> = reports.iter().map(|report| report.health).collect();
+    assert_eq!(healths, [Health::Behind, Health::Stale, Health::Stale]);
+}
+
+#[test]
+fn a_backend_of_another_datacenter_is_foreign_whatever_its_probes_say() {
+    for (letter, cause) in [('g', Cause::WrongDatacenter), ('w', Cause::Nxdomain)] {
+        let reports = reports(
+            DatacenterRule::Exactly("dc1".into()),
+            &[BackendOrigin::Configured],
+            letter,
+            |_, reading| reading.datacenter = Some("dc2".into()),
+        );
+        assert_eq!(
+            (reports[0].health, reports[0].cause),
+            (Health::Foreign, cause)
+        );
+    }
 }

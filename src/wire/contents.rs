@@ -13,7 +13,7 @@ const SRV_RANKING_LEN: usize = 4;
 const MAX_FIELDS_LEN: usize = 6;
 
 /// One thing that an answer holds: an address, an instance's host and port, or the data of another record.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AnswerMember {
     pub rtype: u16,
     hash: u32,

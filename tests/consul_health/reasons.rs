@@ -80,6 +80,27 @@ fn an_agent_in_another_datacenter_is_kept_out() {
 }
 
 #[test]
+fn an_agent_in_another_datacenter_does_not_stand_in_during_an_outage() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (mut right, astray) = (lone_server(), Consul::dev(json!({ "datacenter": "dc2" })));
+    astray.register("web", "web-1", MOVED, &[]);
+    astray.register("db", "db-1", MOVED, &[]);
+    let config = with_api("consul", &[right.dns(), astray.dns()]);
+    let gateway = started(&config.replace("enabled = false", ""));
+    wait_healthy(&gateway, right.dns());
+    wait_reason(&gateway, astray.dns(), ("down", "wrong_datacenter"), "");
+    wait_answer(gateway.udp(), WEB, WEB_ADDRESS);
+
+    right.kill();
+    wait_reason(&gateway, right.dns(), ("down", "port_closed"), "");
+    let ask = |name| gateway.udp().ask(name, RecordType::A);
+    assert_eq!(ask(WEB).addresses(), [ip(WEB_ADDRESS)]);
+    assert_eq!(ask("db.service.consul").rcode(), ResponseCode::ServFail);
+}
+
+#[test]
 fn a_canary_exposes_a_server_that_formed_its_own_cluster() {
     if !require(&["consul"]) {
         return;

@@ -11,7 +11,7 @@ use hickory_proto::op::ResponseCode;
 use rand::{RngExt, seq::IndexedRandom};
 
 use crate::{
-    WEB, each, fixture,
+    WEB, each, fixture, only,
     simulation::{disturb, each_seed, random_wait},
     world::{Catalog, Conduct, Ended, World, millis},
 };
@@ -108,6 +108,8 @@ fn history(seed: u64, loses_changes: bool) -> World {
                 world.set(1, Conduct::Closed);
             }
             31..33 => world.set(2, Conduct::Partitioned),
+            45..47 => world.set(2, Conduct::PartitionedAndFailingProbe),
+            47 => world.set_all(Conduct::FailingProbe),
             33..41 => world.set_all(Conduct::Honest),
             41..44 => world.crash(),
             44 => world.save(),
@@ -322,6 +324,79 @@ fn a_stale_server_loses_to_what_the_good_ones_last_said() {
         );
         world.crash();
     }
+}
+
+/// Long enough for the probes to fail, and too short for the API to show a partition.
+const PROBES_FAIL_WITHIN: Duration = millis(2100);
+
+#[test]
+fn the_answer_of_a_backend_that_fails_its_probe_becomes_the_last_good_one() {
+    let mut world = World::new(0, only(1));
+    resolve_all(&mut world, "web");
+    world.set(0, Conduct::FailingProbe);
+    world.pass(PROBES_FAIL_WITHIN);
+    world.change(WEB, 2);
+    assert!(world.resolve(WEB).is_right());
+    for _ in ["before a crash", "after it"] {
+        begin_outage(&mut world);
+        let ended = world.resolve(WEB);
+        assert!(
+            ended.is_last_good() && ended.version() == Some(1),
+            "{ended:?}"
+        );
+        world.crash();
+    }
+}
+
+/// Agent 0 is good. Agent 1 fails its probe, and keeps the catalog as it is now.
+fn with_a_cut_off_agent_that_fails_its_probe() -> World {
+    let mut world = World::new(0, only(2));
+    world.resolve(WEB);
+    world.set(1, Conduct::FailingProbe);
+    world.pass(PROBES_FAIL_WITHIN);
+    world.set(1, Conduct::PartitionedAndFailingProbe);
+    world
+}
+
+#[test]
+fn a_backend_that_fails_its_probe_cannot_bring_back_what_another_spelling_has_ended() {
+    let mut world = with_a_cut_off_agent_that_fails_its_probe();
+    world.change(WEB, 2);
+    let serial = world.ask_as(fixture::client(0), WEB, rtype::SRV);
+    world.set(0, Conduct::Closed);
+    assert_eq!(world.wait_for(serial).version(), Some(1));
+    each(&world.load(10, 100, |_| WEB.into()), |ended| {
+        ended.version() != Some(0)
+    });
+}
+
+#[test]
+fn a_removal_is_remembered_through_the_answers_of_backends_that_fail_their_probes() {
+    let mut world = World::new(0, only(2));
+    world.resolve(WEB);
+    world.change(WEB, 2);
+    world.resolve(WEB);
+    world.set_all(Conduct::FailingProbe);
+    world.pass(PROBES_FAIL_WITHIN);
+    world.change(WEB, 3);
+    assert_eq!(world.resolve(WEB).version(), Some(2));
+    // No probe shows that it has gone back to the start of its log.
+    world.agents[0].conduct = Conduct::Replaying;
+    world.agents[1].conduct = Conduct::Replaying;
+    assert_eq!(world.resolve(WEB).version(), Some(2));
+}
+
+#[test]
+fn a_backend_that_fails_its_probe_and_is_known_to_be_behind_loses_to_a_saved_answer() {
+    let mut world = with_a_cut_off_agent_that_fails_its_probe();
+    world.change(WEB, 2);
+    world.resolve(WEB);
+    world.pass(crate::trust::STALE_WITHIN);
+    world.save();
+    world.set(0, Conduct::Closed);
+    world.crash();
+    assert_eq!(world.resolve(WEB).version(), Some(1));
+    assert_eq!(world.resolve(DB).backend(), Some(1));
 }
 
 #[test]

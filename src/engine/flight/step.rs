@@ -280,7 +280,7 @@ impl Flight {
         if is_outranked && !self.is_overdue() {
             return self.discard_but_keep(answer, source);
         }
-        if is_outranked || health.may_be_replaying() {
+        if is_outranked || health.may_be_outdated() {
             self.keep_unless_outranked(answer, source);
             return self.give_up(Outcome::BackendError);
         }

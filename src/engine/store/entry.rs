@@ -141,19 +141,17 @@ impl Entry {
             return false;
         }
         let asked = Selection::of(new.question, self.kind, judge.rules);
-        // A backend that fails a probe may well be current, so it loses only with what has been seen to go.
-        let may_be_current = new.provenance.origin.health == Health::Wrong;
         self.answers.iter().any(|stored| {
             if stored.provenance.as_of <= new.provenance.as_of || !judge.is_kept(stored) {
                 return false;
             }
             let proof = Proof::of(stored, self.kind);
-            if may_be_current {
-                return !stored.is_outdated && proof.saw_leave(new.answer, &asked, judge.rules);
+            if stored.is_outdated && denies_name(stored.answer()) {
+                return false;
             }
-            if stored.is_outdated {
-                return !denies_name(stored.answer())
-                    && proof.saw_leave(new.answer, &asked, judge.rules);
+            // Here a difference may be a later change, so only what has been seen to go counts.
+            if stored.is_outdated || new.provenance.may_be_current() {
+                return proof.saw_leave(new.answer, &asked, judge.rules);
             }
             stored.key == key.question || proof.contradicts(new.answer, &asked, judge.rules)
         })
@@ -286,6 +284,8 @@ impl Entry {
         };
         let dropped = if is_complete {
             self.dropped_by(new.answer, old)
+        } else if new.provenance.may_be_current() {
+            old.dropped.clone()
         } else {
             Box::default()
         };
@@ -343,32 +343,40 @@ impl Entry {
         }
     }
 
-    /// Marks the older answers that this one contradicts. True if there were any.
+    /// Marks the older answers that this one contradicts, and remembers what they lose. True if there were any.
     fn end_older_answers(&mut self, index: usize, rules: &StoreRules) -> bool {
         let newer = &self.answers[index];
         let (proof, provenance) = (Proof::of(newer, self.kind), newer.provenance);
         let is_denial = denies_name(newer.answer());
-        let mut ended_worth = None;
+        let (mut ended_worth, mut gone) = (None, Vec::new());
         for (other, older) in self.answers.iter_mut().enumerate() {
             if other != index
                 && !older.is_outdated
                 && !older.provenance.is_newer_than(&provenance)
+                && !older.provenance.may_be_newer_than(&provenance)
                 && proof.contradicts(older.answer(), &older.selection, rules)
             {
                 (older.is_outdated, older.is_unsaved) = (true, true);
                 ended_worth = ended_worth.max(Some(older.worth));
+                gone.extend(proof.gone_from(older.answer(), &older.selection, rules));
             }
         }
-        if is_denial && let Some(worth) = ended_worth {
-            self.answers[index].worth = worth.max(self.answers[index].worth);
+        let Some(worth) = ended_worth else {
+            return false;
+        };
+        let newer = &mut self.answers[index];
+        newer.note_dropped(gone);
+        if is_denial {
+            newer.worth = worth.max(newer.worth);
         }
-        ended_worth.is_some()
+        true
     }
 
     fn is_contradicted(&self, index: usize, rules: &StoreRules) -> bool {
         let older = &self.answers[index];
         self.answers.iter().any(|newer| {
             newer.provenance.is_newer_than(&older.provenance)
+                && !older.provenance.may_be_newer_than(&newer.provenance)
                 && !newer.is_outdated
                 && Proof::of(newer, self.kind).contradicts(older.answer(), &older.selection, rules)
         })

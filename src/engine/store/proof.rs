@@ -75,17 +75,26 @@ impl Proof {
         if denies_name(older) {
             return !self.is_denial && asked.includes(&self.selection, rules) == Inclusion::Certain;
         }
-        if self.selection.includes(asked, rules) == Inclusion::None {
-            return false;
+        self.saw_leave(older, asked, rules) || !self.gone_from(older, asked, rules).is_empty()
+    }
+
+    /// The members of an older answer that this one would hold if they still existed.
+    pub fn gone_from(
+        &self,
+        older: Answer<'_>,
+        asked: &Selection,
+        rules: &StoreRules,
+    ) -> Vec<AnswerMember> {
+        if !self.speaks_for(asked, rules) {
+            return Vec::new();
         }
         let can_compare_addresses = !has_foreign_addresses(older);
-        let is_lacking = |member: AnswerMember| {
+        let is_lacking = |member: &AnswerMember| {
             self.listed_types.contains(&member.rtype)
                 && (can_compare_addresses || !rtype::is_address(member.rtype))
-                && self.members.binary_search(&member).is_err()
+                && self.members.binary_search(member).is_err()
         };
-        self.saw_leave(older, asked, rules)
-            || self.speaks_for(asked, rules) && older.members().any(is_lacking)
+        older.members().filter(is_lacking).collect()
     }
 
     /// Whether an answer holds something that was seen to be removed or replaced.

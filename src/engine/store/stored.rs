@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use foldhash::HashSet;
+
 use super::{
     eviction::{QueuePlace, Worth},
     key::{QuestionKey, Selection},
@@ -9,6 +11,7 @@ use super::{
     wholeness::Steadiness,
 };
 use crate::{
+    backend::Health,
     engine::upstream::Origin,
     wire::{Answer, AnswerMember, Contents, OwnedAnswer, Question, Subnet, rcode},
 };
@@ -33,6 +36,16 @@ impl Provenance {
     pub fn is_newer_than(&self, other: &Self) -> bool {
         (self.as_of, self.origin.sent) > (other.as_of, other.origin.sent)
     }
+
+    /// Nothing vouches for a backend that fails a probe, yet nothing shows that it is behind.
+    pub fn may_be_current(&self) -> bool {
+        self.origin.health == Health::Wrong
+    }
+
+    /// Whether the answer may show a change that came after `other`, although it is not known to be newer.
+    pub fn may_be_newer_than(&self, other: &Self) -> bool {
+        self.may_be_current() && self.origin.sent > other.origin.sent
+    }
 }
 
 /// How clients have used a question. The usage outlives each answer to that question.
@@ -53,7 +66,7 @@ pub(super) struct Stored {
     pub steadiness: Steadiness,
     /// A record that the answer lacks does not exist.
     pub is_complete: bool,
-    /// What earlier answers to the question held, and this answer does not.
+    /// What earlier answers of the subject held, and this answer has shown to be gone.
     pub dropped: Box<[AnswerMember]>,
     /// A newer answer of the subject contradicts this answer, which is therefore not served.
     pub is_outdated: bool,
@@ -152,6 +165,14 @@ impl Stored {
         }
         (self.is_outdated, self.is_suspect) = (false, false);
         (self.hits, self.asked_again) = (0, None);
+    }
+
+    /// Adds to what the answer has shown to be gone. The latest losses come first.
+    pub fn note_dropped(&mut self, gone: Vec<AnswerMember>) {
+        let mut seen = HashSet::default();
+        let mut dropped = [&gone, &*self.dropped].concat();
+        dropped.retain(|member| seen.insert(*member));
+        self.dropped = dropped.into();
     }
 
     pub fn answer(&self) -> Answer<'_> {

@@ -73,7 +73,7 @@ impl Dispatch<'_, '_> {
             now,
         };
         let Some(first) = self.pool.choose_first(&from, watched, self.rng) else {
-            return Err(if self.pool.members().is_empty() {
+            return Err(if self.pool.has_nobody_to_ask(self.backends) {
                 NotSent::EmptyZone
             } else {
                 NotSent::NoBackend

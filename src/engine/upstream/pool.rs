@@ -120,6 +120,11 @@ impl Pool {
         &self.members
     }
 
+    pub fn has_nobody_to_ask(&self, backends: &Backends) -> bool {
+        let mut healths = self.members.iter().map(|&key| backends[key].health());
+        healths.all(|health| health == Health::Foreign)
+    }
+
     pub fn best(&self) -> Health {
         self.best
     }
@@ -197,7 +202,7 @@ impl Pool {
     }
 
     pub fn may_use(&self, backend: &Backend) -> bool {
-        // A backend that fails its probe may serve another datacenter's addresses, so it is not even a hedge.
+        // A backend that fails its probe may serve another cluster's addresses, so it is not even a hedge.
         let is_last_resort = backend.health().replies_wrongly();
         !(is_last_resort && self.best.is_usable()
             || backend.verdict().drained && self.can_spare_drained)

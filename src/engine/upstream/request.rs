@@ -76,7 +76,7 @@ pub(in crate::engine) struct Sent {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) enum NotSent {
-    /// The zone has no backends at all.
+    /// The zone has no backends, or none in its datacenter.
     EmptyZone,
     /// No backend is left that fits and has room.
     NoBackend,

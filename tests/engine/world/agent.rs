@@ -42,6 +42,9 @@ pub enum Conduct {
     Lagging,
     /// Cut off from its leader, it answers from the catalog as it then was.
     Partitioned,
+    /// It denies the probe's name, as with a narrow token, and answers all others.
+    FailingProbe,
+    PartitionedAndFailingProbe,
     /// Restarted, it answers from the start of its log.
     Replaying,
     /// It answers for this many milliseconds, but its replies leave only at the end.
@@ -51,7 +54,7 @@ pub enum Conduct {
 }
 
 impl Conduct {
-    pub const FAULTS: [Self; 18] = {
+    pub const FAULTS: [Self; 20] = {
         use Conduct::*;
         [
             Frozen,
@@ -72,8 +75,14 @@ impl Conduct {
             Lagging,
             Partitioned,
             Paused(700),
+            FailingProbe,
+            PartitionedAndFailingProbe,
         ]
     };
+
+    pub fn is_partitioned(self) -> bool {
+        matches!(self, Self::Partitioned | Self::PartitionedAndFailingProbe)
+    }
 }
 
 /// An answer as a backend gave it.
@@ -194,7 +203,7 @@ impl Agent {
     pub fn knows_until(&self, conduct: Conduct, began: Instant, now: Instant) -> Instant {
         match conduct {
             Conduct::Lagging => (now - LAG).max(self.since),
-            Conduct::Partitioned => self.since,
+            _ if conduct.is_partitioned() => self.since,
             Conduct::Replaying => began,
             _ => now,
         }

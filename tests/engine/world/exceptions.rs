@@ -299,7 +299,7 @@ impl World {
                 let replaced = self.catalog.replaced(&given.name, given.service.version);
                 let bound = match given.conduct {
                     Conduct::Lagging => LAG,
-                    Conduct::Partitioned => {
+                    conduct if conduct.is_partitioned() => {
                         thresholds().max_lag
                             + 2 * HealthConfig::default().interval
                             + record.paused_since(replaced.unwrap_or(began))

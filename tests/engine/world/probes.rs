@@ -125,7 +125,9 @@ impl World {
             }
             Garbage | WrongQuestion => (Contact::Replied, failure(Health::Wrong, Cause::BadReply)),
             Error(_) | BareError => (Contact::Replied, failure(Health::Wrong, Cause::Servfail)),
-            Blind => (Contact::Replied, failure(Health::Wrong, Cause::AclDenied)),
+            Blind | FailingProbe | PartitionedAndFailingProbe => {
+                (Contact::Replied, failure(Health::Wrong, Cause::AclDenied))
+            }
             // One that replays its log knows its servers from the start.
             _ => (Contact::Replied, Ok(takes)),
         };
@@ -139,7 +141,7 @@ impl World {
                         .changes_until(agent.knows_until(conduct, self.began, now))
             }
         };
-        let last_contact = if conduct == Partitioned {
+        let last_contact = if conduct.is_partitioned() {
             now - agent.since
         } else {
             Duration::ZERO
@@ -149,7 +151,7 @@ impl World {
                 Comparison::OutOfTouch(Diagnosis::new(Health::Stale, Cause::NoLeader, ""))
             }
             _ if !round.needs_comparison(Some(own_index)) => Comparison::NotNeeded,
-            Partitioned => Comparison::NoWordFromLeader,
+            _ if conduct.is_partitioned() => Comparison::NoWordFromLeader,
             _ => Comparison::Lacks(leaders_index - own_index),
         };
         let is_unanswered =
