@@ -65,7 +65,15 @@ fn gone_backwards(world: &World) -> Vec<&Ended> {
                         && Catalog::service_of(&again.name) == service
                 })
             };
+            // What an answer has lost is not saved, and only that can overrule a backend that may be current.
+            let is_forgotten = old.conduct == Conduct::PartitionedAndFailingProbe
+                && world
+                    .disk
+                    .crashes
+                    .iter()
+                    .any(|at| (new.sent..=old.sent).contains(at));
             new.service.version > old.service.version
+                && !is_forgotten
                 && earlier.asked + earlier.took < later.asked
                 && new.was_good
                 && new.conduct == Conduct::Honest
@@ -166,6 +174,21 @@ fn a_change_seen_in_one_spelling_ends_the_others_at_once_and_then_renews_them() 
             }
         }
     }
+}
+
+#[test]
+fn a_change_in_size_ends_the_other_spellings_although_an_exchange_came_before_it() {
+    let mut world = World::new(0, in_dc1);
+    resolve_all(&mut world, "web");
+    world.change(WEB, 1);
+    resolve_all(&mut world, "web");
+    world.change(WEB, 2);
+    let serial = world.ask(WEB);
+    world.wait_exactly_for(serial);
+    begin_outage(&mut world);
+    each(&resolve_all(&mut world, "web"), |ended| {
+        ended.version() != Some(1)
+    });
 }
 
 #[test]
@@ -397,6 +420,35 @@ fn a_backend_that_fails_its_probe_and_is_known_to_be_behind_loses_to_a_saved_ans
     world.crash();
     assert_eq!(world.resolve(WEB).version(), Some(1));
     assert_eq!(world.resolve(DB).backend(), Some(1));
+}
+
+#[test]
+fn a_service_that_returns_does_not_bring_back_its_removed_instances() {
+    let mut world = with_a_cut_off_agent_that_fails_its_probe();
+    world.change(WEB, 0);
+    world.resolve(WEB);
+    world.change(WEB, 2);
+    let serial = world.ask_as(fixture::client(0), WEB, rtype::SRV);
+    world.set(0, Conduct::Closed);
+    assert_eq!(world.wait_for(serial).version(), Some(2));
+    assert_ne!(world.resolve(WEB).version(), Some(0));
+}
+
+#[test]
+fn an_instance_that_a_good_backend_has_given_again_is_back_in_every_spelling() {
+    let mut world = World::new(0, only(2));
+    world.resolve(WEB);
+    world.set(1, Conduct::FailingProbe);
+    world.pass(PROBES_FAIL_WITHIN);
+    world.set(1, Conduct::PartitionedAndFailingProbe);
+    world.set_unseen(0, Conduct::Blind);
+    assert_eq!(world.resolve(WEB).rcode(), ResponseCode::NXDomain);
+    world.set(0, Conduct::Honest);
+    let serial = world.ask_as(fixture::client(0), WEB, rtype::SRV);
+    world.agents[0].passes_probes = false;
+    world.set(0, Conduct::Closed);
+    assert!(world.wait_for(serial).is_right());
+    assert!(world.resolve(WEB).is_right());
 }
 
 #[test]

@@ -146,11 +146,11 @@ impl Entry {
                 return false;
             }
             let proof = Proof::of(stored, self.kind);
-            if stored.is_outdated && denies_name(stored.answer()) {
-                return false;
+            if stored.is_outdated {
+                return proof.has_dropped(new.answer, &asked, judge.rules);
             }
             // Here a difference may be a later change, so only what has been seen to go counts.
-            if stored.is_outdated || new.provenance.may_be_current() {
+            if new.provenance.may_be_current() {
                 return proof.saw_leave(new.answer, &asked, judge.rules);
             }
             stored.key == key.question || proof.contradicts(new.answer, &asked, judge.rules)
@@ -247,7 +247,7 @@ impl Entry {
         let is_complete =
             is_complete(new, old) || denies_name(new.answer) && has_proved_its_spelling(old);
         let addresses = new.contents.addresses;
-        let is_at_limit = addresses == old.contents.addresses && !new.provenance.is_below_limit;
+        let is_at_limit = is_at_limit(new, old);
         let may_be_sample = is_at_limit && !old.steadiness.has_settled();
         let has_woken = judge.last_wake_up(old) >= Some(old.sent());
         if new.contents == old.contents {
@@ -343,19 +343,23 @@ impl Entry {
         }
     }
 
-    /// Marks the older answers that this one contradicts, and remembers what they lose. True if there were any.
+    /// Marks the older answers that this one contradicts, and notes what has gone or come back. True if any was marked.
     fn end_older_answers(&mut self, index: usize, rules: &StoreRules) -> bool {
         let newer = &self.answers[index];
         let (proof, provenance) = (Proof::of(newer, self.kind), newer.provenance);
         let is_denial = denies_name(newer.answer());
         let (mut ended_worth, mut gone) = (None, Vec::new());
         for (other, older) in self.answers.iter_mut().enumerate() {
-            if other != index
-                && !older.is_outdated
-                && !older.provenance.is_newer_than(&provenance)
-                && !older.provenance.may_be_newer_than(&provenance)
-                && proof.contradicts(older.answer(), &older.selection, rules)
+            if other == index
+                || older.provenance.is_newer_than(&provenance)
+                || older.provenance.may_be_newer_than(&provenance)
             {
+                continue;
+            }
+            if provenance.origin.health == Health::Good {
+                older.dropped = proof.still_dropped(older, rules);
+            }
+            if !older.is_outdated && proof.contradicts(older.answer(), &older.selection, rules) {
                 (older.is_outdated, older.is_unsaved) = (true, true);
                 ended_worth = ended_worth.max(Some(older.worth));
                 gone.extend(proof.gone_from(older.answer(), &older.selection, rules));
@@ -407,9 +411,15 @@ fn is_complete(new: &NewAnswer<'_>, history: &Stored) -> bool {
     if let Arrival::FromDisk { saved_as, .. } = new.arrival {
         return saved_as == SavedAs::Complete;
     }
+    let is_likely_a_sample = is_at_limit(new, history) && history.steadiness.has_varied();
     new.provenance.origin.health.is_usable()
         && !new.answer.shape.is_truncated()
-        && (new.provenance.is_below_limit || !history.steadiness.has_varied())
+        && !is_likely_a_sample
+}
+
+/// Whether a limit on the number of addresses could explain a difference between the two.
+fn is_at_limit(new: &NewAnswer<'_>, old: &Stored) -> bool {
+    new.contents.addresses == old.contents.addresses && !new.provenance.is_below_limit
 }
 
 /// Whether Consul has shown that it knows this answer's spelling, by giving records for it.

@@ -92,19 +92,39 @@ impl Proof {
         let is_lacking = |member: &AnswerMember| {
             self.listed_types.contains(&member.rtype)
                 && (can_compare_addresses || !rtype::is_address(member.rtype))
-                && self.members.binary_search(member).is_err()
+                && !self.holds(member)
         };
         older.members().filter(is_lacking).collect()
     }
 
     /// Whether an answer holds something that was seen to be removed or replaced.
     pub fn saw_leave(&self, answer: Answer<'_>, asked: &Selection, rules: &StoreRules) -> bool {
-        if denies_name(answer) || self.selection.includes(asked, rules) == Inclusion::None {
+        if denies_name(answer) {
             return false;
         }
-        let has_left = |member| self.dropped.binary_search(&member).is_ok();
-        self.is_denial && self.speaks_for(asked, rules)
-            || !self.dropped.is_empty() && answer.members().any(has_left)
+        self.is_denial && self.speaks_for(asked, rules) || self.has_dropped(answer, asked, rules)
+    }
+
+    /// Whether an answer holds a member that this one has lost. That stays so when this one is outdated.
+    pub fn has_dropped(&self, answer: Answer<'_>, asked: &Selection, rules: &StoreRules) -> bool {
+        if self.dropped.is_empty() || self.selection.includes(asked, rules) == Inclusion::None {
+            return false;
+        }
+        let mut members = answer.members();
+        members.any(|member| self.dropped.binary_search(&member).is_ok())
+    }
+
+    /// The members that an older answer has lost, less those that this one shows to be back.
+    pub fn still_dropped(&self, older: &Stored, rules: &StoreRules) -> Box<[AnswerMember]> {
+        if older.selection.includes(&self.selection, rules) == Inclusion::None {
+            return older.dropped.clone();
+        }
+        let dropped = older.dropped.iter().copied();
+        dropped.filter(|member| !self.holds(member)).collect()
+    }
+
+    fn holds(&self, member: &AnswerMember) -> bool {
+        self.members.binary_search(member).is_ok()
     }
 
     fn speaks_for(&self, asked: &Selection, rules: &StoreRules) -> bool {

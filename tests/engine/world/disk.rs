@@ -10,6 +10,7 @@ pub struct Disk {
     answers: Vec<(StoredAnswer, Instant)>,
     /// It gets only the whole saves.
     pub loses_changes: bool,
+    pub crashes: Vec<Instant>,
 }
 
 impl World {
@@ -38,6 +39,7 @@ impl World {
                 .answers
                 .extend(changes.into_iter().map(|it| (it, self.now)));
         }
+        self.disk.crashes.push(self.now);
         self.events.retain(|_, event| {
             !matches!(
                 event,

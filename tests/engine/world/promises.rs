@@ -448,9 +448,10 @@ impl World {
             .listed
             .get(&(zone.name.clone(), given.backend))
             .and_then(|&(_, good)| good);
-        // A closed port makes an agent away for this worker before any verdict does.
-        let is_believed =
-            good_since.is_some_and(|at| at < given.sent) && given.conduct == Conduct::Honest;
+        // A closed port makes an agent away for this worker before any verdict does. A reply to a repeated datagram
+        // may be to its first copy, so the agent must have been good from the start.
+        let is_believed = good_since.is_some_and(|at| at < ended.asked.min(given.sent))
+            && given.conduct == Conduct::Honest;
         let is_undisturbed =
             record.reloaded.max(record.flushed) < Some(ended.asked - LONGEST_DEADLINE);
         if is_believed
