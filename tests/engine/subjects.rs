@@ -13,7 +13,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use crate::{
     WEB, each, fixture, only,
     simulation::{disturb, each_seed, random_wait},
-    world::{Catalog, Conduct, Ended, World, millis},
+    world::{Catalog, Conduct, Ended, Given, World, millis},
 };
 
 const DB: &str = "db.service.consul";
@@ -65,24 +65,43 @@ fn gone_backwards(world: &World) -> Vec<&Ended> {
                         && Catalog::service_of(&again.name) == service
                 })
             };
-            // What an answer has lost is not saved, and only that can overrule a backend that may be current.
-            let is_forgotten = old.conduct == Conduct::PartitionedAndFailingProbe
-                && world
-                    .disk
-                    .crashes
-                    .iter()
-                    .any(|at| (new.sent..=old.sent).contains(at));
             new.service.version > old.service.version
-                && !is_forgotten
                 && earlier.asked + earlier.took < later.asked
                 && new.was_good
                 && new.conduct == Conduct::Honest
                 && (new.name == old.name || !new.name.contains("primary"))
                 && Catalog::service_of(&new.name) == service
                 && !is_given_again()
+                && !looks_like_a_sample(world, new)
+                && !is_forgotten(world, old)
         })
     };
     world.ended.iter().filter(is_backwards).collect()
+}
+
+/// Whether the gateway saw addresses exchanged for as many others, as under `a_record_limit`.
+fn looks_like_a_sample(world: &World, new: &Given) -> bool {
+    let previous = world.given.iter().rfind(|other| {
+        (&other.name, other.qtype) == (&new.name, new.qtype)
+            && other.sent < new.sent
+            && other.service.version != new.service.version
+            && other.service.instances > 0
+    });
+    new.qtype == rtype::A
+        && previous.is_some_and(|it| it.service.instances == new.service.instances)
+}
+
+/// Whether a backend that fails its probe gave records that were seen to go before the gateway last started.
+fn is_forgotten(world: &World, old: &Given) -> bool {
+    let Some(start) = world.disk.crashes.iter().rfind(|at| **at <= old.sent) else {
+        return false;
+    };
+    let showed_change = |other: &Given| {
+        other.sent <= *start
+            && other.service.version > old.service.version
+            && Catalog::service_of(&other.name) == Catalog::service_of(&old.name)
+    };
+    old.conduct == Conduct::PartitionedAndFailingProbe && world.given.iter().any(showed_change)
 }
 
 /// Services change under every spelling and type, while agents fail and the gateway crashes.
@@ -420,6 +439,30 @@ fn a_backend_that_fails_its_probe_and_is_known_to_be_behind_loses_to_a_saved_ans
     world.crash();
     assert_eq!(world.resolve(WEB).version(), Some(1));
     assert_eq!(world.resolve(DB).backend(), Some(1));
+}
+
+#[test]
+fn a_change_ends_the_other_spellings_once_a_good_backend_confirms_it() {
+    let mut world = World::new(0, |policy| {
+        in_dc1(policy);
+        only(1)(policy);
+    });
+    resolve_all(&mut world, "web");
+    world.set(0, Conduct::FailingProbe);
+    world.pass(PROBES_FAIL_WITHIN);
+    // The second change comes too soon for the other spellings to be fetched again.
+    for instances in [2, 3] {
+        world.change(WEB, instances);
+        world.resolve(WEB);
+        world.pass(millis(10));
+    }
+    world.resolve(WEB);
+    world.reload(|policy| policy.zones[0].backends[0].address = fixture::backend_address(1));
+    assert_eq!(world.resolve(WEB).backend(), Some(1));
+    begin_outage(&mut world);
+    each(&resolve_all(&mut world, "web"), |ended| {
+        ended.version() != Some(1)
+    });
 }
 
 #[test]

@@ -251,7 +251,8 @@ impl Entry {
         let may_be_sample = is_at_limit && !old.steadiness.has_settled();
         let has_woken = judge.last_wake_up(old) >= Some(old.sent());
         if new.contents == old.contents {
-            let is_news = old.is_outdated || judge.state.changed >= Some(old.sent());
+            let proves_more = is_complete && !old.is_complete;
+            let is_news = old.is_outdated || proves_more || judge.state.changed >= Some(old.sent());
             let stored = &mut self.answers[index];
             stored.is_unsaved |= stored.is_outdated;
             if has_woken {

@@ -24,19 +24,19 @@ use dnsgate::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-pub use self::{
-    agent::Conduct,
-    catalog::{Catalog, MANY},
-    clients::Ended,
-    exceptions::Exception,
-};
 use self::{
-    agent::{Agent, Exchange, Given},
+    agent::{Agent, Exchange},
     clients::Waiting,
     disk::Disk,
     probes::Probes,
     promises::Record,
     watch::Watcher,
+};
+pub use self::{
+    agent::{Conduct, Given},
+    catalog::{Catalog, MANY},
+    clients::Ended,
+    exceptions::Exception,
 };
 use crate::fixture::{self, backend_address};
 
