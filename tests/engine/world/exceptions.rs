@@ -281,7 +281,7 @@ impl World {
             Exception::CapReached => is_capped,
             Exception::BudgetSpent => lacks_budget,
             Exception::FailureRemembered => {
-                let failed = record.last_failure.get(&ended.name);
+                let failed = record.last_failure.get(name);
                 ended.took < millis(10)
                     && failed.is_some_and(|&at| at + FAILURE_REMEMBERED_FOR >= ended.asked)
             }

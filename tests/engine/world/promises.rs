@@ -269,9 +269,9 @@ impl World {
         }
         let exception = self.check_right_answer(ended, then);
         if ended.rcode() == ResponseCode::ServFail && !ended.took.is_zero() {
-            self.record
-                .last_failure
-                .insert(ended.name.clone(), self.now);
+            for link in &then.links {
+                self.record.last_failure.insert(link.name.clone(), self.now);
+            }
         }
         let Some(zone) = then
             .zone
