@@ -50,7 +50,8 @@ pub(super) struct CatalogRecord {
     /// When the agent last had all that its leader had. A lagging agent hears its leader, yet lacks entries.
     pub complete_until: Option<Instant>,
     pub datacenter: Option<String>,
-    /// `None` while the API fails. While the API only withholds its answers, the earlier finding stands.
+    /// `None` while the API fails. The earlier finding stands while the API withholds its answers, and a finding
+    /// of old data also while it times out.
     currency: Option<Currency>,
     doubt: Doubt,
     /// Since the agent was last current, its DNS port has been closed or its log has been seen to replay. A failure of
@@ -87,6 +88,14 @@ impl CatalogRecord {
 
     pub fn api_answers(&self) -> bool {
         self.currency.is_some()
+    }
+
+    /// The API is not used. That does not move the agent to another datacenter.
+    pub fn forget_readings(&mut self) {
+        *self = Self {
+            datacenter: self.datacenter.take(),
+            ..Self::default()
+        };
     }
 
     pub fn suspect_restart(&mut self) {
@@ -131,7 +140,8 @@ impl CatalogRecord {
 
     fn take_error(&mut self, error: &ApiError) {
         self.staleness = None;
-        if error.is_withheld() {
+        // The overload that makes an agent lag can make its API time out too.
+        if error.is_withheld() || matches!(error, ApiError::Timeout) && self.is_behind() {
             return;
         }
         self.currency = None;
@@ -143,16 +153,16 @@ impl CatalogRecord {
 
     fn take_reading(&mut self, reading: &Reading, peer_index: Option<u64>) {
         let was_current = !self.is_in_doubt();
-        if let (Some(now), Some(before)) = (reading.index, self.index)
-            && now < before
+        if let Some(before) = self.index
+            && reading.index < before
         {
             // By itself a fall proves no replay: a client agent may have moved to another server.
             if self.doubt == Doubt::MayHaveRestarted {
-                self.unreplayed = Some(before - now);
+                self.unreplayed = Some(before - reading.index);
             }
             self.note_restart();
         }
-        self.index = reading.index;
+        self.index = Some(reading.index);
         self.staleness = reading.last_contact;
         self.leader_contact = reading
             .last_contact

@@ -179,7 +179,7 @@ impl Machine {
         let mut catch_up = CatchUp::Done;
         match &seen.api {
             Some(api) => catch_up = self.catalog.observe(api, peers.index),
-            None => self.catalog = CatalogRecord::default(),
+            None => self.catalog.forget_readings(),
         }
         if seen.contact == Contact::PortClosed {
             self.catalog.note_restart();

@@ -21,8 +21,8 @@ pub struct Round {
 
 impl Round {
     /// Whether an agent whose catalog is at `index` must be compared with its leader.
-    pub fn needs_comparison(&self, index: Option<u64>) -> bool {
-        self.is_requested || self.is_in_doubt || index.is_some() && index < self.least_index
+    pub fn needs_comparison(&self, index: u64) -> bool {
+        self.is_requested || self.is_in_doubt || Some(index) < self.least_index
     }
 }
 
@@ -60,7 +60,8 @@ pub struct ApiObservation {
 #[derive(Debug, Clone)]
 pub struct Reading {
     pub at: Instant,
-    pub index: Option<u64>,
+    /// The last log entry that changed a service, a node or a check.
+    pub index: u64,
     /// How long before `at` the agent heard from a leader.
     pub last_contact: Option<Duration>,
     pub comparison: Comparison,

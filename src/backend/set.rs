@@ -44,6 +44,9 @@ pub enum DatacenterRule {
 #[derive(Clone, Default)]
 pub struct BackendSet {
     pub datacenter_rule: DatacenterRule,
+    /// The zone's datacenter before the last start. Backends that have not told theirs since are counted for it, or
+    /// a start during an outage would elect whichever stray backend is left.
+    pub saved_datacenter: Option<String>,
     /// The addresses that an operator has drained.
     pub drains: Vec<SocketAddr>,
     members: Vec<Member>,
@@ -126,30 +129,25 @@ impl BackendSet {
             DatacenterRule::Exactly(name) => return Some(name),
             DatacenterRule::Majority { first_label } => first_label,
         };
-        #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(PartialEq, Eq, PartialOrd, Ord)]
         struct Votes {
+            /// Discovered servers do not count, since they only echo the agent that listed them.
             named: usize,
-            /// Discovered servers only echo the agent that listed them.
-            discovered: usize,
             first_place: Reverse<usize>,
         }
         let mut votes = BTreeMap::<&str, Votes>::new();
         for (place, member) in self.members.iter().enumerate() {
-            let Some(own) = member.datacenter() else {
+            let Some(own) = member.datacenter().or(self.saved_datacenter.as_deref()) else {
                 continue;
             };
             if own == first_label {
                 return None;
             }
             let votes = votes.entry(own).or_insert(Votes {
+                named: 0,
                 first_place: Reverse(place),
-                ..Votes::default()
             });
-            if member.listing.origin.is_discovered() {
-                votes.discovered += 1;
-            } else {
-                votes.named += 1;
-            }
+            votes.named += usize::from(!member.listing.origin.is_discovered());
         }
         let (winner, _) = votes.into_iter().max_by(|one, other| one.1.cmp(&other.1))?;
         Some(winner)
@@ -224,10 +222,10 @@ impl Member {
         if let (Some(own), Some(wanted)) = (self.datacenter(), datacenter)
             && own != wanted
         {
+            // Otherwise the failure of its probe stays the cause that is shown.
             if self.machine.health() <= Health::Returning {
-                return Diagnosis::wrong_datacenter(own, wanted);
+                diagnosis = Diagnosis::wrong_datacenter(own, wanted);
             }
-            // The failure of its probe stays the cause that is shown.
             diagnosis.health = Health::Foreign;
         }
         diagnosis

@@ -182,7 +182,7 @@ impl Diagnosis {
 
     pub fn wrong_datacenter(own: &str, wanted: &str) -> Self {
         let reason = format!("it is in the wrong datacenter: {own}, not {wanted}");
-        Self::new(Health::Foreign, Cause::WrongDatacenter, reason)
+        Self::new(Health::Wrong, Cause::WrongDatacenter, reason)
             .remedy("correct the zone's name, its backends or zones.consul.datacenter, or the agent's datacenter")
     }
 

@@ -16,7 +16,8 @@ const THRESHOLDS: Thresholds = Thresholds {
 
 /// What a round sees, by letter:
 ///
-/// - `g` all is well, `n` no leader, `b` five entries behind, `u` no word from the leader, `x` the API is closed;
+/// - `g` all is well, `n` no leader, `b` five entries behind, `u` no word from the leader, `x` the API is closed,
+///   `t` it times out, `0` it is not used;
 /// - `s` silence with the API closed, `c` a closed port, `w` NXDOMAIN, `W` that with no leader, `f` a failed canary,
 ///   `-` nothing was sent.
 fn observation(letter: char, round: Round) -> Observation {
@@ -39,9 +40,10 @@ fn observation(letter: char, round: Round) -> Observation {
     };
     let reading = match letter {
         'x' | 's' | 'c' => Err(ApiError::Closed),
+        't' => Err(ApiError::Timeout),
         _ => Ok(Reading {
             at: round.started,
-            index: Some(10),
+            index: 10,
             last_contact: Some(Duration::ZERO),
             comparison,
             datacenter: None,
@@ -54,7 +56,7 @@ fn observation(letter: char, round: Round) -> Observation {
             (letter == 'f').then(|| "web.service.consul".parse().unwrap()),
         ),
         edns: None,
-        api: Some(ApiObservation {
+        api: (letter != '0').then(|| ApiObservation {
             url: String::new(),
             reading,
         }),
@@ -94,6 +96,8 @@ fn rounds_move_the_health_by_the_rules() {
         ("gcnnng", "GXXRRS", "a restarted agent needs a leader"),
         ("gcbbgg", "GXPPWG", "a restarted agent must catch up"),
         ("wWw", "WBW", "a failed probe does not hide an old catalog"),
+        ("gbttt", "GSSSS", "an API that times out shows no recovery"),
+        ("gttt", "GGGG", "nor does it show a fault"),
         ("gbgg", "GSSG", "an agent that has run all along only lags"),
     ] {
         assert_eq!(healths_beside(Peers::default(), rounds), expected, "{rule}");
@@ -209,6 +213,7 @@ fn the_datacenter_is_that_of_most_named_backends() {
         ("consul", &[Configured; 2], "ba", "+-"),
         ("c", &[Configured; 3], "bcc", "+++"),
         ("consul", &[Configured, Catalog, Catalog], "baa", "+--"),
+        ("consul", &[Configured, Configured, Catalog], "abb", "+--"),
     ] {
         let rule = DatacenterRule::Majority {
             first_label: zone.into(),
@@ -232,6 +237,15 @@ fn the_datacenter_is_that_of_most_named_backends() {
 }
 
 #[test]
+fn a_backend_keeps_its_datacenter_when_its_api_is_given_up() {
+    let mut machine = Machine::default();
+    machine.catalog.datacenter = Some("dc2".into());
+    let round = machine.begin_round(THRESHOLDS, Instant::now());
+    machine.observe(round, observation('0', round), Peers::default(), THRESHOLDS);
+    assert_eq!(machine.catalog.datacenter.as_deref(), Some("dc2"));
+}
+
+#[test]
 fn of_stale_backends_only_the_most_recent_are_used() {
     let reports = reports(
         DatacenterRule::Any,
@@ -240,7 +254,7 @@ fn of_stale_backends_only_the_most_recent_are_used() {
         |index, reading| {
             let (seconds, catalog_index) = [(0, 5), (60, 8), (61, 9)][index];
             reading.at += Duration::from_secs(seconds);
-            reading.index = Some(catalog_index);
+            reading.index = catalog_index;
         },
     );
     let healths: Vec<_> = reports.iter().map(|report| report.health).collect();

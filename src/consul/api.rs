@@ -26,6 +26,17 @@ pub struct Indexes {
 }
 
 impl Indexes {
+    fn of(
+        catalog: &ApiReply<IgnoredAny>,
+        checks: &ApiReply<IgnoredAny>,
+    ) -> Result<ApiReply<Self>, ApiError> {
+        let indexes = Self {
+            catalog: catalog.required_index()?,
+            checks: checks.required_index()?,
+        };
+        Ok(checks.with_body(indexes))
+    }
+
     /// How many log entries lie between these indexes and later ones.
     pub fn distance_to(self, target: Self) -> u64 {
         let catalog = target.catalog.saturating_sub(self.catalog);
@@ -197,38 +208,28 @@ impl AgentClient {
     /// The indexes of the agent's own copy of the catalog, read side by side, with the headers on its freshness. The
     /// cost does not grow with the catalog.
     pub async fn indexes(&self, timeout: Duration) -> Result<ApiReply<Indexes>, ApiError> {
-        let read = async |path| {
-            self.get::<IgnoredAny>(&format!("{path}&stale"), timeout)
-                .await
-        };
+        let read = async |path| self.get(&format!("{path}&stale"), timeout).await;
         let (catalog, checks) = tokio::try_join!(read(SERVICES), read(CHECKS))?;
-        let indexes = Indexes {
-            catalog: catalog.required_index()?,
-            checks: checks.required_index()?,
-        };
-        Ok(checks.with_body(indexes))
+        Indexes::of(&catalog, &checks)
     }
 
     /// The same indexes, read over one connection.
-    pub async fn own_indexes(&self, timeout: Duration) -> Result<Indexes, ApiError> {
+    pub async fn own_indexes(&self, timeout: Duration) -> Result<ApiReply<Indexes>, ApiError> {
         self.indexes_in_turn("stale", timeout).await
     }
 
     /// A consistent read, because a new leader serves ordinary ones while it is still replaying.
     pub async fn leader_indexes(&self, timeout: Duration) -> Result<Indexes, ApiError> {
-        self.indexes_in_turn("consistent", timeout).await
+        Ok(self.indexes_in_turn("consistent", timeout).await?.body)
     }
 
-    async fn indexes_in_turn(&self, mode: &str, timeout: Duration) -> Result<Indexes, ApiError> {
-        let index = async |path| {
-            self.get::<IgnoredAny>(&format!("{path}&{mode}"), timeout)
-                .await?
-                .required_index()
-        };
-        Ok(Indexes {
-            catalog: index(SERVICES).await?,
-            checks: index(CHECKS).await?,
-        })
+    async fn indexes_in_turn(
+        &self,
+        mode: &str,
+        timeout: Duration,
+    ) -> Result<ApiReply<Indexes>, ApiError> {
+        let read = async |path| self.get(&format!("{path}&{mode}"), timeout).await;
+        Indexes::of(&read(SERVICES).await?, &read(CHECKS).await?)
     }
 
     /// Keeps a request open for a while. The request fails the moment that the agent's process ends.

@@ -1,6 +1,7 @@
 //! Backends from Raft's list, from the saved list, and from host names.
 
 use std::{
+    fmt::Display,
     fs,
     io::{BufRead, BufReader, Write},
     net::TcpListener,
@@ -16,8 +17,8 @@ fn saved_list(gateway: &Gateway) -> PathBuf {
 }
 
 #[track_caller]
-fn wait_saved(gateway: &Gateway, server: &Consul) {
-    let entry = format!("\"{}\"", server.ip);
+pub fn wait_saved(gateway: &Gateway, value: impl Display) {
+    let entry = format!("\"{value}\"");
     wait_until("the list to be saved", || {
         fs::read_to_string(saved_list(gateway)).is_ok_and(|list| list.contains(&entry))
     });
@@ -45,7 +46,7 @@ fn servers_come_and_go_after_the_first_agent_freezes_and_outlast_a_restart() {
     let joined = Instant::now();
     wait_healthy(&gateway, newcomer.dns());
     println!("in use {:?} after joining", joined.elapsed());
-    wait_saved(&gateway, &newcomer);
+    wait_saved(&gateway, newcomer.ip);
 
     newcomer.api("PUT", "/v1/agent/leave", Value::Null);
     wait_until("it to be dropped", || {
@@ -73,7 +74,7 @@ fn a_damaged_list_is_reported_and_replaced_and_an_error_keeps_the_new_one() {
     gateway.spawn();
     gateway.wait_log("servers-consul.json, is ignored: it is damaged");
     gateway.wait_ready();
-    wait_saved(&gateway, &server);
+    wait_saved(&gateway, server.ip);
     wait_until("the note to go", || notes(&gateway) == "[]");
 
     server.kill();
@@ -140,7 +141,7 @@ fn a_host_that_registers_itself_as_consul_is_no_backend_and_leaves_an_old_saved_
     server.register("consul", "impostor", &impostor.addr.ip().to_string(), &[]);
     let config = with_api("consul", &[server.dns()]);
     let gateway = started(&config);
-    wait_saved(&gateway, &server);
+    wait_saved(&gateway, server.ip);
     let backend = wait_for("the node's name", || {
         gateway
             .backend(server.dns())

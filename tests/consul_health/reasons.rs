@@ -88,16 +88,72 @@ fn an_agent_in_another_datacenter_does_not_stand_in_during_an_outage() {
     astray.register("web", "web-1", MOVED, &[]);
     astray.register("db", "db-1", MOVED, &[]);
     let config = with_api("consul", &[right.dns(), astray.dns()]);
-    let gateway = started(&config.replace("enabled = false", ""));
+    let mut gateway = started(&config.replace("enabled = false", ""));
     wait_healthy(&gateway, right.dns());
     wait_reason(&gateway, astray.dns(), ("down", "wrong_datacenter"), "");
     wait_answer(gateway.udp(), WEB, WEB_ADDRESS);
+    discovery::wait_saved(&gateway, "dc1");
 
     right.kill();
-    wait_reason(&gateway, right.dns(), ("down", "port_closed"), "");
-    let ask = |name| gateway.udp().ask(name, RecordType::A);
-    assert_eq!(ask(WEB).addresses(), [ip(WEB_ADDRESS)]);
-    assert_eq!(ask("db.service.consul").rcode(), ResponseCode::ServFail);
+    for _ in ["before a restart", "after it"] {
+        wait_reason(&gateway, right.dns(), ("down", "port_closed"), "");
+        wait_reason(&gateway, astray.dns(), ("down", "wrong_datacenter"), "");
+        let ask = |name| gateway.udp().ask(name, RecordType::A);
+        assert_eq!(ask(WEB).addresses(), [ip(WEB_ADDRESS)]);
+        assert_eq!(ask("db.service.consul").rcode(), ResponseCode::ServFail);
+        gateway.signal("USR2");
+        gateway.wait_exit();
+        gateway.spawn();
+        gateway.wait_live();
+    }
+}
+
+#[test]
+fn a_canary_in_an_unknown_datacenter_leaves_local_names_resolving() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let server = lone_server();
+    let canary = "probe = [\"web.service.dc2.consul\"]\n[zones.consul]";
+    let gateway = started(&with_api("consul", &[server.dns()]).replace("[zones.consul]", canary));
+    wait_reason(&gateway, server.dns(), ("down", "wrong_datacenter"), "dc2");
+    let reply = gateway.udp().ask(WEB, RecordType::A);
+    assert_eq!(reply.addresses(), [ip(WEB_ADDRESS)]);
+}
+
+#[test]
+fn an_agent_that_lags_only_in_its_health_checks_is_stale() {
+    if !require(&["consul"]) {
+        return;
+    }
+    let (server, backends) = (lone_server(), [Backend::start(), Backend::start()]);
+    let set_check = |status: &str| {
+        let check = json!({ "Name": "load", "Status": status });
+        let entry = json!({ "Node": "web-1", "SkipNodeUpdate": true, "Check": check });
+        server.api("PUT", "/v1/catalog/register", entry);
+    };
+    set_check("passing");
+    let addresses = backends.each_ref().map(|backend| backend.addr);
+    let apis = addresses.map(|address| ApiProxy::start(address.ip(), server.http()));
+    let gateway = started(&format!(
+        "{QUICK_PROBES}{}[zones.consul]\nhttp = 'http://{}'\ndiscover = false\nwatch = false\nmax_lag = '1s'",
+        zone("consul", &addresses),
+        apis[0].addr
+    ));
+    gateway.wait_all_good();
+
+    let checks = server.api("GET", "/v1/health/node/web-1", Value::Null);
+    let headers = format!(
+        "X-Consul-Index: {}\r\nX-Consul-KnownLeader: true\r\nX-Consul-LastContact: 0\r\n",
+        checks[0]["ModifyIndex"]
+    );
+    apis[1].script(move |path| {
+        let is_own_checks = path.starts_with("/v1/health/state/") && path.ends_with("&stale");
+        is_own_checks.then(|| ApiProxy::reply(200, &headers, "[]"))
+    });
+    set_check("critical");
+    wait_reason(&gateway, addresses[1], ("stale", "lagging"), "");
+    wait_healthy(&gateway, addresses[0]);
 }
 
 #[test]

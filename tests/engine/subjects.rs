@@ -368,6 +368,25 @@ fn a_stale_server_loses_to_what_the_good_ones_last_said() {
     }
 }
 
+#[test]
+fn an_answer_that_a_stale_server_has_confirmed_keeps_its_rank_through_a_restart() {
+    let mut world = World::new(0, only(2));
+    world.resolve(WEB);
+    world.set(1, Conduct::Partitioned);
+    world.pass(crate::trust::STALE_WITHIN);
+    world.change(WEB, 2);
+    world.resolve(WEB);
+    world.set(0, Conduct::Partitioned);
+    world.pass(crate::trust::STALE_WITHIN);
+    world.barred = Some(1);
+    assert_eq!(world.resolve(WEB).outcome, Outcome::Forwarded);
+    world.barred = None;
+    world.save();
+    world.set(0, Conduct::Closed);
+    world.crash();
+    assert_eq!(world.resolve(WEB).version(), Some(1));
+}
+
 /// Long enough for the probes to fail, and too short for the API to show a partition.
 const PROBES_FAIL_WITHIN: Duration = millis(2100);
 
@@ -438,6 +457,14 @@ fn a_backend_that_fails_its_probe_and_is_known_to_be_behind_loses_to_a_saved_ans
     world.set(0, Conduct::Closed);
     world.crash();
     assert_eq!(world.resolve(WEB).version(), Some(1));
+    assert_eq!(world.resolve(DB).backend(), Some(1));
+}
+
+#[test]
+fn a_backend_that_is_behind_is_still_asked_when_nothing_is_stored_and_no_other_has_records() {
+    let mut world = with_a_cut_off_agent_that_fails_its_probe();
+    world.set(0, Conduct::Blind);
+    world.pass(crate::trust::STALE_WITHIN);
     assert_eq!(world.resolve(DB).backend(), Some(1));
 }
 

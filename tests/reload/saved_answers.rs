@@ -191,6 +191,35 @@ fn a_cut_or_newer_file_is_reported_and_set_aside() {
 }
 
 #[test]
+fn a_file_that_cannot_take_in_the_last_changes_goes_with_them() {
+    let (mut gateway, backend) = with_answers("");
+    for index in 0..500 {
+        let qname = format!("filler-{index}.service.consul");
+        gateway.udp().assert_resolves(&qname);
+    }
+    stop(&gateway, "TERM");
+    gateway.spawn();
+    gateway.wait_log("loaded the last good answers");
+    gateway.wait_ready();
+    backend.script(|request| match request.name.as_str() {
+        WEB | DB => request.addresses(0, [address_of("moved")]),
+        _ => request.healthy(),
+    });
+    gateway.udp().ask(WEB, RecordType::A);
+    let changes = file(&gateway).with_extension("changes");
+    wait_until("the change to be saved", || changes.exists());
+
+    // There is room for a few changes, and not for the whole file.
+    let limit = "trap '' XFSZ && ulimit -f 32 && exec \"$@\"";
+    gateway.kill();
+    let gateway = gateway.prefix(&["sh", "-c", limit, "sh"]).spawned();
+    gateway.wait_log("cannot save the last good answers");
+    gateway.wait_ready();
+    gateway.udp().ask(DB, RecordType::A);
+    wait_until("the outdated file to go", || !file(&gateway).exists());
+}
+
+#[test]
 fn a_full_or_read_only_disk_costs_one_warning() {
     if !require(&["root", "unshare"]) {
         return;

@@ -22,15 +22,22 @@ pub struct SavedServers {
     #[serde(skip_serializing)]
     version: u32,
     pub servers: BTreeSet<IpAddr>,
+    /// The datacenter that the zone's backends were found to be in.
+    pub datacenter: Option<String>,
     /// The zone as it was configured, so that the list is not used for another cluster.
     source: Option<ZoneSource>,
 }
 
 impl SavedServers {
-    pub fn confirmed(servers: BTreeSet<IpAddr>, source: ZoneSource) -> Self {
+    pub fn confirmed(
+        servers: BTreeSet<IpAddr>,
+        datacenter: Option<String>,
+        source: ZoneSource,
+    ) -> Self {
         Self {
             version: VERSION,
             servers,
+            datacenter,
             source: Some(source),
         }
     }
@@ -119,6 +126,7 @@ mod tests {
         let servers = |number| {
             SavedServers::confirmed(
                 [[10, 0, 0, number].into()].into(),
+                Some("dc1".into()),
                 ZoneSource::of(&ZoneConfig::default()),
             )
         };

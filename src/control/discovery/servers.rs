@@ -170,11 +170,13 @@ async fn save(zone: &Arc<ZoneMonitor>, saved: &mut Option<SavedServers>) {
         ..
     } = zone.roster();
     if zone.plan.has_implied_api() {
-        let Some(anchor) = anchor else { return };
-        // So that the next start knows too that the list is this zone's to use.
-        servers.insert(anchor);
+        match anchor {
+            // So that the next start knows too that the list is this zone's to use.
+            Some(anchor) => _ = servers.insert(anchor),
+            None => servers.clear(),
+        }
     }
-    let list = SavedServers::confirmed(servers, zone.plan.source.clone());
+    let list = SavedServers::confirmed(servers, zone.report().datacenter, zone.plan.source.clone());
     if saved.as_ref() == Some(&list) {
         return;
     }

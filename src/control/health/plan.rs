@@ -171,6 +171,13 @@ impl ZonePlan {
         }
     }
 
+    pub fn saved_datacenter(&self) -> Option<String> {
+        match &self.discovery()?.saved {
+            Ok(Some(saved)) if saved.is_for(&self.source) => saved.datacenter.clone(),
+            _ => None,
+        }
+    }
+
     pub fn datacenter_rule(&self) -> DatacenterRule {
         let Some(api) = &self.api else {
             return DatacenterRule::Any;

@@ -309,21 +309,22 @@ impl DnsCheck {
 }
 
 impl ApiCheck {
-    /// Usually one cheap read.
+    /// Usually two cheap reads.
     async fn read(&mut self, round: Round) -> Result<Reading, ApiError> {
         let (limit, max_lag) = (self.plan.health.timeout, self.plan.thresholds().max_lag);
-        let reply = self.agent.freshness(limit).await;
+        let reply = self.agent.own_indexes(limit).await;
         if round.may_follow_restart || reply.is_err() {
             self.forget_leader();
         }
         let (reply, at) = (reply?, std::time::Instant::now());
+        let index = reply.body.latest();
         let comparison = if !reply.is_in_touch(max_lag) {
             Comparison::OutOfTouch(
                 self.election
                     .explain(&self.agent, Health::Stale, limit / 2)
                     .await,
             )
-        } else if round.needs_comparison(reply.index) {
+        } else if round.needs_comparison(index) {
             match self.distance_to_leader(max_lag, limit).await {
                 Ok(entries) => Comparison::Lacks(entries),
                 Err(ApiError::Timeout | ApiError::Status { code: 500.., .. }) => {
@@ -347,7 +348,7 @@ impl ApiCheck {
         }
         Ok(Reading {
             at,
-            index: reply.index,
+            index,
             last_contact: reply.last_contact,
             comparison,
             datacenter,
@@ -373,11 +374,23 @@ impl ApiCheck {
             }
         };
         // The order matters: until a server has heard from its leader, it forwards even stale reads.
-        if self.agent.own_indexes(limit).await?.distance_to(target) == 0 {
+        if self
+            .agent
+            .own_indexes(limit)
+            .await?
+            .body
+            .distance_to(target)
+            == 0
+        {
             return Ok(0);
         }
         sleep(COMMIT_DELAY).await;
-        Ok(self.agent.own_indexes(limit).await?.distance_to(target))
+        Ok(self
+            .agent
+            .own_indexes(limit)
+            .await?
+            .body
+            .distance_to(target))
     }
 }
 

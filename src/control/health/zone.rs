@@ -200,6 +200,7 @@ impl ZoneMonitor {
         let damage = facts.roster.adapt_to(&plan);
         facts.note(Topic::DamagedList, damage);
         facts.set.datacenter_rule = plan.datacenter_rule();
+        facts.set.saved_datacenter = plan.saved_datacenter();
         facts.relist(&plan);
         Arc::new(Self {
             plan,

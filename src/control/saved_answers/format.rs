@@ -85,6 +85,9 @@ struct SavedRecord {
     extra_idle_micros: i64,
     #[prost(uint32, tag = 8)]
     saved_as: u32,
+    /// How long before its query the answer's catalog was last known to be current. Without it, the health decides.
+    #[prost(uint64, optional, tag = 9)]
+    lag_micros: Option<u64>,
 }
 
 pub(super) struct Writer<W> {
@@ -135,6 +138,7 @@ impl<W: Write> Writer<W> {
             message: answer.message,
             extra_idle_micros: answer.idle.as_micros() as i64 - age,
             saved_as: position_of(answer.saved_as, &SAVED_AS),
+            lag_micros: answer.lag.map(|lag| lag.as_micros() as u64),
         };
         let bytes = record.encode_to_vec();
         self.write(&(bytes.len() as u32).to_be_bytes())?;
@@ -239,6 +243,7 @@ impl RecordReader {
             idle: duration(age.saturating_add(record.extra_idle_micros)),
             backend: record.backend.parse().context(DAMAGED)?,
             health: *HEALTHS.get(record.health as usize).context(DAMAGED)?,
+            lag: record.lag_micros.map(Duration::from_micros),
             saved_as: *SAVED_AS.get(record.saved_as as usize).context(DAMAGED)?,
             freshness: Freshness::LastGood,
         }))
@@ -384,6 +389,18 @@ mod tests {
                 .ip_addr(),
             Some([10, 1, 0, 7].into())
         );
+    }
+
+    #[test]
+    fn an_answers_lag_is_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut answer, lag) = (read_bytes(SAMPLE).1.remove(0), Duration::from_secs(7));
+        assert_eq!(answer.lag.replace(lag), None);
+        let zones = [ZoneSource::of(&Default::default())];
+        let mut writer = Writer::begin(&file_in(folder.path()), Vec::new(), &zones).unwrap();
+        writer.append_all([answer], Instant::now()).unwrap();
+        writer.write_checksum().unwrap();
+        assert_eq!(read_bytes(writer.output()).1[0].lag, Some(lag));
     }
 
     /// The names, and what each is saved as, in a file of changes with these bytes.

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::runtime;
 use tracing::{info, warn};
 
@@ -274,6 +274,11 @@ impl Saver {
         let OpenChanges { opened, writer } = match &mut self.changes {
             Some(begun) => begun,
             None => {
+                ensure!(
+                    !file.path().exists(),
+                    "{} holds changes that could not be added to the whole file",
+                    file.path().display()
+                );
                 let mut writer = Writer::begin(&file, Vec::new(), &self.sources())?;
                 file.write(|out| out.write_all(&std::mem::take(writer.output())))?;
                 let opened = File::options().append(true).open(file.path())?;

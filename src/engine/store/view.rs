@@ -43,6 +43,8 @@ pub struct StoredAnswer {
     pub backend: SocketAddr,
     /// That backend's health then.
     pub health: Health,
+    /// How long before the query the catalog behind the answer was last known to be current, if it ever was.
+    pub lag: Option<Duration>,
     pub saved_as: SavedAs,
     /// Meaningless in a copy that is made to be saved.
     pub freshness: Freshness,
@@ -207,7 +209,10 @@ impl StoreView {
                 saved_as: saved.saved_as,
             },
         };
-        let new = new_answer(&question, fetched);
+        let mut new = new_answer(&question, fetched);
+        if let Some(lag) = saved.lag {
+            new.provenance.as_of = sent.checked_sub(lag);
+        }
 
         let mut shard = self.shards.lock(key.subject);
         if saved.saved_as == SavedAs::Outdated {
@@ -324,6 +329,7 @@ fn copy_out(
         idle: now - stored.usage.last,
         backend: origin.backend,
         health: origin.health,
+        lag: stored.provenance.as_of.map(|as_of| origin.sent - as_of),
         saved_as: stored.saved_as(),
         freshness,
     }

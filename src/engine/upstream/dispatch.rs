@@ -245,7 +245,7 @@ impl Dispatch<'_, '_> {
             return Ok(self.send(backend, UpstreamProtocol::Udp));
         }
         // Waiting for a backend that is known to be silent would turn every quick error into a slow one.
-        let worst = worst.unwrap_or(best.max(Health::Wrong));
+        let worst = worst.unwrap_or(best.max(Health::Behind));
         let last_failed = self
             .request
             .attempts

@@ -150,7 +150,7 @@ impl World {
             _ if last_contact > thresholds().max_lag => {
                 Comparison::OutOfTouch(Diagnosis::new(Health::Stale, Cause::NoLeader, ""))
             }
-            _ if !round.needs_comparison(Some(own_index)) => Comparison::NotNeeded,
+            _ if !round.needs_comparison(own_index) => Comparison::NotNeeded,
             _ if conduct.is_partitioned() => Comparison::NoWordFromLeader,
             _ => Comparison::Lacks(leaders_index - own_index),
         };
@@ -164,7 +164,7 @@ impl World {
             Frozen => Err(ApiError::Timeout),
             _ => Ok(Reading {
                 at: now,
-                index: Some(own_index),
+                index: own_index,
                 last_contact: Some(last_contact),
                 comparison,
                 datacenter: None,
