@@ -141,7 +141,8 @@ impl CatalogRecord {
     fn take_error(&mut self, error: &ApiError) {
         self.staleness = None;
         // The overload that makes an agent lag can make its API time out too.
-        if error.is_withheld() || matches!(error, ApiError::Timeout) && self.is_behind() {
+        let is_stale = self.is_behind() || self.currency == Some(Currency::Unconfirmed);
+        if error.is_withheld() || is_stale && matches!(error, ApiError::Timeout) {
             return;
         }
         self.currency = None;

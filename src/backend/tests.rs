@@ -97,6 +97,7 @@ fn rounds_move_the_health_by_the_rules() {
         ("gcbbgg", "GXPPWG", "a restarted agent must catch up"),
         ("wWw", "WBW", "a failed probe does not hide an old catalog"),
         ("gbttt", "GSSSS", "an API that times out shows no recovery"),
+        ("gbutt", "GSSSS", "nor after its leader's silence"),
         ("gttt", "GGGG", "nor does it show a fault"),
         ("gbgg", "GSSG", "an agent that has run all along only lags"),
     ] {

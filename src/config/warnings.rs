@@ -19,6 +19,7 @@ impl Config {
             check_min_ttl(self, zone, &mut warnings);
             check_fallback(self, zone, &mut warnings);
             check_zone_clients(self, zone, &mut warnings);
+            check_other_spellings(self, zone, &mut warnings);
         }
         check_probe_interval(self, &mut warnings);
         warnings
@@ -119,6 +120,29 @@ fn check_zone_clients(config: &Config, zone: &ZoneConfig, warnings: &mut Vec<Str
             warnings.push(format!(
                 "server.allow refuses {clients}, which zone \"{}\" allows; add it there",
                 zone.name
+            ));
+        }
+    }
+}
+
+/// Consul has several names for each service, and a zone inside its domain covers only some of them.
+fn check_other_spellings(config: &Config, zone: &ZoneConfig, warnings: &mut Vec<String>) {
+    let Some(allow) = &zone.allow else {
+        return;
+    };
+    let is_allowed = |clients: &IpNet| allow.iter().any(|network| network.contains(clients));
+    for outer in &config.zones {
+        let outer_clients = outer.allow.as_ref().unwrap_or(&config.server.allow);
+        if outer.kind == ZoneKind::Consul
+            && zone.kind == ZoneKind::Consul
+            && !outer.name.is_root()
+            && outer.name.covers(&zone.name)
+            && !outer_clients.iter().all(is_allowed)
+        {
+            warnings.push(format!(
+                "zone \"{}\" admits clients that zone \"{}\" refuses, and they can ask for the same services by \
+                 other names; hide services with the ACL token of Consul's DNS",
+                outer.name, zone.name
             ));
         }
     }

@@ -361,6 +361,18 @@ fn a_fallback_to_the_clouds_own_resolver_is_warned_of() {
 }
 
 #[test]
+fn a_closed_zone_inside_an_open_consul_zone_is_warned_of() {
+    let warnings = |outer: &str| {
+        let inner = "[[zones]]\nname = 'vault.service.consul'\nallow = '10.1.0.0/16'";
+        let finished = Setup::new(format!("[[zones]]\n{outer}\n{inner}")).check(&[]);
+        assert!(finished.success(), "{finished}");
+        finished.stderr
+    };
+    assert!(warnings("").contains("by other names"));
+    assert_eq!(warnings("allow = '10.1.2.0/24'"), "");
+}
+
+#[test]
 fn a_token_file_holds_a_token_and_nothing_else() {
     const TOKEN: &str = "8f3c1d2e-5a6b-4c7d-9e0f-1a2b3c4d5e6f";
     let holding = |text: &str| {

@@ -151,8 +151,12 @@ fn an_agent_that_lags_only_in_its_health_checks_is_stale() {
         let is_own_checks = path.starts_with("/v1/health/state/") && path.ends_with("&stale");
         is_own_checks.then(|| ApiProxy::reply(200, &headers, "[]"))
     });
-    set_check("critical");
-    wait_reason(&gateway, addresses[1], ("stale", "lagging"), "");
+    // A new agent soon updates its own node, so a single change might not be the last in the log.
+    let mut statuses = ["critical", "passing"].into_iter().cycle();
+    wait_until("the lag to show", || {
+        set_check(statuses.next().unwrap());
+        gateway.backend(addresses[1]).unwrap()["cause"] == "lagging"
+    });
     wait_healthy(&gateway, addresses[0]);
 }
 

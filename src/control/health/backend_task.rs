@@ -19,7 +19,7 @@ use super::{
     agent_of, implied_api::ImpliedApi, pace::RequestPace, round::Checker, schedule::Timetable,
     zone::ZoneMonitor,
 };
-use crate::backend::{BackendReport, Machine, Observation, Round};
+use crate::backend::{BackendReport, Health, Machine, Observation, Round};
 
 pub struct BackendTask {
     zone: Arc<ZoneMonitor>,
@@ -181,7 +181,8 @@ async fn observe_implied(
         *checker = Checker::new(zone.plan.clone(), address, Some(api.agent()));
         seen = checker.observe(round, zone).await;
     }
-    if api.gives_up_after(&seen) {
+    let health = zone.with_machine(address, |machine| machine.health());
+    if api.gives_up_after(&seen, health == Some(Health::Stale)) {
         *checker = Checker::new(zone.plan.clone(), address, None);
     }
     zone.set_api_failure(address, api.failure());

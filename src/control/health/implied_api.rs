@@ -98,15 +98,18 @@ impl ImpliedApi {
         self.error = outcome.err();
     }
 
-    /// The last step of each round. Returns whether the API is not to be used any more.
-    pub fn gives_up_after(&mut self, seen: &Observation) -> bool {
+    /// The last step of each round. Returns whether the API is not to be used any more. Only the API can clear a
+    /// backend that it has shown to be stale, so it is kept while the backend `is_stale`.
+    pub fn gives_up_after(&mut self, seen: &Observation, is_stale: bool) -> bool {
         self.replies = match seen.contact {
             Contact::Replied => self.replies.saturating_add(1),
             Contact::Unknown => self.replies,
             Contact::PortClosed | Contact::Silent => 0,
         };
         let error = match seen.api.as_ref().map(|api| &api.reading) {
-            Some(Err(error)) if seen.probes.is_ok() && !comes_from_consul(error) => error,
+            Some(Err(error)) if seen.probes.is_ok() && !comes_from_consul(error) && !is_stale => {
+                error
+            }
             _ => {
                 self.failing_since = None;
                 return false;
@@ -137,4 +140,30 @@ async fn attempt(agent: AgentClient, limit: Duration) -> Result<(), ApiError> {
 /// Whether the error tells of an agent's state, rather than of a port that the gateway cannot use.
 fn comes_from_consul(error: &ApiError) -> bool {
     matches!(error, ApiError::Status { code: 500, .. }) || error.is_withheld()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{backend::ApiObservation, config::ConsulConfig};
+
+    #[test]
+    fn an_api_that_has_long_timed_out_is_given_up_unless_it_left_its_backend_stale() {
+        let seen = Observation {
+            contact: Contact::Replied,
+            probes: Ok(Duration::ZERO),
+            failed_canaries: Vec::new(),
+            edns: None,
+            api: Some(ApiObservation {
+                url: String::new(),
+                reading: Err(ApiError::Timeout),
+            }),
+        };
+        for is_stale in [false, true] {
+            let agent = AgentClient::new(&ConsulConfig::default()).unwrap();
+            let mut api = ImpliedApi::new(agent, HealthConfig::default(), true);
+            api.failing_since = Some(Instant::now() - GIVEN_UP_AFTER * 2);
+            assert_eq!(api.gives_up_after(&seen, is_stale), !is_stale);
+        }
+    }
 }
