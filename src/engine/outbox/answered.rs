@@ -24,14 +24,14 @@ pub struct AnsweredQuery {
     /// In wire form and lower case.
     pub name: NameBytes,
     pub qtype: u16,
-    /// The query's slot is not written again before this.
-    held_until: Instant,
 }
 
 #[derive(Debug)]
 pub struct AnsweredSample {
     hasher: RandomState,
     slots: Box<[Option<AnsweredQuery>]>,
+    /// When each slot may be written again. Every query reads two of these, so they lie close together.
+    held_until: Box<[Option<Instant>]>,
 }
 
 impl Default for AnsweredSample {
@@ -39,6 +39,7 @@ impl Default for AnsweredSample {
         Self {
             hasher: RandomState::default(),
             slots: vec![None; 2 * SLOTS_IN_A_HALF].into(),
+            held_until: vec![None; 2 * SLOTS_IN_A_HALF].into(),
         }
     }
 }
@@ -55,22 +56,24 @@ impl AnsweredSample {
         let by_client = self.hasher.hash_one((client, zone)) as usize % SLOTS_IN_A_HALF;
         let by_name = self.hasher.hash_one(name) as usize % SLOTS_IN_A_HALF;
         for index in [by_client, SLOTS_IN_A_HALF + by_name] {
-            let slot = &mut self.slots[index];
-            if slot.as_ref().is_none_or(|held| now > held.held_until) {
-                *slot = Some(AnsweredQuery {
+            if Some(now) > self.held_until[index] {
+                self.held_until[index] = Some(now + HELD_FOR);
+                self.slots[index] = Some(AnsweredQuery {
                     client: client.to_canonical(),
                     name: name.iter().map(u8::to_ascii_lowercase).collect(),
                     qtype,
-                    held_until: now + HELD_FOR,
                 });
             }
         }
     }
 
     pub fn recent(&self, now: Instant) -> Vec<AnsweredQuery> {
-        let held = self.slots.iter().flatten();
-        held.filter(|query| now < query.held_until + REMEMBERED_FOR)
-            .cloned()
-            .collect()
+        let mut recent = Vec::new();
+        for (slot, held_until) in self.slots.iter().zip(&self.held_until) {
+            if held_until.is_some_and(|until| now < until + REMEMBERED_FOR) {
+                recent.extend(slot.clone());
+            }
+        }
+        recent
     }
 }
