@@ -506,11 +506,7 @@ fn a_service_that_returns_does_not_bring_back_its_removed_instances() {
 
 #[test]
 fn an_instance_that_a_good_backend_has_given_again_is_back_in_every_spelling() {
-    let mut world = World::new(0, only(2));
-    world.resolve(WEB);
-    world.set(1, Conduct::FailingProbe);
-    world.pass(PROBES_FAIL_WITHIN);
-    world.set(1, Conduct::PartitionedAndFailingProbe);
+    let mut world = with_a_cut_off_agent_that_fails_its_probe();
     world.set_unseen(0, Conduct::Blind);
     assert_eq!(world.resolve(WEB).rcode(), ResponseCode::NXDomain);
     world.set(0, Conduct::Honest);

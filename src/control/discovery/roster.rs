@@ -62,12 +62,14 @@ impl Roster {
         {
             self.preferred.clear();
         }
-        match &plan.discovery()?.saved {
-            Err(why) => return Some(format!("{why}; discovery will replace it")),
-            Ok(Some(saved)) if self.is_live || !saved.is_for(&plan.source) => {}
-            Ok(Some(saved)) if saved.is_confirmed() => self.servers.clone_from(&saved.servers),
-            Ok(Some(saved)) => self.unconfirmed.clone_from(&saved.servers),
-            Ok(None) => {}
+        if let Err(why) = &plan.discovery()?.saved {
+            return Some(format!("{why}; discovery will replace it"));
+        }
+        match plan.saved_servers() {
+            _ if self.is_live => {}
+            Some(saved) if saved.is_confirmed() => self.servers.clone_from(&saved.servers),
+            Some(saved) => self.unconfirmed.clone_from(&saved.servers),
+            None => {}
         }
         None
     }

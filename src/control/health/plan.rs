@@ -171,9 +171,10 @@ impl ZonePlan {
         }
     }
 
-    pub fn saved_datacenter(&self) -> Option<String> {
+    /// The saved list, unless it is another cluster's.
+    pub fn saved_servers(&self) -> Option<&SavedServers> {
         match &self.discovery()?.saved {
-            Ok(Some(saved)) if saved.is_for(&self.source) => saved.datacenter.clone(),
+            Ok(Some(saved)) if saved.is_for(&self.source) => Some(saved),
             _ => None,
         }
     }

@@ -374,23 +374,13 @@ impl ApiCheck {
             }
         };
         // The order matters: until a server has heard from its leader, it forwards even stale reads.
-        if self
-            .agent
-            .own_indexes(limit)
-            .await?
-            .body
-            .distance_to(target)
-            == 0
-        {
+        let own = self.agent.own_indexes(limit).await?;
+        if own.body.distance_to(target) == 0 {
             return Ok(0);
         }
         sleep(COMMIT_DELAY).await;
-        Ok(self
-            .agent
-            .own_indexes(limit)
-            .await?
-            .body
-            .distance_to(target))
+        let own = self.agent.own_indexes(limit).await?;
+        Ok(own.body.distance_to(target))
     }
 }
 

@@ -200,7 +200,9 @@ impl ZoneMonitor {
         let damage = facts.roster.adapt_to(&plan);
         facts.note(Topic::DamagedList, damage);
         facts.set.datacenter_rule = plan.datacenter_rule();
-        facts.set.saved_datacenter = plan.saved_datacenter();
+        facts.set.saved_datacenter = plan
+            .saved_servers()
+            .and_then(|saved| saved.datacenter.clone());
         facts.relist(&plan);
         Arc::new(Self {
             plan,
